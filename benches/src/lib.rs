@@ -1,0 +1,1 @@
+//! Each driver alone, and beside its peers.

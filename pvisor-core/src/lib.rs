@@ -1,0 +1,1 @@
+//! Runs an agent inside a Linux boundary and leaves a Run Bundle.

@@ -1,0 +1,1 @@
+//! A staged workspace for pVisor: review, apply or drop what an agent changed.

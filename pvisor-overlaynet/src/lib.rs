@@ -1,0 +1,1 @@
+//! An enforced egress policy for pVisor that works for every client.
