@@ -1,1 +1,59 @@
-//! The Run Bundle: shared records, a hash-chained journal and content-addressed blobs.
+//! The Run Bundle, and the records that pVisor and pChronicle share.
+//!
+//! A Bundle is the private folder that one Attempt leaves behind. A [`Recorder`] writes it, and a
+//! [`Bundle`] reads and verifies it, in any later process.
+//!
+//! ```
+//! use bundle::{Bundle, Identity, Outcome, Recorder};
+//!
+//! # let folder = tempfile::tempdir()?;
+//! # let path = folder.path().join("bundle");
+//! let recorder = Recorder::create(&path, Identity::new().task("Say hello"))?;
+//! recorder.add_artifact("greeting.txt", None, &b"hello"[..])?;
+//! recorder.seal(Outcome::Succeeded)?;
+//!
+//! let bundle = Bundle::open(&path)?;
+//! assert!(bundle.verify()?.is_intact());
+//! assert_eq!(bundle.artifacts()?[0].bytes, 5);
+//! # Ok::<(), Box<dyn std::error::Error>>(())
+//! ```
+
+mod blobs;
+mod catalog;
+mod delivery;
+mod digest;
+mod effect;
+mod error;
+mod event;
+mod evidence;
+pub mod folder;
+mod id;
+mod journal;
+mod layout;
+pub mod lifecycle;
+mod manifest;
+mod reader;
+mod recorder;
+mod recovery;
+mod run_record;
+mod settlement;
+pub mod transcript;
+mod verify;
+
+pub use async_trait::async_trait;
+pub use cap_std;
+
+pub use blobs::Artifact;
+pub use catalog::{Listed, Retention, list};
+pub use delivery::{Delivery, EventSink, Rejection, SinkError};
+pub use digest::Digest;
+pub use effect::{Connection, Effect, EffectState};
+pub use error::{Error, Result};
+pub use event::{Event, Record};
+pub use evidence::{Claim, Dimension, Evidence, Level};
+pub use id::{AttemptId, RunId};
+pub use lifecycle::{Identity, Limit, Lineage, Outcome, Relation};
+pub use manifest::Manifest;
+pub use reader::Bundle;
+pub use recorder::Recorder;
+pub use verify::{Fault, Item, Verification};

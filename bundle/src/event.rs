@@ -1,0 +1,60 @@
+//! One fact about a Run.
+
+use chrono::{DateTime, Utc};
+use serde::{Deserialize, Serialize, de::DeserializeOwned};
+use serde_json::value::RawValue;
+
+use crate::{AttemptId, Error, Result, RunId};
+
+/// A type that is the payload of one kind of event.
+pub trait Record {
+    /// The event's `kind`. Those that start with `attempt.` or `model.` are canonical.
+    const KIND: &'static str;
+}
+
+/// An immutable fact about a Run. Its id is the pair of `attempt_id` and `seq`.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Event {
+    /// The Run.
+    pub run_id: RunId,
+    /// The Attempt whose journal holds it.
+    pub attempt_id: AttemptId,
+    /// Its place in that journal, from 1. Canonical events alone have gaps.
+    pub seq: u64,
+    /// When it was recorded.
+    pub timestamp: DateTime<Utc>,
+    /// What the payload is.
+    pub kind: String,
+    /// The payload, byte for byte as it is stored.
+    pub payload: Box<RawValue>,
+}
+
+impl Event {
+    /// An event made outside a journal, timed now.
+    pub fn new<R: Record + Serialize>(run_id: RunId, attempt_id: AttemptId, seq: u64, record: &R) -> Result<Self> {
+        let payload = serde_json::value::to_raw_value(record).map_err(invalid::<R>)?;
+        Ok(Self { run_id, attempt_id, seq, timestamp: Utc::now(), kind: R::KIND.to_owned(), payload })
+    }
+
+    /// Whether this is a lifecycle record or a Gateway event. Capture sends nothing else.
+    pub fn is_canonical(&self) -> bool {
+        is_canonical(&self.kind)
+    }
+
+    /// The payload as an `R`, or `None` if the event is of another kind.
+    pub fn record<R: Record + DeserializeOwned>(&self) -> Result<Option<R>> {
+        if self.kind != R::KIND {
+            return Ok(None);
+        }
+        serde_json::from_str(self.payload.get()).map(Some).map_err(invalid::<R>)
+    }
+}
+
+pub(crate) fn is_canonical(kind: &str) -> bool {
+    kind.starts_with("attempt.") || kind.starts_with("model.")
+}
+
+pub(crate) fn invalid<R: Record>(cause: serde_json::Error) -> Error {
+    Error::InvalidRecord { kind: R::KIND.to_owned(), cause: cause.to_string() }
+}

@@ -1,0 +1,222 @@
+//! The lifecycle records of an Attempt. Each is the payload of a canonical event.
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+use crate::{
+    AttemptId, Evidence, Record, RunId,
+    transcript::{Message, Usage},
+};
+
+/// How a Run descends from its parent.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum Relation {
+    /// It starts from the parent's staged files.
+    Fork,
+    /// It is served the parent's recorded replies.
+    Replay,
+    /// The parent delegated a task to it.
+    Subagent,
+}
+
+/// The Run that this one descends from.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Lineage {
+    /// The parent.
+    pub run_id: RunId,
+    /// The parent's Attempt.
+    pub attempt_id: AttemptId,
+    /// How they are related.
+    pub relation: Relation,
+    /// How many of the parent's model replies come before the branch, where that is known.
+    pub step: Option<u64>,
+}
+
+impl Lineage {
+    /// A link to a parent, at no particular step.
+    pub fn new(run_id: RunId, attempt_id: AttemptId, relation: Relation) -> Self {
+        Self { run_id, attempt_id, relation, step: None }
+    }
+}
+
+/// What a Run is. It is the first event of every journal, `attempt.created`.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Identity {
+    /// The task, in the host's words.
+    pub task: Option<String>,
+    /// The agent's name.
+    pub agent: Option<String>,
+    /// The Run's parent.
+    pub parent: Option<Lineage>,
+    /// The Attempt that this one retries.
+    pub retry_of: Option<AttemptId>,
+}
+
+impl Identity {
+    /// A Run of which nothing is said yet.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Names the task.
+    #[must_use]
+    pub fn task(mut self, task: impl Into<String>) -> Self {
+        self.task = Some(task.into());
+        self
+    }
+
+    /// Names the agent.
+    #[must_use]
+    pub fn agent(mut self, agent: impl Into<String>) -> Self {
+        self.agent = Some(agent.into());
+        self
+    }
+
+    /// Names the parent.
+    #[must_use]
+    pub fn parent(mut self, parent: Lineage) -> Self {
+        self.parent = Some(parent);
+        self
+    }
+}
+
+impl Record for Identity {
+    const KIND: &'static str = "attempt.created";
+}
+
+/// The boundary is up, and the Attempt was admitted.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Started {
+    /// Levels and mechanisms. The notes stay in the Bundle.
+    pub evidence: Evidence,
+}
+
+impl Record for Started {
+    const KIND: &'static str = "attempt.started";
+}
+
+/// A step that the host recorded itself, because it did not pass through the Gateway.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Step {
+    /// What was said, called or returned.
+    pub message: Message,
+    /// The model that wrote it.
+    pub model: Option<String>,
+    /// What it cost.
+    pub usage: Option<Usage>,
+}
+
+impl From<Message> for Step {
+    fn from(message: Message) -> Self {
+        Self { message, model: None, usage: None }
+    }
+}
+
+impl Record for Step {
+    const KIND: &'static str = "attempt.step";
+}
+
+/// The host's score for the Run. The last one stands.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Scored {
+    /// The score.
+    pub reward: f64,
+}
+
+impl Scored {
+    /// A score, or `None` for a number that JSON cannot hold.
+    pub fn new(reward: f64) -> Option<Self> {
+        reward.is_finite().then_some(Self { reward })
+    }
+}
+
+impl Record for Scored {
+    const KIND: &'static str = "attempt.scored";
+}
+
+/// The last event of every sealed journal.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Finished {
+    /// How the Attempt ended.
+    pub outcome: Outcome,
+    /// Whether this is the Run's result. That is so for at most one of its Attempts.
+    pub terminal: bool,
+    /// How many records could not be written, as on a full disk.
+    pub unrecorded: u64,
+}
+
+impl Finished {
+    /// An ending with every record written.
+    pub fn new(outcome: Outcome, terminal: bool) -> Self {
+        Self { outcome, terminal, unrecorded: 0 }
+    }
+}
+
+impl Record for Finished {
+    const KIND: &'static str = "attempt.finished";
+}
+
+/// A resource that a Run can exhaust.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum Limit {
+    /// Wall-clock time.
+    Time,
+    /// Memory.
+    Memory,
+    /// Processes and threads.
+    Processes,
+    /// Processor time.
+    CpuTime,
+    /// The size of the staged changes.
+    StagedBytes,
+}
+
+impl fmt::Display for Limit {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.serialize(f)
+    }
+}
+
+/// How an Attempt ended.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum Outcome {
+    /// The agent did its task.
+    Succeeded,
+    /// The agent did not.
+    Failed,
+    /// The host gave the Run up.
+    Cancelled,
+    /// A limit ended it.
+    LimitExceeded(Limit),
+    /// The host died, or something other than the agent broke. The Run can be retried.
+    Interrupted,
+}
+
+impl Outcome {
+    /// Whether this outcome ends the Run, and not only the Attempt.
+    pub fn is_terminal(self) -> bool {
+        self != Self::Interrupted
+    }
+}
+
+impl fmt::Display for Outcome {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::LimitExceeded(limit) => write!(f, "{limit}_limit_exceeded"),
+            plain => plain.serialize(f),
+        }
+    }
+}

@@ -1,0 +1,233 @@
+//! Writing a Bundle.
+
+use std::{
+    io::Read,
+    path::Path,
+    sync::{Arc, Mutex, MutexGuard, PoisonError},
+};
+
+use cap_std::fs::Dir;
+use chrono::{DateTime, SubsecRound, Utc};
+use serde::Serialize;
+
+use crate::{
+    Artifact, AttemptId, Bundle, Delivery, Error, EventSink, Evidence, Identity, Outcome, Record, Result, RunId, blobs,
+    delivery,
+    error::During,
+    event, folder,
+    journal::{Tip, Writer},
+    layout::{BLOBS, JOURNAL, Layout, MANIFEST},
+    lifecycle::{Finished, Started},
+    manifest::Summary,
+    run_record::{self, Decision},
+};
+
+/// Writes the Bundle of one live Attempt. Clones share it, from any thread.
+///
+/// A record outlives the host's process as soon as the call returns, and a power cut once the Bundle
+/// is sealed. If the last clone is dropped unsealed, [`Bundle::recover`] finishes the job.
+#[derive(Clone, Debug)]
+pub struct Recorder(Arc<Shared>);
+
+#[derive(Debug)]
+struct Shared {
+    layout: Arc<Layout>,
+    run_id: RunId,
+    attempt_id: AttemptId,
+    state: Mutex<State>,
+}
+
+#[derive(Debug)]
+struct State {
+    journal: Writer,
+    summary: Summary,
+    unrecorded: u64,
+    closed: bool,
+}
+
+impl Drop for State {
+    fn drop(&mut self) {
+        let _ = self.journal.file.unlock();
+    }
+}
+
+impl State {
+    fn append(&mut self, layout: &Layout, at: DateTime<Utc>, kind: &str, payload: &[u8]) -> Result<u64> {
+        if self.closed || self.summary.finished.is_some() {
+            return Err(Error::Sealed { path: layout.path.clone() });
+        }
+        let appended = self.journal.append(at, kind, payload);
+        if appended.is_ok() {
+            self.summary.canonical_events += u64::from(event::is_canonical(kind));
+        } else {
+            self.unrecorded += 1;
+        }
+        appended.or_else(|cause| Err(cause).during("appending to", layout.at(JOURNAL)))
+    }
+}
+
+/// The time as the journal stores it.
+fn now() -> DateTime<Utc> {
+    Utc::now().trunc_subsecs(6)
+}
+
+fn encode<R: Record + Serialize>(record: &R) -> Result<Vec<u8>> {
+    let mut payload = Vec::with_capacity(1024);
+    serde_json::to_writer(&mut payload, record).map_err(event::invalid::<R>)?;
+    Ok(payload)
+}
+
+impl Recorder {
+    /// Begins the first Attempt of a new Run, in a folder that is new or empty.
+    pub fn create(path: impl AsRef<Path>, identity: Identity) -> Result<Self> {
+        Self::begin(path.as_ref(), RunId::generate(), identity, run_record::create)
+    }
+
+    /// Begins a further Attempt of the Run of `earlier`, which must have no result yet.
+    pub fn retry(path: impl AsRef<Path>, earlier: &Bundle) -> Result<Self> {
+        if let Some(Decision { attempt_id, outcome }) = run_record::read(&earlier.layout)? {
+            return Err(Error::AlreadyDecided { attempt: attempt_id, outcome });
+        }
+        let manifest = earlier.manifest();
+        let identity = Identity { retry_of: Some(manifest.attempt_id), ..manifest.identity.clone() };
+        Self::begin(path.as_ref(), manifest.run_id, identity, |retry| run_record::share(&earlier.layout, retry))
+    }
+
+    fn begin(
+        path: &Path,
+        run_id: RunId,
+        identity: Identity,
+        make_run_record: impl FnOnce(&Layout) -> Result<()>,
+    ) -> Result<Self> {
+        let payload = encode(&identity)?;
+        let (layout, file) = Layout::claim(path)?;
+        let summary = Summary::new(run_id, AttemptId::generate(), identity, now());
+        let mut journal = Writer::new(file, run_id, summary.attempt_id, Tip::EMPTY);
+        let begun = make_run_record(&layout).and_then(|()| {
+            journal.append(summary.started_at, Identity::KIND, &payload).during("writing", layout.at(JOURNAL))
+        });
+        if let Err(cause) = begun {
+            let _ = folder::clear(&layout.dir);
+            return Err(cause);
+        }
+        Ok(Self::resume(layout, journal, summary))
+    }
+
+    pub(crate) fn resume(layout: Layout, journal: Writer, summary: Summary) -> Self {
+        Self(Arc::new(Shared {
+            layout: Arc::new(layout),
+            run_id: summary.run_id,
+            attempt_id: summary.attempt_id,
+            state: Mutex::new(State { journal, summary, unrecorded: 0, closed: false }),
+        }))
+    }
+
+    fn state(&self) -> MutexGuard<'_, State> {
+        self.0.state.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// The Run.
+    pub fn run_id(&self) -> RunId {
+        self.0.run_id
+    }
+
+    /// The Attempt.
+    pub fn attempt_id(&self) -> AttemptId {
+        self.0.attempt_id
+    }
+
+    /// The Bundle's folder, as an absolute path without links.
+    pub fn path(&self) -> &Path {
+        &self.0.layout.path
+    }
+
+    /// The Bundle's folder, for a driver that keeps files of its own there.
+    pub fn dir(&self) -> &Dir {
+        &self.0.layout.dir
+    }
+
+    /// Appends a record to the journal, and returns its `seq`.
+    pub fn record<R: Record + Serialize>(&self, record: &R) -> Result<u64> {
+        if [Identity::KIND, Started::KIND, Finished::KIND, Evidence::KIND, Artifact::KIND].contains(&R::KIND) {
+            let cause = "only the recorder's own methods write this kind".to_owned();
+            return Err(Error::InvalidRecord { kind: R::KIND.to_owned(), cause });
+        }
+        self.append(record)
+    }
+
+    fn append<R: Record + Serialize>(&self, record: &R) -> Result<u64> {
+        let payload = encode(record)?;
+        self.state().append(&self.0.layout, now(), R::KIND, &payload)
+    }
+
+    /// Records that the Attempt was admitted, with what is installed for it.
+    pub fn admit(&self, evidence: &Evidence) -> Result<()> {
+        self.append(evidence)?;
+        self.state().summary.evidence = evidence.clone();
+        self.append(&Started { evidence: evidence.without_notes() }).map(drop)
+    }
+
+    /// Stores an Artifact, in bounded memory.
+    pub fn add_artifact(&self, name: &str, tool_call: Option<&str>, contents: impl Read) -> Result<Artifact> {
+        let layout = &self.0.layout;
+        if self.state().closed {
+            return Err(Error::Sealed { path: layout.path.clone() });
+        }
+        let (digest, bytes) =
+            blobs::put(&layout.subfolder(BLOBS)?, contents).during("storing an Artifact in", layout.at(BLOBS))?;
+        let artifact = Artifact { name: name.to_owned(), digest, bytes, tool_call: tool_call.map(str::to_owned) };
+        self.append(&artifact)?;
+        Ok(artifact)
+    }
+
+    /// Sends `sink` the canonical events that it has not had, up to the journal's present end.
+    pub async fn deliver(&self, sink: &dyn EventSink) -> Result<Delivery> {
+        let (end, canonical) = {
+            let state = self.state();
+            (state.journal.tip.bytes, state.summary.canonical_events)
+        };
+        delivery::deliver(&self.0.layout, end, canonical, sink).await
+    }
+
+    /// Ends the Attempt and makes its Bundle durable.
+    ///
+    /// If another Attempt has already ended the Run, this one is sealed all the same, with
+    /// [`Manifest::terminal`](crate::Manifest::terminal) false.
+    pub fn seal(self, outcome: Outcome) -> Result<Bundle> {
+        let layout = &self.0.layout;
+        let mut state = self.state();
+        if state.closed {
+            return Err(Error::Sealed { path: layout.path.clone() });
+        }
+        if state.summary.finished.is_none() {
+            let ours = Decision { attempt_id: self.attempt_id(), outcome };
+            let terminal = outcome.is_terminal() && run_record::decide(layout, ours)? == ours;
+            let (at, finished) = (now(), Finished { outcome, terminal, unrecorded: state.unrecorded });
+            state.append(layout, at, Finished::KIND, &encode(&finished)?)?;
+            state.summary.finished = Some((at, finished));
+        }
+        let manifest = state.summary.manifest(state.journal.tip);
+        let manifest = manifest.ok_or_else(|| layout.damaged(JOURNAL, "it has no ending"))?;
+        if layout.dir.exists(BLOBS) {
+            blobs::sync(&layout.subfolder(BLOBS)?).during("syncing", layout.at(BLOBS))?;
+        }
+        state.journal.file.sync_all().during("syncing", layout.at(JOURNAL))?;
+        layout.store(MANIFEST, &manifest)?;
+        // A parent that cannot be read cannot be synced, and that is no reason to fail a sealed Bundle.
+        if let Some(Ok(parent)) = layout.path.parent().filter(|_| cfg!(unix)).map(std::fs::File::open) {
+            parent.sync_all().during("syncing the parent of", &layout.path)?;
+        }
+        state.closed = true;
+        state.journal.file.unlock().during("unlocking", layout.at(JOURNAL))?;
+        Ok(Bundle { layout: Arc::clone(layout), manifest })
+    }
+
+    /// Empties the folder of an Attempt that never started.
+    pub fn discard(self) -> Result<()> {
+        let mut state = self.state();
+        if std::mem::replace(&mut state.closed, true) {
+            return Err(Error::Sealed { path: self.path().to_owned() });
+        }
+        folder::clear(self.dir()).during("emptying", self.path())
+    }
+}

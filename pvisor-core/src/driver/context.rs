@@ -1,0 +1,220 @@
+//! What a driver knows of its Attempt.
+
+use std::{
+    collections::BTreeMap,
+    pin::Pin,
+    sync::{Arc, Mutex, MutexGuard, PoisonError},
+    task::Poll,
+};
+
+use bundle::{Effect, Recorder};
+use futures::Stream;
+use tokio::sync::mpsc;
+
+/// A driver's handle on its Attempt: the journal, and who is acting. Clones share it.
+#[derive(Clone, Debug)]
+pub struct Context {
+    recorder: Recorder,
+    activity: Arc<Mutex<Activity>>,
+}
+
+/// The command behind an action, where that can be known.
+#[derive(Clone, Debug, Default)]
+pub struct Origin(Option<Arc<Actor>>);
+
+#[derive(Debug)]
+struct Actor {
+    id: u64,
+    command: Option<String>,
+    tool_call: Option<String>,
+}
+
+#[derive(Debug, Default)]
+struct Activity {
+    next_id: u64,
+    /// The commands that still have a process.
+    live: BTreeMap<u64, Arc<Actor>>,
+    /// The Effects of each command whose result is still to come.
+    inboxes: BTreeMap<u64, Vec<Effect>>,
+    subscribers: Vec<mpsc::UnboundedSender<Effect>>,
+    /// Who could have changed files since the last checkpoint.
+    writers: Writers,
+}
+
+#[derive(Debug, Default)]
+enum Writers {
+    #[default]
+    Nobody,
+    One(String),
+    Unknown,
+}
+
+impl Writers {
+    fn add(&mut self, tool_call: Option<&str>) {
+        *self = match (&*self, tool_call) {
+            (Self::Nobody, Some(call)) => Self::One(call.to_owned()),
+            (Self::One(only), Some(call)) if only == call => return,
+            _ => Self::Unknown,
+        };
+    }
+}
+
+impl Origin {
+    /// The id of the command's tool call.
+    pub fn tool_call(&self) -> Option<&str> {
+        self.0.as_ref()?.tool_call.as_deref()
+    }
+
+    /// The command line.
+    pub fn command(&self) -> Option<&str> {
+        self.0.as_ref()?.command.as_deref()
+    }
+}
+
+impl PartialEq for Origin {
+    fn eq(&self, other: &Self) -> bool {
+        self.0.as_ref().map(|actor| actor.id) == other.0.as_ref().map(|actor| actor.id)
+    }
+}
+
+impl Eq for Origin {}
+
+impl std::hash::Hash for Origin {
+    fn hash<H: std::hash::Hasher>(&self, state: &mut H) {
+        self.0.as_ref().map(|actor| actor.id).hash(state);
+    }
+}
+
+impl Context {
+    /// A context with no command running.
+    pub fn new(recorder: Recorder) -> Self {
+        Self { recorder, activity: Arc::default() }
+    }
+
+    /// The Attempt's Bundle.
+    pub fn recorder(&self) -> &Recorder {
+        &self.recorder
+    }
+
+    fn activity(&self) -> MutexGuard<'_, Activity> {
+        self.activity.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// The command that is acting now. It is known only while no other has a process left, so ask
+    /// when an action begins.
+    pub fn origin(&self) -> Origin {
+        let activity = self.activity();
+        let mut commands = activity.live.values().filter(|actor| actor.command.is_some());
+        Origin(commands.next().filter(|_| commands.next().is_none()).cloned())
+    }
+
+    /// Records an Effect of `origin`, and hands it to the host's streams and the command's result.
+    pub fn report(&self, mut effect: Effect, origin: &Origin) -> bundle::Result<()> {
+        effect.tool_call = effect.tool_call.or_else(|| origin.tool_call().map(str::to_owned));
+        effect.command = effect.command.or_else(|| origin.command().map(str::to_owned));
+        let recorded = self.recorder.record(&effect);
+        let mut activity = self.activity();
+        activity.subscribers.retain(|subscriber| subscriber.send(effect.clone()).is_ok());
+        for (id, inbox) in &mut activity.inboxes {
+            if origin.0.as_ref().is_none_or(|actor| actor.id == *id) {
+                inbox.push(effect.clone());
+            }
+        }
+        recorded.map(drop)
+    }
+
+    /// Every Effect that is reported from now on.
+    pub fn effects(&self) -> Effects {
+        let (sender, receiver) = mpsc::unbounded_channel();
+        self.activity().subscribers.push(sender);
+        Effects(receiver)
+    }
+
+    /// Notes that a command, or with `None` a file tool, acts until the guard is dropped.
+    pub(crate) fn enter(&self, command: Option<String>, tool_call: Option<String>) -> Presence {
+        let mut activity = self.activity();
+        activity.next_id += 1;
+        let actor = Arc::new(Actor { id: activity.next_id, command, tool_call });
+        activity.writers.add(actor.tool_call.as_deref());
+        activity.live.insert(actor.id, Arc::clone(&actor));
+        Presence { activity: Arc::clone(&self.activity), actor }
+    }
+
+    /// The one tool call that can have changed files since this was last asked.
+    pub(crate) fn take_writer(&self) -> Option<String> {
+        let activity = &mut *self.activity();
+        let writers = std::mem::take(&mut activity.writers);
+        activity.live.values().for_each(|actor| activity.writers.add(actor.tool_call.as_deref()));
+        match writers {
+            Writers::One(call) => Some(call),
+            Writers::Nobody | Writers::Unknown => None,
+        }
+    }
+
+    /// Ends the host's streams.
+    pub(crate) fn close(&self) {
+        self.activity().subscribers.clear();
+    }
+}
+
+/// Keeps a command among those that may be acting.
+#[derive(Debug)]
+pub(crate) struct Presence {
+    activity: Arc<Mutex<Activity>>,
+    actor: Arc<Actor>,
+}
+
+impl Presence {
+    pub(crate) fn origin(&self) -> Origin {
+        Origin(Some(Arc::clone(&self.actor)))
+    }
+
+    /// Starts to collect the Effects that are this command's, or nobody's in particular.
+    pub(crate) fn inbox(&self) -> Inbox {
+        self.activity.lock().unwrap_or_else(PoisonError::into_inner).inboxes.insert(self.actor.id, Vec::new());
+        Inbox { activity: Arc::clone(&self.activity), id: self.actor.id }
+    }
+}
+
+impl Drop for Presence {
+    fn drop(&mut self) {
+        self.activity.lock().unwrap_or_else(PoisonError::into_inner).live.remove(&self.actor.id);
+    }
+}
+
+#[derive(Debug)]
+pub(crate) struct Inbox {
+    activity: Arc<Mutex<Activity>>,
+    id: u64,
+}
+
+impl Inbox {
+    pub(crate) fn take(&self) -> Vec<Effect> {
+        self.activity.lock().unwrap_or_else(PoisonError::into_inner).inboxes.remove(&self.id).unwrap_or_default()
+    }
+}
+
+impl Drop for Inbox {
+    fn drop(&mut self) {
+        self.take();
+    }
+}
+
+/// A live stream of an Attempt's Effects. It drops none, and ends with the Attempt.
+#[derive(Debug)]
+pub struct Effects(mpsc::UnboundedReceiver<Effect>);
+
+impl Effects {
+    /// The next Effect.
+    pub async fn recv(&mut self) -> Option<Effect> {
+        self.0.recv().await
+    }
+}
+
+impl Stream for Effects {
+    type Item = Effect;
+
+    fn poll_next(mut self: Pin<&mut Self>, context: &mut std::task::Context<'_>) -> Poll<Option<Effect>> {
+        self.0.poll_recv(context)
+    }
+}

@@ -1,0 +1,120 @@
+//! The contract of a driver that stages files.
+
+use std::{fmt, path::PathBuf};
+
+use async_trait::async_trait;
+use serde::{Deserialize, Serialize};
+
+use super::{Abilities, Context, DriverError};
+
+/// Stages folders of the host, so that an Attempt's changes to them wait for review.
+#[async_trait]
+pub trait FsDriver: Send + Sync + 'static {
+    /// The folders to stage, as the host spelt them, with the workspace first. This changes nothing.
+    fn roots(&self) -> Result<Vec<PathBuf>, DriverError>;
+
+    /// Sets up the stage of one Attempt, in the folder `stage` of its Bundle.
+    async fn prepare(&self, context: Context, request: StageRequest) -> Result<Box<dyn Staging>, DriverError>;
+}
+
+/// What a Run asks its [`FsDriver`] to stage.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct StageRequest {
+    /// The driver's roots in their order, as absolute paths without links. Each is a folder, and
+    /// none holds another or the Bundle.
+    pub roots: Vec<PathBuf>,
+    /// Absolute paths within the roots that the policy hides or makes read-only. The executor guards
+    /// them; a change that gets there all the same, by a rename of a parent, must never be applied.
+    pub protected: Vec<PathBuf>,
+}
+
+impl StageRequest {
+    /// A request with nothing protected.
+    pub fn new(roots: Vec<PathBuf>) -> Self {
+        Self { roots, protected: Vec::new() }
+    }
+}
+
+/// The stage of one live Attempt.
+#[async_trait]
+pub trait Staging: Send + Sync {
+    /// What to put at each root, in the order of the request.
+    ///
+    /// It is asked before each start of a boundary, while none is running: at first, again without
+    /// [`Abilities::overlay`] if the kernel refused the overlay, and after each [`rewind`](Self::rewind).
+    async fn layers(&self, abilities: Abilities) -> Result<Vec<StagedRoot>, DriverError>;
+
+    /// Saves the staged state while the boundary runs. What changed since the last checkpoint is the
+    /// work of `tool_call`, if that is given.
+    async fn checkpoint(&self, tool_call: Option<&str>) -> Result<CheckpointId, DriverError>;
+
+    /// Goes back to a checkpoint of this Attempt. The boundary has ended, and a new one follows,
+    /// also after an error, which must leave the stage as it was.
+    async fn rewind(&self, checkpoint: CheckpointId) -> Result<(), DriverError>;
+
+    /// The size of the staged changes. It is polled only if the Run limits it.
+    async fn staged_bytes(&self) -> Result<u64, DriverError>;
+
+    /// Records the final changes as Effects and makes them durable, after the boundary has ended.
+    /// `tool_call` is as for a checkpoint.
+    async fn finish(&self, tool_call: Option<&str>) -> Result<(), DriverError>;
+}
+
+/// One folder of the host, and what stands in for it.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct StagedRoot {
+    /// The folder's real path.
+    pub path: PathBuf,
+    /// What the Attempt sees and changes in its place.
+    pub backing: Backing,
+}
+
+impl StagedRoot {
+    /// Puts `backing` at `path`.
+    pub fn new(path: impl Into<PathBuf>, backing: Backing) -> Self {
+        Self { path: path.into(), backing }
+    }
+}
+
+/// The storage behind a staged root. All paths are absolute paths of the host.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Backing {
+    /// A kernel overlay, mounted with `userxattr` and `volatile`. The executor makes renaming a
+    /// folder of a lower layer work, by first moving its contents into the upper one.
+    Overlay {
+        /// The read-only layers, topmost first.
+        lower: Vec<PathBuf>,
+        /// The layer that takes the changes.
+        upper: PathBuf,
+        /// An empty folder on the filesystem of `upper`.
+        work: PathBuf,
+    },
+    /// A folder that the Attempt changes directly, such as a copy.
+    Folder(PathBuf),
+}
+
+/// Names a saved state of the stage within its Attempt.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[serde(transparent)]
+pub struct CheckpointId(u64);
+
+impl CheckpointId {
+    /// The checkpoint with this number.
+    pub const fn new(number: u64) -> Self {
+        Self(number)
+    }
+
+    /// Its number.
+    pub const fn number(self) -> u64 {
+        self.0
+    }
+}
+
+impl fmt::Display for CheckpointId {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.fmt(f)
+    }
+}
