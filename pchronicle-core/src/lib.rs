@@ -1,1 +1,5 @@
 //! Turns agent trajectories into Datasets that answer SQL.
+
+pub mod format;
+pub mod json;
+pub mod model;

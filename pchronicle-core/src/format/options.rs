@@ -1,0 +1,77 @@
+/// Bounds on hostile or accidental input. Passing one refuses the Source at once.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Limits {
+    pub(super) record_bytes: usize,
+    pub(super) depth: usize,
+    pub(super) decompressed_bytes: u64,
+    pub(super) diagnostics: u64,
+}
+
+impl Default for Limits {
+    fn default() -> Self {
+        Self { record_bytes: 256 << 20, depth: 128, decompressed_bytes: 16 << 30, diagnostics: 1000 }
+    }
+}
+
+impl Limits {
+    /// The size of one record: a line, an item of the root array, or a whole document.
+    /// 256 MiB by default, and at most 1 GiB.
+    #[must_use]
+    pub fn record_bytes(self, bytes: usize) -> Self {
+        Self { record_bytes: bytes.min(1 << 30), ..self }
+    }
+
+    /// The nesting of arrays and objects in a record. 128 by default, and at most 512.
+    #[must_use]
+    pub fn depth(self, depth: usize) -> Self {
+        Self { depth: depth.min(512), ..self }
+    }
+
+    /// What a compressed Source may expand to. 16 GiB by default.
+    #[must_use]
+    pub fn decompressed_bytes(self, bytes: u64) -> Self {
+        Self { decompressed_bytes: bytes, ..self }
+    }
+
+    /// How many diagnostics of each severity are spelt out for one Source; one more then gives the
+    /// number of the rest. 1,000 by default. This limit refuses nothing.
+    #[must_use]
+    pub fn diagnostics(self, count: u64) -> Self {
+        Self { diagnostics: count.max(1), ..self }
+    }
+}
+
+/// How to read a Source.
+#[derive(Debug, Clone)]
+pub struct ReadOptions {
+    pub(super) format: Option<String>,
+    pub(super) lossless: bool,
+    pub(super) limits: Limits,
+}
+
+impl Default for ReadOptions {
+    fn default() -> Self {
+        Self { format: None, lossless: true, limits: Limits::default() }
+    }
+}
+
+impl ReadOptions {
+    /// Reads as this format, without detection.
+    #[must_use]
+    pub fn format(self, name: impl Into<String>) -> Self {
+        Self { format: Some(name.into()), ..self }
+    }
+
+    /// Whether to keep what only a writer needs: the original records, token ids and log probabilities,
+    /// and a log's bookkeeping records. On by default; turn it off to fill tables.
+    #[must_use]
+    pub fn lossless(self, lossless: bool) -> Self {
+        Self { lossless, ..self }
+    }
+
+    /// Replaces the default limits.
+    #[must_use]
+    pub fn limits(self, limits: Limits) -> Self {
+        Self { limits, ..self }
+    }
+}

@@ -1,0 +1,302 @@
+use std::collections::BTreeMap;
+use std::fmt::Display;
+use std::ops::ControlFlow;
+use std::sync::Arc;
+
+use super::input::Position;
+use super::{Diagnostic, Place, ReadErrorKind, ReadOptions, Severity, time};
+use crate::json::{Kind, Node, path_step};
+use crate::model::{Run, Step, Summary, Timestamp, Trajectory};
+
+/// What a reader hands out, piece by piece.
+#[derive(Debug, Clone, PartialEq)]
+#[non_exhaustive]
+pub enum Item {
+    /// The next steps of a run, final as they are. Pieces of several runs may alternate.
+    Steps {
+        /// The run's [`index`](Run::index).
+        run: usize,
+        /// The steps, in order.
+        steps: Vec<Step>,
+    },
+    /// A run, once, after the last of its steps.
+    Run(Box<Run>),
+    /// The runs since the last such item belong together, and none is still open.
+    EndOfGroup,
+    /// A repair, a doubt, or a record that was left out.
+    Diagnostic(Diagnostic),
+}
+
+/// Where a [`SourceFormat`](super::SourceFormat) puts what it reads, and what it has to say.
+pub struct Output<'a> {
+    pub(super) name: Arc<str>,
+    pub(super) format: &'static str,
+    options: &'a ReadOptions,
+    sink: &'a mut dyn FnMut(Item) -> ControlFlow<()>,
+    stopped: bool,
+    /// The current record: its start, its place, and the address of its text.
+    record: (Position, Place, usize),
+    next_index: usize,
+    open: BTreeMap<usize, Summary>,
+    group_is_open: bool,
+    pub(super) runs: u64,
+    /// By severity.
+    pub(super) counts: [u64; 3],
+    pub(super) first_error: Option<Diagnostic>,
+}
+
+impl<'a> Output<'a> {
+    pub(super) fn new(
+        name: Arc<str>,
+        options: &'a ReadOptions,
+        sink: &'a mut dyn FnMut(Item) -> ControlFlow<()>,
+    ) -> Self {
+        Self {
+            name,
+            format: "",
+            options,
+            sink,
+            stopped: false,
+            record: (Position::START, Place::Root, 0),
+            next_index: 0,
+            open: BTreeMap::new(),
+            group_is_open: false,
+            runs: 0,
+            counts: [0; 3],
+            first_error: None,
+        }
+    }
+
+    /// The Source's name: its path or URL, as the caller gave it.
+    pub fn source(&self) -> &str {
+        &self.name
+    }
+
+    /// Whether the caller wants [what only a writer needs](ReadOptions::lossless).
+    pub fn is_lossless(&self) -> bool {
+        self.options.lossless
+    }
+
+    /// A new run, with the next [`index`](Run::index).
+    pub fn new_run(&mut self) -> Run {
+        self.next_index += 1;
+        Run { index: self.next_index - 1, format: Some(self.format.to_owned()), ..Run::default() }
+    }
+
+    /// Hands out the next steps of a run. Those whose id is 0 are numbered by their position.
+    pub fn steps(&mut self, run: &Run, mut steps: Vec<Step>) {
+        let summary = self.open.entry(run.index).or_default();
+        for step in &mut steps {
+            if step.step_id == 0 {
+                step.step_id = summary.steps() as i64 + 1;
+            }
+            summary.add(step);
+        }
+        if !steps.is_empty() {
+            self.send(Item::Steps { run: run.index, steps });
+        }
+    }
+
+    /// Ends a run, filling in its totals, and its times, model and task where they are unset.
+    pub fn finish(&mut self, mut run: Run) {
+        self.open.remove(&run.index).unwrap_or_default().apply(&mut run);
+        self.runs += 1;
+        self.group_is_open = true;
+        self.send(Item::Run(Box::new(run)));
+    }
+
+    /// Hands out a whole run.
+    pub fn trajectory(&mut self, trajectory: Trajectory) {
+        self.steps(&trajectory.run, trajectory.steps);
+        self.finish(trajectory.run);
+    }
+
+    /// Says that no later run belongs in one document with those so far, so that a converter need not
+    /// hold them. Ignored while a run is open.
+    pub fn end_group(&mut self) {
+        if self.open.is_empty() && std::mem::take(&mut self.group_is_open) {
+            self.send(Item::EndOfGroup);
+        }
+    }
+
+    /// Reports an unusual spelling that was understood.
+    pub fn info(&mut self, at: Node<'_>, message: impl Display) {
+        self.report_node(Severity::Info, at, None, message);
+    }
+
+    /// Reports a value of the current record that was repaired, or that made no sense.
+    pub fn warn(&mut self, at: Node<'_>, message: impl Display) {
+        self.report_node(Severity::Warning, at, None, message);
+    }
+
+    /// Reports a value of the current record that was left out, or that breaks a strict rule.
+    pub fn error(&mut self, at: Node<'_>, message: impl Display) {
+        self.report_node(Severity::Error, at, None, message);
+    }
+
+    /// Reports that an object of the current record lacks a key.
+    pub fn missing(&mut self, severity: Severity, object: Node<'_>, key: &str, message: impl Display) {
+        self.report_node(severity, object, Some(key), message);
+    }
+
+    /// Reports on a line: that of an earlier record, or by default the current one.
+    pub fn report_line(&mut self, severity: Severity, line: Option<u64>, message: impl Display) {
+        if self.admit(severity) {
+            let start = self.record.0;
+            let (line, byte_offset) = (line.or(Some(start.line)), line.is_none().then_some(start.offset));
+            self.emit(Diagnostic { line, byte_offset, ..self.diagnostic(severity, None, message) });
+        }
+    }
+
+    /// Reads a time in any usual spelling. One that cannot be read, or is ambiguous, is reported.
+    pub fn time(&mut self, node: Node<'_>) -> Option<Timestamp> {
+        if node.is_blank() {
+            return None;
+        }
+        match node.scalar().ok_or(time::UNKNOWN).and_then(time::parse) {
+            Ok(time) => {
+                if (1..100_000_000).contains(&time.timestamp()) && node.as_f64().is_some() {
+                    self.warn(node, format_args!("read {node} as Unix seconds, which gives {time}"));
+                }
+                Some(time)
+            }
+            Err(cause) => self.unreadable(node, cause),
+        }
+    }
+
+    /// Reads a whole number that is not negative. Anything else that is not blank is reported.
+    #[inline]
+    pub fn count(&mut self, node: Node<'_>) -> Option<u64> {
+        let count = node.as_i64().and_then(|count| u64::try_from(count).ok());
+        self.coerced(node, Kind::Number, count, "is not a plain whole number of at least 0")
+    }
+
+    /// Reads a number. Anything else that is not blank is reported.
+    #[inline]
+    pub fn number(&mut self, node: Node<'_>) -> Option<f64> {
+        self.coerced(node, Kind::Number, node.as_f64(), "is not a plain number")
+    }
+
+    /// Reads a boolean. Anything else that is not blank is reported.
+    #[inline]
+    pub fn flag(&mut self, node: Node<'_>) -> Option<bool> {
+        self.coerced(node, Kind::Bool, node.as_bool(), "is neither true nor false")
+    }
+
+    /// Reads a name or an id; blank means absent. A value that is not a string gives its JSON text.
+    #[inline]
+    pub fn text(&mut self, node: Node<'_>) -> Option<String> {
+        match node.as_str() {
+            Some(text) => (!text.is_empty()).then(|| text.to_owned()),
+            None if node.is_blank() => None,
+            None => self.coerced(node, Kind::String, Some(node.to_json().to_string()), ""),
+        }
+    }
+
+    #[inline]
+    fn coerced<T>(&mut self, node: Node<'_>, kind: Kind, value: Option<T>, otherwise: &str) -> Option<T> {
+        match value {
+            Some(_) if node.kind() != kind => {
+                let kind = if kind == Kind::Bool {
+                    "boolean"
+                } else if kind == Kind::Number {
+                    "number"
+                } else {
+                    "string"
+                };
+                self.info(node, format_args!("read {node} as a {kind}"));
+                value
+            }
+            None if !node.is_blank() => self.unreadable(node, otherwise),
+            _ => value,
+        }
+    }
+
+    #[cold]
+    fn unreadable<T>(&mut self, node: Node<'_>, cause: &str) -> Option<T> {
+        self.warn(node, format_args!("{node} {cause}; read as unknown"));
+        None
+    }
+
+    fn report_node(&mut self, severity: Severity, node: Node<'_>, key: Option<&str>, message: impl Display) {
+        // A node of JSON that was decoded from a string has no place in the record.
+        match node.offset().filter(|_| node.record_text().as_ptr().addr() == self.record.2) {
+            Some(offset) if self.admit(severity) => {
+                let mut diagnostic = self.located(severity, node, offset, message);
+                diagnostic.path = diagnostic.path.map(|path| path + &key.map(path_step).unwrap_or_default());
+                self.emit(diagnostic);
+            }
+            Some(_) => {}
+            None => self.report(severity, Some(self.record.0), message),
+        }
+    }
+
+    pub(super) fn report_offset(&mut self, severity: Severity, record: Node<'_>, offset: usize, message: &str) {
+        if self.admit(severity) {
+            self.emit(self.located(severity, record, offset, message));
+        }
+    }
+
+    pub(super) fn report(&mut self, severity: Severity, at: Option<Position>, message: impl Display) {
+        if self.admit(severity) {
+            self.emit(self.diagnostic(severity, at, message));
+        }
+    }
+
+    fn located(&self, severity: Severity, node: Node<'_>, offset: usize, message: impl Display) -> Diagnostic {
+        let (start, place, _) = self.record;
+        let root = match place {
+            Place::Item { index, .. } => format!("$[{index}]"),
+            Place::Wrapped { key, index } => format!("${}[{index}]", path_step(key)),
+            _ => "$".to_owned(),
+        };
+        let at = start.after(&node.record_text().as_bytes()[..offset]);
+        Diagnostic { path: Some(root + &node.path_to(offset)), ..self.diagnostic(severity, Some(at), message) }
+    }
+
+    fn diagnostic(&self, severity: Severity, at: Option<Position>, message: impl Display) -> Diagnostic {
+        let (line, byte_offset) = (at.map(|at| at.line), at.map(|at| at.offset));
+        Diagnostic { line, byte_offset, ..Diagnostic::new(self.name.clone(), severity, message.to_string()) }
+    }
+
+    fn admit(&mut self, severity: Severity) -> bool {
+        self.counts[severity as usize] += 1;
+        self.counts[severity as usize] <= self.options.limits.diagnostics
+    }
+
+    fn emit(&mut self, diagnostic: Diagnostic) {
+        if diagnostic.severity == Severity::Error && self.first_error.is_none() {
+            self.first_error = Some(diagnostic.clone());
+        }
+        self.send(Item::Diagnostic(diagnostic));
+    }
+
+    fn send(&mut self, item: Item) {
+        self.stopped = self.stopped || (self.sink)(item).is_break();
+    }
+
+    pub(super) fn enter(&mut self, start: Position, place: Place, text: &str) {
+        self.record = (start, place, text.as_ptr().addr());
+    }
+
+    pub(super) fn check(&self) -> Result<(), ReadErrorKind> {
+        if self.stopped { Err(ReadErrorKind::Stopped) } else { Ok(()) }
+    }
+
+    /// Ends what the format left open, and accounts for the diagnostics beyond the limit.
+    pub(super) fn close(&mut self) {
+        while let Some(&index) = self.open.keys().next() {
+            self.report(Severity::Error, None, format!("the `{}` reader did not finish run {index}", self.format));
+            self.finish(Run { index, format: Some(self.format.to_owned()), ..Run::default() });
+        }
+        self.end_group();
+        for severity in [Severity::Info, Severity::Warning, Severity::Error] {
+            let rest = self.counts[severity as usize].saturating_sub(self.options.limits.diagnostics);
+            if rest > 0 {
+                let message =
+                    format!("{rest} more of this severity are not listed; raise `Limits::diagnostics` to see them");
+                self.emit(self.diagnostic(severity, None, message));
+            }
+        }
+    }
+}

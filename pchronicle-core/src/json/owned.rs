@@ -1,0 +1,269 @@
+use std::borrow::Cow;
+use std::fmt;
+
+use serde::{Serialize, Serializer};
+use serde_json::value::RawValue;
+
+use super::{Node, SyntaxError, Tree};
+
+/// A JSON value, held as valid, compact text. The default is `null`.
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub struct Json(pub(super) Cow<'static, str>);
+
+impl Json {
+    /// `null`.
+    pub const NULL: Self = Self(Cow::Borrowed("null"));
+    /// `{}`.
+    pub const EMPTY_OBJECT: Self = Self(Cow::Borrowed("{}"));
+
+    /// Checks and compacts JSON text.
+    pub fn parse(text: &str) -> Result<Self, SyntaxError> {
+        Ok(Tree::parse(text)?.root().to_json())
+    }
+
+    /// Encodes a value. One that JSON cannot express, such as a map with tuple keys, gives `null`.
+    pub fn of(value: &(impl Serialize + ?Sized)) -> Self {
+        match serde_json::to_string(value) {
+            // Only a foreign `RawValue` can bring line breaks in.
+            Ok(text) if memchr::memchr(b'\n', text.as_bytes()).is_some() => Self::parse(&text).unwrap_or_default(),
+            Ok(text) => Self(text.into()),
+            Err(_) => Self::NULL,
+        }
+    }
+
+    /// Decodes JSON that was sent inside a string, as tool arguments are. Other text stays a string.
+    pub fn decode(text: &str) -> Self {
+        Self::parse(text).unwrap_or_else(|_| Self::of(text))
+    }
+
+    /// An array of these values.
+    pub fn array(items: impl IntoIterator<Item = impl std::borrow::Borrow<Self>>) -> Self {
+        let mut text = String::from("[");
+        for item in items {
+            if text.len() > 1 {
+                text.push(',');
+            }
+            text.push_str(item.borrow().as_str());
+        }
+        text.push(']');
+        Self(text.into())
+    }
+
+    /// The JSON text.
+    pub fn as_str(&self) -> &str {
+        &self.0
+    }
+
+    /// Whether this is an object.
+    pub fn is_object(&self) -> bool {
+        self.0.starts_with('{')
+    }
+
+    /// Parses the text, to look inside.
+    pub fn tree(&self) -> Tree<'_> {
+        Tree::of_valid(&self.0)
+    }
+}
+
+impl Default for Json {
+    fn default() -> Self {
+        Self::NULL
+    }
+}
+
+impl fmt::Debug for Json {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.0)
+    }
+}
+
+impl fmt::Display for Json {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.0)
+    }
+}
+
+impl Serialize for Json {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        let raw: &RawValue = serde_json::from_str(&self.0).map_err(serde::ser::Error::custom)?;
+        raw.serialize(serializer)
+    }
+}
+
+impl From<Node<'_>> for Json {
+    fn from(node: Node<'_>) -> Self {
+        node.to_json()
+    }
+}
+
+impl From<Fields> for Json {
+    fn from(fields: Fields) -> Self {
+        fields.to_json()
+    }
+}
+
+/// The members of a JSON object, in order, held as one piece of text.
+#[derive(Clone, Default, PartialEq, Eq)]
+pub struct Fields {
+    /// The members, without the braces.
+    text: String,
+    members: Vec<Member>,
+}
+
+/// Where a member's quoted key and its value start. The value ends where the next member's comma is.
+#[derive(Clone, Copy, PartialEq, Eq)]
+struct Member {
+    key: usize,
+    value: usize,
+}
+
+/// Past this many members, keys are no longer checked for clashes, which would take quadratic time.
+const CLASH_CHECK_MEMBERS: usize = 1024;
+
+impl Fields {
+    /// No members.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Whether there is no member.
+    pub fn is_empty(&self) -> bool {
+        self.members.is_empty()
+    }
+
+    /// `self`, unless it is empty.
+    pub fn non_empty(&self) -> Option<&Self> {
+        (!self.is_empty()).then_some(self)
+    }
+
+    /// The keys and values, in order.
+    pub fn iter(&self) -> impl Iterator<Item = (Cow<'_, str>, Json)> {
+        (0..self.members.len()).map(|at| (self.key(at), self.value(at)))
+    }
+
+    /// The value of a key.
+    pub fn get(&self, key: &str) -> Option<Json> {
+        self.position(key).map(|at| self.value(at))
+    }
+
+    /// Takes a member out.
+    pub fn remove(&mut self, key: &str) -> Option<Json> {
+        let at = self.position(key)?;
+        let value = self.value(at);
+        let start = self.members.remove(at).key;
+        match self.members.get(at).map(|next| next.key) {
+            Some(end) => {
+                self.text.replace_range(start..end, "");
+                for member in &mut self.members[at..] {
+                    *member = Member { key: member.key - (end - start), value: member.value - (end - start) };
+                }
+            }
+            None => self.text.truncate(start.saturating_sub(1)),
+        }
+        Some(value)
+    }
+
+    /// Adds a member and loses none: if the key already holds another value, the new one goes under
+    /// the key with `_` appended.
+    pub fn keep(&mut self, key: &str, value: impl Into<Json>) {
+        self.keep_with(key, |text| text.push_str(value.into().as_str()));
+    }
+
+    /// As [`keep`](Self::keep), for a value that may be absent.
+    pub fn keep_some(&mut self, key: &str, value: Option<impl Serialize>) {
+        if let Some(value) = value {
+            self.keep(key, Json::of(&value));
+        }
+    }
+
+    /// As [`keep`](Self::keep), straight from a record. Null means absent, and is not kept.
+    pub fn keep_node(&mut self, key: &str, value: Node<'_>) {
+        if !value.is_null() {
+            self.keep_with(key, |text| value.write(text));
+        }
+    }
+
+    /// Keeps every member of another object.
+    pub fn merge(&mut self, other: &Self) {
+        for (key, value) in other.iter() {
+            self.keep(&key, value);
+        }
+    }
+
+    /// The object.
+    pub fn to_json(&self) -> Json {
+        Json(["{", &self.text, "}"].concat().into())
+    }
+
+    fn keep_with(&mut self, key: &str, write: impl FnOnce(&mut String)) {
+        if self.members.len() >= CLASH_CHECK_MEMBERS || self.position(key).is_none() {
+            return self.append(key, write);
+        }
+        let (mut key, mut value) = (key.to_owned(), String::new());
+        write(&mut value);
+        while let Some(held) = self.get(&key) {
+            if held.as_str() == value {
+                return;
+            }
+            key.push('_');
+        }
+        self.append(&key, |text| text.push_str(&value));
+    }
+
+    fn append(&mut self, key: &str, write: impl FnOnce(&mut String)) {
+        if self.is_empty() {
+            self.text.reserve(96);
+        } else {
+            self.text.push(',');
+        }
+        let start = self.text.len();
+        super::string::quote(key, &mut self.text);
+        self.text.push(':');
+        self.members.push(Member { key: start, value: self.text.len() });
+        write(&mut self.text);
+    }
+
+    fn position(&self, key: &str) -> Option<usize> {
+        if super::string::needs_escape(key) {
+            return (0..self.members.len()).position(|at| self.key(at) == key);
+        }
+        let text = self.text.as_bytes();
+        self.members.iter().position(|member| &text[member.key + 1..member.value - 2] == key.as_bytes())
+    }
+
+    fn key(&self, at: usize) -> Cow<'_, str> {
+        let quoted = &self.text[self.members[at].key..self.members[at].value - 1];
+        match quoted.contains('\\') {
+            true => serde_json::from_str::<String>(quoted).unwrap_or_default().into(),
+            false => quoted[1..quoted.len() - 1].into(),
+        }
+    }
+
+    fn value(&self, at: usize) -> Json {
+        let end = self.members.get(at + 1).map_or(self.text.len(), |next| next.key - 1);
+        Json(self.text[self.members[at].value..end].to_owned().into())
+    }
+}
+
+/// The members of an object; none for any other value.
+impl From<Node<'_>> for Fields {
+    fn from(object: Node<'_>) -> Self {
+        let mut fields = Self::new();
+        for (key, value) in object.entries() {
+            fields.keep_with(key, |text| value.write(text));
+        }
+        fields
+    }
+}
+
+impl fmt::Debug for Fields {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{{{}}}", self.text)
+    }
+}
+
+impl Serialize for Fields {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        self.to_json().serialize(serializer)
+    }
+}

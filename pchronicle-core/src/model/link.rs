@@ -1,0 +1,145 @@
+use serde::{Deserialize, Serialize};
+
+use super::{Step, Usage};
+
+/// How a run descends from its parent: the `parent_relation` column.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum Relation {
+    /// The parent delegated work to it.
+    Subagent,
+    /// The parent's work goes on in it.
+    Continuation,
+    /// It branches off the parent's history.
+    Fork,
+    /// It replays the parent.
+    Replay,
+}
+
+impl Relation {
+    /// `subagent`, `continuation`, `fork` or `replay`.
+    pub fn as_str(self) -> &'static str {
+        match self {
+            Self::Subagent => "subagent",
+            Self::Continuation => "continuation",
+            Self::Fork => "fork",
+            Self::Replay => "replay",
+        }
+    }
+
+    /// The inverse of [`as_str`](Self::as_str).
+    pub fn parse(name: &str) -> Option<Self> {
+        [Self::Subagent, Self::Continuation, Self::Fork, Self::Replay]
+            .into_iter()
+            .find(|relation| relation.as_str() == name)
+    }
+}
+
+/// The run at the other end of a [`Link`].
+#[derive(Debug, Clone, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum Target {
+    /// The run with this [`index`](super::Run::index) in the same Source.
+    Index(usize),
+    /// A run that has this among its [`names`](Links::names), in any Source.
+    Name(String),
+    /// The first run of the Source at this path, relative to the Source that links to it.
+    /// The path is only ever compared, never opened.
+    Path(String),
+}
+
+/// One run's mention of another.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Link {
+    /// The other run.
+    pub target: Target,
+    /// How the child descends from the parent.
+    pub relation: Relation,
+    /// The parent's step at which the child begins.
+    pub step_id: Option<i64>,
+    /// The parent's call that started the child.
+    pub call_id: Option<String>,
+}
+
+impl Link {
+    /// A link at no particular step.
+    pub fn new(target: Target, relation: Relation) -> Self {
+        Self { target, relation, step_id: None, call_id: None }
+    }
+
+    /// Sets the parent's step and call.
+    #[must_use]
+    pub fn at(self, step_id: Option<i64>, call_id: Option<String>) -> Self {
+        Self { step_id, call_id, ..self }
+    }
+}
+
+/// Among which runs an equal [`StepIdentity`] proves a copy.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum CopyScope {
+    /// All runs: the ids are globally unique.
+    #[default]
+    Global,
+    /// Runs with a common ancestor, and only for a run's leading steps.
+    Family,
+}
+
+/// All that [`resolve`](super::resolve) needs to know of a run. It serializes, so that a store can
+/// keep it and resolve again when Sources are added, without reading the old ones.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+#[non_exhaustive]
+pub struct Links {
+    /// The ids by which other runs may mention this one.
+    pub names: Vec<String>,
+    /// The parent, as this run states it.
+    pub parent: Option<Link>,
+    /// The children, as this run states them.
+    pub children: Vec<Link>,
+    /// Where copies of this run's steps can be.
+    pub copy_scope: CopyScope,
+    pub(crate) steps: Vec<StepMark>,
+}
+
+/// A digest of the id that a step keeps when a fork copies it.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct StepIdentity(u64, u64);
+
+impl StepIdentity {
+    /// The identity made of these ids: the first 128 bits of BLAKE3 over each one's length (64 bits,
+    /// little-endian) and bytes.
+    pub fn of(ids: &[&str]) -> Self {
+        let mut hasher = blake3::Hasher::new();
+        for id in ids {
+            hasher.update(&(id.len() as u64).to_le_bytes()).update(id.as_bytes());
+        }
+        let digest = hasher.finalize();
+        let (words, _) = digest.as_bytes().as_chunks::<8>();
+        Self(u64::from_le_bytes(words[0]), u64::from_le_bytes(words[1]))
+    }
+}
+
+/// A step that another file may hold too.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub(crate) struct StepMark {
+    pub(crate) identity: StepIdentity,
+    pub(crate) step_id: i64,
+    pub(crate) micros: Option<i64>,
+    pub(crate) usage: Usage,
+}
+
+impl StepMark {
+    pub(crate) fn of(step: &Step) -> Option<Self> {
+        Some(Self {
+            identity: step.identity?,
+            step_id: step.step_id,
+            micros: step.timestamp.map(|time| time.timestamp_micros()),
+            usage: step.usage,
+        })
+    }
+}

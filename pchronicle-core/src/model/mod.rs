@@ -1,0 +1,35 @@
+//! The normalized model: what every format is read into and written from.
+//!
+//! These are plain records. Start from `Default` or a constructor and set fields; `None` always
+//! means that the Source did not say.
+//!
+//! ```
+//! use pchronicle_core::model::{Role, Run, Step, Trajectory};
+//!
+//! let mut reply = Step::new(Role::Agent, "Done.");
+//! reply.usage.prompt_tokens = Some(12);
+//! let mut trajectory = Trajectory::new(Run::default());
+//! trajectory.push(Step::new(Role::User, "Fix the bug."));
+//! trajectory.push(reply);
+//! trajectory.summarize();
+//! assert_eq!(trajectory.run.totals.usage.prompt_tokens, Some(12));
+//! assert_eq!(trajectory.run.task.as_deref(), Some("Fix the bug."));
+//! ```
+
+mod content;
+mod link;
+mod resolve;
+mod run;
+mod step;
+
+pub use content::Content;
+pub use link::{CopyScope, Link, Links, Relation, StepIdentity, Target};
+pub use resolve::{LinkedRun, Parent, Resolution, resolve};
+pub(crate) use run::Summary;
+pub use run::{Agent, Run, Totals, Trajectory};
+pub use step::{Role, Step, ToolCall, ToolResult, Usage};
+
+pub use crate::json::{Fields, Json};
+
+/// An instant in UTC. Readers only produce instants that fit signed 64-bit nanoseconds.
+pub type Timestamp = chrono::DateTime<chrono::Utc>;
