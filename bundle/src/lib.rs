@@ -26,6 +26,7 @@ mod effect;
 mod error;
 mod event;
 mod evidence;
+pub mod exchange;
 pub mod folder;
 mod id;
 mod journal;

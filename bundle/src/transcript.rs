@@ -51,11 +51,33 @@ pub enum Part {
         #[serde(default, skip_serializing_if = "Option::is_none")]
         is_error: Option<bool>,
     },
+    /// An opaque value with which the provider vouches for the part before it. It must be sent back as it is.
+    Signature {
+        /// The value.
+        value: String,
+    },
     /// Anything else, such as an image, in the provider's own shape.
     Other {
         /// The provider's JSON.
         data: serde_json::Value,
     },
+}
+
+impl Part {
+    /// A piece of plain text.
+    pub fn text(text: impl Into<String>) -> Self {
+        Self::Text { text: text.into() }
+    }
+
+    /// A request to run a tool. `arguments` is text, or a JSON value.
+    pub fn tool_call(id: impl Into<String>, name: impl Into<String>, arguments: impl ToString) -> Self {
+        Self::ToolCall { id: id.into(), name: name.into(), arguments: arguments.to_string() }
+    }
+
+    /// The answer to a tool call.
+    pub fn tool_result(call_id: impl Into<String>, content: impl Into<String>) -> Self {
+        Self::ToolResult { call_id: call_id.into(), content: content.into(), is_error: None }
+    }
 }
 
 /// One turn of a conversation.
@@ -76,7 +98,24 @@ impl Message {
 
     /// A message of one piece of text.
     pub fn text(role: Role, text: impl Into<String>) -> Self {
-        Self::new(role, vec![Part::Text { text: text.into() }])
+        Self::new(role, vec![Part::text(text)])
+    }
+
+    /// The text parts, joined with line breaks.
+    pub fn plain_text(&self) -> String {
+        let texts = self.parts.iter().filter_map(|part| match part {
+            Part::Text { text } => Some(text.as_str()),
+            _ => None,
+        });
+        texts.collect::<Vec<_>>().join("\n")
+    }
+
+    /// The id, name and arguments of each tool call.
+    pub fn tool_calls(&self) -> impl Iterator<Item = (&str, &str, &str)> {
+        self.parts.iter().filter_map(|part| match part {
+            Part::ToolCall { id, name, arguments } => Some((id.as_str(), name.as_str(), arguments.as_str())),
+            _ => None,
+        })
     }
 }
 
@@ -90,4 +129,17 @@ pub struct Usage {
     pub completion_tokens: Option<u64>,
     /// The input tokens that were read from a cache.
     pub cached_tokens: Option<u64>,
+    /// The input tokens that were written to a cache.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub cache_write_tokens: Option<u64>,
+    /// The output tokens that went into reasoning.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub reasoning_tokens: Option<u64>,
+}
+
+impl Usage {
+    /// A call of which the input and the output are known.
+    pub fn new(prompt_tokens: u64, completion_tokens: u64) -> Self {
+        Self { prompt_tokens: Some(prompt_tokens), completion_tokens: Some(completion_tokens), ..Self::default() }
+    }
 }

@@ -1,0 +1,80 @@
+//! The runs of one Attempt.
+
+use bundle::{
+    AttemptId, Event, Identity, Record, RunId,
+    exchange::Exchange,
+    lifecycle::{self, Finished, Scored, Started},
+};
+
+use super::{
+    Problem, Projection, conversation,
+    steps::{HostStep, Writer},
+    turns::Turns,
+};
+use crate::model::{Json, Link, Relation, Run, Target};
+
+pub(super) struct Attempt {
+    id: AttemptId,
+    /// The main conversation's run.
+    run: Run,
+    retry_of: Option<AttemptId>,
+    turns: Turns,
+    host_steps: Vec<HostStep>,
+}
+
+impl Attempt {
+    pub(super) fn new(run_id: RunId, id: AttemptId) -> Self {
+        let mut run = Run { run_id: Some(run_id.to_string()), attempt_id: Some(id.to_string()), ..Run::default() };
+        run.links.names.push(id.to_string());
+        Self { id, run, retry_of: None, turns: Turns::default(), host_steps: Vec::new() }
+    }
+
+    pub(super) fn retry_of(&self) -> Option<AttemptId> {
+        self.retry_of
+    }
+
+    pub(super) fn add(&mut self, event: &Event) -> bundle::Result<()> {
+        let run = &mut self.run;
+        if let Some(exchange) = event.record::<Exchange>()? {
+            return self.turns.add(event.seq, exchange);
+        } else if let Some(step) = event.record::<lifecycle::Step>()? {
+            self.host_steps.push(HostStep { seq: event.seq, at: event.timestamp, step });
+        } else if let Some(Started { evidence, .. }) = event.record()? {
+            run.evidence = Some(Json::of(&evidence));
+        } else if let Some(Scored { reward, .. }) = event.record()? {
+            run.reward = Some(reward);
+        } else if let Some(Finished { outcome, unrecorded, .. }) = event.record()? {
+            run.outcome = Some(outcome.to_string());
+            run.finished_at = Some(event.timestamp);
+            run.extra.keep_some("unrecorded_events", (unrecorded > 0).then_some(unrecorded));
+        } else if event.kind == Identity::KIND {
+            let Identity { task, agent, parent, retry_of, .. } = event.record()?.unwrap_or_default();
+            (run.task, run.agent.name, run.started_at, self.retry_of) = (task, agent, Some(event.timestamp), retry_of);
+            if let Some(parent) = parent {
+                let relation = match parent.relation {
+                    bundle::Relation::Replay => Relation::Replay,
+                    bundle::Relation::Subagent => Relation::Subagent,
+                    _ => Relation::Fork,
+                };
+                run.links.parent = Some(Link::new(Target::Name(parent.attempt_id.to_string()), relation));
+                run.extra.keep_some("parent_run_id", Some(parent.run_id));
+                run.extra.keep_some("parent_replies", parent.step);
+            }
+        }
+        Ok(())
+    }
+
+    /// Appends the Attempt's runs, the main one first.
+    pub(super) fn finish(self, projection: &mut Projection) {
+        let turns = self.turns.into_list();
+        let conversations = conversation::group(&turns);
+        let first = projection.trajectories.len();
+        let (trajectories, unlinked) = Writer::new(&turns, first).write(self.run, &conversations, self.host_steps);
+        projection.trajectories.extend(trajectories);
+        projection.problems.extend(unlinked.into_iter().map(|(seq, call)| Problem {
+            attempt_id: self.id,
+            seq,
+            message: format!("a tool result names the call `{call}`, which does not exist; it is kept unlinked"),
+        }));
+    }
+}

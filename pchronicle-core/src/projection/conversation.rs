@@ -1,0 +1,167 @@
+//! Cutting the tree of turns into conversations, and finding how those are related.
+
+use std::{cell::OnceCell, collections::HashMap};
+
+use bundle::transcript::Role;
+use serde_json::Value;
+
+use super::turns::Turn;
+use crate::model::Relation;
+
+/// How many turns back the origin of a new conversation is looked for.
+const LOOKBACK: usize = 256;
+/// The shortest text that is taken for a quotation when another text contains it.
+const QUOTE: usize = 16;
+
+/// The turn that a conversation comes from.
+pub(super) struct Origin {
+    pub(super) turn: usize,
+    pub(super) relation: Relation,
+    pub(super) call_id: Option<String>,
+}
+
+/// One request: the turn that the conversation goes on from, and all turns that sent it, in order.
+pub(super) struct Round {
+    pub(super) kept: usize,
+    pub(super) tries: Vec<usize>,
+}
+
+#[derive(Default)]
+pub(super) struct Conversation {
+    pub(super) rounds: Vec<Round>,
+    pub(super) origin: Option<Origin>,
+}
+
+/// The main conversation, which may be empty, and then the others in the order in which they began.
+pub(super) fn group(turns: &[Turn]) -> Vec<Conversation> {
+    // How many turns long the longest way on from each turn is.
+    let mut heights = vec![0_usize; turns.len()];
+    for (at, turn) in turns.iter().enumerate().rev() {
+        if let Some(parent) = turn.parent {
+            heights[parent] = heights[parent].max(heights[at] + 1);
+        }
+    }
+    let rank = |at: usize| (heights[at], turns[at].is_answered(), at);
+    let keep_best = |held: &mut usize, at: usize| *held = std::cmp::max_by_key(*held, at, |&turn| rank(turn));
+
+    let (mut best_try, mut heirs) = (HashMap::new(), HashMap::new());
+    for (at, turn) in turns.iter().enumerate() {
+        if let Some(request) = turn.request {
+            keep_best(best_try.entry((turn.parent, request)).or_insert(at), at);
+        }
+        if let Some(parent) = turn.parent.filter(|&parent| turns[parent].exchange.agent == turn.exchange.agent) {
+            keep_best(heirs.entry(parent).or_insert(at), at);
+        }
+    }
+    let mut tries = vec![Vec::new(); turns.len()];
+    for (at, turn) in turns.iter().enumerate() {
+        let heir = turn.parent.and_then(|parent| heirs.get(&parent));
+        let kept = match turn.request {
+            Some(_) if heights[at] == 0 && !turn.is_answered() && heir.is_some() => heir,
+            Some(request) if heights[at] == 0 && heir != Some(&at) => best_try.get(&(turn.parent, request)),
+            _ => None,
+        };
+        tries[kept.copied().unwrap_or(at)].push(at);
+    }
+
+    let origins = Origins { turns, arguments: turns.iter().map(|_| OnceCell::new()).collect() };
+    let mut conversations = Vec::new();
+    for (first, turn) in turns.iter().enumerate() {
+        if tries[first].is_empty() {
+            continue;
+        }
+        let chain = std::iter::successors(Some(first), |at| heirs.get(at).copied());
+        let rounds: Vec<_> = chain.map(|kept| Round { kept, tries: std::mem::take(&mut tries[kept]) }).collect();
+        let began = rounds[0].tries[0];
+        let origin = match turn.parent {
+            Some(parent) => {
+                let same_agent = turns[parent].exchange.agent == turn.exchange.agent;
+                let relation = if same_agent { Relation::Fork } else { Relation::Subagent };
+                Some(Origin { turn: parent, relation, call_id: None })
+            }
+            None => origins.find(began),
+        };
+        conversations.push(Conversation { rounds, origin });
+    }
+
+    // Agents often open with a small call of their own, for a title or a quota, that has no tools.
+    let weight = |conversation: &Conversation| {
+        let first = &turns[conversation.rounds[0].kept];
+        let at_work = first.is_answered() && (conversation.rounds.len() > 1 || first.tools.is_some());
+        (first.exchange.agent.is_none(), first.request.is_some(), at_work, first.is_answered())
+    };
+    let roots = conversations.iter().enumerate().filter(|(_, conversation)| conversation.origin.is_none());
+    match roots.rev().max_by_key(|(_, conversation)| weight(conversation)) {
+        Some((main, _)) => conversations[..=main].rotate_right(1),
+        None => conversations.insert(0, Conversation::default()),
+    }
+    conversations
+}
+
+struct Origins<'a> {
+    turns: &'a [Turn],
+    /// Each turn's calls, as pairs of an id and a string among its arguments.
+    arguments: Vec<OnceCell<Vec<(&'a str, String)>>>,
+}
+
+impl<'a> Origins<'a> {
+    /// Where a conversation that repeats no earlier reply comes from, if anything shows it.
+    fn find(&self, first: usize) -> Option<Origin> {
+        let turn = &self.turns[first];
+        let prompts = turn.fresh.iter().filter(|said| said.role == Role::User).map(|said| said.plain_text());
+        let prompt = prompts.collect::<Vec<_>>().join("\n");
+        let earlier = || (first.saturating_sub(LOOKBACK)..first).rev().filter(|&at| self.turns[at].is_answered());
+        let still_open = |at: &usize| self.turns[*at].continued_by.is_none_or(|next| next > first);
+        let others = || earlier().filter(|&at| self.turns[at].request != turn.request);
+        let labelled = turn.exchange.agent.is_some();
+
+        let same_agent = |at: &usize| self.turns[*at].exchange.agent == turn.exchange.agent;
+        let quoted = others().filter(|at| if labelled { !same_agent(at) } else { still_open(at) }).find_map(|at| {
+            let quotes = |text: &str| text == prompt.trim() || (text.len() >= QUOTE && prompt.contains(text));
+            let (id, _) =
+                self.arguments(at).iter().filter(|(_, text)| quotes(text)).max_by_key(|(_, text)| text.len())?;
+            Some(Origin { turn: at, relation: Relation::Subagent, call_id: (!id.is_empty()).then(|| (*id).to_owned()) })
+        });
+        let summarized = || {
+            let summary = others().filter(still_open).filter(same_agent).find(|&at| self.is_summary_in(at, &prompt))?;
+            let alike =
+                |other: &Turn| other.system.1 == turn.system.1 || (turn.tools.is_some() && other.tools == turn.tools);
+            let turn = earlier().filter(same_agent).find(|&at| at <= summary && alike(&self.turns[at]))?;
+            Some(Origin { turn, relation: Relation::Continuation, call_id: None })
+        };
+        let announced = || {
+            let parent =
+                earlier().find(|&at| labelled && self.turns[at].exchange.agent == turn.exchange.parent_agent)?;
+            Some(Origin { turn: parent, relation: Relation::Subagent, call_id: None })
+        };
+        if labelled { summarized().or(quoted).or_else(announced) } else { quoted.or_else(summarized) }
+    }
+
+    /// Whether the prompt quotes a turn's reply. Agents wrap and cut a summary, so one line is enough.
+    fn is_summary_in(&self, at: usize, prompt: &str) -> bool {
+        let Some(reply) = self.turns[at].replies.first().filter(|reply| reply.tool_calls().next().is_none()) else {
+            return false;
+        };
+        let text = reply.plain_text();
+        let mut lines = text.lines().rev().map(str::trim).filter(|line| line.len() >= QUOTE).take(4);
+        lines.any(|line| prompt.contains(line))
+    }
+
+    fn arguments(&self, at: usize) -> &[(&'a str, String)] {
+        self.arguments[at].get_or_init(|| {
+            let mut found = Vec::new();
+            for (id, _, arguments) in self.turns[at].replies.iter().flat_map(|reply| reply.tool_calls()) {
+                let mut values = vec![serde_json::from_str(arguments).unwrap_or_else(|_| Value::from(arguments))];
+                while let Some(value) = values.pop() {
+                    match value {
+                        Value::String(text) if !text.trim().is_empty() => found.push((id, text.trim().to_owned())),
+                        Value::Array(items) => values.extend(items),
+                        Value::Object(members) => values.extend(members.into_iter().map(|(_, value)| value)),
+                        _ => {}
+                    }
+                }
+            }
+            found
+        })
+    }
+}
