@@ -13,7 +13,7 @@ pub use bundle::async_trait;
 
 pub use context::{Context, Effects, Origin};
 pub use filesystem::{Backing, CheckpointId, FsDriver, StageRequest, StagedRoot, Staging};
-pub use inner_network::{HostLoopback, InnerNetwork};
+pub use inner_network::{Handshake, HostLoopback, InnerNetwork, Intercepted, Interceptor};
 pub use service::{Attached, ModelDriver, NetDriver, Service};
 
 /// Why a driver failed. The host gets it inside the Run's error, and can downcast it.

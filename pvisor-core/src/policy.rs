@@ -2,4 +2,4 @@
 
 mod network;
 
-pub use network::NetworkPolicy;
+pub use network::{Decision, Host, NetworkLimits, NetworkPolicy, Rule, RuleError};

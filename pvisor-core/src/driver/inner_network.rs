@@ -1,6 +1,9 @@
 //! Sockets on the boundary's side.
 
-use std::{io, net::SocketAddr};
+use std::{
+    io,
+    net::{IpAddr, SocketAddr},
+};
 
 use async_trait::async_trait;
 use tokio::net::{TcpListener, TcpStream, UdpSocket};
@@ -21,6 +24,54 @@ pub trait InnerNetwork: Send + Sync {
 
     /// Connects to a server that a command runs.
     async fn connect(&self, address: SocketAddr) -> io::Result<TcpStream>;
+
+    /// Whether a driver listens on this loopback port of a network that is not private.
+    fn is_served(&self, _port: u16) -> bool {
+        false
+    }
+
+    /// Gives a private network `own` as its address, and routes every address of that family to the
+    /// network itself, so that a listener on the unspecified address takes connections to any.
+    ///
+    /// Only while drivers are attaching. The default is [`io::ErrorKind::Unsupported`].
+    async fn route_all(&self, _own: IpAddr) -> io::Result<()> {
+        Err(io::ErrorKind::Unsupported.into())
+    }
+
+    /// After [`route_all`](Self::route_all), holds each TCP connection that no server inside takes
+    /// until the driver decides it, and fails all other traffic that would leave.
+    ///
+    /// Only once, while drivers are attaching. An error leaves the network as it was. The default is
+    /// [`io::ErrorKind::Unsupported`].
+    async fn intercept(&self) -> io::Result<Box<dyn Interceptor>> {
+        Err(io::ErrorKind::Unsupported.into())
+    }
+}
+
+/// What commands try to send out of a private network. Once it is dropped, nothing gets through.
+#[async_trait]
+pub trait Interceptor: Send + Sync {
+    /// Waits until [`take`](Self::take) may have something.
+    async fn ready(&self) -> io::Result<()>;
+
+    /// The next attempt, if one has been made. It never waits.
+    fn take(&self) -> io::Result<Option<Intercepted>>;
+}
+
+/// One attempt to leave.
+#[non_exhaustive]
+pub enum Intercepted {
+    /// A TCP connection to this destination, whose client waits in `connect`.
+    Connection(SocketAddr, Box<dyn Handshake>),
+    /// A UDP datagram to this destination, whose sender has had an error.
+    Datagram(SocketAddr),
+}
+
+/// A connection that is not yet made. Dropping it gives the client "connection refused".
+#[async_trait]
+pub trait Handshake: Send {
+    /// Lets the client's `connect` succeed. It fails if the client has given up.
+    async fn accept(self: Box<Self>) -> io::Result<TcpStream>;
 }
 
 /// The host's own loopback interface as an [`InnerNetwork`], for running a driver without a boundary.

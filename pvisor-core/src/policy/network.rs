@@ -1,11 +1,102 @@
-//! Which connections may leave the boundary.
+//! Which connections may cross the boundary.
+
+mod decision;
+mod host;
+mod limits;
+mod narrowing;
+mod reserved;
+mod rule;
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    net::IpAddr,
+    num::{NonZeroU16, NonZeroU64},
+};
 
 use serde::{Deserialize, Serialize};
 
-/// Which connections may leave the boundary.
+pub use decision::Decision;
+pub use host::Host;
+pub use limits::NetworkLimits;
+pub use rule::{Rule, RuleError};
+
+/// Which connections may cross the boundary. Deny wins, and the default is deny.
+///
+/// ```
+/// use pvisor_core::policy::NetworkPolicy;
+///
+/// let policy = NetworkPolicy::deny_all().allow("*.example.com:443")?.deny("admin.example.com")?;
+/// assert!(policy.decide(&"API.example.com.".parse()?, 443).is_allowed());
+/// assert_eq!(policy.decide(&"admin.example.com".parse()?, 443).to_string(), "deny admin.example.com");
+/// # Ok::<(), pvisor_core::policy::RuleError>(())
+/// ```
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
 pub struct NetworkPolicy {
-    allow: Vec<String>,
+    allow: Vec<Rule>,
+    #[serde(alias = "never", skip_serializing_if = "Vec::is_empty")]
+    deny: Vec<Rule>,
+    #[serde(skip_serializing_if = "Pins::is_empty")]
+    resolve: Pins,
+    #[serde(skip_serializing_if = "BTreeSet::is_empty")]
+    forward: BTreeSet<NonZeroU16>,
+    #[serde(skip_serializing_if = "BTreeSet::is_empty")]
+    expose: BTreeSet<Exposure>,
+    #[serde(skip_serializing_if = "NetworkLimits::is_unset")]
+    limits: NetworkLimits,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Exposure {
+    inside: NonZeroU16,
+    #[serde(default)]
+    host: u16,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(try_from = "BTreeMap<String, Vec<IpAddr>>")]
+struct Pins(BTreeMap<String, Vec<IpAddr>>);
+
+impl Pins {
+    fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    fn add(&mut self, name: &str, address: IpAddr) -> Result<(), RuleError> {
+        let host = Host::parse_within(name, name.trim())?;
+        let pinned = host.name().filter(|name| *name != "localhost");
+        let pinned =
+            pinned.ok_or_else(|| RuleError::new(name, name, "only a name other than localhost takes a pin"))?;
+        push_new(self.0.entry(pinned.to_owned()).or_default(), address.to_canonical());
+        Ok(())
+    }
+}
+
+impl TryFrom<BTreeMap<String, Vec<IpAddr>>> for Pins {
+    type Error = RuleError;
+
+    fn try_from(stored: BTreeMap<String, Vec<IpAddr>>) -> Result<Self, RuleError> {
+        let mut pins = Self::default();
+        for (name, addresses) in &stored {
+            if addresses.is_empty() {
+                return Err(RuleError::new(name, name, "a pin needs an address"));
+            }
+            addresses.iter().try_for_each(|address| pins.add(name, *address))?;
+        }
+        Ok(pins)
+    }
+}
+
+fn push_new<T: PartialEq>(list: &mut Vec<T>, item: T) {
+    if !list.contains(&item) {
+        list.push(item);
+    }
+}
+
+fn port(number: u16) -> Result<NonZeroU16, RuleError> {
+    let text = "0";
+    NonZeroU16::new(number).ok_or_else(|| RuleError::new(text, text, "expected a port from 1 to 65535"))
 }
 
 impl NetworkPolicy {
@@ -14,13 +105,103 @@ impl NetworkPolicy {
         Self::default()
     }
 
-    /// Whether nothing at all can leave.
-    pub fn is_closed(&self) -> bool {
-        self.allow.is_empty()
+    /// Allows what a [`Rule`] matches. Loopback addresses and `localhost` mean the host's.
+    pub fn allow(mut self, rule: impl AsRef<str>) -> Result<Self, RuleError> {
+        push_new(&mut self.allow, rule.as_ref().parse()?);
+        Ok(self)
     }
 
-    /// Whether all that this policy lets through, `wider` lets through too.
-    pub fn is_within(&self, wider: &Self) -> bool {
-        self.allow.iter().all(|rule| wider.allow.contains(rule))
+    /// Denies what a [`Rule`] matches, whatever else allows it. A rule for addresses also stops
+    /// the names that resolve to them.
+    pub fn deny(mut self, rule: impl AsRef<str>) -> Result<Self, RuleError> {
+        push_new(&mut self.deny, rule.as_ref().parse()?);
+        Ok(self)
+    }
+
+    /// Removes every allow rule and forward that lies within a [`Rule`]. If a wider rule still
+    /// allows some of it, that stays allowed: [`deny`](Self::deny) cuts a piece out of a wider rule.
+    pub fn revoke(mut self, rule: impl AsRef<str>) -> Result<Self, RuleError> {
+        let revoked: Rule = rule.as_ref().parse()?;
+        self.allow.retain(|rule| !revoked.contains(rule));
+        self.forward.retain(|port| !revoked.contains(&Rule::localhost(port.get())));
+        Ok(self)
+    }
+
+    /// Pins a name to an address, which may be loopback or private. The name is then never
+    /// resolved, and still needs an allow rule. A second pin of one name adds an address.
+    pub fn resolve(mut self, name: impl AsRef<str>, address: IpAddr) -> Result<Self, RuleError> {
+        self.resolve.add(name.as_ref(), address)?;
+        Ok(self)
+    }
+
+    /// Makes a port of the host's loopback reachable inside, as the same port of `localhost`.
+    pub fn forward(mut self, host_port: u16) -> Result<Self, RuleError> {
+        self.forward.insert(port(host_port)?);
+        Ok(self)
+    }
+
+    /// Makes a port of the boundary's loopback reachable from the host, at 127.0.0.1 and
+    /// `host_port`. A `host_port` of 0 picks a free one.
+    pub fn expose(mut self, inside_port: u16, host_port: u16) -> Result<Self, RuleError> {
+        self.expose.insert(Exposure { inside: port(inside_port)?, host: host_port });
+        Ok(self)
+    }
+
+    /// Stops exposing a port of the boundary.
+    #[must_use]
+    pub fn unexpose(mut self, inside_port: u16) -> Self {
+        self.expose.retain(|exposure| exposure.inside.get() != inside_port);
+        self
+    }
+
+    /// Limits the bandwidth of all connections together, to at least one byte a second.
+    #[must_use]
+    pub fn max_bytes_per_second(mut self, bytes: u64) -> Self {
+        self.limits.bytes_per_second = Some(NonZeroU64::new(bytes).unwrap_or(NonZeroU64::MIN));
+        self
+    }
+
+    /// Limits the bytes that cross the boundary in the whole Attempt.
+    #[must_use]
+    pub fn max_total_bytes(mut self, bytes: u64) -> Self {
+        self.limits.total_bytes = Some(bytes);
+        self
+    }
+
+    /// Limits how many connections are open at once.
+    #[must_use]
+    pub fn max_open_connections(mut self, connections: u64) -> Self {
+        self.limits.open_connections = Some(connections);
+        self
+    }
+
+    /// The allow rules.
+    pub fn allowed(&self) -> &[Rule] {
+        &self.allow
+    }
+
+    /// The deny rules.
+    pub fn denied(&self) -> &[Rule] {
+        &self.deny
+    }
+
+    /// The addresses that a name is pinned to, if any.
+    pub fn pinned(&self, host: &Host) -> &[IpAddr] {
+        host.name().and_then(|name| self.resolve.0.get(name)).map_or(&[], Vec::as_slice)
+    }
+
+    /// The host's ports that are reachable inside.
+    pub fn forwarded(&self) -> impl Iterator<Item = u16> {
+        self.forward.iter().map(|port| port.get())
+    }
+
+    /// The boundary's ports that the host can reach, each with its port on the host.
+    pub fn exposed(&self) -> impl Iterator<Item = (u16, u16)> {
+        self.expose.iter().map(|exposure| (exposure.inside.get(), exposure.host))
+    }
+
+    /// The limits.
+    pub fn limits(&self) -> NetworkLimits {
+        self.limits
     }
 }
