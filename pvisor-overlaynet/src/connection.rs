@@ -1,0 +1,212 @@
+//! The life of one connection: decided, dialled, relayed, recorded.
+
+use std::sync::{Arc, atomic::Ordering::Relaxed};
+
+use tokio::net::TcpStream;
+
+use crate::{
+    Decision, Host, Rule,
+    dial::{LOCALHOST, Server, Unmade},
+    inspect::{Asked, Inspector, Malformed},
+    ledger::{Entry, INBOUND, Miss, OUTBOUND},
+    lock,
+    relay::{self, Break, Filter, Flow, Unfiltered},
+    session::{ENDED, Session, printable},
+};
+
+/// A connection that the policy lets through. Dropping it records it.
+pub(crate) struct Connection {
+    session: Arc<Session>,
+    entry: Arc<Entry>,
+    /// Ports that the host named are carried as they are.
+    inspected: bool,
+}
+
+impl Drop for Connection {
+    fn drop(&mut self) {
+        self.session.ledger.settle(&self.entry);
+    }
+}
+
+impl Connection {
+    /// Decides a connection from inside. A denial is recorded, and gives its rule.
+    pub(crate) fn outbound(session: &Arc<Session>, host: Host, port: u16) -> Result<Self, String> {
+        let policy = session.shared.policy();
+        let host = host.address().map_or(host, |address| lock(&session.names).host(address));
+        let decision = policy.decide(&host, port);
+        let forwarded = matches!(decision, Decision::Forwarded(_));
+        // The host's server may listen on either family, whichever the client chose.
+        let localhost = forwarded || matches!(decision, Decision::Allowed(rule) if Rule::is_localhost(rule));
+        let host = if localhost { localhost_name(host) } else { host };
+        let entry = Entry::new(OUTBOUND, host, port, decision.to_string(), session.ledger.context().origin());
+        if !decision.is_allowed() {
+            session.ledger.count(entry.miss(entry.rule.clone(), None));
+            return Err(entry.rule.clone());
+        }
+        Self::open(session, entry, !forwarded)
+    }
+
+    /// Decides a connection from the host to an exposed port.
+    pub(crate) fn inbound(session: &Arc<Session>, port: u16) -> Result<Self, String> {
+        let (host, origin) = (localhost_name(LOCALHOST[0].into()), session.ledger.context().origin());
+        Self::open(session, Entry::new(INBOUND, host, port, format!("expose {port}"), origin), false)
+    }
+
+    fn open(session: &Arc<Session>, entry: Arc<Entry>, inspected: bool) -> Result<Self, String> {
+        let (shared, ledger) = (&session.shared, &session.ledger);
+        let most = shared.policy().limits().open_connections.unwrap_or(session.room).min(session.room);
+        match shared.meter.exhausted().map_or_else(|| ledger.open(&entry, most), Err) {
+            Ok(()) => Ok(Self { session: Arc::clone(session), entry, inspected }),
+            Err(rule) => {
+                ledger.count(entry.miss(rule.clone(), None));
+                Err(rule)
+            }
+        }
+    }
+
+    /// Reaches the server. If that does not work, it is recorded before this returns.
+    pub(crate) async fn dial(&self) -> Result<Server, Unmade> {
+        let (session, entry) = (&self.session, &self.entry);
+        let objection = || entry.objection(&session.shared.policy()).map(Unmade::Denied);
+        // The policy is read again now that the entry is in the ledger, so that no change is missed.
+        let dialling = async {
+            objection().map_or(Ok(()), Err)?;
+            let server = match entry.action {
+                INBOUND => self.dial_inside().await?,
+                _ => session.dialer.dial(&session.shared.policy(), &entry.host, entry.port).await?,
+            };
+            lock(&entry.state).address = server.address;
+            objection().map_or(Ok(server), Err)
+        };
+        let cut = || Unmade::Denied(lock(&entry.state).ended.clone().unwrap_or_default());
+        let dialled = entry.unless_cut(dialling).await.unwrap_or_else(|| Err(cut()));
+        match dialled.as_ref().err().cloned() {
+            None => lock(&entry.state).established = true,
+            Some(Unmade::Denied(rule)) => session.ledger.replace(entry, entry.miss(rule, None)),
+            Some(Unmade::Failed(cause)) => session.ledger.replace(entry, entry.miss(entry.rule.clone(), Some(cause))),
+        }
+        dialled
+    }
+
+    async fn dial_inside(&self) -> Result<Server, Unmade> {
+        let [v4, v6] = LOCALHOST.map(|address| (address, self.entry.port).into());
+        let network = &self.session.network;
+        let stream = match network.connect(v4).await {
+            Ok(stream) => stream,
+            Err(cause) => network.connect(v6).await.map_err(|_| Unmade::Failed(cause.to_string()))?,
+        };
+        let _ = stream.set_nodelay(true);
+        Ok(Server { stream, address: None, early: Vec::new() })
+    }
+
+    /// The client did not wait for the server.
+    pub(crate) fn abandon(self) {
+        self.entry.cut("the client gave up");
+    }
+
+    /// Serves a client that is already connected, and resets it if the server cannot be reached.
+    pub(crate) async fn serve(self, client: TcpStream) {
+        let _ = client.set_nodelay(true);
+        match self.dial().await {
+            Ok(server) => self.relay(client, Vec::new(), server, &mut Unfiltered).await,
+            Err(_) => relay::reset(&client),
+        }
+    }
+
+    /// Carries the connection to its end. `early` has been read from the client, and `replies` sees what the server sends.
+    pub(crate) async fn relay(self, client: TcpStream, early: Vec<u8>, server: Server, replies: &mut dyn Filter) {
+        let (session, entry) = (&*self.session, &self.entry);
+        let (client, from_server, server) = (Arc::new(client), server.early, Arc::new(server.stream));
+        let (inner, up, down) = match entry.action {
+            INBOUND => (&server, &entry.received, &entry.sent),
+            _ => (&client, &entry.sent, &entry.received),
+        };
+        lock(&entry.state).inner = Some(Arc::downgrade(inner));
+        let inspector = if self.inspected { Inspector::Undecided } else { Inspector::Opaque };
+        let mut check = NameCheck { connection: &self, inspector, refusal: None };
+        let (meter, pipes) = (&session.shared.meter, &session.pipes);
+        let up = Flow { from: &client, to: &server, early, filter: &mut check, progress: up, meter, pipes };
+        let down =
+            Flow { from: &server, to: &client, early: from_server, filter: replies, progress: down, meter, pipes };
+        match entry.unless_cut(relay::relay(up, down)).await {
+            Some(Ok(())) => return,
+            Some(Err(Break::Reset | Break::Deaf)) => entry.cut("reset"),
+            Some(Err(Break::Exhausted)) => {
+                entry.cut(&meter.exhausted().unwrap_or_else(|| "limit of bytes in total".to_owned()));
+                session.enforce();
+            }
+            Some(Err(Break::Refused)) => check.refusal.into_iter().for_each(|miss| self.refuse(miss)),
+            // All that the boundary sent has been passed on, and a reset could still discard it.
+            None if entry.sent.finished.load(Relaxed) && lock(&entry.state).ended.as_deref() == Some(ENDED) => return,
+            None => {}
+        }
+        relay::reset(&client);
+        relay::reset(&server);
+    }
+
+    fn refuse(&self, miss: Miss) {
+        self.entry.cut(&miss.rule);
+        match self.entry.bytes() {
+            (0, 0) => self.session.ledger.replace(&self.entry, miss),
+            _ => self.session.ledger.count(miss),
+        }
+    }
+}
+
+fn localhost_name(address: Host) -> Host {
+    "localhost".parse().unwrap_or(address)
+}
+
+/// Holds a client to the name that was allowed, or the client of an address to the names that are not denied.
+struct NameCheck<'a> {
+    connection: &'a Connection,
+    inspector: Inspector,
+    refusal: Option<Miss>,
+}
+
+impl NameCheck<'_> {
+    /// Clients of `localhost` come by address, under whatever name.
+    fn is_by_name(&self) -> bool {
+        self.connection.entry.host.name().is_some_and(|name| name != "localhost")
+    }
+
+    fn check(&self, Asked { field, name }: Asked) -> Option<Miss> {
+        let Connection { entry, session, .. } = self.connection;
+        if entry.host.name() == Some(&name) {
+            return None;
+        }
+        let asked = name.parse::<Host>().ok();
+        let rule = if self.is_by_name() {
+            (asked.as_ref() != Some(&entry.host)).then(|| format!("the {field} differs from {}", entry.host))?
+        } else {
+            lock(&entry.state).asked = asked.clone();
+            entry.objection(&session.shared.policy())?
+        };
+        let host = asked.map_or_else(|| printable(&name), |host| host.to_string());
+        Some(Miss { host, ..entry.miss(rule, None) })
+    }
+}
+
+impl Filter for NameCheck<'_> {
+    fn pass(&mut self, bytes: &mut Vec<u8>) -> bool {
+        let Connection { entry, session, .. } = self.connection;
+        match self.inspector.feed(bytes) {
+            Ok(asked) => self.refusal = asked.into_iter().find_map(|asked| self.check(asked)),
+            Err(_) if !self.is_by_name() && session.shared.policy().denied().is_empty() => {
+                self.inspector = Inspector::Opaque
+            }
+            Err(Malformed(what)) => {
+                self.refusal = Some(entry.miss(format!("the name cannot be checked in {what}"), None))
+            }
+        }
+        self.refusal.is_none()
+    }
+
+    fn skippable(&self) -> u64 {
+        self.inspector.skippable()
+    }
+
+    fn skip(&mut self, bytes: u64) {
+        self.inspector.skip(bytes);
+    }
+}

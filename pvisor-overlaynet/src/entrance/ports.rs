@@ -1,0 +1,105 @@
+//! The listeners that follow the policy: on the host for exposed ports, and inside for allowed ones
+//! where there is no transparent interception.
+
+use std::{
+    collections::BTreeSet,
+    net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr},
+    sync::Arc,
+};
+
+use tokio::net::TcpListener;
+
+use super::{accept, dns, listen};
+use crate::{
+    Error, NetworkPolicy,
+    connection::Connection,
+    lock, relay,
+    session::{Job, Session},
+};
+
+/// What a rule without a port, or with a longer range, gets listeners on. The proxy serves the rest.
+const USUAL_PORTS: [u16; 3] = [22, 80, 443];
+const LONGEST_RANGE: usize = 32;
+
+/// The listeners that a policy needs, opened and not yet served.
+pub(crate) struct Ports {
+    wanted: Vec<Job>,
+    opened: Vec<(Job, Arc<TcpListener>)>,
+}
+
+impl Ports {
+    pub(crate) async fn open(session: &Session, policy: &NetworkPolicy) -> Result<Self, Error> {
+        let exposures = policy.exposed().map(|(inside, host)| Job::Exposure(inside, host));
+        let wanted: Vec<Job> =
+            exposures.chain(inner_addresses(session, policy).into_iter().map(Job::Listener)).collect();
+        let mut opened = Vec::new();
+        for job in wanted.iter().copied().filter(|job| !session.has(*job)) {
+            match job {
+                Job::Listener(address) => opened.push((job, listen(session, address).await?)),
+                // The server inside has this very port of the host.
+                Job::Exposure(inside, host) if inside == host && !session.network.is_private() => {}
+                Job::Exposure(inside, host) => {
+                    // After a rewind, the host finds it where it was.
+                    let port = lock(&session.shared.exposed).get(&(inside, host)).copied().unwrap_or(host);
+                    let bound = TcpListener::bind((Ipv4Addr::LOCALHOST, port)).await;
+                    opened.push((job, bound.map_err(|source| Error::Expose { inside, host: port, source })?.into()));
+                }
+                _ => {}
+            }
+        }
+        Ok(Self { wanted, opened })
+    }
+
+    /// Serves the new listeners, and closes those that are no longer needed.
+    pub(crate) async fn serve(self, session: &Arc<Session>) {
+        {
+            let mut exposed = lock(&session.shared.exposed);
+            exposed.retain(|(inside, host), _| self.wanted.contains(&Job::Exposure(*inside, *host)));
+            for job in &self.wanted {
+                let Job::Exposure(inside, host) = *job else { continue };
+                let bound = self.opened.iter().find(|(own, _)| own == job).and_then(|(_, l)| l.local_addr().ok());
+                exposed.entry((inside, host)).or_insert(bound.map_or(host, |address| address.port()));
+            }
+        }
+        for (job, listener) in self.opened {
+            session.start(job, serve_clients(Arc::clone(session), job, listener));
+        }
+        session
+            .end_jobs(|job| matches!(job, Job::Listener(_) | Job::Exposure(..)) && !self.wanted.contains(&job))
+            .await;
+    }
+}
+
+fn inner_addresses(session: &Session, policy: &NetworkPolicy) -> Vec<SocketAddr> {
+    if session.transparent.get().is_some() || !session.network.is_private() {
+        return Vec::new();
+    }
+    let mut ports: BTreeSet<u16> = policy.forwarded().collect();
+    for range in policy.allowed().iter().map(|rule| rule.ports().unwrap_or(1..=u16::MAX)) {
+        match range.len() {
+            ..=LONGEST_RANGE => ports.extend(range),
+            _ => ports.extend(USUAL_PORTS.into_iter().filter(|port| range.contains(port))),
+        }
+    }
+    ports.remove(&dns::ADDRESS.port());
+    // An IPv6 listener takes IPv4 too.
+    let any = match session.routed.iter().any(IpAddr::is_ipv6) {
+        true => IpAddr::from(Ipv6Addr::UNSPECIFIED),
+        false => Ipv4Addr::UNSPECIFIED.into(),
+    };
+    ports.into_iter().map(|port| (any, port).into()).collect()
+}
+
+async fn serve_clients(session: Arc<Session>, job: Job, listener: Arc<TcpListener>) {
+    loop {
+        let client = accept(&listener).await;
+        let connection = match job {
+            Job::Exposure(inside, _) => Connection::inbound(&session, inside).ok(),
+            _ => client.local_addr().ok().and_then(|to| Connection::outbound(&session, to.ip().into(), to.port()).ok()),
+        };
+        match connection {
+            Some(connection) => drop(tokio::spawn(connection.serve(client))),
+            None => relay::reset(&client),
+        }
+    }
+}

@@ -1,0 +1,150 @@
+//! The open connections, and the Effects that every attempt leaves.
+
+mod entry;
+mod tally;
+
+use std::{
+    collections::HashMap,
+    sync::{Arc, Mutex},
+};
+
+use bundle::Effect;
+use pvisor_core::driver::{Context, Origin};
+use tokio::sync::Notify;
+
+pub(crate) use entry::{Entry, INBOUND, OUTBOUND};
+pub(crate) use tally::{LOOKUP, Miss};
+
+use crate::lock;
+
+pub(crate) struct Ledger {
+    context: Context,
+    /// Held while an Effect is reported, so that a flush or a stop never overtakes one.
+    books: Mutex<Books>,
+    counted: Notify,
+}
+
+struct Books {
+    open: HashMap<usize, Arc<Entry>>,
+    tally: tally::Tally,
+    closed: bool,
+    failure: Option<bundle::Error>,
+}
+
+fn key(entry: &Arc<Entry>) -> usize {
+    Arc::as_ptr(entry).addr()
+}
+
+impl Ledger {
+    pub(crate) fn new(context: Context) -> Self {
+        let books = Books { open: HashMap::new(), tally: tally::Tally::new(), closed: false, failure: None };
+        Self { context, books: books.into(), counted: Notify::new() }
+    }
+
+    pub(crate) fn context(&self) -> &Context {
+        &self.context
+    }
+
+    /// Enters a connection, unless `most` are open. Nothing leaves once it could not be recorded.
+    pub(crate) fn open(&self, entry: &Arc<Entry>, most: u64) -> Result<(), String> {
+        let mut books = lock(&self.books);
+        if books.closed || books.failure.is_some() {
+            return Err("the Attempt's journal takes no more records".to_owned());
+        }
+        if books.open.len() as u64 >= most {
+            return Err(format!("limit of {most} open connections"));
+        }
+        books.open.insert(key(entry), Arc::clone(entry));
+        Ok(())
+    }
+
+    pub(crate) fn entries(&self) -> Vec<Arc<Entry>> {
+        lock(&self.books).open.values().cloned().collect()
+    }
+
+    /// Takes a connection out, with its Effect.
+    pub(crate) fn settle(&self, entry: &Arc<Entry>) {
+        let mut books = lock(&self.books);
+        if books.open.remove(&key(entry)).is_some() {
+            self.report_entry(&mut books, entry);
+        }
+    }
+
+    /// Takes out a connection that came to nothing, and counts `miss` in its place.
+    pub(crate) fn replace(&self, entry: &Arc<Entry>, miss: Miss) {
+        let mut books = lock(&self.books);
+        books.open.remove(&key(entry));
+        self.count_in(&mut books, miss);
+    }
+
+    pub(crate) fn count(&self, miss: Miss) {
+        self.count_in(&mut lock(&self.books), miss);
+    }
+
+    fn count_in(&self, books: &mut Books, miss: Miss) {
+        if miss.action != LOOKUP {
+            books.tally.withdraw_lookups(&miss.host);
+        }
+        if !books.closed && books.tally.add(miss) {
+            self.counted.notify_one();
+        }
+    }
+
+    /// Reports counts as they fall due, for ever.
+    pub(crate) async fn report_counts(&self) {
+        loop {
+            let due = {
+                let mut books = lock(&self.books);
+                let counts = books.tally.take_due();
+                self.report_all(&mut books, counts);
+                books.tally.next_due()
+            };
+            match due {
+                Some(due) => drop(tokio::time::timeout_at(due, self.counted.notified()).await),
+                None => self.counted.notified().await,
+            }
+        }
+    }
+
+    /// Reports all counts, and `entries` although they are still open.
+    pub(crate) fn flush(&self, entries: &[Arc<Entry>]) {
+        let mut books = lock(&self.books);
+        for entry in entries {
+            if books.open.contains_key(&key(entry)) {
+                self.report_entry(&mut books, entry);
+            }
+        }
+        let counts = books.tally.take_all();
+        self.report_all(&mut books, counts);
+    }
+
+    /// Cuts and reports all that is left. Nothing is recorded afterwards.
+    pub(crate) fn close(&self, reason: &str) -> bundle::Result<()> {
+        let mut books = lock(&self.books);
+        books.closed = true;
+        for entry in std::mem::take(&mut books.open).into_values() {
+            entry.cut(reason);
+            self.report_entry(&mut books, &entry);
+        }
+        let counts = books.tally.take_all();
+        self.report_all(&mut books, counts);
+        books.failure.take().map_or(Ok(()), Err)
+    }
+
+    fn report_entry(&self, books: &mut Books, entry: &Entry) {
+        if let Some(effect) = entry.take_effect() {
+            self.report(books, effect, &entry.origin);
+        }
+    }
+
+    fn report_all(&self, books: &mut Books, counts: Vec<(Miss, u64)>) {
+        counts.into_iter().for_each(|(miss, count)| self.report(books, miss.effect(count), &miss.origin));
+    }
+
+    fn report(&self, books: &mut Books, effect: Effect, origin: &Origin) {
+        if let Err(cause) = self.context.report(effect, origin) {
+            tracing::error!(%cause, "a network Effect could not be recorded; further connections are refused");
+            books.failure.get_or_insert(cause);
+        }
+    }
+}

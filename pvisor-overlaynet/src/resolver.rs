@@ -1,0 +1,87 @@
+//! Turning allowed names into addresses.
+
+use std::{
+    collections::HashMap,
+    io,
+    net::IpAddr,
+    sync::{Arc, Mutex},
+    time::Duration,
+};
+
+use async_trait::async_trait;
+use tokio::{sync::OnceCell, time::Instant};
+
+use crate::lock;
+
+/// Looks up the names that the policy allows. It never hears of any other.
+///
+/// Its answers are not trusted: each is checked against the policy, and only then dialled.
+#[async_trait]
+pub trait Resolver: Send + Sync + 'static {
+    /// The addresses of `name`, best first. The name is lower-case ASCII without a trailing dot.
+    async fn resolve(&self, name: &str) -> io::Result<Vec<IpAddr>>;
+}
+
+#[async_trait]
+impl<R: Resolver + ?Sized> Resolver for Arc<R> {
+    async fn resolve(&self, name: &str) -> io::Result<Vec<IpAddr>> {
+        R::resolve(self, name).await
+    }
+}
+
+/// The host's own `getaddrinfo`. It is the default.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct SystemResolver;
+
+#[async_trait]
+impl Resolver for SystemResolver {
+    async fn resolve(&self, name: &str) -> io::Result<Vec<IpAddr>> {
+        Ok(tokio::net::lookup_host((name, 0)).await?.map(|address| address.ip()).collect())
+    }
+}
+
+/// A long Attempt must follow a service that moves.
+const KEPT_FOR: Duration = Duration::from_secs(60);
+const MOST_NAMES: usize = 4096;
+
+/// A failure is shared by those who waited for it, and then forgotten.
+type Answer = Arc<OnceCell<Result<Vec<IpAddr>, String>>>;
+
+/// Asks a [`Resolver`] once for a name, however many connections want it.
+pub(crate) struct Answers {
+    resolver: Arc<dyn Resolver>,
+    known: Mutex<HashMap<String, (Instant, Answer)>>,
+}
+
+impl Answers {
+    pub(crate) fn new(resolver: Arc<dyn Resolver>) -> Self {
+        Self { resolver, known: Mutex::default() }
+    }
+
+    pub(crate) async fn of(&self, name: &str) -> Result<Vec<IpAddr>, String> {
+        let ask = || async {
+            match self.resolver.resolve(name).await {
+                Ok(addresses) if addresses.is_empty() => Err(format!("{name} has no address")),
+                Ok(addresses) => Ok(addresses),
+                Err(cause) => Err(format!("resolving {name} failed: {cause}")),
+            }
+        };
+        self.slot(name).get_or_init(ask).await.clone()
+    }
+
+    fn slot(&self, name: &str) -> Answer {
+        let mut known = lock(&self.known);
+        if let Some((asked, answer)) = known.get(name)
+            && asked.elapsed() < KEPT_FOR
+            && answer.get().is_none_or(Result::is_ok)
+        {
+            return Arc::clone(answer);
+        }
+        if known.len() >= MOST_NAMES {
+            known.clear();
+        }
+        let answer = Answer::default();
+        known.insert(name.to_owned(), (Instant::now(), Arc::clone(&answer)));
+        answer
+    }
+}
