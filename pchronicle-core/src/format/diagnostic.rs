@@ -109,6 +109,9 @@ pub enum ReadErrorKind {
     /// There is nothing in the Source.
     #[error("the file is empty: it holds no record")]
     Empty,
+    /// The format is known, and no record belongs to a run.
+    #[error("this {0} file holds no run, only bookkeeping")]
+    NoRuns(&'static str),
     /// No record could be read.
     #[error("{0}")]
     Malformed(String),

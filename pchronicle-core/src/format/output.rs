@@ -83,11 +83,12 @@ impl<'a> Output<'a> {
         Run { index: self.next_index - 1, format: Some(self.format.to_owned()), ..Run::default() }
     }
 
-    /// Hands out the next steps of a run. Those whose id is 0 are numbered by their position.
+    /// Hands out the next steps of a run. If all their ids are 0, they are numbered by position.
     pub fn steps(&mut self, run: &Run, mut steps: Vec<Step>) {
         let summary = self.open.entry(run.index).or_default();
+        let unnumbered = steps.iter().all(|step| step.step_id == 0);
         for step in &mut steps {
-            if step.step_id == 0 {
+            if unnumbered {
                 step.step_id = summary.steps() as i64 + 1;
             }
             summary.add(step);

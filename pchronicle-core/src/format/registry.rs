@@ -96,7 +96,7 @@ impl Registry {
         match first_error {
             _ if report.runs > 0 => Ok(report),
             Some(cause) => Err(cause.into()),
-            None => Err(ReadError::new(&name.into(), ReadErrorKind::Empty)),
+            None => Err(ReadError::new(&name.into(), ReadErrorKind::NoRuns(report.format))),
         }
     }
 

@@ -33,12 +33,11 @@ impl<'a> Tree<'a> {
         Self::parse_within(text, 128)
     }
 
-    /// Room for a record at the deepest limit that can be set, and for what a writer puts around it.
-    pub(super) fn of_valid(text: &'a str) -> Self {
-        Self::parse_within(text, 1024).unwrap_or(Self { text, tape: Tape::default() })
+    pub(super) fn null() -> Self {
+        Self { text: "", tape: Tape::default() }
     }
 
-    fn parse_within(text: &'a str, depth: usize) -> Result<Self, SyntaxError> {
+    pub(super) fn parse_within(text: &'a str, depth: usize) -> Result<Self, SyntaxError> {
         let fail = |offset, cause| Err(SyntaxError { offset, cause });
         if u32::try_from(text.len()).is_err() {
             return fail(0, "the text is longer than 4 GiB");

@@ -1,10 +1,13 @@
 use std::borrow::Cow;
 use std::fmt;
 
-use serde::{Serialize, Serializer};
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use serde_json::value::RawValue;
 
 use super::{Node, SyntaxError, Tree};
+
+/// Room for a record at the deepest limit that can be set, and for what a writer puts around it.
+const STORED_DEPTH: usize = 1024;
 
 /// A JSON value, held as valid, compact text. The default is `null`.
 #[derive(Clone, PartialEq, Eq, Hash)]
@@ -61,7 +64,7 @@ impl Json {
 
     /// Parses the text, to look inside.
     pub fn tree(&self) -> Tree<'_> {
-        Tree::of_valid(&self.0)
+        Tree::parse_within(&self.0, STORED_DEPTH).unwrap_or_else(|_| Tree::null())
     }
 }
 
@@ -87,6 +90,13 @@ impl Serialize for Json {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         let raw: &RawValue = serde_json::from_str(&self.0).map_err(serde::ser::Error::custom)?;
         raw.serialize(serializer)
+    }
+}
+
+impl<'de> Deserialize<'de> for Json {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        let raw = Box::<RawValue>::deserialize(deserializer)?;
+        Ok(Tree::parse_within(raw.get(), STORED_DEPTH).map_err(serde::de::Error::custom)?.root().to_json())
     }
 }
 
@@ -183,6 +193,12 @@ impl Fields {
         }
     }
 
+    /// Sets a member, in place of any with that key.
+    pub fn set(&mut self, key: &str, value: impl Into<Json>) {
+        self.remove(key);
+        self.keep(key, value);
+    }
+
     /// Keeps every member of another object.
     pub fn merge(&mut self, other: &Self) {
         for (key, value) in other.iter() {
@@ -259,6 +275,15 @@ impl From<Node<'_>> for Fields {
 impl fmt::Debug for Fields {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{{{}}}", self.text)
+    }
+}
+
+impl<'de> Deserialize<'de> for Fields {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        match Json::deserialize(deserializer)? {
+            json if json.is_object() => Ok(json.tree().root().into()),
+            _ => Err(serde::de::Error::custom("expected an object")),
+        }
     }
 }
 

@@ -1,9 +1,10 @@
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 use crate::json::{Json, Kind, Node};
 
 /// A message or a tool's output.
-#[derive(Debug, Clone, Default, PartialEq, Serialize)]
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
 #[non_exhaustive]
 pub struct Content {
     /// The plain text. Text parts are joined with newlines; data with no text in it is spelt as JSON.

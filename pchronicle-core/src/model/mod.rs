@@ -21,6 +21,7 @@ mod link;
 mod resolve;
 mod run;
 mod step;
+mod transcript;
 
 pub use content::Content;
 pub use link::{CopyScope, Link, Links, Relation, StepIdentity, Target};

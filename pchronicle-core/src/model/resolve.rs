@@ -149,9 +149,14 @@ impl<'a> Directory<'a> {
     }
 }
 
-/// How many leading components two paths share.
+/// How many leading components two paths share. The folder `x` counts as near to the file `x.jsonl`.
 fn nearness(a: &str, b: &str) -> usize {
-    a.split('/').zip(b.split('/')).take_while(|(a, b)| a == b).count()
+    if a == b {
+        return usize::MAX;
+    }
+    let alike =
+        |(a, b): &(&str, &str)| a == b || a.strip_suffix(".jsonl") == Some(b) || b.strip_suffix(".jsonl") == Some(a);
+    a.split('/').zip(b.split('/')).take_while(alike).count()
 }
 
 /// Folds `.` and `..`, and drops a compression suffix, which links do not mention.

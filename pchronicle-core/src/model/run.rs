@@ -1,11 +1,12 @@
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 use super::link::StepMark;
 use super::{Fields, Json, Links, Role, Step, Timestamp, Usage};
 use crate::format::Original;
 
 /// The program that did the work.
-#[derive(Debug, Clone, Default, PartialEq, Serialize)]
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
 #[non_exhaustive]
 pub struct Agent {
     /// Its name.
@@ -21,7 +22,8 @@ pub struct Agent {
 }
 
 /// Sums over a run's steps.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Serialize)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
 #[non_exhaustive]
 pub struct Totals {
     /// All steps, copied ones too.
@@ -33,7 +35,8 @@ pub struct Totals {
 }
 
 /// One task given to one agent: everything but its steps.
-#[derive(Debug, Clone, Default, PartialEq, Serialize)]
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
 #[non_exhaustive]
 pub struct Run {
     /// The position in its Source, from 0. Ids in files collide, so this is what tells runs apart.
@@ -91,7 +94,8 @@ impl Run {
 }
 
 /// A run with all its steps.
-#[derive(Debug, Clone, Default, PartialEq, Serialize)]
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
 #[non_exhaustive]
 pub struct Trajectory {
     /// What is known about the run as a whole.

@@ -3,7 +3,8 @@ use serde::{Deserialize, Serialize};
 use super::{Content, Fields, Json, StepIdentity, Timestamp};
 
 /// Who a step comes from: the `source` column.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Hash, Serialize)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
 pub enum Role {
     /// The harness: instructions, injected context, compaction.
     System,
@@ -60,7 +61,8 @@ impl Usage {
 }
 
 /// One message. An agent step holds a model reply, its tool calls and their results together.
-#[derive(Debug, Clone, Default, PartialEq, Serialize)]
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
 #[non_exhaustive]
 pub struct Step {
     /// Unique in its run. It may have gaps; the order of steps is the order in which they are given.
@@ -80,6 +82,7 @@ pub struct Step {
     /// The effort that was asked for: a string or a number.
     pub reasoning_effort: Option<Json>,
     /// A system prompt that the Source attaches to this step instead of giving it a step of its own.
+    /// Readers leave it out where it only repeats the one before.
     pub system_prompt: Option<Content>,
     /// A user prompt attached likewise.
     pub user_prompt: Option<Content>,
@@ -136,7 +139,8 @@ impl Step {
 }
 
 /// A call of a tool.
-#[derive(Debug, Clone, Default, PartialEq, Serialize)]
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
 #[non_exhaustive]
 pub struct ToolCall {
     /// The Source's id, or `step-<step>-tool-<index>` where it gives none. Ids may recur in a run.
@@ -178,7 +182,8 @@ impl ToolCall {
 }
 
 /// What a tool or the environment answered.
-#[derive(Debug, Clone, Default, PartialEq, Serialize)]
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
 #[non_exhaustive]
 pub struct ToolResult {
     /// The call that the Source names. `None` on a linked result means that the link was inferred.
