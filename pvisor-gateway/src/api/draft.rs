@@ -1,0 +1,150 @@
+//! A reply while it arrives.
+
+use std::collections::BTreeMap;
+
+use bundle::transcript::{Message, Part, Role, Usage};
+
+use super::error_message;
+use crate::json::Json;
+
+/// All that the price of a call depends on.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub(crate) struct Bill {
+    pub(crate) usage: Option<Usage>,
+    /// The cache writes that last an hour.
+    pub(crate) long_writes: u64,
+    /// The service tier or speed, unless it is the standard one.
+    pub(crate) tier: Option<String>,
+    /// The reply says which tier served it, which need not be the one that was asked for.
+    pub(crate) tier_is_stated: bool,
+    /// The usage came with the reply's end, and is not a running total.
+    pub(crate) is_final: bool,
+    /// Uses of tools that the provider runs.
+    pub(crate) uses: BTreeMap<String, u64>,
+}
+
+/// The name of a tier that has prices of its own.
+pub(super) fn special_tier(tier: Json<'_>) -> Option<String> {
+    tier.name().filter(|name| !matches!(name.as_str(), "auto" | "default" | "standard" | "standard_only" | "on_demand"))
+}
+
+#[derive(Debug, Default)]
+pub(crate) struct Draft {
+    pub(crate) id: Option<String>,
+    pub(crate) model: Option<String>,
+    pub(crate) error: Option<String>,
+    /// The API's end marker has come.
+    pub(crate) ended: bool,
+    pub(crate) bill: Bill,
+    pub(crate) choices: BTreeMap<u64, Choice>,
+    /// Anthropic's running totals, each of which a later event may replace.
+    pub(super) totals: super::anthropic::Totals,
+}
+
+/// A part's place in its message.
+pub(super) type Slot = (u64, u64);
+
+#[derive(Debug, Default)]
+pub(crate) struct Choice {
+    pub(crate) stop_reason: Option<String>,
+    pub(super) parts: BTreeMap<Slot, Part>,
+    /// Where the call that a stream labels with each index is.
+    pub(super) calls: BTreeMap<u64, Slot>,
+    /// Input that is arriving for the call in a slot, and replaces what the call began with.
+    pub(super) inputs: BTreeMap<Slot, String>,
+}
+
+impl Draft {
+    pub(super) fn choice(&mut self, index: u64) -> &mut Choice {
+        self.choices.entry(index).or_default()
+    }
+
+    pub(super) fn identify(&mut self, id: Json<'_>, model: Json<'_>) {
+        self.id = self.id.take().or_else(|| id.name());
+        self.model = self.model.take().or_else(|| model.name());
+    }
+
+    pub(super) fn served_at(&mut self, tier: Json<'_>) {
+        if tier.exists() {
+            (self.bill.tier, self.bill.tier_is_stated) = (special_tier(tier), true);
+        }
+    }
+
+    pub(super) fn fail(&mut self, error: Json<'_>) {
+        if error.exists() {
+            self.error.get_or_insert_with(|| error_message(error));
+        }
+    }
+
+    /// OpenAI's usage, under the names of either of its APIs.
+    pub(super) fn openai_usage(&mut self, usage: Json<'_>, names: [&str; 4]) {
+        let [input, output, input_details, output_details] = usage.pick(names);
+        let (input, mut output, total) = (input.count(), output.count(), usage.get("total_tokens").count());
+        let [cached, written] = input_details.pick(["cached_tokens", "cache_write_tokens"]);
+        // Some servers leave thinking out of the output, and embeddings have none.
+        if let Some(rest) = total.zip(input).and_then(|(total, input)| total.checked_sub(input)) {
+            output = output.max(Some(rest));
+        }
+        if input.or(output).is_some() {
+            let usage = self.bill.usage.insert(Usage::default());
+            (usage.prompt_tokens, usage.completion_tokens) = (input, output);
+            (usage.cached_tokens, usage.cache_write_tokens) = (cached.count(), written.count());
+            usage.reasoning_tokens = output_details.get("reasoning_tokens").count();
+        }
+    }
+}
+
+impl Choice {
+    pub(super) fn append_text(&mut self, slot: Slot, more: &str) {
+        self.append(slot, more, || Part::text(""));
+    }
+
+    pub(super) fn append_reasoning(&mut self, slot: Slot, more: &str) {
+        self.append(slot, more, || Part::Reasoning { text: String::new() });
+    }
+
+    fn append(&mut self, slot: Slot, more: &str, empty: impl FnOnce() -> Part) {
+        if !more.is_empty()
+            && let Part::Text { text } | Part::Reasoning { text } = self.parts.entry(slot).or_insert_with(empty)
+        {
+            text.push_str(more);
+        }
+    }
+
+    pub(super) fn append_input(&mut self, slot: Slot, more: &str) {
+        self.inputs.entry(slot).or_default().push_str(more);
+    }
+
+    /// The first free slot after all those of a group.
+    pub(super) fn next_slot(&self, group: u64) -> Slot {
+        let last = self.parts.range((group, 0)..=(group, u64::MAX)).next_back();
+        (group, last.map_or(0, |(slot, _)| slot.1.saturating_add(1)))
+    }
+
+    pub(super) fn push(&mut self, group: u64, part: Part) -> Slot {
+        let slot = self.next_slot(group);
+        self.parts.insert(slot, part);
+        slot
+    }
+
+    /// Puts `parts` in place of all that a group held.
+    pub(super) fn replace(&mut self, group: u64, parts: Vec<Part>) {
+        self.parts.extract_if((group, 0)..=(group, u64::MAX), |_, _| true).for_each(drop);
+        self.inputs.remove(&(group, 0));
+        self.parts.extend((0..).map(|at| (group, at)).zip(parts));
+    }
+
+    pub(crate) fn into_message(mut self) -> Message {
+        for (slot, input) in self.inputs.into_iter().filter(|(_, input)| !input.is_empty()) {
+            match self.parts.get_mut(&slot) {
+                Some(Part::ToolCall { arguments, .. }) => *arguments = input,
+                Some(Part::Other { data: serde_json::Value::Object(block) }) => {
+                    block.insert("input".to_owned(), Json::new(&input).value());
+                }
+                _ => {}
+            }
+        }
+        let said = |part: &Part| !matches!(part, Part::Text { text } if text.is_empty());
+        Message::new(Role::Assistant, self.parts.into_values().filter(said).collect())
+    }
+}

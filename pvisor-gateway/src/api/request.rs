@@ -1,0 +1,335 @@
+//! What the Gateway needs to know of a request's body, and where in the body it stands.
+
+use std::{borrow::Cow, ops::Range};
+
+use bundle::{
+    exchange::{Api, Operation},
+    transcript::Message,
+};
+
+use super::{Endpoint, draft::special_tier};
+use crate::json::Json;
+
+/// Text to put in place of a range of the body.
+pub(crate) type Edit = (Range<usize>, String);
+
+/// A place for a value: an existing one, or a new member with the text around it.
+#[derive(Clone, Debug)]
+struct Place {
+    range: Range<usize>,
+    before: String,
+    after: &'static str,
+}
+
+impl Place {
+    fn of(value: Json<'_>, body: &str) -> Self {
+        Self { range: value.span(body), before: String::new(), after: "" }
+    }
+
+    fn set(&self, value: impl std::fmt::Display) -> Edit {
+        (self.range.clone(), format!("{}{value}{}", self.before, self.after))
+    }
+}
+
+/// A stretch of the body. Together the pieces are the body, and each message lies in one of its own.
+#[derive(Debug)]
+pub(crate) struct Piece {
+    pub(crate) range: Range<usize>,
+    pub(crate) holds: Holds,
+    value: Range<usize>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Holds {
+    System,
+    Message,
+    Tools,
+    Settings,
+}
+
+#[derive(Debug)]
+pub(crate) struct Request {
+    pub(crate) api: Api,
+    pub(crate) text: String,
+    pub(crate) pieces: Vec<Piece>,
+    /// Every model that the body names, with the place of its name. The one to be called comes first.
+    pub(crate) models: Vec<(String, Range<usize>)>,
+    /// The provider is asked to choose a further model itself.
+    pub(crate) any_model: bool,
+    pub(crate) stream: bool,
+    pub(crate) background: bool,
+    pub(crate) continues: Option<String>,
+    pub(crate) tier: Option<String>,
+    /// How many replies may be paid for.
+    pub(crate) copies: u64,
+    /// The edit that makes a Chat stream report its usage, unless the client has asked for that.
+    pub(crate) ask_for_usage: Option<Edit>,
+    /// Each place of an output cap, and the cap unless it is missing.
+    caps: Vec<(Place, Option<u64>)>,
+    /// Anthropic's thinking budget, which has to stay below the cap.
+    thinking: Option<(Place, u64)>,
+    /// The provider adds input of its own: a stored prompt, a cache, a search.
+    adds_input: bool,
+}
+
+/// An object whose members are looked up strictly, so that the provider cannot read another value than we did.
+struct Object<'a> {
+    json: Json<'a>,
+    members: Vec<(Cow<'a, [u8]>, Json<'a>)>,
+}
+
+impl<'a> Object<'a> {
+    fn parse(json: Json<'a>) -> Result<Self, String> {
+        let mut members = Vec::with_capacity(8);
+        let walked = json.members(|key, value| members.push((key, value)));
+        walked.map(|()| Self { json, members }).map_err(|cause| format!("the body is not a JSON object: {cause}"))
+    }
+
+    fn inner(&self, key: &str) -> Result<Option<Self>, String> {
+        Some(self.get(key)?).filter(|value| value.is_object()).map(Self::parse).transpose()
+    }
+
+    /// Case and underscores are ignored, as they are by some servers.
+    fn get(&self, key: &str) -> Result<Json<'a>, String> {
+        fn letters(key: &[u8]) -> impl Iterator<Item = u8> {
+            key.iter().filter(|&&byte| byte != b'_').map(u8::to_ascii_lowercase)
+        }
+        let mut found = self.members.iter().filter(|(own, _)| letters(own).eq(letters(key.as_bytes())));
+        match (found.next(), found.next()) {
+            (_, Some(_)) => Err(format!("the body gives `{key}` twice")),
+            (Some((own, _)), _) if **own != *key.as_bytes() && **own != *snake_case(key).as_bytes() => {
+                Err(format!("the body spells `{key}` as `{}`", String::from_utf8_lossy(own)))
+            }
+            (found, None) => Ok(found.map(|(_, value)| *value).unwrap_or_default()),
+        }
+    }
+
+    fn place(&self, key: &str, body: &str) -> Result<Place, String> {
+        let (value, start) = (self.get(key)?, self.json.span(body).start + 1);
+        if !value.raw().is_empty() {
+            return Ok(Place::of(value, body));
+        }
+        Ok(Place {
+            range: start..start,
+            before: format!("\"{key}\":"),
+            after: if self.members.is_empty() { "" } else { "," },
+        })
+    }
+
+    /// The place and value of a member of an inner object, which may not be there yet.
+    fn inner_place(&self, outer: &str, key: &str, body: &str) -> Result<(Place, Json<'a>), String> {
+        if let Some(inner) = self.inner(outer)? {
+            return Ok((inner.place(key, body)?, inner.get(key)?));
+        }
+        let Place { range, before, after } = self.place(outer, body)?;
+        let after = if after.is_empty() { "}" } else { "}," };
+        Ok((Place { range, before: format!("{before}{{\"{key}\":"), after }, Json::default()))
+    }
+}
+
+fn snake_case(key: &str) -> String {
+    let letters = key.chars().flat_map(|c| [c.is_ascii_uppercase().then_some('_'), Some(c.to_ascii_lowercase())]);
+    letters.flatten().collect()
+}
+
+fn cap(value: Json<'_>) -> Option<u64> {
+    value.count().filter(|&cap| cap > 0)
+}
+
+impl Request {
+    /// The error is for the client to read.
+    pub(crate) fn parse(endpoint: &Endpoint, text: String) -> Result<Self, String> {
+        let mut request = Self {
+            api: endpoint.api,
+            text: String::new(),
+            pieces: Vec::new(),
+            models: Vec::new(),
+            any_model: false,
+            stream: endpoint.stream,
+            background: false,
+            continues: None,
+            tier: None,
+            copies: 1,
+            ask_for_usage: None,
+            caps: Vec::new(),
+            thinking: None,
+            adds_input: false,
+        };
+        let top = Object::parse(Json::new(&text))?;
+        request.read_models(&top, &text)?;
+        request.read_settings(&top, &text, endpoint.operation)?;
+        request.cut(&top, &text);
+        Ok(Self { text, ..request })
+    }
+
+    fn read_models(&mut self, top: &Object<'_>, body: &str) -> Result<(), String> {
+        let mut named = vec![top.get("model")?];
+        if self.api == Api::Gemini {
+            named.extend(top.inner("generateContentRequest")?.map(|inner| inner.get("model")).transpose()?);
+        } else if !named[0].exists() {
+            return Err("the body names no `model`".to_owned());
+        }
+        let fallbacks = top.get("fallbacks")?;
+        self.any_model = fallbacks.exists() && !fallbacks.is_array();
+        for fallback in fallbacks.items().into_iter().chain(top.get("models")?.items()) {
+            self.copies += 1;
+            if !fallback.is_object() {
+                named.push(fallback);
+                continue;
+            }
+            let fallback = Object::parse(fallback)?;
+            named.push(fallback.get("model")?);
+            let own = Some(fallback.get("max_tokens")?).filter(|own| own.exists());
+            self.caps.extend(own.map(|own| (Place::of(own, body), cap(own))));
+        }
+        for model in named.into_iter().filter(|model| model.exists()) {
+            let name = model.name().filter(|name| name.len() <= 256);
+            self.models.push((name.ok_or("a `model` must be a string of 1 to 256 bytes")?, model.span(body)));
+        }
+        Ok(())
+    }
+
+    fn read_settings(&mut self, top: &Object<'_>, body: &str, operation: Operation) -> Result<(), String> {
+        self.stream |= top.get("stream")?.is_true();
+        self.tier = special_tier(top.get("speed")?).or(special_tier(top.get("service_tier")?));
+        let mut copies = Json::default();
+        let cap_names: &[&str] = match self.api {
+            Api::Gemini => {
+                let (place, value) = top.inner_place("generationConfig", "maxOutputTokens", body)?;
+                self.caps.push((place, cap(value)));
+                copies = top.inner_place("generationConfig", "candidateCount", body)?.1;
+                self.adds_input = top.get("cachedContent")?.exists();
+                &[]
+            }
+            Api::Anthropic => {
+                if let Some(thinking) = top.inner("thinking")? {
+                    let budget = thinking.get("budget_tokens")?;
+                    self.thinking = budget.count().map(|count| (Place::of(budget, body), count));
+                }
+                self.adds_input = top.get("mcp_servers")?.exists();
+                &["max_tokens"]
+            }
+            Api::Responses => {
+                let conversation = top.get("conversation")?;
+                self.continues = top.get("previous_response_id")?.or(conversation.get("id")).or(conversation).name();
+                self.background = !matches!(top.get("background")?.raw(), "" | "null" | "false");
+                self.adds_input = self.continues.is_some() || top.get("prompt")?.exists();
+                &["max_output_tokens"]
+            }
+            _ => {
+                copies = top.get("n")?;
+                if self.stream {
+                    let (place, asked) = top.inner_place("stream_options", "include_usage", body)?;
+                    self.ask_for_usage = (!asked.is_true()).then(|| place.set(true));
+                }
+                self.adds_input = top.get("web_search_options")?.exists();
+                &["max_completion_tokens", "max_tokens"]
+            }
+        };
+        let before = self.caps.len();
+        for name in cap_names {
+            let value = Some(top.get(name)?).filter(|value| value.exists());
+            self.caps.extend(value.map(|value| (Place::of(value, body), cap(value))));
+        }
+        if let (Some(name), true) = (cap_names.first(), self.caps.len() == before) {
+            self.caps.push((top.place(name, body)?, None));
+        }
+        if operation != Operation::Generate {
+            self.caps.clear();
+        }
+        if copies.exists() {
+            let copies = copies.count().ok_or("the number of replies is not a count")?;
+            self.copies = self.copies.saturating_mul(copies.max(1));
+        }
+        Ok(())
+    }
+
+    fn cut(&mut self, top: &Object<'_>, body: &str) {
+        let mut start = 0;
+        let mut add = |holds, value: Range<usize>, end| {
+            self.pieces.push(Piece { range: std::mem::replace(&mut start, end)..end, holds, value });
+        };
+        for (key, value) in &top.members {
+            let holds = match (self.api, &**key) {
+                (Api::Chat | Api::Anthropic, b"messages") | (Api::Responses, b"input") | (Api::Gemini, b"contents") => {
+                    Holds::Message
+                }
+                (Api::Anthropic, b"system")
+                | (Api::Responses, b"instructions")
+                | (Api::Gemini, b"systemInstruction" | b"system_instruction") => Holds::System,
+                (_, b"tools") if value.raw() != "[]" => Holds::Tools,
+                // Schemas and the like come with every call too.
+                _ if value.raw().len() > 128 => Holds::Settings,
+                _ => continue,
+            };
+            let values = if holds == Holds::Message && value.is_array() { value.items() } else { vec![*value] };
+            for (at, value) in values.into_iter().filter(|value| value.exists()).enumerate() {
+                let span = value.span(body);
+                if at == 0 {
+                    add(Holds::Settings, 0..0, span.start);
+                }
+                add(holds, span.clone(), span.end);
+            }
+        }
+        add(Holds::Settings, 0..0, body.len());
+    }
+
+    /// The JSON value in a piece.
+    pub(crate) fn value(&self, piece: &Piece) -> &str {
+        &self.text[piece.value.clone()]
+    }
+
+    /// The pieces that hold messages, by position, in the order in which the model reads them.
+    pub(crate) fn history(&self) -> impl Iterator<Item = (usize, &Piece)> {
+        let holding = move |holds| self.pieces.iter().enumerate().filter(move |(_, piece)| piece.holds == holds);
+        holding(Holds::System).chain(holding(Holds::Message))
+    }
+
+    pub(crate) fn message(&self, piece: &Piece) -> Message {
+        let read = if piece.holds == Holds::System { super::system } else { super::message };
+        read(self.api, Json::new(self.value(piece)))
+    }
+
+    pub(crate) fn tools(&self) -> Option<(usize, &Piece)> {
+        self.pieces.iter().enumerate().find(|(_, piece)| piece.holds == Holds::Tools)
+    }
+
+    /// The highest output cap, unless one is missing.
+    pub(crate) fn cap(&self) -> Option<u64> {
+        self.caps.iter().map(|(_, cap)| *cap).collect::<Option<Vec<_>>>()?.into_iter().max()
+    }
+
+    /// The lowest cap that the provider would accept.
+    pub(crate) fn lowest_cap(&self) -> u64 {
+        if self.thinking.is_some() { 1025 } else { 16 }
+    }
+
+    /// The edits that bring every cap down to `limit`.
+    pub(crate) fn lower_cap(&self, limit: u64) -> Vec<Edit> {
+        let caps =
+            self.caps.iter().filter(|(_, cap)| cap.is_none_or(|cap| cap > limit)).map(|(place, _)| place.set(limit));
+        let thinking = self.thinking.iter().filter(|(_, budget)| *budget >= limit);
+        caps.chain(thinking.map(|(place, _)| place.set((limit / 2).max(1024)))).collect()
+    }
+
+    /// Whether the prompt holds more than the body shows: stored history, linked files, or results of the provider's tools.
+    pub(crate) fn hides_input(&self) -> bool {
+        let links = |key: &str| {
+            memchr::memmem::find_iter(self.text.as_bytes(), key).any(|at| {
+                let value = self.text[at + key.len()..].trim_ascii_start().strip_prefix(':').unwrap_or_default();
+                value.trim_ascii_start().strip_prefix('"').is_some_and(|link| !link.starts_with("data:"))
+            })
+        };
+        let run_by_provider = |tool: Json<'_>| {
+            let [kind, functions, functions_] = tool.pick(["type", "functionDeclarations", "function_declarations"]);
+            let kind = kind.text();
+            (self.api == Api::Gemini && !functions.or(functions_).exists())
+                || ["search", "fetch", "code_", "mcp"].iter().any(|word| kind.contains(word))
+        };
+        self.adds_input
+            || ["url\"", "\"file_id\"", "\"fileUri\"", "\"file_uri\""].into_iter().any(links)
+            || self
+                .tools()
+                .is_some_and(|(_, tools)| Json::new(self.value(tools)).items().into_iter().any(run_by_provider))
+    }
+}

@@ -1,0 +1,309 @@
+//! Limits on tokens, cost and calls. A call reserves its worst case before it is sent.
+
+use std::{
+    pin::pin,
+    sync::{Arc, Mutex},
+    time::Duration,
+};
+
+use tokio::{sync::Notify, time::Instant};
+
+use crate::{
+    api::Request,
+    lock,
+    price::Rates,
+    refusal::{Reason, Refusal},
+};
+
+/// No model is taken to write more than this in one reply.
+const LONGEST_OUTPUT: u64 = 1 << 18;
+/// Nor to read more than this, of what a request does not show.
+const LONGEST_INPUT: u64 = 1 << 20;
+/// What providers add to a prompt that has tools.
+const TOOL_PREAMBLE: u64 = 512;
+/// About what an image takes, whatever its size in bytes.
+const MEDIA_TOKENS: u64 = 2000;
+/// How long a call waits for others to settle. The Anthropic SDK gives up after 300 s.
+const PATIENCE: Duration = Duration::from_secs(240);
+
+/// Limits on what may be spent. There are none until they are set.
+///
+/// Clones share what is spent, so one budget can cover several Gateways.
+#[derive(Clone, Debug)]
+pub struct Budget {
+    tokens: Option<u64>,
+    usd: Option<f64>,
+    calls: Option<u64>,
+    default_cap: u64,
+    ledger: Arc<Ledger>,
+}
+
+/// What has been charged to a [`Budget`].
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+#[non_exhaustive]
+pub struct Spent {
+    /// Input and output tokens of the calls that have ended, estimated where the provider reported none.
+    pub tokens: u64,
+    /// Their cost, leaving out models that have no price.
+    pub usd: f64,
+    /// The calls that were sent, retries and those in flight included.
+    pub calls: u64,
+}
+
+#[derive(Debug, Default)]
+struct Ledger {
+    state: Mutex<State>,
+    settled: Notify,
+}
+
+#[derive(Debug, Default)]
+struct State {
+    spent: Spent,
+    reserved: Charge,
+    in_flight: u64,
+    /// The last prompt's tokens, as guessed and as reported.
+    last_prompt: (u64, u64),
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Charge {
+    pub(crate) tokens: u64,
+    pub(crate) usd: f64,
+}
+
+/// What a call may need.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Demand {
+    /// The most that its input can be.
+    pub(crate) input_bound: u64,
+    /// What its input probably is.
+    pub(crate) input_guess: u64,
+    pub(crate) cap: Option<u64>,
+    pub(crate) lowest_cap: u64,
+    pub(crate) copies: u64,
+    pub(crate) rates: Rates,
+}
+
+impl Demand {
+    /// `stored` is the size of the history that the provider keeps, if that is known.
+    pub(crate) fn of(request: &Request, stored: u64) -> Self {
+        // A token is at least one byte, and a message's JSON is longer than the tokens that frame it.
+        let shown = request.text.len() as u64 + if request.tools().is_some() { TOOL_PREAMBLE } else { 0 };
+        Self {
+            input_bound: shown + if request.hides_input() { LONGEST_INPUT } else { 0 },
+            input_guess: guess_tokens(&request.text).saturating_add(stored),
+            cap: request.cap(),
+            lowest_cap: request.lowest_cap(),
+            copies: request.copies,
+            rates: Rates::default(),
+        }
+    }
+
+    fn charge(&self, input: u64, cap: u64) -> Charge {
+        let output = cap.saturating_mul(self.copies);
+        Charge { tokens: input.saturating_add(output), usd: self.rates.cost(input, output) }
+    }
+
+    /// The highest cap that fits into `left` beside `input`.
+    fn room(&self, left: Charge, input: u64) -> Option<u64> {
+        let (tokens, usd) = (left.tokens.checked_sub(input)?, left.usd - self.rates.cost(input, 0));
+        let affordable = if self.rates.output > 0.0 { (usd / self.rates.output + 1e-6) as u64 } else { u64::MAX };
+        (usd >= 0.0).then(|| tokens.min(affordable) / self.copies.max(1))
+    }
+}
+
+/// A token for every three bytes, which is more than prose or code takes, and a flat rate for encoded media.
+pub(crate) fn guess_tokens(text: &str) -> u64 {
+    let runs = text.as_bytes().split(|byte| !(byte.is_ascii_alphanumeric() || b"+/-_".contains(byte)));
+    let media: usize = runs.map(|run| run.len().saturating_sub(3 * MEDIA_TOKENS as usize)).sum();
+    (text.len() - media).div_ceil(3) as u64
+}
+
+impl Default for Budget {
+    fn default() -> Self {
+        Self { tokens: None, usd: None, calls: None, default_cap: 16_384, ledger: Arc::default() }
+    }
+}
+
+impl Budget {
+    /// No limits.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Limits the sum of input and output tokens, cached ones included.
+    #[must_use]
+    pub fn tokens(self, limit: u64) -> Self {
+        Self { tokens: Some(limit), ..self }
+    }
+
+    /// Limits the cost in US dollars. A model without a [`Price`](crate::Price) is then refused.
+    #[must_use]
+    pub fn usd(self, limit: f64) -> Self {
+        Self { usd: Some(limit), ..self }
+    }
+
+    /// Limits the number of calls that spend tokens.
+    #[must_use]
+    pub fn calls(self, limit: u64) -> Self {
+        Self { calls: Some(limit), ..self }
+    }
+
+    /// The output cap for a request that has none, once what is left would not cover the longest
+    /// reply. The default is 16,384; lower it for a model that rejects so high a cap.
+    #[must_use]
+    pub fn default_cap(self, tokens: u64) -> Self {
+        Self { default_cap: tokens.max(1), ..self }
+    }
+
+    /// What has been charged so far.
+    pub fn spent(&self) -> Spent {
+        lock(&self.ledger.state).spent
+    }
+
+    pub(crate) fn is_valid(&self) -> bool {
+        self.usd.is_none_or(|limit| limit >= 0.0)
+    }
+
+    pub(crate) fn limits_cost(&self) -> bool {
+        self.usd.is_some()
+    }
+
+    /// Whether the size of a call matters.
+    pub(crate) fn is_metered(&self) -> bool {
+        self.tokens.is_some() || self.usd.is_some()
+    }
+
+    /// The limits in words, if there are any.
+    pub(crate) fn describe(&self) -> Option<String> {
+        let limits = [
+            self.tokens.map(|limit| format!("{limit} tokens")),
+            self.usd.map(|limit| format!("${limit}")),
+            self.calls.map(|limit| format!("{limit} calls")),
+        ];
+        limits.into_iter().flatten().reduce(|all, limit| format!("{all}, {limit}"))
+    }
+
+    /// Waits while other calls hold what this one needs, since they seldom use all that they reserve.
+    pub(crate) async fn reserve(&self, demand: Demand) -> Result<Reservation, Refusal> {
+        let mut deadline = None;
+        loop {
+            let settled = pin!(self.ledger.settled.notified());
+            if let Some(reservation) = self.try_reserve(demand)? {
+                return Ok(reservation);
+            }
+            let deadline = *deadline.get_or_insert_with(|| Instant::now() + PATIENCE);
+            if tokio::time::timeout_at(deadline, settled).await.is_err() {
+                return Err(Reason::Busy.because("calls in flight have reserved the rest of the budget; try again"));
+            }
+        }
+    }
+
+    fn try_reserve(&self, demand: Demand) -> Result<Option<Reservation>, Refusal> {
+        let mut state = lock(&self.ledger.state);
+        if let Some(limit) = self.calls.filter(|&limit| state.spent.calls >= limit) {
+            return Err(Reason::Budget.because(format!("the budget of {limit} calls is spent")));
+        }
+        let (mut held, mut cap) = (Charge::default(), None);
+        if self.is_metered() {
+            let Some(planned) = self.plan(&state, demand)? else {
+                return Ok(None);
+            };
+            (held, cap) = (planned.0, Some(planned.1));
+        }
+        state.spent.calls += 1;
+        state.in_flight += 1;
+        state.reserved = Charge { tokens: state.reserved.tokens + held.tokens, usd: state.reserved.usd + held.usd };
+        Ok(Some(Reservation { ledger: Arc::clone(&self.ledger), held, charge: Charge::default(), demand, cap }))
+    }
+
+    /// What to reserve and the cap that goes with it, or `None` if the call has to wait.
+    fn plan(&self, state: &State, demand: Demand) -> Result<Option<(Charge, u64)>, Refusal> {
+        let left = Charge {
+            tokens: self.tokens.unwrap_or(u64::MAX).saturating_sub(state.spent.tokens),
+            usd: self.usd.unwrap_or(f64::INFINITY) - state.spent.usd,
+        };
+        let free =
+            Charge { tokens: left.tokens.saturating_sub(state.reserved.tokens), usd: left.usd - state.reserved.usd };
+        // If the last guess was too low, this one probably is too: by as many tokens, or in proportion if that is less.
+        let (guessed, reported) = state.last_prompt;
+        let shortfall = reported.saturating_sub(guessed);
+        let guess = demand
+            .input_guess
+            .saturating_add(shortfall.min(shortfall.saturating_mul(demand.input_guess) / guessed.max(1)));
+        let bound = demand.input_bound.max(guess);
+
+        let wanted = demand.cap.unwrap_or(self.default_cap);
+        let lowest = demand.lowest_cap.min(wanted);
+        let Some(likely) = demand.room(left, guess).filter(|&room| room >= lowest) else {
+            return Err(Reason::Budget.because(self.explain(left, demand.charge(guess, lowest))));
+        };
+        let certain = demand.room(free, bound);
+        let cap = match certain {
+            Some(room) if demand.cap.is_none() && room >= LONGEST_OUTPUT => LONGEST_OUTPUT,
+            Some(room) if room >= wanted.min(self.default_cap).max(lowest) => room.min(wanted),
+            _ if state.in_flight > 0 => return Ok(None),
+            // The call is alone, and takes all that is left. Half of the likely room is a margin for the guess.
+            _ if likely >= wanted => wanted,
+            _ => certain.unwrap_or(0).max(likely / 2).max(lowest),
+        };
+        let worst = demand.charge(bound, cap);
+        Ok(Some((Charge { tokens: worst.tokens.min(free.tokens), usd: worst.usd.min(free.usd) }, cap)))
+    }
+
+    fn explain(&self, left: Charge, need: Charge) -> String {
+        match self.tokens.filter(|_| need.tokens > left.tokens) {
+            Some(limit) => {
+                format!(
+                    "the budget of {limit} tokens has {} left, and this call needs about {}",
+                    left.tokens, need.tokens
+                )
+            }
+            None => {
+                let (limit, left) = (self.usd.unwrap_or_default(), left.usd.max(0.0));
+                format!("the budget of ${limit} has ${left:.6} left, and this call needs about ${:.6}", need.usd)
+            }
+        }
+    }
+}
+
+/// A call's hold on the budget. Dropping it charges nothing.
+#[derive(Debug)]
+pub(crate) struct Reservation {
+    ledger: Arc<Ledger>,
+    held: Charge,
+    charge: Charge,
+    pub(crate) demand: Demand,
+    /// The most that one reply may hold, if tokens or cost are limited.
+    pub(crate) cap: Option<u64>,
+}
+
+impl Reservation {
+    /// The cap that the request has to be given.
+    pub(crate) fn imposed_cap(&self) -> Option<u64> {
+        self.cap.filter(|&cap| cap < self.demand.cap.unwrap_or(LONGEST_OUTPUT))
+    }
+
+    pub(crate) fn settle(mut self, charge: Charge, prompt_tokens: Option<u64>) {
+        self.charge = charge;
+        if let Some(reported) = prompt_tokens.filter(|_| self.cap.is_some() && self.demand.input_bound < LONGEST_INPUT)
+        {
+            lock(&self.ledger.state).last_prompt = (self.demand.input_guess, reported);
+        }
+    }
+}
+
+impl Drop for Reservation {
+    fn drop(&mut self) {
+        let mut state = lock(&self.ledger.state);
+        state.in_flight -= 1;
+        state.reserved.tokens -= self.held.tokens;
+        state.reserved.usd = if state.in_flight == 0 { 0.0 } else { state.reserved.usd - self.held.usd };
+        state.spent.tokens = state.spent.tokens.saturating_add(self.charge.tokens);
+        state.spent.usd += self.charge.usd;
+        drop(state);
+        if self.cap.is_some() {
+            self.ledger.settled.notify_waiters();
+        }
+    }
+}

@@ -1,0 +1,165 @@
+//! A Gateway's settings.
+
+use std::{fmt, sync::Arc, time::Duration};
+
+use bundle::Recorder;
+
+use crate::{
+    Budget, Error, Gateway, Price, Recording, Result, Upstream,
+    routing::{Routing, Table},
+};
+
+/// Limits on one call. Going over one gets the client an error in its own API's shape.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Limits {
+    pub(crate) body: usize,
+    pub(crate) decompressed: usize,
+    pub(crate) event: usize,
+    pub(crate) reply: usize,
+    pub(crate) silence: Duration,
+}
+
+impl Default for Limits {
+    fn default() -> Self {
+        let silence = Duration::from_secs(1800);
+        Self { body: 64 << 20, decompressed: 64 << 20, event: 32 << 20, reply: 256 << 20, silence }
+    }
+}
+
+impl Limits {
+    /// A request's body as it is sent. The default is 64 MiB.
+    #[must_use]
+    pub fn body_bytes(self, body: usize) -> Self {
+        Self { body, ..self }
+    }
+
+    /// A compressed request's body once it is decompressed. The default is 64 MiB.
+    #[must_use]
+    pub fn decompressed_bytes(self, decompressed: usize) -> Self {
+        Self { decompressed, ..self }
+    }
+
+    /// One event of a stream. The default is 32 MiB.
+    #[must_use]
+    pub fn event_bytes(self, event: usize) -> Self {
+        Self { event, ..self }
+    }
+
+    /// A whole reply. The default is 256 MiB.
+    #[must_use]
+    pub fn reply_bytes(self, reply: usize) -> Self {
+        Self { reply, ..self }
+    }
+
+    /// How long a provider may send nothing. The default is 30 minutes.
+    #[must_use]
+    pub fn silence(self, silence: Duration) -> Self {
+        Self { silence: silence.min(Duration::from_secs(u32::MAX.into())), ..self }
+    }
+}
+
+/// Sets up a [`Gateway`]. Clones share their upstreams and their [`Budget`], if one was given.
+///
+/// Model patterns are globs, such as `claude-*` or `gpt-{4o,5}*`. In each list the first match decides.
+#[derive(Clone, Default)]
+#[must_use]
+pub struct GatewayBuilder {
+    routes: Vec<(String, Arc<dyn Upstream>)>,
+    fallback: Option<Arc<dyn Upstream>>,
+    aliases: Vec<(String, String)>,
+    allowed: Option<Vec<String>>,
+    prices: Vec<(String, Price)>,
+    pub(crate) budget: Option<Budget>,
+    pub(crate) recording: Recording,
+    pub(crate) limits: Limits,
+    pub(crate) leave_usage_alone: bool,
+    pub(crate) recorder: Option<Recorder>,
+}
+
+impl GatewayBuilder {
+    /// Serves every model that no route names.
+    pub fn upstream(mut self, upstream: impl Upstream) -> Self {
+        self.fallback = Some(Arc::new(upstream));
+        self
+    }
+
+    /// Serves the models that match `pattern`, after aliases have been replaced.
+    pub fn route(mut self, pattern: impl Into<String>, upstream: impl Upstream) -> Self {
+        self.routes.push((pattern.into(), Arc::new(upstream)));
+        self
+    }
+
+    /// Calls `model` when a client names one that matches `pattern`.
+    pub fn alias(mut self, pattern: impl Into<String>, model: impl Into<String>) -> Self {
+        self.aliases.push((pattern.into(), model.into()));
+        self
+    }
+
+    /// Adds to the allow-list, which a name passes if it matches, or if it is an alias of one that does.
+    /// Until this is called, every model is allowed.
+    pub fn allow_models(mut self, patterns: impl IntoIterator<Item: Into<String>>) -> Self {
+        self.allowed.get_or_insert_default().extend(patterns.into_iter().map(Into::into));
+        self
+    }
+
+    /// Gives the models that match `pattern` a price. The cost of any other is unknown.
+    pub fn price(mut self, pattern: impl Into<String>, price: Price) -> Self {
+        self.prices.push((pattern.into(), price));
+        self
+    }
+
+    /// Limits what may be spent.
+    pub fn budget(self, budget: Budget) -> Self {
+        Self { budget: Some(budget), ..self }
+    }
+
+    /// How much of each exchange is recorded. The default is all of it.
+    pub fn recording(self, recording: Recording) -> Self {
+        Self { recording, ..self }
+    }
+
+    /// Limits the size and the silence of each call.
+    pub fn limits(self, limits: Limits) -> Self {
+        Self { limits, ..self }
+    }
+
+    /// Whether a Chat stream is asked for its usage when the client has not asked. It is, by default;
+    /// switch it off for a server that rejects `stream_options`.
+    pub fn ask_for_usage(self, ask: bool) -> Self {
+        Self { leave_usage_alone: !ask, ..self }
+    }
+
+    /// Records into a Bundle of the host's own, with no Run. [`Gateway::close`] it before sealing.
+    pub fn recorder(self, recorder: Recorder) -> Self {
+        Self { recorder: Some(recorder), ..self }
+    }
+
+    /// Checks the settings, and makes a Gateway with a token of its own.
+    pub fn build(mut self) -> Result<Gateway> {
+        let mut routes = std::mem::take(&mut self.routes);
+        routes.extend(self.fallback.take().map(|upstream| ("*".to_owned(), upstream)));
+        if routes.is_empty() {
+            return Err(Error::NoUpstream);
+        }
+        if let Some((pattern, _)) = self.prices.iter().find(|(_, price)| !price.is_valid()) {
+            return Err(Error::setting(format!("the price of `{pattern}`"), "it is negative or not a finite number"));
+        }
+        if self.budget.as_ref().is_some_and(|budget| !budget.is_valid()) {
+            return Err(Error::setting("the cost budget", "it is negative or not a number"));
+        }
+        let allowed = self.allowed.take().map(|patterns| Table::new(patterns.into_iter().map(|pattern| (pattern, ()))));
+        let routing = Routing {
+            routes: Table::new(routes)?,
+            aliases: Table::new(std::mem::take(&mut self.aliases))?,
+            allowed: allowed.transpose()?,
+            prices: Table::new(std::mem::take(&mut self.prices))?,
+        };
+        Ok(Gateway::assemble(routing, self))
+    }
+}
+
+impl fmt::Debug for GatewayBuilder {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("GatewayBuilder").field("recording", &self.recording).finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,243 @@
+//! What is known of a call so far, and what it comes to at its end.
+
+use std::{
+    sync::Arc,
+    task::{Context, Poll},
+    time::Instant,
+};
+
+use bundle::{
+    exchange::{Api, Ending, Exchange, Operation},
+    transcript::Part,
+};
+use http::response::Parts;
+use pvisor_core::driver::Origin;
+
+use super::{Session, Stored};
+use crate::{
+    Body, Gateway, Recording, Reply,
+    api::Request,
+    budget::{Charge, Reservation, guess_tokens},
+    capture::Bodies,
+    coding::Decoder,
+    headers, lock,
+    refusal::{Reason, Refusal},
+    relay::{Framing, Progress, Relay},
+};
+
+/// What a reply that was cut short is charged for output that nobody saw.
+const UNSEEN_OUTPUT: u64 = 1024;
+
+pub(super) enum End {
+    /// The Gateway answered in the provider's place.
+    Refused(Refusal),
+    Cancelled(&'static str),
+    Relayed(Result<(), Refusal>),
+}
+
+pub(crate) struct Live {
+    pub(super) gateway: Gateway,
+    exchange: Exchange,
+    origin: Origin,
+    began: Instant,
+    request: Option<Arc<Request>>,
+    reservation: Option<Reservation>,
+    hide_usage: bool,
+    content_type: Option<String>,
+    relay: Option<Relay>,
+}
+
+impl Live {
+    pub(super) fn new(gateway: Gateway, exchange: Exchange, origin: Origin) -> Self {
+        Self {
+            gateway,
+            exchange,
+            origin,
+            began: Instant::now(),
+            request: None,
+            reservation: None,
+            hide_usage: false,
+            content_type: None,
+            relay: None,
+        }
+    }
+
+    pub(crate) fn asked(&mut self, model: Option<String>, request: Option<Arc<Request>>) {
+        self.exchange.model = model;
+        if let Some(request) = &request {
+            self.exchange.stream = request.stream;
+            self.exchange.continues.clone_from(&request.continues);
+        }
+        self.request = request;
+    }
+
+    pub(crate) fn routed(&mut self, model: Option<&String>) {
+        self.exchange.upstream_model = model.filter(|&model| Some(model) != self.exchange.model.as_ref()).cloned();
+    }
+
+    pub(crate) fn reserved(&mut self, reservation: Reservation, capped: bool, hide_usage: bool) {
+        self.exchange.imposed_cap = reservation.imposed_cap().filter(|_| capped);
+        (self.reservation, self.hide_usage) = (Some(reservation), hide_usage);
+    }
+
+    /// Returns whether the reply is a stream of events.
+    pub(super) fn replied(&mut self, head: &Parts, body: Body, decoder: Option<Decoder>) -> bool {
+        let exchange = &mut self.exchange;
+        exchange.status = Some(head.status.as_u16());
+        exchange.request_id = headers::label(&head.headers, &["x-request-id", "request-id"]);
+        self.content_type = headers::label(&head.headers, &["content-type"]);
+        let is_events = match &self.content_type {
+            Some(kind) => kind.get(..17).is_some_and(|kind| kind.eq_ignore_ascii_case("text/event-stream")),
+            None => exchange.stream && (exchange.api != Api::Gemini || exchange.request.contains("alt=sse")),
+        };
+        let is_error = !head.status.is_success();
+        let is_events = is_events && !is_error;
+        let keep_sent = self.gateway.0.recording == Recording::Full;
+        let framing = Framing { api: exchange.api, is_events, is_error, hide_usage: self.hide_usage, keep_sent };
+        self.relay = Some(Relay::new(&self.gateway.0, body, decoder, framing));
+        is_events
+    }
+
+    /// The relay's progress, and whether it relays events.
+    pub(super) fn poll(&mut self, context: &mut Context<'_>) -> Option<(Poll<Progress>, bool)> {
+        let relay = self.relay.as_mut()?;
+        let polled = relay.poll(&self.gateway.0, self.exchange.api, context);
+        if polled.is_ready() && self.exchange.first_byte_us.is_none() {
+            self.exchange.first_byte_us = Some(self.began.elapsed().as_micros() as u64);
+        }
+        Some((polled, relay.is_events))
+    }
+
+    pub(super) fn finish(mut self, session: &Session, end: End) {
+        self.exchange.duration_us = self.began.elapsed().as_micros() as u64;
+        let (mut reply, mut sent, billable) = self.conclude(end);
+        let gateway = Arc::clone(&self.gateway.0);
+        if reply.messages.iter_mut().filter_map(|message| gateway.mask.message(message).then_some(())).count() > 0 {
+            sent.clear();
+            self.exchange.error =
+                Some("the reply spelt out a real key in pieces, so its bytes are not kept".to_owned());
+        }
+        let exchange = &mut self.exchange;
+        (exchange.reply_id, exchange.reply_model) = (reply.id.take(), reply.model.take());
+        (exchange.stop_reason, exchange.usage) = (reply.stop_reason.take(), reply.usage);
+        self.remember(session);
+        self.charge(&reply, billable);
+
+        let Self { mut exchange, origin, request, content_type, .. } = self;
+        let Exchange { request: line, model, session: label, agent, parent_agent, error, .. } = &mut exchange;
+        for text in [model, label, agent, parent_agent].into_iter().flatten().chain([line]) {
+            gateway.mask.text(text);
+        }
+        if let Some(text) = error {
+            gateway.strict_mask.text(text);
+        }
+        if let Some(capture) = &session.capture {
+            let bodies = Bodies { request: request.as_deref(), replies: reply.messages, content_type, sent };
+            capture.record(exchange, bodies, origin);
+        }
+    }
+
+    /// Sets the ending, and gives the reply, the bytes sent, and whether the provider may have done any work.
+    fn conclude(&mut self, end: End) -> (Reply, Vec<u8>, bool) {
+        let exchange = &mut self.exchange;
+        // An error's own words may quote the prompt.
+        let quotable = self.gateway.0.recording != Recording::Metadata;
+        let Some(Relay { fold, sent, is_events, .. }) = self.relay.take() else {
+            let (mut sent, mut billable) = (Vec::new(), true);
+            (exchange.ending, exchange.error) = match end {
+                End::Refused(refusal) => {
+                    exchange.status = Some(refusal.reason.describe().0.as_u16());
+                    (sent, billable) =
+                        (refusal.json(exchange.api).to_string().into(), refusal.reason == Reason::Silent);
+                    self.content_type = Some("application/json".to_owned());
+                    let tried = matches!(refusal.reason, Reason::Unreachable | Reason::Silent);
+                    (if tried { Ending::Failed } else { Ending::Refused }, Some(refusal.message))
+                }
+                End::Cancelled(cause) => (Ending::Incomplete, Some(cause.to_owned())),
+                End::Relayed(_) => (Ending::Incomplete, None),
+            };
+            return (Reply::default(), sent, billable);
+        };
+        let status = exchange.status.filter(|status| !(200..300).contains(status));
+        let excerpt = status.map(|_| fold.excerpt());
+        let mut reply = fold.finish();
+        let theirs = excerpt.or(reply.error.take()).map(|text| match status {
+            _ if quotable && !text.is_empty() => text,
+            Some(status) => format!("the provider answered with status {status}"),
+            None => "the provider reported an error".to_owned(),
+        });
+        let unreadable =
+            (reply.unreadable > 0).then(|| format!("{} parts of the reply are not JSON", reply.unreadable));
+        (exchange.ending, exchange.error) = match end {
+            _ if theirs.is_some() => (Ending::Failed, theirs),
+            End::Relayed(Err(refusal)) | End::Refused(refusal) => (Ending::Incomplete, Some(refusal.message)),
+            // An SDK may hang up as soon as it has seen the end marker.
+            End::Cancelled(cause) if !(is_events && reply.complete) => (Ending::Incomplete, Some(cause.to_owned())),
+            _ => (Ending::Complete, unreadable),
+        };
+        (reply, sent, status.is_none())
+    }
+
+    /// Notes a reply that the provider keeps. Its usage is recorded once, however often it is asked for.
+    fn remember(&mut self, session: &Session) {
+        let exchange = &mut self.exchange;
+        let model = exchange.upstream_model.as_ref().or(exchange.model.as_ref());
+        let (Api::Responses, Some(id), Some(model)) = (exchange.api, &exchange.reply_id, model) else {
+            return;
+        };
+        let mut stored = lock(&session.stored);
+        if exchange.operation == Operation::Retrieve && stored.get(id).is_some_and(|known| known.tokens.is_some()) {
+            exchange.usage = None;
+            return;
+        }
+        let tokens =
+            exchange.usage.and_then(|usage| Some(usage.prompt_tokens?.saturating_add(usage.completion_tokens?)));
+        let conversation = exchange.continues.iter().filter(|id| id.starts_with("conv"));
+        stored.extend(conversation.chain([id]).map(|id| (id.clone(), Stored { model: model.clone(), tokens })));
+    }
+
+    fn charge(&mut self, reply: &Reply, billable: bool) {
+        let (exchange, prices) = (&mut self.exchange, &self.gateway.0.routing.prices);
+        let called = exchange.upstream_model.as_ref().or(exchange.model.as_ref());
+        let price = [exchange.reply_model.as_ref(), called].into_iter().flatten().find_map(|model| prices.get(model));
+        let usage = exchange.usage.unwrap_or_default();
+        // A count from before the end of the reply is not what the provider will charge.
+        let is_final = exchange.ending == Ending::Complete || reply.bill.is_final;
+        let mut bill = reply.bill.clone();
+        bill.tier = bill.tier.or_else(|| self.request.as_ref()?.tier.clone().filter(|_| !bill.tier_is_stated));
+        exchange.cost_usd = price.filter(|_| is_final && exchange.usage.is_some()).and_then(|price| price.cost(&bill));
+
+        let Some(reservation) = self.reservation.take().filter(|_| billable || exchange.usage.is_some()) else {
+            return;
+        };
+        let guess = || {
+            reservation.demand.input_guess.max(self.request.as_ref().map_or(0, |request| guess_tokens(&request.text)))
+        };
+        let input = usage.prompt_tokens.unwrap_or_else(guess);
+        let output = usage.completion_tokens.filter(|_| is_final).unwrap_or_else(|| {
+            let seen = reply.messages.iter().flat_map(|message| &message.parts).map(|part| match part {
+                Part::Text { text } | Part::Reasoning { text } | Part::ToolCall { arguments: text, .. } => {
+                    guess_tokens(text)
+                }
+                _ => 0,
+            });
+            let guess = seen.sum::<u64>() + if exchange.ending == Ending::Incomplete { UNSEEN_OUTPUT } else { 0 };
+            let request = self.request.as_ref();
+            let cap = reservation.cap.or_else(|| request?.cap()).unwrap_or(u64::MAX);
+            guess
+                .min(cap.saturating_mul(request.map_or(1, |request| request.copies)))
+                .max(usage.completion_tokens.unwrap_or(0))
+        });
+        let tokens = input.saturating_add(output);
+        if !is_final || usage.prompt_tokens.and(usage.completion_tokens).is_none() {
+            exchange.estimated_tokens = Some(tokens);
+        }
+        let at_most = || {
+            let known =
+                price.and_then(|price| price.highest(bill.tier.as_deref(), input).or(price.highest(None, input)));
+            known.unwrap_or_default().max(reservation.demand.rates).cost(input, output)
+        };
+        let usd = exchange.cost_usd.unwrap_or_else(at_most);
+        reservation.settle(Charge { tokens, usd }, usage.prompt_tokens);
+    }
+}

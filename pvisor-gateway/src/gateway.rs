@@ -1,0 +1,142 @@
+//! The Gateway itself.
+
+use std::{
+    convert::Infallible,
+    fmt,
+    sync::{Arc, Mutex},
+    task::{Context, Poll},
+};
+
+use bundle::Recorder;
+use futures::future::BoxFuture;
+use http::{Request, Response};
+use pvisor_core::driver;
+use secrecy::{ExposeSecret, SecretString};
+
+use crate::{
+    Body, BoxError, Budget, Error, GatewayBuilder, Limits, Recording, Result, Spent, Upstream,
+    capture::Capture,
+    flight::Session,
+    lock,
+    mask::{self, Mask},
+    routing::{Routing, Table},
+};
+
+/// The model proxy of one Run. Clones are the same Gateway.
+///
+/// As a [`tower_service::Service`] it demands its [token](Self::token), as it does on a port.
+#[derive(Clone)]
+pub struct Gateway(pub(crate) Arc<Shared>);
+
+pub(crate) struct Shared {
+    pub(crate) routing: Routing,
+    pub(crate) budget: Budget,
+    pub(crate) recording: Recording,
+    pub(crate) limits: Limits,
+    pub(crate) ask_for_usage: bool,
+    pub(crate) token: String,
+    /// For what the model and the client say.
+    pub(crate) mask: Mask,
+    /// For errors and headers, where even a short key can be masked without harm.
+    pub(crate) strict_mask: Mask,
+    pub(crate) has_short_key: bool,
+    session: Mutex<Arc<Session>>,
+}
+
+impl Gateway {
+    /// A Gateway that sends every model to one upstream, records everything and limits nothing.
+    pub fn new(upstream: impl Upstream) -> Self {
+        let routes = Table::only(Arc::new(upstream) as Arc<dyn Upstream>);
+        Self::assemble(
+            Routing { routes, aliases: Table::empty(), allowed: None, prices: Table::empty() },
+            Self::builder(),
+        )
+    }
+
+    /// For routes, aliases, an allow-list, prices, a budget, or other limits.
+    pub fn builder() -> GatewayBuilder {
+        GatewayBuilder::default()
+    }
+
+    pub(crate) fn assemble(routing: Routing, settings: GatewayBuilder) -> Self {
+        let keys: Vec<SecretString> = routing.routes.entries().flat_map(|(_, upstream)| upstream.secrets()).collect();
+        let capture =
+            settings.recorder.map(|recorder| Capture::new(driver::Context::new(recorder), settings.recording));
+        Self(Arc::new(Shared {
+            routing,
+            budget: settings.budget.unwrap_or_default(),
+            recording: settings.recording,
+            limits: settings.limits,
+            ask_for_usage: !settings.leave_usage_alone,
+            token: format!("pvisor-{}", uuid::Uuid::new_v4().simple()),
+            mask: Mask::new(&keys, mask::SHORTEST),
+            strict_mask: Mask::new(&keys, mask::SHORTEST / 2),
+            has_short_key: keys.iter().any(|key| key.expose_secret().len() < mask::SHORTEST),
+            session: Mutex::new(Session::new(capture)),
+        }))
+    }
+
+    /// The placeholder that clients use as their API key. It is worth nothing anywhere else.
+    pub fn token(&self) -> &str {
+        &self.0.token
+    }
+
+    /// What has been charged to the Gateway's budget so far.
+    pub fn spent(&self) -> Spent {
+        self.0.budget.spent()
+    }
+
+    /// Cancels and records the calls in flight, and refuses later ones. A Run does this itself.
+    pub fn close(&self) -> Result<()> {
+        self.session().close()
+    }
+
+    pub(crate) fn session(&self) -> Arc<Session> {
+        Arc::clone(&lock(&self.0.session))
+    }
+
+    /// Records into this Attempt from now on.
+    pub(crate) fn bind(&self, context: driver::Context) -> Result<Arc<Session>> {
+        let mut session = lock(&self.0.session);
+        let ids = |recorder: &Recorder| (recorder.run_id(), recorder.attempt_id());
+        let (run, attempt) = ids(context.recorder());
+        match session.capture.as_ref().map(|capture| ids(capture.recorder())) {
+            // A rewind attaches again.
+            Some((_, own)) if own == attempt => session.reopen(),
+            // A Run that was refused before it started, and so never called, has no claim on the Gateway.
+            Some((own, _)) if own != run && (session.is_open() || session.was_used()) => {
+                return Err(Error::OtherRun { run: own });
+            }
+            Some((_, own)) if session.is_open() => return Err(Error::InUse { attempt: own }),
+            _ => *session = Session::new(Some(Capture::new(context, self.0.recording))),
+        }
+        Ok(Arc::clone(&session))
+    }
+}
+
+impl fmt::Debug for Gateway {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Gateway")
+            .field("recording", &self.0.recording)
+            .field("spent", &self.spent())
+            .finish_non_exhaustive()
+    }
+}
+
+impl<B> tower_service::Service<Request<B>> for Gateway
+where
+    B: http_body::Body<Data = bytes::Bytes, Error: Into<BoxError>> + Send + 'static,
+{
+    type Response = Response<Body>;
+    type Error = Infallible;
+    type Future = BoxFuture<'static, Result<Response<Body>, Infallible>>;
+
+    fn poll_ready(&mut self, _: &mut Context<'_>) -> Poll<Result<(), Infallible>> {
+        Poll::Ready(Ok(()))
+    }
+
+    fn call(&mut self, request: Request<B>) -> Self::Future {
+        let (gateway, request) = (self.clone(), request.map(Body::new));
+        Box::pin(async move { Ok(gateway.handle(request, crate::proxy::Caller::Host).await) })
+    }
+}

@@ -1,0 +1,122 @@
+//! The Gateway's own errors, in the shape that the caller's SDK reads.
+
+use bundle::exchange::Api;
+use http::{HeaderValue, Response, StatusCode, header};
+use serde_json::{Value, json};
+
+use crate::{Body, coding::CodingError, sse};
+
+/// Names the reason on every error that the Gateway itself gives.
+pub(crate) const REASON_HEADER: &str = "x-pvisor-refusal";
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Reason {
+    Token,
+    Path,
+    WebSocket,
+    Invalid,
+    TooLarge,
+    Coding,
+    Model,
+    Budget,
+    /// The budget is not spent, but calls in flight hold all of it.
+    Busy,
+    Unrecordable,
+    Ended,
+    Unreachable,
+    Silent,
+}
+
+impl Reason {
+    /// The status and code. 400 is the one status that no client retries.
+    pub(crate) fn describe(self) -> (StatusCode, &'static str) {
+        match self {
+            Self::Token => (StatusCode::UNAUTHORIZED, "invalid_api_key"),
+            Self::Path => (StatusCode::NOT_FOUND, "unknown_url"),
+            Self::WebSocket => (StatusCode::UPGRADE_REQUIRED, "websocket_not_supported"),
+            Self::Invalid => (StatusCode::BAD_REQUEST, "invalid_request"),
+            Self::TooLarge => (StatusCode::PAYLOAD_TOO_LARGE, "request_too_large"),
+            Self::Coding => (StatusCode::UNSUPPORTED_MEDIA_TYPE, "unsupported_content_encoding"),
+            Self::Model => (StatusCode::BAD_REQUEST, "model_not_allowed"),
+            Self::Budget => (StatusCode::BAD_REQUEST, "insufficient_quota"),
+            Self::Busy => (StatusCode::TOO_MANY_REQUESTS, "rate_limit_exceeded"),
+            Self::Unrecordable => (StatusCode::BAD_REQUEST, "journal_unwritable"),
+            Self::Ended => (StatusCode::BAD_REQUEST, "attempt_ended"),
+            Self::Unreachable => (StatusCode::BAD_GATEWAY, "upstream_failed"),
+            Self::Silent => (StatusCode::GATEWAY_TIMEOUT, "upstream_timeout"),
+        }
+    }
+
+    pub(crate) fn because(self, message: impl Into<String>) -> Refusal {
+        Refusal { reason: self, message: message.into() }
+    }
+}
+
+#[derive(Clone, Debug)]
+pub(crate) struct Refusal {
+    pub(crate) reason: Reason,
+    pub(crate) message: String,
+}
+
+impl From<CodingError> for Refusal {
+    fn from(cause: CodingError) -> Self {
+        let reason = match cause {
+            CodingError::Unknown(_) => Reason::Coding,
+            CodingError::TooLarge(_) => Reason::TooLarge,
+            CodingError::Broken(_) => Reason::Invalid,
+        };
+        reason.because(cause.to_string())
+    }
+}
+
+impl Refusal {
+    pub(crate) fn json(&self, api: Api) -> Value {
+        let ((status, code), message) = (self.reason.describe(), format!("pVisor Gateway: {}", self.message));
+        let (anthropic, gemini) = match status.as_u16() {
+            401 => ("authentication_error", "UNAUTHENTICATED"),
+            404 => ("not_found_error", "NOT_FOUND"),
+            413 => ("request_too_large", "INVALID_ARGUMENT"),
+            429 => ("rate_limit_error", "RESOURCE_EXHAUSTED"),
+            502 => ("api_error", "UNAVAILABLE"),
+            504 => ("timeout_error", "DEADLINE_EXCEEDED"),
+            _ if self.reason == Reason::Budget => ("invalid_request_error", "FAILED_PRECONDITION"),
+            _ => ("invalid_request_error", "INVALID_ARGUMENT"),
+        };
+        let openai = match self.reason {
+            Reason::Budget => code,
+            _ if status.is_server_error() => "server_error",
+            _ => "invalid_request_error",
+        };
+        match api {
+            Api::Anthropic => {
+                json!({"type": "error", "error": {"type": anthropic, "message": message}, "request_id": null})
+            }
+            Api::Gemini => json!({"error": {"code": status.as_u16(), "message": message, "status": gemini}}),
+            _ => json!({"error": {"message": message, "type": openai, "param": null, "code": code}}),
+        }
+    }
+
+    pub(crate) fn response(&self, api: Api) -> Response<Body> {
+        let (status, code) = self.reason.describe();
+        let mut response = Response::new(Body::from(self.json(api).to_string()));
+        *response.status_mut() = status;
+        let headers = response.headers_mut();
+        headers.insert(header::CONTENT_TYPE, HeaderValue::from_static("application/json"));
+        headers.insert(REASON_HEADER, HeaderValue::from_static(code));
+        if !matches!(self.reason, Reason::Busy | Reason::Unreachable | Reason::Silent) {
+            headers.insert("x-should-retry", HeaderValue::from_static("false"));
+        }
+        response
+    }
+
+    /// For a stream that has begun. Each SDK raises on it.
+    pub(crate) fn event(&self, api: Api) -> String {
+        let mut error = self.json(api);
+        if api == Api::Responses {
+            // Agents read the flat fields, and the SDK raises only on the `error` key.
+            (error["code"], error["message"]) = (error["error"]["code"].clone(), error["error"]["message"].clone());
+            error["type"] = "error".into();
+        }
+        sse::event(matches!(api, Api::Responses | Api::Anthropic).then_some("error"), error)
+    }
+}
