@@ -125,6 +125,8 @@ pub(crate) fn attach_leftovers(run: &mut Run, carrier: Node<'_>, pointer: &str) 
     }
 }
 
+pub(crate) type Fits = fn(Node<'_>) -> bool;
+
 /// Takes a member out, if it has the type that its place in the target requires.
 pub(crate) fn take_if(fields: &mut Fields, key: &str, fits: impl Fn(Node<'_>) -> bool) -> Option<Json> {
     fields.get(key).filter(|value| fits(value.tree().root()))?;

@@ -1,18 +1,74 @@
 //! Readers and writers of agent trajectory formats for pChronicle.
-#![allow(dead_code)]
+//!
+//! | Format | Name | Written |
+//! |---|---|---|
+//! | [`Atif`] | `atif` | yes |
+//! | [`Actf`] | `actf` | yes |
+//! | [`OpenAiMessages`], [`OpenAiRows`] | `openai-messages`, `openai-rows` | yes |
+//! | [`Storyline`] | `storyline` | yes |
+//! | [`ClaudeCode`] | `claude-code` | no |
+//! | [`Codex`] | `codex` | no |
+//! | [`AgentEpisodic`] | `agent-episodic` | no |
+//!
+//! [`registry`] holds them all, and tells them apart by content:
+//!
+//! ```
+//! use pchronicle_formats::format::ReadOptions;
+//!
+//! let chat = r#"{"messages": [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello"}]}"#;
+//! let formats = pchronicle_formats::registry();
+//! let read = formats.read_all("chat.json", chat.as_bytes(), &ReadOptions::default())?;
+//! assert_eq!(read.report.format, "openai-messages");
+//! assert_eq!(read.trajectories[0].steps[1].message.text, "Hello");
+//!
+//! let mut atif = Vec::new();
+//! let mut writer = formats.writer("atif", &mut atif)?;
+//! writer.write(&read.trajectories)?;
+//! for loss in writer.finish()? {
+//!     eprintln!("not carried: {loss}");
+//! }
+//! assert!(formats.validate("chat.atif.json", &atif[..], &ReadOptions::default())?.is_empty());
+//! # Ok::<(), Box<dyn std::error::Error>>(())
+//! ```
+//!
+//! For a format of your own, implement [`format::SourceFormat`] and add it with
+//! [`Registry::with`]. This crate's `examples/adapter.rs` is a whole one.
 
+mod actf;
 mod atif;
 mod calls;
+mod claude_code;
+mod codex;
+mod episodic;
 mod facts;
 mod family;
+mod leftovers;
+mod log;
 mod media;
 mod openai;
 mod schema;
+mod storyline;
 
+pub use actf::Actf;
 pub use atif::Atif;
+pub use claude_code::ClaudeCode;
+pub use codex::Codex;
+pub use episodic::AgentEpisodic;
+pub use openai::{OpenAiMessages, OpenAiRows};
 use pchronicle_core::format::Registry;
+pub use pchronicle_core::{format, json, model};
+pub use storyline::Storyline;
 
 /// A registry of all the formats in this crate.
 pub fn registry() -> Registry {
-    Registry::new().with(Atif)
+    // Detection starts from the last: formats that state a version, then logs, then the loosest shape.
+    Registry::new()
+        .with(OpenAiRows)
+        .with(OpenAiMessages)
+        .with(AgentEpisodic)
+        .with(Codex)
+        .with(ClaudeCode)
+        .with(Atif)
+        .with(Actf)
+        .with(Storyline)
 }

@@ -2,7 +2,8 @@
 
 use std::borrow::Cow;
 
-use pchronicle_core::json::{Kind, Node};
+use pchronicle_core::json::{Json, Kind, Node};
+use pchronicle_core::model::Content;
 
 pub(crate) const IMAGE_TYPES: [&str; 4] = ["image/jpeg", "image/png", "image/gif", "image/webp"];
 const AUDIO_TYPES: [&str; 8] =
@@ -60,4 +61,13 @@ pub(crate) fn is_audio_type(stated: &str) -> bool {
     let aliases = ["mp3", "mpga", "x-mpeg", "x-wav", "wave", "vnd.wave", "m4a", "x-m4a", "x-aac", "x-flac", "x-aiff"];
     AUDIO_TYPES.contains(&stated.as_str())
         || stated.strip_prefix("audio/").is_some_and(|subtype| aliases.contains(&subtype))
+}
+
+/// The content that these parts make, when they were picked out from among thinking and calls.
+pub(crate) fn content_of(parts: &[Node<'_>]) -> Content {
+    let texts: Option<Vec<_>> = parts.iter().map(|part| part.get("text").or(*part).as_str()).collect();
+    match texts {
+        Some(texts) => texts.join("\n").into(),
+        None => Json::array(parts.iter().map(|part| part.to_json())).tree().root().into(),
+    }
 }

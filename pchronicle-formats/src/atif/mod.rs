@@ -70,3 +70,8 @@ pub(crate) fn continuation(run: &Run) -> Option<&str> {
         _ => None,
     })
 }
+
+/// Whether a link's name stands for an ATIF session, which is no trajectory's id.
+pub(crate) fn is_session_name(name: &str) -> bool {
+    name.starts_with(read::SESSION_NAME)
+}

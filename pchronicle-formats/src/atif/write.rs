@@ -7,7 +7,6 @@ use pchronicle_core::model::{
 };
 
 use super::observation::{REFS, TOKEN_ARRAYS};
-use super::read::SESSION_NAME;
 use super::strict;
 use crate::facts::{self, is_integer, take_if};
 use crate::family::{self, Family};
@@ -101,7 +100,7 @@ impl<'a> Nest<'a> {
                 .target
             {
                 Target::Path(path) => Some((link, "trajectory_path", path.as_str())),
-                Target::Name(name) if !here.contains(name) && !name.starts_with(SESSION_NAME) => {
+                Target::Name(name) if !here.contains(name) && !super::is_session_name(name) => {
                     Some((link, "trajectory_id", name.as_str()))
                 }
                 _ => None,

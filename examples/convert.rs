@@ -1,0 +1,98 @@
+//! Converts a trajectory file to another format, or checks it against its own.
+
+use std::io::{self, Read, Write};
+use std::ops::ControlFlow;
+use std::process::ExitCode;
+
+use clap::Parser;
+use pchronicle_formats::format::{Collector, Item, Layout, Limits, ReadOptions, WriteError};
+
+/// Converts a trajectory file, whose format is told by its content.
+///
+/// The result goes to stdout: one document, or JSONL for several (for Storyline, and for an array
+/// that stays in its format, one array). Repairs and losses go to stderr.
+///
+/// Exit status: 0 done, 1 nothing could be read or written, 3 done but records were left out, or
+/// --check found faults.
+#[derive(Parser)]
+struct Args {
+    /// The format to write.
+    #[arg(long, required_unless_present = "check", value_parser = ["atif", "actf", "openai-messages", "openai-rows", "storyline"])]
+    to: Option<String>,
+    /// Read as this format, without detection.
+    #[arg(long, value_name = "FORMAT")]
+    from: Option<String>,
+    /// Write one record a line, whatever the format's habit.
+    #[arg(long)]
+    jsonl: bool,
+    /// Rewrite in the strict form even what is already in the target format.
+    #[arg(long)]
+    strict: bool,
+    /// Convert nothing, and list each breach of the format's strict rules.
+    #[arg(long, conflicts_with_all = ["to", "jsonl", "strict"])]
+    check: bool,
+    /// Refuse a record larger than this.
+    #[arg(long, value_name = "MIB", default_value_t = 256)]
+    max_record: usize,
+    /// The file, plain, gzip or zstd; `-` for stdin.
+    file: std::path::PathBuf,
+}
+
+fn main() -> ExitCode {
+    match run(&Args::parse()) {
+        Ok(true) => ExitCode::SUCCESS,
+        Ok(false) => ExitCode::from(3),
+        Err(error) => match error.downcast_ref() {
+            Some(WriteError::Io(error)) if error.kind() == io::ErrorKind::BrokenPipe => ExitCode::SUCCESS,
+            _ => {
+                say(format_args!("error: {error}"));
+                ExitCode::FAILURE
+            }
+        },
+    }
+}
+
+fn say(message: impl std::fmt::Display) {
+    let _ = writeln!(io::stderr(), "{message}");
+}
+
+/// Returns whether the whole file was good.
+fn run(args: &Args) -> Result<bool, Box<dyn std::error::Error>> {
+    let (formats, name) = (pchronicle_formats::registry(), args.file.to_string_lossy());
+    let file: Box<dyn Read> = match &*name {
+        "-" => Box::new(io::stdin().lock()),
+        _ => Box::new(std::fs::File::open(&args.file).map_err(|error| format!("{name}: {error}"))?),
+    };
+    let mut options =
+        ReadOptions::default().limits(Limits::default().record_bytes(args.max_record.saturating_mul(1 << 20)));
+    if let Some(from) = &args.from {
+        options = options.format(from);
+    }
+    let Some(to) = &args.to else {
+        let faults = formats.validate(&name, file, &options)?;
+        faults.iter().try_for_each(|fault| writeln!(io::stdout(), "{fault}")).map_err(WriteError::Io)?;
+        return Ok(faults.is_empty());
+    };
+
+    let mut writer = formats.writer(to, io::stdout().lock())?;
+    if args.jsonl {
+        writer = writer.layout(Layout::Lines);
+    }
+    if args.strict {
+        writer = writer.strict();
+    }
+    let (mut collector, mut written) = (Collector::default(), Ok(()));
+    let report = formats.read(&name, file, &options, |item| {
+        match item {
+            Item::Diagnostic(diagnostic) => say(diagnostic),
+            item => written = collector.push(item).map_or(Ok(()), |runs| writer.write(&runs)),
+        }
+        if written.is_ok() { ControlFlow::Continue(()) } else { ControlFlow::Break(()) }
+    });
+    written?;
+    let report = report?;
+    for loss in writer.finish()? {
+        say(format_args!("{name}: not carried into {to}: {loss}"));
+    }
+    Ok(report.errors == 0)
+}

@@ -1,0 +1,235 @@
+//! From the lines of one session or subagent to its steps.
+
+use std::collections::HashMap;
+
+use pchronicle_core::format::Output;
+use pchronicle_core::json::{Json, Kind, Node};
+use pchronicle_core::model::{Content, Link, Relation, Role, Step, StepIdentity, Target, ToolCall, ToolResult};
+
+use super::Line;
+use super::sessions::{Memory, name};
+use crate::calls::made_up_id;
+use crate::log::{Log, append, opens_with_tag};
+use crate::media::content_of;
+
+/// What the harness wraps around text that it sends in the user's name.
+const HARNESS_TAGS: [&str; 9] = [
+    "command-",
+    "local-command-",
+    "system-reminder",
+    "bash-input",
+    "bash-stdout",
+    "bash-stderr",
+    "task-notification",
+    "user-prompt-submit-hook",
+    "ide_",
+];
+
+/// Whether a record other than a message makes a step.
+pub(super) fn is_step(line: &Line<'_>) -> bool {
+    line.kind == Some("system") && line.record.get("subtype").as_str() == Some("compact_boundary")
+}
+
+/// One model reply, which is spread over a line for each of its blocks.
+struct Reply {
+    step: i64,
+    request: Option<u64>,
+}
+
+pub(super) struct Conversation {
+    pub(super) log: Log,
+    pub(super) agent: Option<String>,
+    pub(super) is_inline: bool,
+    replies: HashMap<u64, Reply>,
+}
+
+impl Conversation {
+    pub(super) fn new(log: Log) -> Self {
+        Self { log, agent: None, is_inline: false, replies: HashMap::new() }
+    }
+
+    /// `copied` says that another run of this file has the same line.
+    pub(super) fn line(&mut self, line: &Line<'_>, copied: bool, memory: &mut Memory, out: &mut Output<'_>) {
+        match line.kind {
+            Some("assistant") => self.reply(line, copied, memory, out),
+            Some("user") => self.user(line, copied, out),
+            _ => {
+                let mut step = step(line, Role::System, copied, out);
+                step.message = line.record.get("content").into();
+                step.identity = line.uuid.map(|uuid| StepIdentity::of(&["claude-line", uuid]));
+                step.extra.keep("context_management", crate::log::compaction());
+                step.extra.keep_node("compactMetadata", line.record.get("compactMetadata"));
+                self.log.push(step, line.record.size(), out);
+            }
+        }
+    }
+
+    /// Takes a line that this run has had before.
+    pub(super) fn repeat(&mut self, line: &Line<'_>, memory: &Memory, out: &mut Output<'_>) {
+        let reply = line.message.get("id").scalar().and_then(|id| self.replies.get(&memory.hash(id)));
+        if let Some(step) = reply.and_then(|reply| self.log.step(reply.step, 0)) {
+            usage(step, line.message.get("usage"), out);
+        }
+    }
+
+    fn user(&mut self, line: &Line<'_>, copied: bool, out: &mut Output<'_>) {
+        let content = line.message.get("content");
+        let mut said = Vec::new();
+        for block in content.items() {
+            match block.get("type").as_str() {
+                Some("tool_result") => self.result(block, line, out),
+                _ => said.push(block),
+            }
+        }
+        if said.is_empty() && !content.is_empty() && content.kind() == Kind::Array {
+            return;
+        }
+        let message = if content.kind() == Kind::Array { content_of(&said) } else { content.into() };
+        let tagged =
+            |text: &str| opens_with_tag(text, &HARNESS_TAGS) || text.starts_with("[Request interrupted by user");
+        // An editor puts its context in a block before what the person typed.
+        let last_text = said.iter().rev().find_map(|block| block.get("text").as_str()).unwrap_or(&message.text);
+        let by_harness =
+            line.flag("isMeta") || line.flag("isCompactSummary") || (tagged(&message.text) && tagged(last_text));
+        let mut step = step(line, if by_harness { Role::System } else { Role::User }, copied, out);
+        if by_harness {
+            step.extra.keep("role", Json::of("user"));
+        }
+        let opening = &message.text[..message.text.floor_char_boundary(16)];
+        step.identity = line.uuid.map(|uuid| StepIdentity::of(&[uuid, opening]));
+        step.message = message;
+        self.log.push(step, line.record.size(), out);
+    }
+
+    fn result(&mut self, block: Node<'_>, line: &Line<'_>, out: &mut Output<'_>) {
+        let [id, content, is_error] = block.pick(["tool_use_id", "content", "is_error"]);
+        let mut result = ToolResult::new(Content::from(content));
+        (result.call_id, result.is_error) = (out.text(id), out.flag(is_error));
+        let [agent, duration, total_duration] = line.tool_use_result.pick(["agentId", "durationMs", "totalDurationMs"]);
+        if out.is_lossless() {
+            result.extra.keep_node("toolUseResult", line.tool_use_result);
+        }
+        let mut step_id = None;
+        if !agent.or(duration).or(total_duration).is_null()
+            && let Some((step, call)) = id.scalar().and_then(|id| self.log.call(id, 0))
+        {
+            (step_id, call.duration_ms) = (Some(step), duration.or(total_duration).as_f64());
+        }
+        if let (Some(agent), Some(session)) = (agent.scalar(), &self.log.run.session_id) {
+            let link = Link::new(Target::Name(name(session, Some(agent))), Relation::Subagent);
+            self.log.run.links.children.push(link.at(step_id, result.call_id.clone()));
+        }
+        self.log.add_result(result, block, out);
+    }
+
+    fn reply(&mut self, line: &Line<'_>, copied: bool, memory: &mut Memory, out: &mut Output<'_>) {
+        let [id, model, content, used, stop] = line.message.pick(["id", "model", "content", "usage", "stop_reason"]);
+        let (id, request) = (id.scalar().filter(|id| !id.is_empty()), line.request.map(|request| memory.hash(request)));
+        let key = id.map(|id| memory.hash(id));
+        let known = key.and_then(|key| self.replies.get(&key));
+        let replayed = known.is_some_and(|known| known.request.zip(request).is_some_and(|(first, now)| first != now));
+        let step_id = match known.map(|known| (known.step, self.log.step(known.step, line.record.size()).is_some())) {
+            Some((step_id, true)) => step_id,
+            Some(_) if replayed => return,
+            late => {
+                if late.is_some() {
+                    out.warn(line.record, "this reply began long before; its further blocks are kept as a copied step");
+                }
+                let index = self.log.run.index as u32;
+                let elsewhere = key.is_some_and(|key| *memory.replies.entry(key).or_insert(index) != index);
+                let mut step = step(line, Role::Agent, copied || elsewhere || late.is_some(), out);
+                let synthetic = model.as_str() == Some("<synthetic>") || line.flag("isApiErrorMessage");
+                step.llm_call_count = Some(u64::from(!synthetic));
+                step.model_name = out.text(model).filter(|_| !synthetic);
+                step.identity = id.or(line.uuid).map(|id| StepIdentity::of(&["claude-reply", id]));
+                step.extra.keep_node("message_id", line.message.get("id"));
+                let step_id = self.log.push(step, line.record.size(), out);
+                self.replies.extend(key.map(|key| (key, Reply { step: step_id, request })));
+                step_id
+            }
+        };
+        let Some(step) = self.log.step(step_id, 0) else { return };
+        usage(step, used, out);
+        // Early versions logged a price.
+        if let Some((_, cost)) = line.others.iter().find(|(key, _)| *key == "costUSD") {
+            step.usage.cost_usd = out.number(*cost);
+        }
+        if !stop.is_null() {
+            step.metrics.set("stop_reason", stop);
+        }
+        if replayed {
+            return;
+        }
+        append(&mut step.message.text, content.as_str().unwrap_or_default());
+        for block in content.items() {
+            self.block(step_id, block, memory, out);
+        }
+    }
+
+    fn block(&mut self, step_id: i64, block: Node<'_>, memory: &mut Memory, out: &mut Output<'_>) {
+        let [kind, text, thinking, id, name, input] = block.pick(["type", "text", "thinking", "id", "name", "input"]);
+        let is_known = id.scalar().and_then(|id| self.log.call(id, 0)).is_some_and(|(step, _)| step == step_id);
+        let Some(step) = self.log.step(step_id, 0) else { return };
+        match kind.as_str() {
+            Some("text") => append(&mut step.message.text, text.scalar().unwrap_or_default()),
+            Some("thinking") if thinking.is_blank() => {}
+            Some("thinking") => append(step.reasoning.get_or_insert_default(), thinking.scalar().unwrap_or_default()),
+            Some("tool_use" | "server_tool_use" | "mcp_tool_use") if is_known => {}
+            Some("tool_use" | "server_tool_use" | "mcp_tool_use") => {
+                let id = out.text(id).unwrap_or_else(|| made_up_id(step_id, step.tool_calls.len()));
+                if let (Some("Task" | "Agent"), Some(prompt)) = (name.as_str(), input.get("prompt").as_str()) {
+                    let link = Link::new(Target::Index(self.log.run.index), Relation::Subagent)
+                        .at(Some(step_id), Some(id.clone()));
+                    memory.tasks.entry(memory.hash(prompt)).or_default().push_back(link);
+                }
+                let arguments = if input.exists() { input.to_json() } else { Json::EMPTY_OBJECT };
+                self.log.add_call(step_id, ToolCall::new(id, out.text(name).unwrap_or_default(), arguments));
+            }
+            Some(kind) if kind.ends_with("_tool_result") => {
+                let mut result = ToolResult::new(block.get("content"));
+                result.call_id = out.text(block.get("tool_use_id"));
+                self.log.add_result(result, block, out);
+            }
+            Some("redacted_thinking") if !out.is_lossless() => {}
+            _ => step.extra.keep_node("block", block),
+        }
+    }
+}
+
+fn step(line: &Line<'_>, source: Role, copied: bool, out: &mut Output<'_>) -> Step {
+    let mut step = Step::new(source, Content::default());
+    (step.timestamp, step.is_copied) = (out.time(line.time), copied);
+    // These two make the tree in which rewinds leave dead branches.
+    let [uuid, parent] = line.record.pick(["uuid", "parentUuid"]);
+    step.extra.keep_node("uuid", uuid);
+    step.extra.keep_node("parentUuid", parent);
+    if step.timestamp.is_none() {
+        step.extra.keep_node("timestamp", line.time);
+    }
+    for (key, value) in line.others.iter().filter(|(_, value)| out.is_lossless() || value.as_bool() == Some(true)) {
+        step.extra.keep_node(key, *value);
+    }
+    step
+}
+
+/// Every line of a reply repeats its usage, and the output count may grow: the largest counts, once.
+fn usage(step: &mut Step, node: Node<'_>, out: &mut Output<'_>) {
+    if step.llm_call_count == Some(0) {
+        return;
+    }
+    let keys = ["input_tokens", "cache_creation_input_tokens", "cache_read_input_tokens", "output_tokens"];
+    let nodes = node.pick(keys);
+    let [input, written, read, output] = nodes.map(|count| out.count(count));
+    let prompt = [input, written, read].into_iter().flatten().reduce(u64::saturating_add);
+    if prompt > step.usage.prompt_tokens {
+        (step.usage.prompt_tokens, step.usage.cached_tokens) = (prompt, read);
+        let stop = std::mem::take(&mut step.metrics).get("stop_reason");
+        step.metrics.keep_node(keys[0], nodes[0]);
+        step.metrics.keep_node(keys[1], nodes[1]);
+        if out.is_lossless() {
+            node.split(keys, |key, value| step.metrics.keep_node(key, value));
+        }
+        step.metrics.keep_some("stop_reason", stop);
+    }
+    step.usage.completion_tokens = step.usage.completion_tokens.max(output);
+}

@@ -1,0 +1,421 @@
+//! From the lines of one thread to its steps.
+
+use std::collections::HashSet;
+
+use pchronicle_core::format::Output;
+use pchronicle_core::json::{Fields, Json, Node, Tree};
+use pchronicle_core::model::{Content, CopyScope, Link, Relation, Role, Step, StepIdentity, Target};
+
+use super::usage::{Meter, Tokens};
+use super::{is_bare_header, item};
+use crate::log::{Log, append, compaction, opens_with_tag};
+
+/// What the harness wraps around text that it sends in the user's name.
+const HARNESS_TAGS: [&str; 9] = [
+    "environment_context",
+    "user_instructions",
+    "subagent_notification",
+    "turn_aborted",
+    "user_shell_command",
+    "skill",
+    "permissions",
+    "INSTRUCTIONS",
+    "user_action",
+];
+
+/// A turn id of this length is taken to be unique among all threads.
+const UNIQUE_ID_LENGTH: usize = 32;
+
+/// Where an agent step got its tokens.
+#[derive(Clone, Copy, PartialEq)]
+enum Billed {
+    Count,
+    Record,
+}
+
+/// The line that is being read.
+#[derive(Clone, Copy)]
+struct Line<'a> {
+    record: Node<'a>,
+    time: Node<'a>,
+    payload: Node<'a>,
+}
+
+pub(super) struct Thread {
+    log: Log,
+    lines: u64,
+    has_envelope: bool,
+    /// Lines below this ordinal are the parent's.
+    own_from: Option<u64>,
+    copying: bool,
+    /// The thread opens with another's history.
+    inherits: bool,
+    instructions: Option<Content>,
+    model: Option<String>,
+    effort: Option<Json>,
+    /// The turn's id, and how many replies it has had.
+    turn: Option<(String, u64)>,
+    has_identities: bool,
+    /// The reply that further items join.
+    open: Option<i64>,
+    /// The turn's latest reply, once it is closed.
+    closed: Option<(i64, Option<Billed>)>,
+    /// The last step that a person is known to have typed.
+    typed: i64,
+    meter: Meter,
+    responses: HashSet<StepIdentity>,
+}
+
+impl Thread {
+    pub(super) fn new(out: &mut Output<'_>) -> Self {
+        let mut log = Log::new(out.new_run());
+        log.run.agent.name = Some("codex".to_owned());
+        Self {
+            log,
+            lines: 0,
+            has_envelope: true,
+            own_from: None,
+            copying: false,
+            inherits: false,
+            instructions: None,
+            model: None,
+            effort: None,
+            turn: None,
+            has_identities: false,
+            open: None,
+            closed: None,
+            typed: 0,
+            meter: Meter::default(),
+            responses: HashSet::new(),
+        }
+    }
+
+    /// Whether this record opens another rollout, as when files were concatenated. An ancestor's
+    /// header in a fork comes before any step, or is one that the fork has announced.
+    pub(super) fn is_followed_by(&self, record: Node<'_>) -> bool {
+        let [kind, payload] = record.pick(["type", "payload"]);
+        let header = if kind.as_str() == Some("session_meta") { payload } else { return false };
+        let run = &self.log.run;
+        let related = self.inherits || run.links.parent.is_some();
+        self.log.last_id() > 0
+            && !related
+            && run.trajectory_id.is_some()
+            && header.get("id").scalar() != run.trajectory_id.as_deref()
+    }
+
+    pub(super) fn line(&mut self, record: Node<'_>, out: &mut Output<'_>) {
+        let [time, kind, payload, ordinal] = record.pick(["timestamp", "type", "payload", "ordinal"]);
+        let ordinal = ordinal.as_i64().map_or(self.lines, |ordinal| ordinal as u64);
+        self.lines += 1;
+        let copying = self.own_from.is_some_and(|own| ordinal < own);
+        if std::mem::replace(&mut self.copying, copying) != copying {
+            (self.open, self.closed) = (None, None);
+        }
+        let line = Line { record, time, payload };
+        match kind.as_str() {
+            None if is_bare_header(record) => {
+                self.has_envelope = false;
+                self.header(Line { payload: record, ..line }, out);
+            }
+            None if record.get("record_type").exists() => self.log.event("state", record, false),
+            None => out.error(record, "not a Codex record: it has no `type`; skipped"),
+            Some(_) if !payload.exists() => {
+                self.has_envelope &= self.lines > 2 || self.log.run.trajectory_id.is_some();
+                self.item(Line { payload: record, ..line }, out);
+            }
+            Some("response_item") => self.item(line, out),
+            Some("event_msg") => self.event(line, out),
+            Some("session_meta") => self.header(line, out),
+            Some("turn_context") => {
+                let [turn, model, effort] = payload.pick(["turn_id", "model", "effort"]);
+                if model.as_str() != self.model.as_deref() {
+                    self.model = out.text(model).or(self.model.take());
+                }
+                self.effort = (!effort.is_null()).then(|| effort.to_json());
+                self.enter_turn(turn, true);
+                self.log.event("turn_context", record, out.is_lossless());
+            }
+            Some("token_usage_record") => {
+                let fresh =
+                    payload.get("response_id").scalar().is_none_or(|id| self.responses.insert(StepIdentity::of(&[id])));
+                if let Some(tokens) = Tokens::read(payload.get("usage"), out).filter(|_| fresh) {
+                    self.bill(tokens, Billed::Record, line, out);
+                }
+            }
+            Some("compacted") => {
+                let mut step = Step::new(Role::System, payload.get("message"));
+                step.extra.keep("context_management", compaction());
+                self.say(step, line, out);
+            }
+            Some(kind) => self.log.event(kind, record, true),
+        }
+    }
+
+    fn header(&mut self, line: Line<'_>, out: &mut Output<'_>) {
+        let (run, mut extra) = (&mut self.log.run, Fields::new());
+        let keys =
+            ["id", "session_id", "timestamp", "cli_version", "base_instructions", "instructions", "dynamic_tools"];
+        let [id, session, time, version, base, old_base, tools] =
+            line.payload.split(keys, |key, value| extra.keep_node(key, value));
+        if run.trajectory_id.is_some() {
+            if let Some(other) = id.scalar().filter(|id| Some(*id) != run.trajectory_id.as_deref()) {
+                self.inherits = true;
+                run.links.parent.get_or_insert_with(|| Link::new(Target::Name(other.to_owned()), Relation::Fork));
+            }
+            return self.log.event("session_meta", line.record, out.is_lossless());
+        }
+        run.trajectory_id = out.text(id);
+        run.session_id = out.text(session).or_else(|| run.trajectory_id.clone());
+        run.links.names.extend(run.trajectory_id.clone());
+        (run.started_at, run.agent.version) = (out.time(time.or(line.time)), out.text(version));
+        run.agent.tools = (!tools.is_blank()).then(|| tools.to_json());
+        run.extra = extra;
+        self.instructions = Some(Content::from(base.get("text").or(base).or(old_base))).filter(|text| !text.is_empty());
+
+        let [source, forked, base, own_from] =
+            line.payload.pick(["source", "forked_from_id", "history_base", "subagent_history_start_ordinal"]);
+        let spawner =
+            source.get("subagent").get("thread_spawn").get("parent_thread_id").or(line.payload.get("parent_thread_id"));
+        let parents =
+            [(spawner, Relation::Subagent), (forked, Relation::Fork), (base.get("thread_id"), Relation::Continuation)];
+        run.links.parent =
+            parents.into_iter().find_map(|(id, relation)| Some(Link::new(Target::Name(out.text(id)?), relation)));
+        self.own_from = out.count(own_from);
+        self.inherits = !forked.is_blank();
+    }
+
+    /// `late` says that the prompt of this turn may have come before its id.
+    fn enter_turn(&mut self, id: Node<'_>, late: bool) {
+        let Some(id) = id.scalar().filter(|id| self.turn.as_ref().is_none_or(|(turn, _)| turn != id)) else { return };
+        (self.turn, self.open, self.closed) = (Some((id.to_owned(), 0)), None, None);
+        if late {
+            self.log.since_reply().for_each(|step| step.identity = None);
+        }
+    }
+
+    /// What a step has in common with its copy in a fork: its turn, and its place or text in it.
+    fn identity(&mut self, within: &str) -> Option<StepIdentity> {
+        let (turn, _) = self.turn.as_ref()?;
+        let unique = turn.len() >= UNIQUE_ID_LENGTH;
+        if !std::mem::replace(&mut self.has_identities, true) && !unique {
+            self.log.run.links.copy_scope = CopyScope::Family;
+        }
+        // A subagent that starts afresh may well count its turns as its parent does.
+        let fresh = !unique
+            && !self.inherits
+            && self.log.run.links.parent.as_ref().is_some_and(|link| link.relation == Relation::Subagent);
+        let salt = self.log.run.trajectory_id.as_deref().filter(|_| fresh);
+        Some(StepIdentity::of(&[turn, within, salt.unwrap_or_default()]))
+    }
+
+    fn push(&mut self, mut step: Step, line: Line<'_>, out: &mut Output<'_>) -> i64 {
+        step.timestamp = out.time(line.time);
+        if step.timestamp.is_none() {
+            step.extra.keep_node("timestamp", line.time);
+        }
+        (step.is_copied, step.system_prompt) = (self.copying, self.instructions.take());
+        self.log.push(step, line.record.size(), out)
+    }
+
+    /// Adds a step that is not the model's, which ends any reply.
+    fn say(&mut self, mut step: Step, line: Line<'_>, out: &mut Output<'_>) {
+        if let Some(open) = self.open.take() {
+            self.closed = Some((open, None));
+        }
+        step.identity = self.identity(&step.message.text[..step.message.text.floor_char_boundary(64)]);
+        self.push(step, line, out);
+    }
+
+    /// The open reply, or a new one.
+    fn reply(&mut self, line: Line<'_>, out: &mut Output<'_>) -> i64 {
+        if let Some(open) = self.open.filter(|open| self.log.step(*open, line.record.size()).is_some()) {
+            return open;
+        }
+        let mut step = Step::new(Role::Agent, Content::default());
+        (step.model_name, step.reasoning_effort) = (self.model.clone(), self.effort.clone());
+        if let Some((_, replies)) = &mut self.turn {
+            *replies += 1;
+            let place = format!("reply {replies}");
+            step.identity = self.identity(&place);
+        }
+        self.closed = None;
+        let id = self.push(step, line, out);
+        *self.open.insert(id)
+    }
+
+    fn bill(&mut self, tokens: Tokens, by: Billed, line: Line<'_>, out: &mut Output<'_>) {
+        let id = match (self.open, self.closed) {
+            _ if !tokens.is_a_call() => return,
+            // Recent versions report one call both ways. The record is the better one.
+            (None, Some((_, Some(Billed::Record)))) if by == Billed::Count => return,
+            (None, Some((id, Some(Billed::Count)))) if by == Billed::Record => id,
+            (None, Some((id, None))) if self.log.step(id, 0).is_some() => id,
+            _ => self.reply(line, out),
+        };
+        (self.open, self.closed) = (None, Some((id, Some(by))));
+        let Some(step) = self.log.step(id, 0) else { return };
+        tokens.apply(step);
+        if self.turn.is_none() {
+            // With no turn id, a copy is known by its content, and only among relatives.
+            let call = step.tool_calls.first().map_or("", |call| &call.tool_call_id);
+            step.identity = Some(StepIdentity::of(&[&step.message.text, call, Json::of(&step.usage).as_str()]));
+            if !std::mem::replace(&mut self.has_identities, true) {
+                self.log.run.links.copy_scope = CopyScope::Family;
+            }
+        }
+    }
+
+    fn item(&mut self, line: Line<'_>, out: &mut Output<'_>) {
+        let item = line.payload;
+        let [kind, role, content] = item.pick(["type", "role", "content"]);
+        match (kind.as_str().unwrap_or_default(), role.as_str()) {
+            ("message", Some("assistant")) => {
+                let (id, said) = (self.reply(line, out), Content::from(content));
+                let Some(step) = self.log.step(id, 0) else { return };
+                step.extra.keep_some("content", said.structured.filter(|_| said.text.is_empty() || out.is_lossless()));
+                match step.message.text.is_empty() {
+                    true => step.message.text = said.text,
+                    false => append(&mut step.message.text, &said.text),
+                }
+            }
+            (kind @ ("message" | "agent_message"), _) => {
+                let mut step = Step::new(Role::System, content);
+                let text = &step.message.text;
+                let context = opens_with_tag(text, &HARNESS_TAGS) || text.starts_with("# AGENTS.md instructions");
+                match kind == "agent_message" || (role.as_str() == Some("user") && !context) {
+                    true => step.source = Role::User,
+                    false => step.extra.keep_node("role", role),
+                }
+                step.extra.keep_node("author", item.get("author"));
+                self.say(step, line, out);
+            }
+            ("reasoning", _) => {
+                let id = self.reply(line, out);
+                let Some(step) = self.log.step(id, 0) else { return };
+                let texts =
+                    item.get("summary").items().chain(content.items()).filter_map(|part| part.get("text").as_str());
+                texts
+                    .filter(|text| !text.is_empty())
+                    .for_each(|text| append(step.reasoning.get_or_insert_default(), text));
+            }
+            (kind, _) if kind.ends_with("_call") => {
+                let id = self.reply(line, out);
+                let index = self.log.step(id, 0).map_or(0, |step| step.tool_calls.len());
+                self.log.add_call(id, item::call(kind, item, id, index, out));
+            }
+            (kind, _) if kind.ends_with("_output") => self.output(item, out),
+            (kind, _) => self.log.event(kind, line.record, kind != "ghost_snapshot" || out.is_lossless()),
+        }
+    }
+
+    fn output(&mut self, item: Node<'_>, out: &mut Output<'_>) {
+        let (mut result, duration) = item::result(item, out);
+        let mut spawned = None;
+        if let Some((step, call)) = result.call_id.as_ref().and_then(|id| self.log.call(id, 0)) {
+            call.duration_ms = call.duration_ms.or(duration);
+            result.is_error = call.extra.remove("is_error").map(|failed| failed.as_str() == "true").or(result.is_error);
+            if call.function_name == "spawn_agent" {
+                spawned = Tree::parse(&result.content.text)
+                    .ok()
+                    .and_then(|tree| Some((step, tree.root().get("agent_id").as_str()?.to_owned())));
+            }
+        }
+        if let Some((step, child)) = spawned {
+            self.spawn(child, Some(step), result.call_id.clone());
+        }
+        self.log.add_result(result, item, out);
+        // Without token counts, a result is the only sign that the reply is over.
+        if !self.has_envelope {
+            self.open = None;
+        }
+    }
+
+    fn spawn(&mut self, child: String, step: Option<i64>, call: Option<String>) {
+        let link = Link::new(Target::Name(child), Relation::Subagent).at(step, call);
+        if !self.copying && self.log.run.links.children.last() != Some(&link) {
+            self.log.run.links.children.push(link);
+        }
+    }
+
+    fn event(&mut self, line: Line<'_>, out: &mut Output<'_>) {
+        let event = line.payload;
+        let kind = event.get("type").as_str().unwrap_or_default();
+        match kind {
+            "token_count" => {
+                if let Some(tokens) = self.meter.advance(event.get("info"), out) {
+                    self.bill(tokens, Billed::Count, line, out);
+                }
+                return;
+            }
+            "agent_message" | "agent_reasoning" | "agent_reasoning_raw_content" => return,
+            "user_message" => return self.confirm_typed(event.get("message").as_str().unwrap_or_default()),
+            "item_completed" => {
+                let item = event.get("item");
+                match item.get("type").as_str() {
+                    Some("UserMessage") => return self.confirm_typed(&Content::from(item.get("content")).text),
+                    Some("AgentMessage" | "Reasoning") => return,
+                    _ => {}
+                }
+            }
+            "task_started" | "turn_started" => {
+                self.enter_turn(event.get("turn_id"), false);
+                self.log.run.outcome = None;
+            }
+            "task_complete" | "turn_complete" => self.end_turn("completed"),
+            "turn_aborted" => self.end_turn("aborted"),
+            "thread_name_updated" => self.log.run.extra.set("thread_name", event.get("thread_name")),
+            _ if kind.ends_with("_end") => self.detail(event),
+            _ => return self.log.event(kind, line.record, true),
+        }
+        self.log.event(kind, line.record, out.is_lossless());
+    }
+
+    fn end_turn(&mut self, outcome: &str) {
+        self.log.run.outcome = Some(outcome.to_owned());
+        if let Some(open) = self.open.take() {
+            self.closed = Some((open, None));
+        }
+    }
+
+    /// A display event shows what a person typed. The other user messages since the last reply were not.
+    fn confirm_typed(&mut self, text: &str) {
+        let earlier = self.typed;
+        let mut steps = self.log.since_reply().take_while(|step| step.step_id > earlier);
+        let Some(typed) = steps.find(|step| !text.is_empty() && step.message.text.contains(text)) else { return };
+        if typed.extra.get("role").is_some_and(|role| role.as_str() == "\"user\"") {
+            typed.extra.remove("role");
+            typed.source = Role::User;
+        }
+        let typed = typed.step_id;
+        for step in steps.filter(|step| step.source == Role::User) {
+            step.source = Role::System;
+            step.extra.keep("role", Json::of("user"));
+        }
+        self.typed = typed;
+    }
+
+    fn detail(&mut self, event: Node<'_>) {
+        let [id, child] = event.pick(["call_id", "new_thread_id"]);
+        let (failed, duration) = item::detail(event);
+        let step = id.scalar().and_then(|id| self.log.call(id, 0)).map(|(step, call)| {
+            call.duration_ms = duration.or(call.duration_ms);
+            match call.results.last_mut() {
+                Some(result) => result.is_error = failed.or(result.is_error),
+                None => call.extra.keep_some("is_error", failed),
+            }
+            step
+        });
+        if let Some(child) = child.as_str() {
+            self.spawn(child.to_owned(), step, id.scalar().map(str::to_owned));
+        }
+    }
+
+    pub(super) fn finish(mut self, out: &mut Output<'_>) {
+        if self.log.last_id() == 0 && self.log.run.trajectory_id.is_none() {
+            return;
+        }
+        self.log.run.extra.keep_some("instructions", self.instructions.map(|text| text.text));
+        self.log.run.agent.model_name = self.model.filter(|_| self.log.last_id() == 0);
+        self.log.finish(out);
+    }
+}

@@ -1,0 +1,187 @@
+//! A run that is read from a log: its recent steps stay open to later lines, and older ones are handed out.
+
+use std::collections::{BTreeMap, HashMap, VecDeque};
+
+use pchronicle_core::format::Output;
+use pchronicle_core::json::{Json, Node};
+use pchronicle_core::model::{Content, Role, Run, Step, ToolCall, ToolResult};
+
+use crate::calls::answer;
+
+/// The latest steps are always held, however large.
+const ALWAYS_HELD: usize = 8;
+/// Steps are handed out beyond this many, or this many bytes.
+const WINDOW: (usize, usize) = (128, 4 << 20);
+/// A step that waits for a result is held until the window is this large.
+const PATIENCE: (usize, usize) = (2048, 32 << 20);
+
+struct Held {
+    step: Step,
+    bytes: usize,
+    /// Records that followed the step and make none of their own.
+    events: Vec<Json>,
+}
+
+pub(crate) struct Log {
+    pub(crate) run: Run,
+    held: VecDeque<Held>,
+    bytes: usize,
+    last_id: i64,
+    /// The step and position of the latest held call with each id.
+    calls: HashMap<String, (i64, usize)>,
+    early_events: Vec<Json>,
+    counts: BTreeMap<String, u64>,
+}
+
+impl Log {
+    pub(crate) fn new(run: Run) -> Self {
+        Self {
+            run,
+            held: VecDeque::new(),
+            bytes: 0,
+            last_id: 0,
+            calls: HashMap::new(),
+            early_events: Vec::new(),
+            counts: BTreeMap::new(),
+        }
+    }
+
+    /// The id of the latest step, or 0.
+    pub(crate) fn last_id(&self) -> i64 {
+        self.last_id
+    }
+
+    /// Appends a step that was read from `bytes` of text, and returns its id.
+    pub(crate) fn push(&mut self, mut step: Step, bytes: usize, out: &mut Output<'_>) -> i64 {
+        self.last_id += 1;
+        step.step_id = self.last_id;
+        self.held.push_back(Held { step, bytes, events: Vec::new() });
+        self.bytes += bytes;
+        if self.held.len() > WINDOW.0 || self.bytes > WINDOW.1 {
+            self.release((self.held.len() / 2).max(ALWAYS_HELD), out);
+        }
+        self.last_id
+    }
+
+    /// Hands out all but the latest `keep` steps, stopping at one that may still get a result.
+    pub(crate) fn release(&mut self, keep: usize, out: &mut Output<'_>) {
+        let mut steps = Vec::new();
+        while self.held.len() > keep {
+            let patient = self.held.len() < PATIENCE.0 && self.bytes < PATIENCE.1;
+            if patient && self.held[0].step.tool_calls.iter().any(|call| call.results.is_empty()) {
+                break;
+            }
+            steps.extend(self.pop());
+        }
+        if self.held.is_empty() {
+            self.held.shrink_to_fit();
+        }
+        out.steps(&self.run, steps);
+    }
+
+    fn pop(&mut self) -> Option<Step> {
+        let Held { mut step, bytes, events } = self.held.pop_front()?;
+        self.bytes -= bytes;
+        for call in &step.tool_calls {
+            if let Some((id, later)) =
+                self.calls.remove_entry(&call.tool_call_id).filter(|(_, at)| at.0 != step.step_id)
+            {
+                self.calls.insert(id, later);
+            }
+        }
+        if !events.is_empty() {
+            step.extra.keep("events", Json::array(events));
+        }
+        Some(step)
+    }
+
+    fn slot(&mut self, id: i64, bytes: usize) -> Option<&mut Held> {
+        let at = usize::try_from(id - self.held.front()?.step.step_id).ok()?;
+        let held = self.held.get_mut(at)?;
+        held.bytes += bytes;
+        self.bytes += bytes;
+        Some(held)
+    }
+
+    /// A step that is still held, to which about `bytes` of text will be added.
+    pub(crate) fn step(&mut self, id: i64, bytes: usize) -> Option<&mut Step> {
+        Some(&mut self.slot(id, bytes)?.step)
+    }
+
+    /// The held steps since the last agent step, latest first.
+    pub(crate) fn since_reply(&mut self) -> impl Iterator<Item = &mut Step> {
+        self.held.iter_mut().rev().map(|held| &mut held.step).take_while(|step| step.source != Role::Agent)
+    }
+
+    pub(crate) fn add_call(&mut self, step_id: i64, call: ToolCall) {
+        let id = call.tool_call_id.clone();
+        let Some(step) = self.step(step_id, 0) else { return };
+        step.tool_calls.reserve_exact(usize::from(step.tool_calls.is_empty()));
+        step.tool_calls.push(call);
+        let position = step.tool_calls.len() - 1;
+        self.calls.insert(id, (step_id, position));
+    }
+
+    /// A call that is still held, and the id of its step.
+    pub(crate) fn call(&mut self, id: &str, bytes: usize) -> Option<(i64, &mut ToolCall)> {
+        let &(step, position) = self.calls.get(id)?;
+        Some((step, &mut self.step(step, bytes)?.tool_calls[position]))
+    }
+
+    /// Gives a result to its call, or keeps it unlinked. `at` is where it was read.
+    pub(crate) fn add_result(&mut self, result: ToolResult, at: Node<'_>, out: &mut Output<'_>) {
+        let id = result.call_id.as_deref().unwrap_or_default();
+        if let Some((_, call)) = self.call(id, at.size()) {
+            return answer(&mut call.results, result);
+        }
+        out.warn(at, format_args!("no recent call has the id {id:?}; the result is kept unlinked"));
+        if self.held.back().is_none_or(|last| last.bytes > WINDOW.1) {
+            self.push(Step::new(Role::System, Content::default()), 0, out);
+        }
+        if let Some(step) = self.step(self.last_id, at.size()) {
+            step.results.push(result);
+        }
+    }
+
+    /// Counts a record that makes no step, and keeps it whole beside the latest step if `keep` is set.
+    pub(crate) fn event(&mut self, kind: &str, record: Node<'_>, keep: bool) {
+        match self.counts.get_mut(kind) {
+            Some(count) => *count += 1,
+            None => _ = self.counts.insert(kind.to_owned(), 1),
+        }
+        if keep {
+            match self.slot(self.last_id, record.size()) {
+                Some(held) => held.events.push(record.to_json()),
+                None => self.early_events.push(record.to_json()),
+            }
+        }
+    }
+
+    pub(crate) fn finish(mut self, out: &mut Output<'_>) {
+        let steps = std::iter::from_fn(|| self.pop()).collect();
+        out.steps(&self.run, steps);
+        self.run.extra.keep_some("event_counts", (!self.counts.is_empty()).then_some(&self.counts));
+        if !self.early_events.is_empty() {
+            self.run.extra.keep("events", Json::array(self.early_events));
+        }
+        out.finish(self.run);
+    }
+}
+
+/// Adds a further piece of a reply, on a new line.
+pub(crate) fn append(text: &mut String, piece: &str) {
+    if !text.is_empty() && !piece.is_empty() {
+        text.push('\n');
+    }
+    text.push_str(piece);
+}
+
+/// Whether text opens with one of these tags, as what a harness sends in the user's name does.
+pub(crate) fn opens_with_tag(text: &str, tags: &[&str]) -> bool {
+    text.trim_start().strip_prefix('<').is_some_and(|rest| tags.iter().any(|tag| rest.starts_with(tag)))
+}
+
+/// ATIF's mark of a step after which the model sees only a summary.
+pub(crate) fn compaction() -> Json {
+    Json::decode(r#"{"type":"compaction","boundary":"replace"}"#)
+}
