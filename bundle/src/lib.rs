@@ -18,6 +18,9 @@
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 
+#[cfg(feature = "archive")]
+pub mod archive;
+mod attachment;
 mod blobs;
 mod catalog;
 mod delivery;
@@ -44,6 +47,9 @@ mod verify;
 pub use async_trait::async_trait;
 pub use cap_std;
 
+#[cfg(feature = "archive")]
+pub use archive::BundleCodec;
+pub use attachment::Attachment;
 pub use blobs::Artifact;
 pub use catalog::{Listed, Retention, list};
 pub use delivery::{Delivery, EventSink, Rejection, SinkError};

@@ -3,7 +3,7 @@
 use std::{collections::BTreeMap, fmt, io};
 
 use crate::{
-    Artifact, Bundle, Digest, Error, Event, Result,
+    Artifact, Attachment, Bundle, Digest, Error, Event, Result,
     error::During,
     folder,
     journal::{self, Link, Reader, Tip},
@@ -21,6 +21,8 @@ pub enum Item {
     Events(u64, u64),
     /// The contents of the Artifact with this name.
     Artifact(String),
+    /// The driver's file at this path of the Bundle, such as the staged contents.
+    Attachment(String),
     /// This field of the manifest.
     Manifest(String),
     /// The Run record.
@@ -47,6 +49,7 @@ impl fmt::Display for Item {
             Self::Events(first, last) if first == last => write!(f, "event {first}"),
             Self::Events(first, last) => write!(f, "events {first} to {last}"),
             Self::Artifact(name) => write!(f, "Artifact {name:?}"),
+            Self::Attachment(path) => write!(f, "the file {path:?}"),
             Self::Manifest(field) => write!(f, "`{field}` in the manifest"),
             Self::RunRecord => f.write_str("the Run record"),
         }
@@ -100,11 +103,12 @@ struct Scan {
     /// The lines that do not, each with the `seq` that belongs in its place.
     unsound: Vec<(u64, u64)>,
     artifacts: Vec<Artifact>,
+    attachments: Vec<Attachment>,
     summary: Option<Summary>,
 }
 
 impl Bundle {
-    /// Checks the journal, the manifest and every Artifact, and names what differs from the seal.
+    /// Checks the journal, the manifest, every Artifact and the stage, and names what differs from the seal.
     ///
     /// A Bundle has no signature. To notice one that was rewritten as a whole, keep
     /// [`Manifest::head`](crate::Manifest::head) elsewhere and compare it too.
@@ -116,17 +120,19 @@ impl Bundle {
             self.check_manifest(&scan, &mut faults);
         }
         self.check_run_record(&mut faults)?;
+        let artifacts = scan.artifacts.iter().map(|one| (blob_name(one), one.digest, Item::Artifact(one.name.clone())));
+        let attachments = self.held_attachments(scan.attachments)?.into_iter();
+        let attachments = attachments.map(|one| (one.path.clone(), one.digest, Item::Attachment(one.path)));
         let mut found = BTreeMap::new();
-        for artifact in &scan.artifacts {
-            let digest = match found.get(&artifact.digest) {
+        for (name, sealed, item) in artifacts.chain(attachments) {
+            let digest = match found.get(&name) {
                 Some(&digest) => digest,
-                None => self.digest_of(&blob_name(artifact))?,
+                None => self.digest_of(&name)?,
             };
-            found.insert(artifact.digest, digest);
-            let item = Item::Artifact(artifact.name.clone());
+            found.insert(name, digest);
             match digest {
                 None => faults.push(Fault::Removed(item)),
-                Some(digest) if digest != artifact.digest => faults.push(Fault::Altered(item)),
+                Some(digest) if digest != sealed => faults.push(Fault::Altered(item)),
                 Some(_) => {}
             }
         }
@@ -168,8 +174,11 @@ impl Bundle {
             }
             (last, place) = (seq, seq);
             scan.links.insert(seq, link);
-            match Summary::fold(&mut scan.summary, &event).and_then(|()| event.record()) {
-                Ok(artifact) => scan.artifacts.extend(artifact),
+            match Summary::fold(&mut scan.summary, &event).and_then(|()| Ok((event.record()?, event.record()?))) {
+                Ok((artifact, attachment)) => {
+                    scan.artifacts.extend::<Option<_>>(artifact);
+                    scan.attachments.extend::<Option<_>>(attachment);
+                }
                 Err(_) => faults.push(Fault::Altered(Item::Events(seq, seq))),
             }
         }

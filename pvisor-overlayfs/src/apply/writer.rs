@@ -1,0 +1,393 @@
+//! The writes of a batch.
+//!
+//! New files are made under scratch names beside their places, and then swapped in. What they displace
+//! keeps a scratch name until the batch is committed, so taking a batch back is renaming. No folder of
+//! the host's is ever renamed, because inside a container that fails.
+
+use std::{
+    collections::{BTreeSet, HashSet},
+    fs::File,
+    ops::Range,
+    path::{Path, PathBuf},
+};
+
+use rustix::{
+    fs::{self, AtFlags, Gid, RenameFlags, Uid},
+    io::Errno,
+};
+
+use super::{
+    Ledger,
+    batch::{Batch, Move},
+    plan::host,
+    step,
+};
+use crate::{
+    Conflict, ConflictKind, Error, Result,
+    contents::Contents,
+    error::During,
+    node::{self, Node},
+    path::{Key, RelPath},
+    record::Setup,
+    survey::Hosts,
+    tree::{self, Tree},
+};
+
+/// A link at the top of a root, to the Bundle whose batch is being written there.
+const MARKER: &str = ".pvisor-apply";
+/// A batch of more moves than this syncs the whole filesystem once, and not each of its files.
+const FEW: usize = 24;
+
+/// Refuses a folder in which another Bundle's batch was cut short.
+pub(super) fn check_marker(folder: &Path) -> Result<()> {
+    match std::fs::read_link(folder.join(MARKER)) {
+        Ok(bundle) if Ledger::is_unfinished(&bundle) => Err(Error::InterruptedApply { bundle }),
+        _ => Ok(()),
+    }
+}
+
+pub(super) struct Writer<'a> {
+    batch: &'a Batch,
+    groups: Vec<Group<'a>>,
+    setup: &'a Setup,
+    hosts: &'a mut Hosts,
+}
+
+/// A move whose folder stays, with the moves below it.
+#[derive(Clone)]
+struct Group<'a> {
+    batch: &'a Batch,
+    range: Range<usize>,
+}
+
+impl<'a> Group<'a> {
+    fn top(&self) -> &'a Move {
+        &self.batch.moves[self.range.start]
+    }
+
+    fn moves(&self) -> impl DoubleEndedIterator<Item = (usize, &'a Move)> + use<'a> {
+        self.range.clone().zip(&self.batch.moves[self.range.clone()])
+    }
+
+    fn scratch(&self, at: usize, kind: &str) -> RelPath {
+        self.top().key.path.parent().unwrap_or_default().join(format!(".pvisor-{:x}-{at}.{kind}", self.batch.id))
+    }
+
+    /// Where the new tree is built. After an exchange, the old file is there.
+    fn fresh(&self) -> RelPath {
+        self.scratch(self.range.start, "new")
+    }
+
+    /// Where the file of one move goes when it is taken away.
+    fn displaced(&self, at: usize) -> RelPath {
+        self.scratch(at, "old")
+    }
+
+    /// What the group creates, as it lies when its top is at `place`.
+    fn created(&self, place: &RelPath) -> impl Iterator<Item = (RelPath, &'a Move, &'a Node)> {
+        let top = &self.top().key.path;
+        self.moves().filter_map(move |(_, one)| Some((place.join(one.key.path.after(top)?), one, one.to.as_ref()?)))
+    }
+
+    /// Whether exactly what the group creates is at `place`.
+    fn is_at(&self, host: &mut Tree, place: &RelPath) -> Result<bool> {
+        let (mut wanted, mut found) = (0, 1);
+        for (path, _, node) in self.created(place) {
+            let there = host.look(&path)?;
+            if !(node::same(there.as_ref(), Some(node)) || (node.is_folder() && node::is_folder(there.as_ref()))) {
+                return Ok(false);
+            }
+            wanted += 1;
+            found += if node.is_folder() { host.list(&path)?.len() } else { 0 };
+        }
+        Ok(wanted == found)
+    }
+}
+
+impl<'a> Writer<'a> {
+    pub(super) fn new(batch: &'a Batch, setup: &'a Setup, hosts: &'a mut Hosts) -> Self {
+        let groups = batch.groups().into_iter().map(|range| Group { batch, range }).collect();
+        Self { batch, groups, setup, hosts }
+    }
+
+    /// Writes all that is new under scratch names, durably.
+    pub(super) fn prepare(&mut self, bundle: &Path, stores: [&Contents; 2]) -> Result<()> {
+        for host in written(self.batch, self.hosts) {
+            let top = host.parent(&RelPath::default())?;
+            // A root that cannot be written in goes without.
+            let _ = remove_marker(host).and_then(|()| fs::symlinkat(bundle, &top, MARKER).during("marking", || bundle));
+        }
+        for mode in &self.batch.modes {
+            if let Some(before) = mode.before {
+                set_mode(host(self.hosts, self.setup, &mode.key)?, &mode.key, mode.after.unwrap_or(before) | 0o700)?;
+            }
+        }
+        let few = self.batch.moves.len() <= FEW;
+        for group in &self.groups {
+            let host = host(self.hosts, self.setup, &group.top().key)?;
+            for (path, one, node) in group.created(&group.fresh()) {
+                create(host, &path, one, node, stores, few)?;
+            }
+        }
+        self.sync(true)
+    }
+
+    /// Puts the new in the place of the old, durably.
+    pub(super) fn swap(&mut self) -> Result<()> {
+        for group in &self.groups {
+            let (top, setup) = (group.top(), self.setup);
+            let host = host(self.hosts, setup, &top.key)?;
+            let conflict =
+                |one: &Move, kind| Err(Error::Conflicts(vec![Conflict { path: setup.shown(&one.key), kind }]));
+            if top.displaces() && top.to.is_some() {
+                match rename(host, &group.fresh(), &top.key.path, RenameFlags::EXCHANGE)? {
+                    Ok(()) if is_unchanged(host, &group.fresh(), top)? => continue,
+                    Ok(()) => return conflict(top, ConflictKind::Modified),
+                    Err(Errno::NOENT) => return conflict(top, ConflictKind::Deleted),
+                    // The filesystem cannot exchange, so it takes two steps.
+                    Err(Errno::INVAL | Errno::NOSYS | Errno::NOTSUP) => {}
+                    Err(cause) => return Err(cause).during("replacing", || host.at(&top.key.path)),
+                }
+            }
+            for (at, one) in group.moves().rev().filter(|(_, one)| one.from.is_some()) {
+                let path = &one.key.path;
+                let removed = if one.displaces() {
+                    rename(host, path, &group.displaced(at), RenameFlags::NOREPLACE)?
+                } else {
+                    step().during("removing", || host.at(path))?;
+                    fs::unlinkat(host.parent(path)?, path.name(), AtFlags::REMOVEDIR)
+                };
+                match removed {
+                    Ok(()) if !one.displaces() || is_unchanged(host, &group.displaced(at), one)? => {}
+                    Ok(()) | Err(Errno::NOTDIR) => return conflict(one, ConflictKind::Modified),
+                    Err(Errno::NOENT) => return conflict(one, ConflictKind::Deleted),
+                    Err(Errno::NOTEMPTY) => return conflict(one, ConflictKind::AddedBelow),
+                    Err(cause) => return Err(cause).during("removing", || host.at(path)),
+                }
+            }
+            if top.to.is_some() {
+                match rename(host, &group.fresh(), &top.key.path, RenameFlags::NOREPLACE)? {
+                    Err(Errno::EXIST) => return conflict(top, ConflictKind::Added),
+                    Err(Errno::NOENT) => return conflict(top, ConflictKind::ParentGone),
+                    placed => placed.during("creating", || host.at(&top.key.path))?,
+                }
+            }
+        }
+        self.sync(false)
+    }
+
+    /// Reverses however much of [`swap`](Self::swap) has happened. Returns the paths that the host has
+    /// changed since, which stay as they are.
+    pub(super) fn swap_back(&mut self) -> Result<Vec<PathBuf>> {
+        let mut kept = BTreeSet::new();
+        for group in &self.groups {
+            let host = host(self.hosts, self.setup, &group.top().key)?;
+            if group.top().to.is_some() && !withdraw(host, group)? {
+                kept.insert(&group.top().key);
+            }
+            for (at, one) in group.moves() {
+                if !restore(host, group, at, one)? {
+                    kept.insert(&one.key);
+                }
+            }
+        }
+        self.sync(false)?;
+        Ok(kept.into_iter().map(|key| self.setup.shown(key)).collect())
+    }
+
+    /// Removes what a batch prepared, once none of it is swapped in.
+    pub(super) fn abandon(&mut self) -> Result<()> {
+        for group in self.groups.iter().filter(|group| group.top().to.is_some()) {
+            remove(host(self.hosts, self.setup, &group.top().key)?, &group.fresh())?;
+        }
+        self.close(|mode| mode.before)
+    }
+
+    /// Removes what a committed batch displaced.
+    pub(super) fn tidy(&mut self) -> Result<()> {
+        for group in &self.groups {
+            let host = host(self.hosts, self.setup, &group.top().key)?;
+            if group.top().displaces() && group.top().to.is_some() {
+                remove(host, &group.fresh())?;
+            }
+            for (at, _) in group.moves().filter(|(_, one)| one.displaces()) {
+                remove(host, &group.displaced(at))?;
+            }
+        }
+        self.close(|mode| mode.after)
+    }
+
+    fn close(&mut self, pick: fn(&super::batch::FolderMode) -> Option<u32>) -> Result<()> {
+        written(self.batch, self.hosts).try_for_each(remove_marker)?;
+        for (key, mode) in self.batch.modes.iter().rev().filter_map(|mode| Some((&mode.key, pick(mode)?))) {
+            set_mode(host(self.hosts, self.setup, key)?, key, mode)?;
+        }
+        Ok(())
+    }
+
+    /// Makes the entries of the touched folders durable, and for a large batch the files too.
+    fn sync(&mut self, with_fresh: bool) -> Result<()> {
+        let few = self.batch.moves.len() <= FEW;
+        let mut folders: BTreeSet<Key> = self.groups.iter().filter_map(|group| group.top().key.parent()).collect();
+        for group in self.groups.iter().filter(|_| few && with_fresh) {
+            let fresh = group.fresh();
+            let made = group.created(&fresh).filter(|(.., node)| node.is_folder());
+            folders.extend(made.map(|(path, one, _)| Key::new(one.key.root, path)));
+        }
+        let whole = folders.len() > FEW || (with_fresh && !few);
+        let mut devices = HashSet::new();
+        for key in folders {
+            let host = host(self.hosts, self.setup, &key)?;
+            let Some(folder) = host.read_folder(&key.path)? else { continue };
+            let synced = step().and_then(|()| match whole {
+                true if devices.insert(tree::meta(&folder)?.device) => Ok(fs::syncfs(&folder)?),
+                true => Ok(()),
+                false => folder.sync_all(),
+            });
+            synced.during("syncing", || host.at(&key.path))?;
+        }
+        Ok(())
+    }
+}
+
+fn written<'a>(batch: &'a Batch, hosts: &'a mut Hosts) -> impl Iterator<Item = &'a mut Tree> {
+    hosts.iter_mut().zip(&batch.roots).filter_map(|(host, root)| host.as_mut().filter(|_| root.is_some()))
+}
+
+fn remove_marker(host: &mut Tree) -> Result<()> {
+    let marker = RelPath::default().join(MARKER);
+    if host.stat(&marker)?.is_some_and(|meta| meta.kind == fs::FileType::Symlink) {
+        host.remove(&marker)
+    } else {
+        Ok(())
+    }
+}
+
+fn set_mode(host: &mut Tree, key: &Key, mode: u32) -> Result<()> {
+    step().during("setting the mode of", || host.at(&key.path))?;
+    host.set_folder_mode(&key.path, mode)
+}
+
+fn remove(host: &mut Tree, path: &RelPath) -> Result<()> {
+    step().during("removing", || host.at(path))?;
+    host.remove(path)
+}
+
+fn create(host: &mut Tree, path: &RelPath, one: &Move, node: &Node, stores: [&Contents; 2], sync: bool) -> Result<()> {
+    step().during("creating", || host.at(&one.key.path))?;
+    let file = host.create(path, node)?;
+    set_owner(host, path, one)?;
+    let (Some(file), Node::File { blob, mode, mtime }) = (file, node) else { return Ok(()) };
+    step().during("writing", || host.at(&one.key.path))?;
+    let store = if stores[0].has(*blob) || !stores[1].has(*blob) { stores[0] } else { stores[1] };
+    store.fill(*blob, &file, || host.at(&one.key.path))?;
+    if let Some(Node::File { .. }) = one.from
+        && let Some(old) = host.open_file(&one.key.path)?
+    {
+        copy_attributes(&old, &file);
+    }
+    let finished = tree::finish_file(&file, *mode, *mtime).and_then(|()| if sync { file.sync_all() } else { Ok(()) });
+    finished.during("writing", || host.at(&one.key.path))
+}
+
+/// What replaces a file belongs to the same user and group, as far as this process may arrange that.
+fn set_owner(host: &mut Tree, path: &RelPath, one: &Move) -> Result<()> {
+    if let Some((user, group)) = one.owner {
+        let (dir, group) = (host.parent(path)?, Some(Gid::from_raw_unchecked(group)));
+        let chown = |user| fs::chownat(&dir, path.name(), user, group, AtFlags::SYMLINK_NOFOLLOW);
+        if let Err(cause) = chown(Some(Uid::from_raw_unchecked(user))).or_else(|_| chown(None)) {
+            tracing::warn!(path = ?host.at(&one.key.path), %cause, "a replaced file does not keep its owner");
+        }
+    }
+    Ok(())
+}
+
+/// Carries ACLs, labels and user attributes over, as writing in place would. That drops capabilities.
+fn copy_attributes(old: &File, new: &File) {
+    let Some(size) = fs::flistxattr(old, &mut [0u8; 0]).ok().filter(|&size| size > 0) else { return };
+    let (mut names, mut value) = (vec![0; size], vec![0; 64 << 10]);
+    let size = fs::flistxattr(old, &mut names[..]).unwrap_or(0);
+    for name in names[..size].split(|&byte| byte == 0).filter(|name| !matches!(*name, b"" | b"security.capability")) {
+        let read = fs::fgetxattr(old, name, &mut value[..]);
+        if let Err(cause) = read.and_then(|size| fs::fsetxattr(new, name, &value[..size], fs::XattrFlags::empty())) {
+            tracing::warn!(name = %name.escape_ascii(), %cause, "a replaced file does not keep an attribute");
+        }
+    }
+}
+
+/// The inner result is the kernel's answer, for the caller to read.
+fn rename(host: &mut Tree, from: &RelPath, to: &RelPath, flags: RenameFlags) -> Result<Result<(), Errno>> {
+    step().during("renaming", || host.at(to))?;
+    let [source, target] = [from, to].map(|path| host.folder(&path.parent().unwrap_or_default()));
+    let (Some(source), Some(target)) = (source?, target?) else { return Ok(Err(Errno::NOENT)) };
+    Ok(match fs::renameat_with(&source, from.name(), &target, to.name(), flags) {
+        Err(Errno::INVAL | Errno::NOSYS | Errno::NOTSUP) if flags == RenameFlags::NOREPLACE => match host.stat(to)? {
+            Some(_) => Err(Errno::EXIST),
+            None => fs::renameat(&source, from.name(), &target, to.name()),
+        },
+        other => other,
+    })
+}
+
+/// Whether what was taken away is what had been checked. If not, the host wrote in between.
+fn is_unchanged(host: &mut Tree, displaced: &RelPath, one: &Move) -> Result<bool> {
+    let Some(meta) = host.stat(displaced)? else { return Ok(false) };
+    // Renaming has moved the change time.
+    let steady = one.stamp.is_some_and(|stamp| node::Stamp { ctime: meta.stamp.ctime, ..stamp } == meta.stamp)
+        && one.from.as_ref().and_then(Node::mode).is_none_or(|mode| mode == meta.mode);
+    Ok(steady || node::same(host.node(displaced, &meta)?.as_ref(), one.from.as_ref()))
+}
+
+/// Takes a group's new tree out of its place again. Returns false if the host has changed it there.
+fn withdraw(host: &mut Tree, group: &Group<'_>) -> Result<bool> {
+    let (fresh, top) = (group.fresh(), group.top());
+    let place = &top.key.path;
+    let waiting = host.stat(&fresh)?.is_some();
+    let exchanged = waiting && top.displaces() && !group.is_at(host, &fresh)?;
+    if waiting && !exchanged {
+        return Ok(true);
+    }
+    let renamed = if group.is_at(host, place)? {
+        rename(host, place, &fresh, if exchanged { RenameFlags::EXCHANGE } else { RenameFlags::NOREPLACE })?
+    } else if exchanged {
+        return put_back(host, group, &fresh, top);
+    } else {
+        let there = host.look(place)?;
+        return Ok(there.is_none() || node::same(there.as_ref(), top.from.as_ref()));
+    };
+    renamed.map(|()| true).during("taking back", || host.at(place))
+}
+
+/// Undoes the removal in one move, if it happened. Returns false if its place is taken.
+fn restore(host: &mut Tree, group: &Group<'_>, at: usize, one: &Move) -> Result<bool> {
+    let path = &one.key.path;
+    match &one.from {
+        Some(folder @ Node::Folder { .. }) => {
+            if host.stat(path)?.is_none() && host.folder(&path.parent().unwrap_or_default())?.is_some() {
+                step().during("restoring", || host.at(path))?;
+                host.create(path, folder)?;
+                set_owner(host, path, one)?;
+            }
+            Ok(true)
+        }
+        Some(_) if host.stat(&group.displaced(at))?.is_some() => put_back(host, group, &group.displaced(at), one),
+        _ => Ok(true),
+    }
+}
+
+/// Returns a displaced file to its place, or if that is taken, gives it a lasting name nearby.
+fn put_back(host: &mut Tree, group: &Group<'_>, scratch: &RelPath, one: &Move) -> Result<bool> {
+    match rename(host, scratch, &one.key.path, RenameFlags::NOREPLACE)? {
+        Err(Errno::EXIST | Errno::NOENT) => {}
+        back => return back.map(|()| true).during("restoring", || host.at(&one.key.path)),
+    }
+    let name: String = one.key.path.name().to_string_lossy().chars().take(48).collect();
+    for copy in 0.. {
+        let aside = scratch.parent().unwrap_or_default().join(format!("{name}.before-{:x}-{copy}", group.batch.id));
+        match rename(host, scratch, &aside, RenameFlags::NOREPLACE)? {
+            Err(Errno::EXIST) => {}
+            moved => return moved.map(|()| false).during("setting aside", || host.at(scratch)),
+        }
+    }
+    Ok(false)
+}

@@ -1,0 +1,110 @@
+//! The driver that a host hands to a Run.
+
+use std::path::PathBuf;
+
+use async_trait::async_trait;
+use bundle::Bundle;
+use pvisor_core::driver::{CheckpointId, Context, DriverError, FsDriver, StageRequest, Staging};
+
+use crate::{Backend, Result, Stage, git, live::Session};
+
+/// Stages a workspace, so that what an Attempt does to it waits in the Bundle for review.
+///
+/// It uses the kernel overlay where that works, and else a copy. If the workspace is a linked git
+/// worktree, the repository's git folder is staged with it.
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct OverlayFs {
+    origin: Origin,
+    further_roots: Vec<PathBuf>,
+    backend: Option<Backend>,
+    git_folder: bool,
+}
+
+#[derive(Clone, Debug)]
+enum Origin {
+    Workspace(PathBuf),
+    Fork(Box<Bundle>, Option<CheckpointId>),
+}
+
+impl OverlayFs {
+    /// Stages this folder, which becomes the directory of the Run's commands.
+    pub fn new(workspace: impl Into<PathBuf>) -> Self {
+        Self::from(Origin::Workspace(workspace.into()))
+    }
+
+    /// Stages the roots of `parent`, starting from the changes that it ended with.
+    ///
+    /// The fork keeps the parent's conflict baseline, and has its own copy of the data, so it outlives
+    /// the parent. Changes of the parent that have been applied are part of the workspace, not of the fork.
+    pub fn fork(parent: &Bundle) -> Self {
+        Self::from(Origin::Fork(Box::new(parent.clone()), None))
+    }
+
+    /// Like [`fork`](Self::fork), from the changes that `parent` had at a checkpoint.
+    pub fn fork_at(parent: &Bundle, checkpoint: CheckpointId) -> Self {
+        Self::from(Origin::Fork(Box::new(parent.clone()), Some(checkpoint)))
+    }
+
+    fn from(origin: Origin) -> Self {
+        Self { origin, further_roots: Vec::new(), backend: None, git_folder: true }
+    }
+
+    /// Stages a further folder. Its changes are reviewed and applied with the workspace's.
+    pub fn root(mut self, folder: impl Into<PathBuf>) -> Self {
+        self.further_roots.push(folder.into());
+        self
+    }
+
+    /// Uses this backend or fails, where the driver would choose.
+    pub fn backend(mut self, backend: Backend) -> Self {
+        self.backend = Some(backend);
+        self
+    }
+
+    /// Leaves a linked worktree's git folder out. Git then does not work inside the boundary.
+    pub fn without_git_folder(mut self) -> Self {
+        self.git_folder = false;
+        self
+    }
+
+    fn all_roots(&self) -> Result<Vec<PathBuf>> {
+        let mut roots = match &self.origin {
+            Origin::Workspace(workspace) => vec![workspace.clone()],
+            Origin::Fork(parent, _) => Stage::open(parent)?.workspaces()?,
+        };
+        // A fork's roots were settled before its parent ran. What the parent wrote adds none.
+        let settled = if matches!(self.origin, Origin::Fork(..)) { roots.len() } else { 0 };
+        roots.extend(self.further_roots.iter().cloned());
+        let mut real: Vec<PathBuf> = roots.iter().filter_map(|root| root.canonicalize().ok()).collect();
+        for root in real.clone().iter().skip(settled).filter(|_| self.git_folder) {
+            if let Some(folder) = git::worktree::git_folder(root)?
+                && !real.iter().any(|root| folder.starts_with(root) || root.starts_with(&folder))
+            {
+                real.push(folder.clone());
+                roots.push(folder);
+            }
+        }
+        Ok(roots)
+    }
+
+    fn start(&self, context: Context, request: &StageRequest) -> Result<Session> {
+        let inheritance = match &self.origin {
+            Origin::Workspace(_) => None,
+            Origin::Fork(parent, checkpoint) => Some(Stage::open(parent)?.bequeath(*checkpoint, &request.roots)?),
+        };
+        Session::start(context, request, self.backend, inheritance)
+    }
+}
+
+#[async_trait]
+impl FsDriver for OverlayFs {
+    fn roots(&self) -> Result<Vec<PathBuf>, DriverError> {
+        Ok(self.all_roots()?)
+    }
+
+    async fn prepare(&self, context: Context, request: StageRequest) -> Result<Box<dyn Staging>, DriverError> {
+        let driver = self.clone();
+        Ok(Box::new(tokio::task::spawn_blocking(move || driver.start(context, &request)).await??))
+    }
+}

@@ -1,0 +1,108 @@
+//! What staging must know of git. It reads git's files, and never runs git, which would obey the agent's config.
+
+pub(crate) mod index;
+pub(crate) mod summary;
+pub(crate) mod worktree;
+
+use std::{
+    ffi::OsStr,
+    fs::File,
+    os::unix::ffi::OsStrExt,
+    path::{Path, PathBuf},
+};
+
+use crate::{
+    Flag, Result,
+    node::Node,
+    path::{Key, RelPath},
+    record::{Root, Setup},
+    tree::Tree,
+};
+
+/// Where a path lies in a git folder.
+pub(crate) struct Place<'a> {
+    /// The git folder.
+    pub(crate) repository: Key,
+    /// The names below it.
+    pub(crate) names: Vec<&'a [u8]>,
+}
+
+impl<'a> Place<'a> {
+    pub(crate) fn of(setup: &Setup, key: &'a Key) -> Option<Self> {
+        let depth = if setup.roots[key.root].git {
+            0
+        } else {
+            key.path.names().position(|name| name.eq_ignore_ascii_case(b".git"))? + 1
+        };
+        let top = key.path.names().take(depth).fold(RelPath::default(), |top, name| top.join(OsStr::from_bytes(name)));
+        Some(Self { repository: Key::new(key.root, top), names: key.path.names().skip(depth).collect() })
+    }
+
+    /// Whether the first names can be those of a submodule or a worktree, which have git folders of their own.
+    fn is_nested(&self) -> bool {
+        matches!(self.names.first(), Some(&(b"modules" | b"worktrees")))
+    }
+
+    pub(crate) fn is_index(&self) -> bool {
+        let in_refs = self.names.contains(&&b"refs"[..]);
+        matches!(self.names[..], [b"index"]) || (self.is_nested() && !in_refs && self.names.ends_with(&[b"index"]))
+    }
+
+    /// Whether it is an object, a pack or a folder of them, whose name says what it holds.
+    pub(crate) fn is_object(&self) -> bool {
+        let Some(at) = self.names.iter().rposition(|&name| name == b"objects") else { return false };
+        let is_hex = |name: &[u8]| name.iter().all(u8::is_ascii_hexdigit);
+        (at == 0 || self.is_nested())
+            && match self.names[at + 1..] {
+                [b"pack", name] => name.starts_with(b"pack-"),
+                [fan] => fan.len() == 2 && is_hex(fan),
+                [fan, name] => fan.len() == 2 && is_hex(fan) && name.len() >= 38 && is_hex(name),
+                _ => false,
+            }
+    }
+
+    /// How putting `node` here could make git run something.
+    pub(crate) fn flag(&self, node: &Node) -> Option<Flag> {
+        const SETTINGS: [&[u8]; 8] = [
+            b"config",
+            b"config.worktree",
+            b"commondir",
+            b"gitdir",
+            b"attributes",
+            b"alternates",
+            b"git-rebase-todo",
+            b"strategy",
+        ];
+        if node.is_folder() {
+            return None;
+        }
+        // A `.git` file, or a link, sends git to another folder's hooks and config.
+        let Some((name, folders)) = self.names.split_last().filter(|_| !matches!(node, Node::Link { .. })) else {
+            return Some(Flag::GitConfig);
+        };
+        if matches!(folders.first(), Some(&(b"refs" | b"logs"))) {
+            None
+        } else if folders.iter().any(|folder| folder.eq_ignore_ascii_case(b"hooks")) && !name.ends_with(b".sample") {
+            Some(Flag::GitHook)
+        } else {
+            SETTINGS.iter().any(|setting| name.eq_ignore_ascii_case(setting)).then_some(Flag::GitConfig)
+        }
+    }
+}
+
+pub(crate) fn is_git_folder(path: &Path) -> bool {
+    path.join("HEAD").is_file() && path.join("objects").is_dir() && path.join("refs").is_dir()
+}
+
+/// Opens the indexes that the Attempt's git will use. `git status` on the host replaces an index, and
+/// the open file then still has the entries with which the Attempt began.
+pub(crate) fn pin_indexes(root: &Root, all_roots: &[PathBuf]) -> Result<Vec<(RelPath, File)>> {
+    let folder = root.path.as_path();
+    let mut indexes = vec![RelPath::default().join(if root.git { "index" } else { ".git/index" })];
+    if root.git {
+        let linked = all_roots.iter().filter_map(|root| worktree::private_folder(root).ok().flatten());
+        indexes.extend(linked.filter_map(|private| Some(RelPath::below(folder, &private)?.join("index"))));
+    }
+    let mut tree = Tree::observe(folder)?;
+    Ok(indexes.into_iter().filter_map(|path| tree.open_file(&path).ok().flatten().map(|file| (path, file))).collect())
+}

@@ -1,0 +1,176 @@
+//! A repository's changes as commits and refs, read from its refs and reflogs.
+
+use std::{
+    collections::{BTreeMap, BTreeSet, HashSet},
+    fmt,
+    path::PathBuf,
+};
+
+use serde::Serialize;
+
+use crate::{
+    Result,
+    contents::TEXT_LIMIT,
+    node::Node,
+    path::Key,
+    printable,
+    review::{Sources, serialize_path},
+    survey::Item,
+};
+
+/// What the Attempt did to one git repository.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+#[non_exhaustive]
+pub struct Repository {
+    /// Its git folder.
+    #[serde(serialize_with = "serialize_path")]
+    pub path: PathBuf,
+    /// The commits that its reflogs have gained, oldest first.
+    pub commits: Vec<Commit>,
+    /// The refs that point somewhere else.
+    pub refs: Vec<RefChange>,
+    /// Whether the entries of an index changed.
+    pub index: bool,
+    /// How many of git's own files and folders this stands for.
+    pub files: usize,
+    /// Whether the whole repository is deleted.
+    pub deleted: bool,
+}
+
+/// A commit, as the reflog has it.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+#[non_exhaustive]
+pub struct Commit {
+    /// Its object name.
+    pub id: String,
+    /// The first line of its message.
+    pub subject: String,
+}
+
+/// A ref that was made, moved or deleted.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+#[non_exhaustive]
+pub struct RefChange {
+    /// Such as `HEAD` or `refs/heads/main`.
+    pub name: String,
+    /// The object or the other ref that it named.
+    pub old: Option<String>,
+    /// What it names now.
+    pub new: Option<String>,
+}
+
+type Refs = BTreeMap<String, String>;
+
+impl Repository {
+    pub(crate) fn of(top: &Key, items: &[&Item], sources: &mut Sources<'_>) -> Result<Self> {
+        let mut text = |key: &Key, node: Option<&Node>| -> Result<Option<String>> {
+            Ok(sources.read(key, node, TEXT_LIMIT)?.map(|bytes| String::from_utf8_lossy(&bytes).into_owned()))
+        };
+        let (mut loose, mut packed) = (BTreeMap::new(), None);
+        let (mut commits, mut index) = (Vec::<Commit>::new(), false);
+        for item in items {
+            let name = item.key.path.after(&top.path).unwrap_or_default().to_string_lossy().into_owned();
+            let names: Vec<&str> = name.split('/').collect();
+            let own = if names[0] == "worktrees" { names.get(2..).unwrap_or_default() } else { &names };
+            index |= own == ["index"];
+            if !matches!(own, ["HEAD" | "packed-refs"] | ["refs", ..] | ["logs", "HEAD"]) {
+                continue;
+            }
+            let sides = [text(&item.key, item.before())?, text(&item.key, item.after.as_ref())?];
+            match own {
+                ["logs", _] => commits.extend(gained(sides)),
+                ["packed-refs"] => packed = Some(sides.map(|side| unpack(&side.unwrap_or_default()))),
+                _ => drop(loose.insert(name, sides.map(|side| side.map(|text| target(&text))))),
+            }
+        }
+        let mut on_host = |name: &str| -> Result<Option<String>> {
+            let Some(path) = crate::path::RelPath::parse(name.as_bytes()) else { return Ok(None) };
+            Ok(sources
+                .read_host(&top.join(path.as_path()), TEXT_LIMIT)?
+                .map(|bytes| String::from_utf8_lossy(&bytes).into()))
+        };
+        let packed = match packed {
+            Some(packed) => packed,
+            None => {
+                let refs = unpack(&on_host("packed-refs")?.unwrap_or_default());
+                [refs.clone(), refs]
+            }
+        };
+        let repacked = packed.iter().flat_map(Refs::keys).filter(|name| packed[0].get(*name) != packed[1].get(*name));
+        let mut refs = Vec::new();
+        for name in loose.keys().chain(repacked).collect::<BTreeSet<_>>() {
+            // A loose ref that the Attempt left alone hides the packed one on both sides.
+            if !loose.contains_key(name) && on_host(name)?.is_some() {
+                continue;
+            }
+            let [old, new] = [0, 1].map(|side| {
+                loose.get(name).and_then(|sides| sides[side].clone()).or_else(|| packed[side].get(name).cloned())
+            });
+            refs.extend((old != new).then(|| RefChange { name: name.clone(), old, new }));
+        }
+        let deleted = items.iter().any(|item| item.key == *top && item.after.is_none());
+        Ok(Self { path: sources.stage.setup.shown(top), commits, refs, index, files: items.len(), deleted })
+    }
+}
+
+fn target(text: &str) -> String {
+    text.trim().trim_start_matches("ref: ").chars().take(256).collect()
+}
+
+fn unpack(text: &str) -> Refs {
+    let pairs = text.lines().filter(|line| !line.starts_with(['#', '^'])).filter_map(|line| line.split_once(' '));
+    pairs.map(|(id, name)| (name.to_owned(), id.to_owned())).collect()
+}
+
+/// The commits among the lines that a reflog has gained.
+fn gained([before, after]: [Option<String>; 2]) -> Vec<Commit> {
+    let known: HashSet<&str> = before.iter().flat_map(|text| text.lines()).collect();
+    let commit = |line: &str| {
+        let (head, message) = line.split_once('\t')?;
+        let (action, subject) = message.split_once(": ")?;
+        let made = ["commit", "cherry-pick", "revert", "am"].iter().any(|verb| action.split(' ').next() == Some(verb))
+            || ["(pick)", "(squash)", "(fixup)", "(reword)", "(continue)"].iter().any(|step| action.ends_with(step))
+            || subject.starts_with("Merge made by");
+        Some(Commit { id: head.split(' ').nth(1).filter(|_| made)?.to_owned(), subject: subject.to_owned() })
+    };
+    after.iter().flat_map(|text| text.lines()).filter(|line| !known.contains(line)).filter_map(commit).collect()
+}
+
+fn short(target: &str) -> String {
+    let is_id = target.len() >= 40 && target.bytes().all(|byte| byte.is_ascii_hexdigit());
+    printable::text(if is_id { &target[..7] } else { target.trim_start_matches("refs/heads/") })
+}
+
+/// The first few of `all`, and how many more there are.
+fn some(all: impl ExactSizeIterator<Item = String>) -> String {
+    const SHOWN: usize = 4;
+    let more = all.len().checked_sub(SHOWN).filter(|&more| more > 0).map(|more| format!("and {more} more"));
+    all.take(SHOWN).chain(more).collect::<Vec<_>>().join(", ")
+}
+
+/// One line.
+impl fmt::Display for Repository {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}: ", printable::path(&self.path))?;
+        if self.deleted {
+            return f.write_str("the repository is DELETED");
+        }
+        let commits =
+            self.commits.iter().map(|commit| format!("{} \"{}\"", short(&commit.id), printable::text(&commit.subject)));
+        let refs = self.refs.iter().map(|RefChange { name, old, new }| match (old, new) {
+            (Some(old), Some(new)) => format!("{} {} -> {}", short(name), short(old), short(new)),
+            (None, Some(new)) => format!("{} created at {}", short(name), short(new)),
+            (_, None) => format!("{} deleted", short(name)),
+        });
+        let plural = if self.commits.len() == 1 { "" } else { "s" };
+        let parts = [
+            (!self.commits.is_empty()).then(|| format!("{} commit{plural} ({})", self.commits.len(), some(commits))),
+            (!self.refs.is_empty()).then(|| some(refs)),
+            (self.index && self.commits.is_empty()).then(|| "index changed".to_owned()),
+        ];
+        match parts.into_iter().flatten().collect::<Vec<_>>().join("; ") {
+            nothing if nothing.is_empty() => write!(f, "no ref moved; {} of git's own files changed", self.files),
+            summary => f.write_str(&summary),
+        }
+    }
+}

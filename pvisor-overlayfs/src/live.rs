@@ -1,0 +1,12 @@
+//! The stage while its Attempt runs.
+
+mod baseline;
+mod capture;
+mod copy;
+mod layer;
+mod listing;
+mod overlay;
+mod session;
+
+pub(crate) use capture::Capture;
+pub(crate) use session::{Inheritance, Session};

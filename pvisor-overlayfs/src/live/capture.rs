@@ -1,0 +1,234 @@
+//! Turning what lies in the layers into lines of the log, and contents.
+
+use std::{
+    collections::{BTreeMap, HashMap},
+    fs::File,
+    io::Seek,
+    path::PathBuf,
+    sync::Arc,
+};
+
+use bundle::{Attachment, Bundle};
+use cap_std::fs::Dir;
+
+use super::{
+    baseline::{Baseline, Hint, Keep},
+    layer::{self, Layer},
+    listing::{Listing, Witness},
+    overlay,
+};
+use crate::{
+    Result, clock,
+    contents::{self, Contents, PACKED},
+    error::During,
+    git,
+    history::{Base, Changes, LOG, Line, Log, Occasion, Staged, State},
+    node::{self, Blob, Meta, Node, Stamp},
+    path::{Key, RelPath},
+    record::{Journal, STAGE, Setup},
+    tree::{self, Tree},
+};
+
+/// A stage that is not final yet.
+#[derive(Debug)]
+pub(crate) struct Capture {
+    pub(super) setup: Setup,
+    pub(super) dir: Dir,
+    pub(super) path: PathBuf,
+    pub(super) contents: Contents,
+    pub(super) log: Log,
+    pub(super) state: State,
+    pub(super) layers: Vec<Layer>,
+    pub(super) listings: Vec<Arc<Listing>>,
+    pub(super) pinned: Vec<Vec<(RelPath, File)>>,
+    /// Files of the layers that need not be read again while their stamp stands.
+    pub(super) known: HashMap<Key, (Stamp, Node)>,
+    indexes: git::index::Comparer,
+}
+
+impl Capture {
+    pub(super) fn open(bundle_dir: &Dir, bundle_path: &std::path::Path, setup: Setup) -> Result<Self> {
+        let path = bundle_path.join(STAGE);
+        let dir = tree::subfolder(bundle_dir, STAGE).during("creating", || &path)?;
+        Ok(Self {
+            contents: Contents::open(&dir, path.clone())?,
+            log: Log::new(&dir, &path, setup.roots.len())?,
+            state: State::default(),
+            layers: Vec::new(),
+            listings: setup.roots.iter().map(|_| Arc::default()).collect(),
+            pinned: setup.roots.iter().map(|_| Vec::new()).collect(),
+            known: HashMap::new(),
+            indexes: git::index::Comparer::default(),
+            setup,
+            dir,
+            path,
+        })
+    }
+
+    /// Makes final the stage of an Attempt that never finished it. It can be interrupted and run again.
+    pub(crate) fn recover(bundle: &Bundle, journal: &Journal) -> Result<()> {
+        let mut capture = Self::open(bundle.dir(), bundle.path(), journal.setup.clone())?;
+        let ended;
+        (capture.state, ended) = capture.log.resume()?;
+        if !ended {
+            // The layers of a Bundle from elsewhere never came with it.
+            if let Some(layers) = journal.layers.as_ref().filter(|_| !bundle.is_imported()) {
+                for (root, choice) in layers.choices.iter().enumerate() {
+                    capture.layers.push(Layer::reopen(&capture.path, layers.generation, root, choice.backend)?);
+                }
+            }
+            capture.take(Occasion::End, None)?;
+        }
+        bundle.attach(capture.attachments()?)?;
+        Self::remove_layers(&capture.dir, None).during("tidying", || &capture.path)
+    }
+
+    /// Logs the state of the layers. With [`Occasion::End`] nothing may write to them any more.
+    pub(super) fn take(&mut self, occasion: Occasion, tool_call: Option<&str>) -> Result<()> {
+        let (mut bases, mut changes) = (BTreeMap::new(), Changes::new());
+        let is_end = occasion == Occasion::End;
+        if self.layers.is_empty() {
+            changes = self.state.changes.clone();
+        }
+        for root in 0..self.layers.len() {
+            for (key, node) in self.read_layer(root, is_end, &mut bases)? {
+                let earlier = self.state.changes.get(&key).filter(|was| node::same(was.node.as_ref(), node.as_ref()));
+                let tool_call = earlier.map_or_else(|| tool_call.map(str::to_owned), |was| was.tool_call.clone());
+                changes.insert(key, Staged { node, tool_call });
+            }
+        }
+        self.record(Line::new(occasion, tool_call, &self.state, bases, changes))
+    }
+
+    pub(super) fn record(&mut self, line: Line) -> Result<()> {
+        if line.occasion == Occasion::End {
+            if self.log.is_empty() && line.is_empty() {
+                return Ok(());
+            }
+            self.contents.sync()?;
+        }
+        self.log.append(&line)?;
+        line.advance(&mut self.state);
+        Ok(())
+    }
+
+    /// What one layer has that differs from its base. Bases that are new go to `bases`.
+    fn read_layer(
+        &mut self,
+        root: usize,
+        is_end: bool,
+        bases: &mut BTreeMap<Key, Base>,
+    ) -> Result<Vec<(Key, Option<Node>)>> {
+        let layer = &self.layers[root];
+        let began = if is_end { 0 } else { clock::fence(&self.dir).during("touching", || &self.path)? };
+        let mut tree = Tree::open(&layer.path)?;
+        let witness: &dyn Witness = match &layer.index {
+            Some(index) => index,
+            None => &*self.listings[root],
+        };
+        // If the host's folder is gone, the Attempt's work is still worth keeping.
+        let nowhere = self.path.join(format!("{}nothing", layer::PREFIX));
+        let host = Tree::open(self.setup.root(root)).or_else(|_| {
+            std::fs::create_dir_all(&nowhere).during("creating", || &nowhere).and_then(|()| Tree::open(&nowhere))
+        })?;
+        let mut baseline = Baseline { host, since: self.setup.since, witness, pinned: &self.pinned[root] };
+        let mut differing = Vec::new();
+        for (path, meta) in layer.touched(&mut tree, &mut baseline.host)? {
+            let key = Key::new(root, path);
+            let is_index = git::Place::of(&self.setup, &key).is_some_and(|place| place.is_index());
+            let base = match self.state.bases.get(&key) {
+                Some(base) => base,
+                None => {
+                    let copied_up = match &meta {
+                        Some(meta) if witness.had(&key.path).is_none() => {
+                            overlay::was_copied_up(&mut tree, &key.path, meta)?
+                        }
+                        _ => false,
+                    };
+                    let hint = Hint { folder_mode: meta.filter(Meta::is_folder).map(|meta| meta.mode), copied_up };
+                    let keep = match () {
+                        () if self.setup.protects(&key) => Keep::Nothing,
+                        () if is_index => Keep::Index,
+                        () => Keep::Text,
+                    };
+                    let base = baseline.base(&key.path, hint, keep, &mut self.contents)?;
+                    bases.entry(key.clone()).or_insert(base)
+                }
+            };
+            let node = match meta {
+                None => None,
+                Some(meta) => {
+                    // A write through a shared mapping need not move the stamp, so the end trusts none.
+                    let known = self.known.get(&key).filter(|(stamp, _)| *stamp == meta.stamp && !is_end);
+                    let node = match known {
+                        Some((_, node)) => Some(node.clone()),
+                        None => store(&mut tree, &key.path, &meta, base, is_end, &mut self.contents)?,
+                    };
+                    // It went away while it was being read.
+                    let Some(node) = node else { continue };
+                    if known.is_none() && meta.is_file() && meta.stamp.predates(began) {
+                        self.known.insert(key.clone(), (meta.stamp, node.clone()));
+                    }
+                    Some(node)
+                }
+            };
+            let refreshed = is_index && self.indexes.agree(base.node(), node.as_ref(), &self.contents)?;
+            if !base.is(node.as_ref()) && !refreshed {
+                differing.push((key, node));
+            }
+        }
+        Ok(differing)
+    }
+
+    /// The files of the final stage. One that never had a change or a checkpoint has none.
+    pub(super) fn attachments(&self) -> Result<Vec<Attachment>> {
+        if self.log.is_empty() {
+            return Ok(Vec::new());
+        }
+        let mut attachments = self.contents.attachments(STAGE)?;
+        let log = Blob::of(&self.log.bytes()?);
+        attachments.push(Attachment::new(format!("{STAGE}/{LOG}"), log.digest, log.size));
+        Ok(attachments)
+    }
+
+    /// Removes the layers of all generations but `keep`.
+    pub(crate) fn remove_layers(dir: &Dir, keep: Option<u64>) -> std::io::Result<()> {
+        let kept = keep.map(|generation| format!("{}{generation}-", layer::PREFIX));
+        for entry in dir.entries()? {
+            let name = entry?.file_name();
+            let text = name.to_string_lossy();
+            if text.starts_with(layer::PREFIX) && !kept.as_ref().is_some_and(|kept| text.starts_with(kept)) {
+                tree::remove_all(dir, &name)?;
+            }
+        }
+        Ok(())
+    }
+}
+
+/// What is at `path` of a layer. A file's contents are stored, unless it is just as its base.
+fn store(
+    layer: &mut Tree,
+    path: &RelPath,
+    meta: &Meta,
+    base: &Base,
+    is_end: bool,
+    contents: &mut Contents,
+) -> Result<Option<Node>> {
+    if !meta.is_file() {
+        return layer.node(path, meta);
+    }
+    let Some(mut file) = layer.open_file(path)? else { return Ok(None) };
+    if meta.stamp.size > PACKED {
+        let blob = contents::hash(&file).during("reading", || layer.at(path))?;
+        let node = Node::file(blob, meta);
+        if base.is(Some(&node))
+            || contents.has(blob)
+            || (is_end && meta.is_linkable() && contents.link(blob, &*layer.parent(path)?, path.name()))
+        {
+            return Ok(Some(node));
+        }
+        file.rewind().during("reading", || layer.at(path))?;
+    }
+    // A file that grows faster than it is read must not hold the checkpoint up.
+    Ok(Some(Node::file(contents.put(std::io::Read::take(file, meta.stamp.size))?, meta)))
+}

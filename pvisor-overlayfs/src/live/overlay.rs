@@ -1,0 +1,116 @@
+//! The upper layer of a kernel overlay.
+
+use std::path::{Path, PathBuf};
+
+use rustix::{
+    fs::{self, Access, AtFlags, FileType, Mode},
+    io::Errno,
+    process,
+};
+
+use super::layer::{Modes, Source, Touched};
+use crate::{
+    Result,
+    error::During,
+    node::{self, Meta, Node},
+    path::RelPath,
+    printable,
+    tree::Tree,
+};
+
+/// The kernel's scratch folder for an upper layer.
+pub(super) fn work(upper: &Path) -> PathBuf {
+    upper.with_extension("work")
+}
+
+/// Why the overlay would mount over `root` and then fail the Attempt. Where it does not mount at all,
+/// the executor says so.
+///
+/// The boundary knows one user and one group, and the overlay cannot copy up a file of another. Only
+/// the top of the root is looked at, since the start must not grow with the workspace.
+pub(super) fn obstacle(root: &Path) -> Result<Option<String>> {
+    const LOOKED_AT: usize = 24;
+    let (mut host, top) = (Tree::observe(root)?, RelPath::default());
+    let mut paths = vec![top.clone()];
+    host.scan(&top, |name, _| {
+        paths.push(top.join(name));
+        paths.len() < LOOKED_AT
+    })?;
+    let us = (process::geteuid().as_raw(), process::getegid().as_raw());
+    for path in paths {
+        if host.stat(&path)?.is_some_and(|meta| meta.owner != us && meta.kind != FileType::Symlink)
+            && fs::accessat(host.parent(&path)?, path.name(), Access::WRITE_OK, AtFlags::empty()).is_ok()
+        {
+            return Ok(Some(format!("{} belongs to another user or group", printable::path(&host.at(&path)))));
+        }
+    }
+    Ok(None)
+}
+
+pub(super) fn build(upper: &Path, source: &Source<'_>) -> Result<()> {
+    let (mut layer, mut modes, top) = (Tree::open(upper)?, Modes::default(), RelPath::default());
+    // The overlay's root shows the mode of the upper layer's.
+    let recorded = source.state.base(&crate::path::Key::new(source.root, top.clone())).node().and_then(Node::mode);
+    let mode = recorded.or(Tree::observe(source.host)?.stat(&top)?.map(|meta| meta.mode));
+    modes.0.insert(top, mode.unwrap_or(0o755));
+    let mut covered: Option<&RelPath> = None;
+    for (path, node) in source.changes() {
+        if covered.is_some_and(|covered| path.after(covered).is_some()) {
+            continue;
+        }
+        source.create_parents(&mut layer, path, &mut modes)?;
+        match node {
+            Some(_) if path.is_root() => {}
+            Some(node) => source.create(&mut layer, path, node)?,
+            None => fs::mknodat(layer.parent(path)?, path.name(), FileType::CharacterDevice, Mode::empty(), 0)
+                .during("marking as deleted", || layer.at(path))?,
+        }
+        if let Some(Node::Folder { mode }) = node {
+            modes.0.insert(path.clone(), *mode);
+        }
+        covered = (!node::is_folder(node)).then_some(path);
+    }
+    modes.set(&mut layer)
+}
+
+/// Reads the upper layer. What a deletion or a replacement hides is spelt out, path by path.
+pub(super) fn touched(upper: &mut Tree, host: &mut Tree) -> Result<Touched> {
+    let top = RelPath::default();
+    let mut touched = Touched::from([(top.clone(), upper.stat(&top)?)]);
+    let mut hiding = Vec::new();
+    upper.walk(&top, |upper, path, meta| {
+        if !meta.is_folder() || has_mark(upper, &path, &meta, "user.overlay.opaque")?.is_some_and(|mark| mark == b'y') {
+            hiding.push(path.clone());
+        }
+        touched.insert(path, Some(meta).filter(|meta| !meta.is_whiteout));
+        Ok(())
+    })?;
+    for path in hiding {
+        let walked = host.walk(&path, |_, hidden, _| {
+            touched.entry(hidden).or_insert(None);
+            Ok(())
+        });
+        // What the host's user cannot list, the Attempt could not delete.
+        walked.or_else(|cause| if cause.is_denied() { Ok(()) } else { Err(cause) })?;
+    }
+    Ok(touched)
+}
+
+/// Whether the kernel made this by copying something of the host's.
+pub(super) fn was_copied_up(upper: &mut Tree, path: &RelPath, meta: &Meta) -> Result<bool> {
+    Ok(has_mark(upper, path, meta, "user.overlay.origin")?.is_some())
+}
+
+/// The first byte of an attribute, or zero if it is empty.
+fn has_mark(upper: &mut Tree, path: &RelPath, meta: &Meta, name: &str) -> Result<Option<u8>> {
+    let file = match meta.kind {
+        FileType::Directory => upper.read_folder(path)?,
+        FileType::RegularFile => upper.open_file(path)?,
+        _ => None,
+    };
+    let mut value = [0; 256];
+    match file.map(|file| fs::fgetxattr(file, name, &mut value)) {
+        None | Some(Err(Errno::NODATA | Errno::NOTSUP | Errno::ACCESS)) => Ok(None),
+        Some(read) => read.map(|_| Some(value[0])).during("reading the attributes of", || upper.at(path)),
+    }
+}

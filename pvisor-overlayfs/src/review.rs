@@ -1,0 +1,270 @@
+//! The net effect of a stage, as it stands now.
+
+mod diff;
+#[cfg(feature = "html")]
+mod html;
+mod ignored;
+mod outline;
+mod patch;
+mod text;
+
+use std::{
+    fmt,
+    path::{Path, PathBuf},
+};
+
+use bundle::Connection;
+use serde::{Serialize, Serializer, ser::SerializeMap};
+
+pub use ignored::Ignored;
+pub(crate) use outline::{Outline, Sources};
+
+use self::outline::Row;
+use crate::{
+    Backend, ConflictKind, Flag, Repository, Result, Stage,
+    apply::{self, Ledger},
+    lock::Lock,
+    node::Node,
+    printable,
+    record::STAGE,
+    survey::Survey,
+};
+
+/// What applying the rest of a stage would do. It prints as a summary, and serializes as JSON.
+#[derive(Clone, Debug, PartialEq, Serialize)]
+#[non_exhaustive]
+pub struct Review {
+    /// The workspace.
+    #[serde(serialize_with = "serialize_path")]
+    pub workspace: PathBuf,
+    /// What held its changes.
+    pub backend: Option<Backend>,
+    /// Why that was not the overlay.
+    pub backend_reason: Option<String>,
+    /// Whether all roots were there to be checked for conflicts.
+    pub checked: bool,
+    /// Whether the stage was dropped, which leaves no changes.
+    pub dropped: bool,
+    /// The changes in path order, without those that `repositories` and `ignored` stand for. A change
+    /// with a conflict or a flag is always here. A folder is here only if its files do not imply it.
+    pub changes: Vec<Change>,
+    /// Git's own files.
+    pub repositories: Vec<Repository>,
+    /// What git would ignore, such as build output. An apply takes it like the rest.
+    pub ignored: Vec<Ignored>,
+    /// The connections that the Attempt made or tried.
+    pub connections: Vec<Connection>,
+}
+
+/// What happened to a path. A change of mode or of type is `Modified`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+#[allow(missing_docs, reason = "the names say it all")]
+pub enum ChangeKind {
+    Added,
+    Modified,
+    Deleted,
+    Renamed,
+}
+
+impl fmt::Display for ChangeKind {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.serialize(f)
+    }
+}
+
+/// One change that waits to be applied.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+#[non_exhaustive]
+pub struct Change {
+    /// Relative in the workspace, and absolute in any other root. JSON has bytes that are not UTF-8 as `\xNN`.
+    #[serde(serialize_with = "serialize_path")]
+    pub path: PathBuf,
+    /// What happened to it.
+    pub kind: ChangeKind,
+    /// Where a renamed file was.
+    #[serde(serialize_with = "serialize_optional_path")]
+    pub from: Option<PathBuf>,
+    /// Why it cannot be applied as it is. JSON has a boolean `conflict`, and this as `conflict_kind`.
+    #[serde(flatten, serialize_with = "serialize_conflict")]
+    pub conflict: Option<ConflictKind>,
+    /// Whether a merge would resolve the conflict.
+    pub mergeable: bool,
+    /// Why it is applied only when named.
+    pub flag: Option<Flag>,
+    /// What was there.
+    pub before: Option<Entry>,
+    /// What will be there.
+    pub after: Option<Entry>,
+    /// Whether either side is a file that is not text.
+    pub binary: bool,
+    /// How many lines changed, for text of up to 16 MiB.
+    pub lines: Option<Lines>,
+    /// The tool call that last changed it, where a checkpoint tells.
+    pub tool_call: Option<String>,
+}
+
+/// One side of a change.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+#[non_exhaustive]
+pub struct Entry {
+    /// What it is.
+    pub kind: EntryKind,
+    /// Its permission bits. A link has none.
+    pub mode: Option<u32>,
+    /// A file's size.
+    pub bytes: Option<u64>,
+    /// Where a link leads.
+    #[serde(serialize_with = "serialize_optional_path")]
+    pub target: Option<PathBuf>,
+}
+
+/// The type of what is at a path.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+#[allow(missing_docs, reason = "the names say it all")]
+pub enum EntryKind {
+    File,
+    Folder,
+    Link,
+    Fifo,
+    Socket,
+    Device,
+}
+
+impl fmt::Display for EntryKind {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.serialize(f)
+    }
+}
+
+/// The size of a diff.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
+#[non_exhaustive]
+pub struct Lines {
+    /// Lines that are new.
+    pub added: usize,
+    /// Lines that are gone.
+    pub removed: usize,
+}
+
+impl Entry {
+    fn of(node: &Node) -> Self {
+        let (kind, target) = match node {
+            Node::File { .. } => (EntryKind::File, None),
+            Node::Folder { .. } => (EntryKind::Folder, None),
+            Node::Link { target } => (EntryKind::Link, Some(target.as_path().to_owned())),
+            Node::Fifo { .. } => (EntryKind::Fifo, None),
+            Node::Socket { .. } => (EntryKind::Socket, None),
+            Node::Device => (EntryKind::Device, None),
+        };
+        Self { kind, mode: node.mode(), bytes: node.blob().map(|blob| blob.size), target }
+    }
+}
+
+impl Review {
+    /// Whether nothing is left to apply.
+    pub fn is_empty(&self) -> bool {
+        self.changes.is_empty() && self.repositories.is_empty() && self.ignored.is_empty()
+    }
+
+    /// Whether any change has a conflict.
+    pub fn has_conflicts(&self) -> bool {
+        self.changes.iter().any(|change| change.conflict.is_some())
+    }
+
+    /// Whether applying everything would hold a change back.
+    pub fn has_flags(&self) -> bool {
+        self.changes.iter().any(|change| change.flag.is_some())
+    }
+
+    /// The review as JSON in which no control character is raw, not even those that JSON allows.
+    pub fn to_json(&self) -> String {
+        let mut safe = String::new();
+        // Plain data with string keys always serializes.
+        for character in serde_json::to_string_pretty(self).unwrap_or_default().chars() {
+            if character == '\n' || !printable::is_unsafe(character) {
+                safe.push(character);
+            } else {
+                safe.extend(character.encode_utf16(&mut [0; 2]).iter().map(|unit| format!("\\u{unit:04x}")));
+            }
+        }
+        safe
+    }
+}
+
+impl Stage {
+    /// What is left to apply, held against the workspace as it is now. It writes nothing.
+    pub fn review(&self) -> Result<Review> {
+        self.look(|outline, ignored, sources| self.summarize(outline, ignored, sources))
+    }
+
+    /// Lays the pending changes out for one view of them.
+    fn look<T>(&self, view: impl FnOnce(&Outline<'_>, Vec<Ignored>, &mut Sources<'_>) -> Result<T>) -> Result<T> {
+        let _lock = Lock::shared(self.bundle.path())?;
+        let (survey, hosts) = if self.bundle.is_released(STAGE)? {
+            (Survey::default(), Vec::new())
+        } else {
+            self.survey(&Ledger::open(&self.bundle)?, &self.folders())?
+        };
+        let mut sources = Sources { stage: self, hosts };
+        let mut outline = Outline::of(&self.setup, &survey, &self.contents)?;
+        let ignored = ignored::fold(&mut outline.rows, &mut sources)?;
+        view(&outline, ignored, &mut sources)
+    }
+
+    fn summarize(&self, outline: &Outline<'_>, ignored: Vec<Ignored>, sources: &mut Sources<'_>) -> Result<Review> {
+        let changes = outline.rows.iter().map(|row| self.describe(row, sources)).collect::<Result<_>>()?;
+        let repositories = outline.repositories.iter().map(|(top, items)| Repository::of(top, items, sources));
+        Ok(Review {
+            repositories: repositories.collect::<Result<_>>()?,
+            workspace: self.named_root(0).unwrap_or(self.setup.root(0)).to_owned(),
+            backend: self.choices.first().map(|choice| choice.backend),
+            backend_reason: self.choices.first().and_then(|choice| choice.reason.clone()),
+            checked: sources.hosts.iter().all(Option::is_some),
+            dropped: self.bundle.is_released(STAGE)?,
+            connections: self.connections.iter().filter_map(|effect| effect.connection.clone()).collect(),
+            changes,
+            ignored,
+        })
+    }
+
+    fn describe(&self, row: &Row<'_>, sources: &mut Sources<'_>) -> Result<Change> {
+        let item = row.item;
+        let texts = diff::Texts::of(row, sources)?;
+        let mergeable = match (&mut sources.hosts[item.key.root], item.conflict) {
+            (Some(host), Some(ConflictKind::Modified)) => apply::merge(self, item, host)?.is_ok(),
+            _ => false,
+        };
+        Ok(Change {
+            path: self.setup.shown(&item.key),
+            kind: row.kind(),
+            from: row.from.map(|from| self.setup.shown(&from.key)),
+            conflict: row.conflict(),
+            mergeable,
+            flag: item.flag,
+            before: row.old().before().map(Entry::of),
+            after: item.after.as_ref().map(Entry::of),
+            binary: matches!(texts, diff::Texts::Binary),
+            lines: texts.lines(),
+            tool_call: item.tool_call.clone(),
+        })
+    }
+}
+
+pub(crate) fn serialize_path<S: Serializer>(path: &Path, serializer: S) -> Result<S::Ok, S::Error> {
+    serializer.serialize_str(&printable::unicode(path))
+}
+
+fn serialize_optional_path<S: Serializer>(path: &Option<PathBuf>, serializer: S) -> Result<S::Ok, S::Error> {
+    path.as_deref().map(printable::unicode).serialize(serializer)
+}
+
+fn serialize_conflict<S: Serializer>(conflict: &Option<ConflictKind>, serializer: S) -> Result<S::Ok, S::Error> {
+    let mut map = serializer.serialize_map(Some(2))?;
+    map.serialize_entry("conflict", &conflict.is_some())?;
+    map.serialize_entry("conflict_kind", conflict)?;
+    map.end()
+}

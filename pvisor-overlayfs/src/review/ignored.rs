@@ -1,0 +1,167 @@
+//! Folding what git would ignore into a line.
+//!
+//! An agent must not be able to hide its work this way. So the host's rules decide for whatever existed,
+//! a tracked file is never folded, and neither is an edit to a lone ignored file such as `.env`.
+
+use std::{
+    collections::{BTreeMap, HashMap, HashSet},
+    fmt,
+};
+
+use ignore::{
+    Match,
+    gitignore::{Gitignore, GitignoreBuilder},
+};
+use serde::Serialize;
+
+use super::{Sources, outline::Row};
+use crate::{
+    ChangeKind, Result,
+    contents::PACKED,
+    git::{self, index::Index},
+    node,
+    path::{Key, RelPath},
+    printable,
+};
+
+/// Changes that git would ignore, such as a build's output.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize)]
+#[non_exhaustive]
+pub struct Ignored {
+    /// The ignored folder, with a `/` at its end, or the pattern that matches these files.
+    pub name: String,
+    /// How many paths are new or renamed.
+    pub added: usize,
+    /// How many have changed.
+    pub modified: usize,
+    /// How many are gone.
+    pub deleted: usize,
+    /// The size of the new and the changed files.
+    pub bytes: u64,
+}
+
+/// One line.
+impl fmt::Display for Ignored {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}: ", printable::text(&self.name))?;
+        for (count, kind) in [(self.added, "added"), (self.modified, "modified"), (self.deleted, "deleted")] {
+            if count > 0 {
+                write!(f, "{count} {kind}, ")?;
+            }
+        }
+        f.write_str(&super::text::size(self.bytes))
+    }
+}
+
+/// The rules of the host, or those that the Attempt left.
+struct Rules {
+    staged: bool,
+    files: HashMap<Key, Gitignore>,
+    /// For each folder, the outermost ignored one that holds it or is it.
+    folders: HashMap<Key, Option<Key>>,
+}
+
+impl Rules {
+    fn new(staged: bool) -> Self {
+        Self { staged, files: HashMap::new(), folders: HashMap::new() }
+    }
+
+    fn read(&self, key: &Key, limit: u64, sources: &mut Sources<'_>) -> Result<Vec<u8>> {
+        let state = &sources.stage.state;
+        let bytes = match state.changes.get(key) {
+            Some(staged) if self.staged => sources.read(key, staged.node.as_ref(), limit)?,
+            Some(_) => sources.read(key, state.base(key).node(), limit)?,
+            None => sources.read_host(key, limit)?,
+        };
+        Ok(bytes.unwrap_or_default())
+    }
+
+    /// The pattern that ignores `key` itself.
+    fn pattern(&mut self, key: &Key, is_folder: bool, sources: &mut Sources<'_>) -> Result<Option<String>> {
+        for folder in key.ancestors() {
+            if !self.files.contains_key(&folder) {
+                let mut builder = GitignoreBuilder::new(".");
+                for name in [".git/info/exclude", ".gitignore"] {
+                    for line in String::from_utf8_lossy(&self.read(&folder.join(name), PACKED, sources)?).lines() {
+                        // Like git, pass over a pattern that makes no sense.
+                        let _ = builder.add_line(None, line.trim_start_matches('\u{feff}'));
+                    }
+                }
+                self.files.insert(folder.clone(), builder.build().unwrap_or_else(|_| Gitignore::empty()));
+            }
+            match self.files[&folder].matched(key.path.after(&folder.path).unwrap_or_default(), is_folder) {
+                Match::None => {}
+                Match::Ignore(glob) => return Ok(Some(glob.original().to_owned())),
+                Match::Whitelist(_) => break,
+            }
+        }
+        Ok(None)
+    }
+
+    fn ignored_folder(&mut self, folder: Key, sources: &mut Sources<'_>) -> Result<Option<Key>> {
+        let chain = std::iter::successors(Some(folder.clone()), Key::parent);
+        let unknown: Vec<Key> = chain.take_while(|key| !self.folders.contains_key(key)).collect();
+        for key in unknown.into_iter().rev() {
+            let outer = key.parent().and_then(|parent| self.folders[&parent].clone());
+            let ignored = if outer.is_some() { outer } else { self.pattern(&key, true, sources)?.map(|_| key.clone()) };
+            self.folders.insert(key, ignored);
+        }
+        Ok(self.folders[&folder].clone())
+    }
+
+    /// The name of the line that would stand for a change of `item`.
+    fn group(&mut self, item: &crate::survey::Item, sources: &mut Sources<'_>) -> Result<Option<String>> {
+        let is_folder = node::is_folder(item.after.as_ref().or(item.before()));
+        let folder = if is_folder { item.key.clone() } else { item.key.parent().unwrap_or_else(|| item.key.clone()) };
+        match self.ignored_folder(folder, sources)? {
+            Some(folder) => Ok(Some(format!("{}/", printable::unicode(&sources.stage.setup.shown(&folder))))),
+            None if self.staged && !is_folder => self.pattern(&item.key, false, sources),
+            None => Ok(None),
+        }
+    }
+}
+
+/// Takes the ignored changes out of `rows`, and sums them up.
+pub(super) fn fold(rows: &mut Vec<Row<'_>>, sources: &mut Sources<'_>) -> Result<Vec<Ignored>> {
+    let (mut hosts, mut staged) = (Rules::new(false), Rules::new(true));
+    let mut groups: BTreeMap<String, Vec<usize>> = BTreeMap::new();
+    for (at, row) in rows.iter().enumerate().filter(|(_, row)| row.item.flag.is_none() && row.conflict().is_none()) {
+        let name = match row.kind() {
+            ChangeKind::Added => staged.group(row.item, sources)?,
+            ChangeKind::Renamed if hosts.group(row.old(), sources)?.is_none() => None,
+            _ => hosts.group(row.item, sources)?,
+        };
+        if let Some(name) = name {
+            groups.entry(name).or_default().push(at);
+        }
+    }
+    let mut tracked = HashSet::new();
+    for rules in [&hosts, &staged].into_iter().filter(|_| !groups.is_empty()) {
+        let index = rules.read(&Key::new(0, RelPath::default().join(".git/index")), git::index::LIMIT, sources)?;
+        tracked.extend(Index::parse(&index).into_iter().flat_map(|index| index.paths));
+    }
+    let (mut folded, mut lines) = (vec![false; rows.len()], Vec::new());
+    for (name, mut members) in groups {
+        members
+            .retain(|&at| ![rows[at].item, rows[at].old()].iter().any(|item| tracked.contains(item.key.path.bytes())));
+        // One file under its own name says more than a line about it.
+        if members.len() < if name.ends_with('/') { 1 } else { 2 } {
+            continue;
+        }
+        let mut line = Ignored { name, ..Ignored::default() };
+        for at in members {
+            folded[at] = true;
+            *match rows[at].kind() {
+                ChangeKind::Added | ChangeKind::Renamed => &mut line.added,
+                ChangeKind::Modified => &mut line.modified,
+                ChangeKind::Deleted => &mut line.deleted,
+            } += 1;
+            let blob = rows[at].item.after.as_ref().and_then(node::Node::blob);
+            line.bytes = line.bytes.saturating_add(blob.map_or(0, |blob| blob.size));
+        }
+        lines.push(line);
+    }
+    let mut folded = folded.into_iter();
+    rows.retain(|_| folded.next() == Some(false));
+    Ok(lines)
+}

@@ -1,0 +1,155 @@
+//! Choosing what to apply.
+
+use std::path::{Component, Path, PathBuf};
+
+use globset::GlobBuilder;
+
+use crate::{
+    Error, Flag, Result, Stage,
+    git::Place,
+    path::{Key, RelPath},
+    printable, renames,
+    survey::{Item, Survey},
+};
+
+/// Which changes [`Stage::apply`] takes, and how.
+///
+/// A selection brings along what it needs: new parent folders, the other end of a rename, and for any
+/// of git's own files, the rest of that repository's.
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct Selection {
+    paths: Vec<PathBuf>,
+    flagged: bool,
+    pub(crate) merge: bool,
+}
+
+impl Selection {
+    /// Every change that has no [`Flag`].
+    pub fn all() -> Self {
+        Self::paths(["."])
+    }
+
+    /// The changes at and below these paths, which are relative to the workspace, or absolute. A change
+    /// with a [`Flag`] is taken only if its own path is here.
+    ///
+    /// A path at which nothing changed is read as a glob, where `*` stays within a name and `**` spans
+    /// folders. One that matches no change at all is an error.
+    pub fn paths(paths: impl IntoIterator<Item = impl Into<PathBuf>>) -> Self {
+        Self { paths: paths.into_iter().map(Into::into).collect(), flagged: false, merge: false }
+    }
+
+    /// Merges text that the host has changed too, where the two sides changed different lines.
+    pub fn merge(mut self) -> Self {
+        self.merge = true;
+        self
+    }
+
+    /// Also takes the selected changes that have a [`Flag`], as if each were named. Protected paths stay out.
+    pub fn with_flagged(mut self) -> Self {
+        self.flagged = true;
+        self
+    }
+
+    pub(crate) fn resolve(&self, stage: &Stage, survey: &Survey) -> Result<Chosen> {
+        let items = &survey.items;
+        let (mut matched, mut named) = (vec![false; items.len()], vec![false; items.len()]);
+        for path in &self.paths {
+            let keys = locate(stage, path);
+            let changed = |key: &Key| stage.state.changes.range(key..).next().is_some_and(|(at, _)| at.is_within(key));
+            if keys.iter().any(|key| changed(key) || (key.root == 0 && key.path.is_root())) {
+                for key in &keys {
+                    matched[survey.within(key)].fill(true);
+                    match survey.position(key) {
+                        Some(_) if stage.setup.protects(key) => return Err(Error::Protected { path: path.clone() }),
+                        Some(at) => named[at] = true,
+                        None => {}
+                    }
+                }
+            } else {
+                for key in glob(stage, path)? {
+                    survey.position(key).into_iter().for_each(|at| matched[at] = true);
+                }
+            }
+        }
+        let allowed =
+            |at: usize| items[at].flag.is_none_or(|flag| flag != Flag::Protected && (named[at] || self.flagged));
+        let mut taken: Vec<bool> = (0..items.len()).map(|at| matched[at] && allowed(at)).collect();
+        if taken.contains(&false) {
+            complete(stage, survey, &mut taken)?;
+        }
+        let held = (0..items.len()).filter(|&at| matched[at] && !taken[at]).collect();
+        Ok(Chosen { taken, held })
+    }
+}
+
+pub(crate) struct Chosen {
+    /// For each item of the survey, whether it is in the batch.
+    pub(crate) taken: Vec<bool>,
+    /// The items that were selected, and have a flag.
+    pub(crate) held: Vec<usize>,
+}
+
+/// What a literal path can mean.
+fn locate(stage: &Stage, path: &Path) -> Vec<Key> {
+    let roots = || stage.setup.roots.iter().enumerate();
+    let path: PathBuf = path.components().filter(|name| *name != Component::CurDir).collect();
+    if path.is_absolute() {
+        let folders =
+            roots().flat_map(|(at, root)| [Some(root.path.as_path()), stage.named_root(at)].map(|folder| (at, folder)));
+        return folders.filter_map(|(at, folder)| Some(Key::new(at, RelPath::below(folder?, &path)?))).collect();
+    }
+    let Some(path) = RelPath::below(Path::new(""), &path) else { return Vec::new() };
+    // To its user, a worktree's git folder is the worktree's `.git`.
+    let also = roots().skip(1).filter(|(_, root)| path.is_root() || (root.git && path.bytes() == b".git"));
+    also.map(|(at, _)| Key::new(at, RelPath::default())).chain([Key::new(0, path.clone())]).collect()
+}
+
+/// The changes that a glob matches, or that lie in a folder that it matches.
+fn glob<'a>(stage: &'a Stage, pattern: &Path) -> Result<Vec<&'a Key>> {
+    let pattern = printable::unicode(pattern);
+    let glob = GlobBuilder::new(pattern.trim_start_matches("./").trim_end_matches('/')).literal_separator(true).build();
+    let glob =
+        glob.map_err(|cause| Error::InvalidGlob { pattern: pattern.clone(), cause: cause.kind().to_string() })?;
+    let matcher = glob.compile_matcher();
+    let matches = |key: &&Key| {
+        // A glob does not reach into a git folder, whose files are not the user's to pick from.
+        let outer = Place::of(&stage.setup, key).map_or_else(|| (*key).clone(), |place| place.repository);
+        let mut paths = outer.ancestors().chain([outer]).filter(|key| !key.path.is_root());
+        paths.any(|key| matcher.is_match(stage.setup.shown(&key)))
+    };
+    let keys: Vec<_> = stage.state.changes.keys().filter(matches).collect();
+    if keys.is_empty() { Err(Error::NoMatch { pattern }) } else { Ok(keys) }
+}
+
+/// Adds to a partial batch what makes it whole.
+fn complete(stage: &Stage, survey: &Survey, taken: &mut [bool]) -> Result<()> {
+    let items = &survey.items;
+    let plain = |item: &Item| item.flag.is_none();
+    for (new, old) in renames::find(&stage.setup, items, &stage.contents)? {
+        (taken[new], taken[old]) = (taken[new] || taken[old], taken[new] || taken[old]);
+    }
+    // A ref without its objects is a broken repository.
+    let chosen = items.iter().zip(&*taken).filter(|(item, taken)| **taken && plain(item));
+    let repositories: std::collections::BTreeSet<Key> =
+        chosen.filter_map(|(item, _)| Some(Place::of(&stage.setup, &item.key)?.repository)).collect();
+    for at in repositories.iter().flat_map(|repository| survey.within(repository)) {
+        taken[at] |= plain(&items[at]);
+    }
+    for at in (0..items.len()).rev() {
+        let item = &items[at];
+        if !item.creates_folder() && !item.removes_folder() {
+            continue;
+        }
+        let below = at + 1..survey.within(&item.key).end;
+        if item.creates_folder() {
+            taken[at] |= taken[below].contains(&true);
+        } else if taken[at] {
+            below.filter(|&child| plain(&items[child])).for_each(|child| taken[child] = true);
+        } else if item.after.is_none() && item.conflict.is_none() && plain(item) {
+            // Review lists no folder whose files it lists, so taking the last of them takes the folder.
+            taken[at] = !below.is_empty() && !taken[below].contains(&false);
+        }
+    }
+    Ok(())
+}

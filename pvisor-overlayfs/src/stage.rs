@@ -1,0 +1,246 @@
+//! The stage of a finished Attempt.
+
+use std::path::{Path, PathBuf};
+
+use bundle::{Attachment, Bundle, Effect, EffectState};
+use cap_fs_ext::DirExt;
+use pvisor_core::driver::CheckpointId;
+
+use crate::{
+    Backend, Error, Recovery, Result,
+    apply::Ledger,
+    contents::Contents,
+    error::{During, found},
+    flags,
+    history::{Base, LOG, Log, State},
+    live::{Capture, Inheritance},
+    lock::Lock,
+    node::{self, Blob},
+    record::{Choice, Journal, STAGE, Setup},
+    survey::{Hosts, Item, Survey},
+    tree::{self, Tree},
+};
+
+/// The file changes that an Attempt left in its Bundle.
+///
+/// Every method looks at the Bundle and the workspace afresh, so several processes can have one stage
+/// open. The methods block on file I/O; in async code, call them through `spawn_blocking`.
+#[derive(Debug)]
+pub struct Stage {
+    pub(crate) bundle: Bundle,
+    pub(crate) setup: Setup,
+    pub(crate) choices: Vec<Choice>,
+    pub(crate) connections: Vec<Effect>,
+    pub(crate) state: State,
+    pub(crate) contents: Contents,
+    pub(crate) log: Log,
+    /// The folders that the caller put in the place of the recorded roots.
+    named: Vec<PathBuf>,
+    recovery: Option<Recovery>,
+}
+
+impl Stage {
+    /// Opens the stage of a Bundle, against the workspace that its Attempt ran on.
+    ///
+    /// This is also the recovery. If the host died during the Attempt, what the Attempt had changed is
+    /// gathered now. If an apply or an undo was cut short, it is taken back or finished: see
+    /// [`recovery`](Self::recovery).
+    pub fn open(bundle: &Bundle) -> Result<Self> {
+        Self::open_at(bundle, std::iter::empty::<PathBuf>())
+    }
+
+    /// Opens the stage against other folders, one for each root in its order, with the workspace first.
+    ///
+    /// This is how an imported Bundle is applied, and one whose workspace has moved. A file that does not
+    /// have the digest of its base is a conflict.
+    pub fn open_at(bundle: &Bundle, roots: impl IntoIterator<Item = impl AsRef<Path>>) -> Result<Self> {
+        let journal = Journal::read(bundle)?;
+        let named = check_roots(bundle, &journal.setup, roots)?;
+        let _lock = Lock::exclusive(bundle.path())?;
+        let dropped = bundle.is_released(STAGE)?;
+        if !journal.sealed && !dropped && bundle.late_attachments()?.is_none() {
+            Capture::recover(bundle, &journal)?;
+        }
+        let Journal { setup, layers, mut attachments, connections, .. } = journal;
+        attachments.extend(bundle.late_attachments()?.unwrap_or_default());
+        let path = bundle.path().join(STAGE);
+        let dir = found(bundle.dir().open_dir_nofollow(STAGE)).during("opening", || &path)?;
+        if let Some(Err(cause)) = dir.as_ref().map(|dir| Capture::remove_layers(dir, None)) {
+            tracing::warn!(%cause, "the layers of a finished Attempt could not be removed");
+        }
+        // A stage without changes has no folder, and the Bundle's own has none of its files.
+        let dir = dir.as_ref().unwrap_or(bundle.dir());
+        let log = Log::new(dir, &path, setup.roots.len())?;
+        let mut stage = Self {
+            state: if dropped { State::default() } else { load(&log, &attachments, &path)? },
+            contents: Contents::open(dir, path)?,
+            choices: layers.map(|layers| layers.choices).unwrap_or_default(),
+            bundle: bundle.clone(),
+            recovery: None,
+            setup,
+            connections,
+            log,
+            named,
+        };
+        if dropped {
+            stage.free()?;
+        } else {
+            stage.recovery = stage.recover()?;
+        }
+        Ok(stage)
+    }
+
+    /// What opening did about an apply or an undo that had been cut short.
+    pub fn recovery(&self) -> Option<&Recovery> {
+        self.recovery.as_ref()
+    }
+
+    /// The folders that the Attempt staged, with the workspace first, and the backend that each had.
+    pub fn roots(&self) -> impl Iterator<Item = (&Path, Option<Backend>)> {
+        let backend = |root: usize| self.choices.get(root).map(|choice| choice.backend);
+        (0..self.setup.roots.len()).map(move |root| (self.setup.root(root), backend(root)))
+    }
+
+    /// Throws away the changes that are not applied, and frees their space. This is final: nothing can
+    /// be applied, undone or forked afterwards. The Bundle's record stays, and still verifies.
+    pub fn drop(self) -> Result<()> {
+        let _lock = Lock::exclusive(self.bundle.path())?;
+        if !self.bundle.is_released(STAGE)? {
+            self.recover()?;
+            // On a full disk there is no room to note anything, and this is how a user makes room.
+            if let Err(cause) = self.bundle.release(STAGE) {
+                tracing::warn!(%cause, "freeing the stage before noting that it is dropped");
+                tree::remove_all(self.bundle.dir(), STAGE).during("removing", || self.bundle.path().join(STAGE))?;
+                self.bundle.release(STAGE)?;
+            }
+        }
+        self.free()
+    }
+
+    fn free(&self) -> Result<()> {
+        tree::remove_all(self.bundle.dir(), STAGE).during("removing", || self.bundle.path().join(STAGE))?;
+        Ledger::remove(&self.bundle)?;
+        let staged = self.bundle.effects()?.into_iter().filter(|effect| effect.state == EffectState::Staged);
+        let targets: Vec<_> = staged.map(|effect| effect.target).collect();
+        if !targets.is_empty() {
+            self.bundle.settle(EffectState::Dropped, targets)?;
+        }
+        Ok(())
+    }
+
+    pub(crate) fn refuse_if_dropped(&self) -> Result<()> {
+        if self.bundle.is_released(STAGE)? {
+            Err(Error::Dropped { path: self.bundle.path().to_owned() })
+        } else {
+            Ok(())
+        }
+    }
+
+    pub(crate) fn named_root(&self, root: usize) -> Option<&Path> {
+        self.named.get(root).map(PathBuf::as_path)
+    }
+
+    /// The folder to which a root's changes go. An imported Bundle does not get to say that itself.
+    pub(crate) fn workspace(&self, root: usize) -> Result<PathBuf> {
+        match self.named_root(root) {
+            None if self.bundle.is_imported() => Err(Error::WorkspaceUnnamed { path: self.setup.root(root).into() }),
+            named => still_there(named.unwrap_or(self.setup.root(root))),
+        }
+    }
+
+    pub(crate) fn workspaces(&self) -> Result<Vec<PathBuf>> {
+        (0..self.setup.roots.len()).map(|root| self.workspace(root)).collect()
+    }
+
+    /// Each root's folder, if it is to be had.
+    pub(crate) fn folders(&self) -> Vec<Option<PathBuf>> {
+        (0..self.setup.roots.len()).map(|root| self.workspace(root).ok()).collect()
+    }
+
+    /// The changes that have not been applied to `folders`, and how they stand there.
+    pub(crate) fn survey(&self, ledger: &Ledger, folders: &[Option<PathBuf>]) -> Result<(Survey, Hosts)> {
+        let mut hosts = open_hosts(folders)?;
+        let applied = ledger.applied(folders);
+        let wanted = Item::all_of(&self.state).filter(|item| !applied.contains_key(&item.key));
+        let mut survey = Survey::take(&self.setup, wanted, &mut hosts, &self.contents)?;
+        flags::raise(&self.setup, &self.state, &mut hosts, &mut survey.items);
+        Ok((survey, hosts))
+    }
+
+    /// What a fork with these roots starts from.
+    pub(crate) fn bequeath(self, checkpoint: Option<CheckpointId>, roots: &[PathBuf]) -> Result<Inheritance> {
+        let _lock = Lock::shared(self.bundle.path())?;
+        self.refuse_if_dropped()?;
+        if let Some(root) = self.workspaces()?.into_iter().enumerate().find(|(at, root)| roots.get(*at) != Some(root)) {
+            return Err(Error::InvalidRoot { path: root.1, cause: "a fork must stage the roots of its parent" });
+        }
+        let mut state = self.state.clone();
+        if let Some(checkpoint) = checkpoint {
+            state.changes = self.log.changes_at(checkpoint.number())?;
+        }
+        let ledger = Ledger::open(&self.bundle)?;
+        for (key, written) in ledger.applied(&self.folders()) {
+            let [last, forked] =
+                [&self.state, &state].map(|state| state.changes.get(key).map(|staged| staged.node.as_ref()));
+            if last.zip(forked).is_some_and(|(last, forked)| node::same(last, forked)) {
+                state.changes.remove(key);
+                state.bases.insert(key.clone(), Base::of(written.cloned()));
+            }
+        }
+        for blob in state.changes.values().filter_map(|staged| staged.node.as_ref()?.blob()) {
+            self.contents.require(blob)?;
+        }
+        let stores = [self.contents].into_iter().chain(ledger.contents()?).collect();
+        Ok(Inheritance { since: self.setup.since, protected: self.setup.protected, state, stores })
+    }
+}
+
+/// A root that is now reached through a link is somewhere else.
+pub(crate) fn still_there(root: &Path) -> Result<PathBuf> {
+    let real = root.canonicalize().ok().filter(|real| real == root && real.is_dir());
+    real.ok_or_else(|| Error::WorkspaceMissing { path: root.to_owned() })
+}
+
+pub(crate) fn open_hosts(folders: &[Option<PathBuf>]) -> Result<Hosts> {
+    folders.iter().map(|folder| folder.as_deref().map(Tree::open).transpose()).collect()
+}
+
+fn check_roots(
+    bundle: &Bundle,
+    setup: &Setup,
+    roots: impl IntoIterator<Item = impl AsRef<Path>>,
+) -> Result<Vec<PathBuf>> {
+    let mut named: Vec<PathBuf> = Vec::new();
+    for root in roots {
+        let path = root.as_ref().canonicalize().during("finding", || root.as_ref())?;
+        let overlaps = |other: &Path| other.starts_with(&path) || path.starts_with(other);
+        let cause = match () {
+            () if !path.is_dir() => "it is not a folder",
+            () if named.len() == setup.roots.len() => "the Attempt staged fewer roots",
+            () if overlaps(bundle.path()) => "it overlaps the Bundle",
+            () if named.iter().any(|other| overlaps(other)) => "it overlaps another root",
+            () => {
+                named.push(path);
+                continue;
+            }
+        };
+        return Err(Error::InvalidRoot { path, cause });
+    }
+    Ok(named)
+}
+
+/// The final state, from a log that is checked against the seal.
+fn load(log: &Log, attachments: &[Attachment], stage: &Path) -> Result<State> {
+    let mut state = State::default();
+    let Some(sealed) = attachments.iter().rfind(|attachment| attachment.path == format!("{STAGE}/{LOG}")) else {
+        return Ok(state);
+    };
+    let bytes = log.bytes()?;
+    if Blob::of(&bytes).digest != sealed.digest {
+        return Err(Error::damaged(stage.join(LOG), "it is not the file that was sealed"));
+    }
+    for line in log.lines(&bytes) {
+        line?.advance(&mut state);
+    }
+    Ok(state)
+}

@@ -1,0 +1,274 @@
+//! How the staged changes stand against the host's folders, now.
+
+use std::{collections::BTreeMap, fmt, path::PathBuf};
+
+use serde::Serialize;
+
+use crate::{
+    Flag, Result,
+    contents::Contents,
+    git::{self, Place, index::Index},
+    history::{Base, State},
+    node::{self, Meta, Node},
+    path::Key,
+    printable,
+    record::Setup,
+    tree::Tree,
+};
+
+/// How a change of the host's stands in the way of a staged one.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum ConflictKind {
+    /// The host has changed the path.
+    Modified,
+    /// The host has deleted it.
+    Deleted,
+    /// The host has made something else there.
+    Added,
+    /// The host changed it during the Attempt, before its base was saved, so it cannot be merged.
+    BaseLost,
+    /// The folder is to go, and holds something that the host added.
+    AddedBelow,
+    /// The folder that should hold it is gone, or is now a link or a file.
+    ParentGone,
+    /// It cannot be read, so nobody can tell.
+    Unreadable,
+    /// A merge was tried, and both sides changed the same lines.
+    Overlapping,
+}
+
+impl fmt::Display for ConflictKind {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Modified => "changed on the host",
+            Self::Deleted => "deleted on the host",
+            Self::Added => "also created on the host",
+            Self::BaseLost => "changed on the host while the Attempt ran",
+            Self::AddedBelow => "the host added files in this folder",
+            Self::ParentGone => "its folder on the host is gone, or is no folder any more",
+            Self::Unreadable => "cannot be read on the host",
+            Self::Overlapping => "both sides changed the same lines",
+        })
+    }
+}
+
+/// A path that kept a batch from being written.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Conflict {
+    /// Relative in the workspace, and absolute in any other root.
+    pub path: PathBuf,
+    /// What is wrong.
+    pub kind: ConflictKind,
+}
+
+impl fmt::Display for Conflict {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}: {}", printable::path(&self.path), self.kind)
+    }
+}
+
+/// The host's folders, by root. One that is not to be had is `None`.
+pub(crate) type Hosts = Vec<Option<Tree>>;
+
+/// One change that is still to be made.
+#[derive(Clone, Debug)]
+pub(crate) struct Item {
+    pub(crate) key: Key,
+    pub(crate) base: Base,
+    pub(crate) after: Option<Node>,
+    pub(crate) tool_call: Option<String>,
+    /// What the host has there, or the base if nobody has looked.
+    pub(crate) now: Option<Node>,
+    pub(crate) meta: Option<Meta>,
+    pub(crate) conflict: Option<ConflictKind>,
+    pub(crate) flag: Option<Flag>,
+}
+
+impl Item {
+    pub(crate) fn new(key: Key, base: Base, after: Option<Node>, tool_call: Option<String>) -> Self {
+        Self { key, now: base.node().cloned(), base, after, tool_call, meta: None, conflict: None, flag: None }
+    }
+
+    pub(crate) fn all_of(state: &State) -> impl Iterator<Item = Self> {
+        let changes = state.changes.iter();
+        changes.map(|(key, staged)| {
+            Self::new(key.clone(), state.base(key).clone(), staged.node.clone(), staged.tool_call.clone())
+        })
+    }
+
+    /// The old side of its diff: the base, or where that is lost, what the host has.
+    pub(crate) fn before(&self) -> Option<&Node> {
+        if self.base == Base::Lost { self.now.as_ref() } else { self.base.node() }
+    }
+
+    pub(crate) fn creates_folder(&self) -> bool {
+        node::is_folder(self.after.as_ref()) && !node::is_folder(self.now.as_ref())
+    }
+
+    pub(crate) fn removes_folder(&self) -> bool {
+        node::is_folder(self.now.as_ref()) && !node::is_folder(self.after.as_ref())
+    }
+}
+
+/// Changes in path order.
+#[derive(Debug, Default)]
+pub(crate) struct Survey {
+    pub(crate) items: Vec<Item>,
+    /// The changes that the host's folders have already, or can do without.
+    pub(crate) done: Vec<Key>,
+}
+
+impl Survey {
+    /// Holds `wanted`, which is in path order, against the hosts.
+    pub(crate) fn take(
+        setup: &Setup,
+        wanted: impl Iterator<Item = Item>,
+        hosts: &mut Hosts,
+        contents: &Contents,
+    ) -> Result<Self> {
+        let mut survey = Self::default();
+        for mut item in wanted {
+            let pending = match hosts[item.key.root].as_mut().map(|host| compare(setup, &mut item, host, contents)) {
+                Some(Err(cause)) if cause.is_denied() => {
+                    item.conflict = Some(ConflictKind::Unreadable);
+                    true
+                }
+                other => other.transpose()?.unwrap_or(true),
+            };
+            if pending { survey.items.push(item) } else { survey.done.push(item.key) }
+        }
+        survey.check_parents(setup, hosts)?;
+        survey.check_removed_folders(setup, hosts)?;
+        Ok(survey)
+    }
+
+    pub(crate) fn position(&self, key: &Key) -> Option<usize> {
+        self.items.binary_search_by(|item| item.key.cmp(key)).ok()
+    }
+
+    pub(crate) fn get(&self, key: &Key) -> Option<&Item> {
+        self.position(key).map(|at| &self.items[at])
+    }
+
+    /// The positions of the items at and below `key`.
+    pub(crate) fn within(&self, key: &Key) -> std::ops::Range<usize> {
+        let start = self.items.partition_point(|item| item.key < *key);
+        start..start + self.items[start..].partition_point(|item| item.key.is_within(key))
+    }
+
+    fn check_parents(&mut self, setup: &Setup, hosts: &mut Hosts) -> Result<()> {
+        let mut needed = BTreeMap::new();
+        for at in 0..self.items.len() {
+            let item = &self.items[at];
+            let Some(host) = hosts[item.key.root].as_mut().filter(|_| item.after.is_some() && item.conflict.is_none())
+            else {
+                continue;
+            };
+            let mut sound = true;
+            for parent in item.key.ancestors() {
+                if let Some(staged) = self.get(&parent) {
+                    sound = node::is_folder(staged.after.as_ref());
+                } else if host.folder(&parent.path)?.is_none() {
+                    // Git prunes its empty folders, and makes them again as it needs them.
+                    sound = Place::of(setup, &parent).is_some_and(|place| !place.names.is_empty())
+                        && host.stat(&parent.path)?.is_none();
+                    if sound {
+                        needed.insert(
+                            parent.clone(),
+                            Item::new(parent, Base::Absent, Some(Node::Folder { mode: 0o755 }), None),
+                        );
+                        continue;
+                    }
+                }
+                break;
+            }
+            if !sound {
+                self.items[at].conflict = Some(ConflictKind::ParentGone);
+            }
+        }
+        if !needed.is_empty() {
+            self.items.extend(needed.into_values());
+            self.items.sort_by(|one, other| one.key.cmp(&other.key));
+        }
+        Ok(())
+    }
+
+    fn check_removed_folders(&mut self, setup: &Setup, hosts: &mut Hosts) -> Result<()> {
+        let mut staying = std::collections::HashSet::new();
+        for at in (0..self.items.len()).rev() {
+            let item = &self.items[at];
+            let Some(host) = hosts[item.key.root].as_mut().filter(|_| item.removes_folder() && item.conflict.is_none())
+            else {
+                continue;
+            };
+            let goes =
+                |child: &Key| self.get(child).is_some_and(|child| child.after.is_none()) && !staying.contains(child);
+            match host.list(&item.key.path) {
+                Ok(names) if names.iter().all(|name| goes(&item.key.join(name))) => {}
+                Ok(_) if self.is_spare_git_folder(setup, item) => drop(staying.insert(item.key.clone())),
+                Ok(_) => self.items[at].conflict = Some(ConflictKind::AddedBelow),
+                Err(cause) if cause.is_denied() => self.items[at].conflict = Some(ConflictKind::Unreadable),
+                Err(cause) => return Err(cause),
+            }
+        }
+        self.items.retain(|item| !staying.contains(&item.key));
+        self.done.extend(staying);
+        Ok(())
+    }
+
+    /// Whether git only pruned this folder for being empty, in a repository that stays.
+    fn is_spare_git_folder(&self, setup: &Setup, item: &Item) -> bool {
+        item.after.is_none()
+            && Place::of(setup, &item.key).is_some_and(|place| {
+                place.is_object() && self.get(&place.repository).is_none_or(|top| top.after.is_some())
+            })
+    }
+}
+
+/// Fills in what the host has. Returns whether the change is still to be made.
+fn compare(setup: &Setup, item: &mut Item, host: &mut Tree, contents: &Contents) -> Result<bool> {
+    let path = &item.key.path;
+    item.meta = host.stat(path)?;
+    item.now = match (&item.meta, &item.base) {
+        (Some(meta), Base::Known { node, stamp: Some(stamp) }) if meta.stamp == *stamp => Some(node.clone()),
+        (Some(meta), _) => host.node(path, meta)?,
+        (None, _) => None,
+    };
+    if node::same(item.now.as_ref(), item.after.as_ref()) {
+        return Ok(false);
+    }
+    if item.base.is(item.now.as_ref()) {
+        return Ok(true);
+    }
+    if item.base == Base::Absent && node::is_folder(item.now.as_ref()) && node::is_folder(item.after.as_ref()) {
+        // Both made the folder, and the host's mode stands.
+        return Ok(false);
+    }
+    match Place::of(setup, &item.key) {
+        // An object's name says what it holds, so the host's will do, and one that is missing can be added.
+        Some(place) if place.is_object() => return Ok(item.now.is_none()),
+        Some(place) if place.is_index() && was_only_refreshed(item, host, contents)? => return Ok(true),
+        _ => {}
+    }
+    item.conflict = Some(match (&item.base, &item.now) {
+        (_, None) => ConflictKind::Deleted,
+        (Base::Absent, _) => ConflictKind::Added,
+        (Base::Lost, _) => ConflictKind::BaseLost,
+        (Base::Known { .. }, _) => ConflictKind::Modified,
+    });
+    Ok(true)
+}
+
+/// Whether the host's index holds no work that replacing it would lose.
+fn was_only_refreshed(item: &Item, host: &mut Tree, contents: &Contents) -> Result<bool> {
+    let bytes = host.read(&item.key.path, git::index::LIMIT)?;
+    let bytes = bytes.filter(|bytes| item.now.as_ref().and_then(Node::blob) == Some(node::Blob::of(bytes)));
+    let Some(index) = bytes.and_then(|bytes| Index::parse(&bytes)) else { return Ok(false) };
+    if item.base == Base::Lost {
+        return Ok(index.is_stored);
+    }
+    Ok(git::index::Comparer::default().meaning(item.base.node(), contents)? == Some(index.meaning))
+}

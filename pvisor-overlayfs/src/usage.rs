@@ -1,0 +1,85 @@
+//! A stage's checkpoints, and what it takes to store them.
+
+use std::collections::HashSet;
+
+use pvisor_core::driver::CheckpointId;
+use serde::Serialize;
+
+use crate::{
+    Result, Stage,
+    apply::Ledger,
+    history::{Occasion, State},
+    lock::Lock,
+    path::RelPath,
+    record::STAGE,
+    tree::Tree,
+};
+
+/// A saved state of the stage, from which a Run can be [forked](crate::OverlayFs::fork_at).
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+#[non_exhaustive]
+pub struct Checkpoint {
+    /// Its number within the Attempt.
+    pub id: CheckpointId,
+    /// The tool call that it followed, if only one had run.
+    pub tool_call: Option<String>,
+    /// How many paths differed from the workspace.
+    pub changes: usize,
+    /// The size of the files among them.
+    pub bytes: u64,
+}
+
+/// The storage of a stage.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
+#[non_exhaustive]
+pub struct Usage {
+    /// The size of the changed files, added up over every checkpoint and the final state, as if each had a copy.
+    pub logical_bytes: u64,
+    /// What the stage and its undo data take on disk. Equal contents are stored once.
+    pub allocated_bytes: u64,
+    /// The part of that which is shared with a parent or a fork by hard links, and which a drop would not free.
+    pub shared_bytes: u64,
+}
+
+fn size(state: &State) -> u64 {
+    let blobs = state.changes.values().filter_map(|staged| staged.node.as_ref()?.blob());
+    blobs.fold(0, |bytes, blob| bytes.saturating_add(blob.size))
+}
+
+impl Stage {
+    /// The Attempt's checkpoints, in their order. Those that a rewind went back past are among them.
+    pub fn checkpoints(&self) -> Result<Vec<Checkpoint>> {
+        let (mut state, mut checkpoints) = (State::default(), Vec::new());
+        for line in self.log.lines(&self.log.bytes()?) {
+            let line = line?;
+            let (occasion, tool_call) = (line.occasion, line.tool_call.clone());
+            line.advance(&mut state);
+            if let Occasion::Checkpoint(number) = occasion {
+                let id = CheckpointId::new(number);
+                checkpoints.push(Checkpoint { id, tool_call, changes: state.changes.len(), bytes: size(&state) });
+            }
+        }
+        Ok(checkpoints)
+    }
+
+    /// How much the stage holds, and how much room that takes.
+    pub fn usage(&self) -> Result<Usage> {
+        let _lock = Lock::shared(self.bundle.path())?;
+        if self.bundle.is_released(STAGE)? {
+            return Ok(Usage::default());
+        }
+        let sizes = self.checkpoints()?.into_iter().map(|checkpoint| checkpoint.bytes);
+        let mut usage = Usage { logical_bytes: sizes.fold(size(&self.state), u64::saturating_add), ..Usage::default() };
+        let (mut tree, mut seen) = (Tree::observe(self.bundle.path())?, HashSet::new());
+        for folder in [STAGE, Ledger::FOLDER] {
+            tree.walk(&RelPath::default().join(folder), |_, _, meta| {
+                if meta.is_file() && seen.insert(meta.stamp.inode) {
+                    usage.allocated_bytes += meta.allocated;
+                    usage.shared_bytes += if meta.links > 1 { meta.allocated } else { 0 };
+                }
+                Ok(())
+            })?;
+        }
+        Ok(usage)
+    }
+}
