@@ -2,7 +2,7 @@
 
 use std::{io, path::PathBuf};
 
-use crate::{AttemptId, Outcome, SinkError};
+use crate::{Outcome, SinkError};
 
 /// The result of an operation on a Bundle.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -26,8 +26,8 @@ pub enum Error {
     NewerVersion { path: PathBuf, found: u64, supported: u64 },
     #[error("{path} is damaged: {cause}")]
     Damaged { path: PathBuf, cause: String },
-    #[error("the Run already has its result: Attempt {attempt} ended it as {outcome}")]
-    AlreadyDecided { attempt: AttemptId, outcome: Outcome },
+    #[error("the Run already has its result: another Attempt ended it as {outcome}")]
+    AlreadyDecided { outcome: Outcome },
     #[error("a `{kind}` record is not valid: {cause}")]
     InvalidRecord { kind: String, cause: String },
     #[error("{text:?} is not {expected}")]

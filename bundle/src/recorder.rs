@@ -85,8 +85,8 @@ impl Recorder {
 
     /// Begins a further Attempt of the Run of `earlier`, which must have no result yet.
     pub fn retry(path: impl AsRef<Path>, earlier: &Bundle) -> Result<Self> {
-        if let Some(Decision { attempt_id, outcome }) = run_record::read(&earlier.layout)? {
-            return Err(Error::AlreadyDecided { attempt: attempt_id, outcome });
+        if let Some(Decision { outcome, .. }) = run_record::read(&earlier.layout)? {
+            return Err(Error::AlreadyDecided { outcome });
         }
         let manifest = earlier.manifest();
         let identity = Identity { retry_of: Some(manifest.attempt_id), ..manifest.identity.clone() };

@@ -1,6 +1,50 @@
 //! Runs an agent inside a Linux boundary and leaves a Run Bundle.
+//!
+//! A [`Run`] starts an [`Attempt`], in which the host runs any number of [`Command`]s. By default they
+//! see the system's folders read-only, a private `/tmp` and home, a clean environment and no network.
+//! Drivers from other crates add a staged workspace, a network policy and a model gateway.
+//!
+//! ```
+//! use pvisor_core::{Outcome, Run};
+//!
+//! # #[tokio::main] async fn main() -> Result<(), Box<dyn std::error::Error>> {
+//! # let folder = tempfile::tempdir()?;
+//! # let bundle_dir = folder.path().join("bundle");
+//! let attempt = Run::builder(bundle_dir).start().await?;
+//! let output = attempt.command("sh").args(["-c", "echo hi; touch /usr/mine"]).tool_call("call_1").output().await?;
+//! assert_eq!(output.stdout, b"hi\n");
+//! assert!(!output.status.success());
+//!
+//! let bundle = attempt.finish(Outcome::Succeeded).await?;
+//! println!("{}", bundle.evidence());
+//! # Ok(()) }
+//! ```
+//!
+//! - [`policy`]: what a Run may see, change and consume.
+//! - [`driver`] and [`executor`]: the traits to implement, which [`conformance`] checks.
+//! - [`probe`]: what this machine can enforce. [`recover`]: finishing after a crash.
 
+mod admission;
+mod attempt;
+mod capture;
+mod command;
+pub mod conformance;
 pub mod driver;
+mod error;
+pub mod executor;
+mod linux;
+mod live;
 pub mod policy;
+mod probe;
+mod run;
+mod session;
+mod view;
 
-pub use bundle;
+pub use bundle::{self, Bundle, Dimension, Level, Limit, Outcome};
+pub use cap_std;
+
+pub use attempt::{Attempt, Files};
+pub use command::{Child, ChildInput, ChildOutput, Command, Exit, Output, Signal, Stdio};
+pub use error::{Error, Result};
+pub use probe::{Probe, probe};
+pub use run::{Run, recover};

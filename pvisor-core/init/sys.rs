@@ -1,0 +1,246 @@
+//! System calls, without libc. A negative result is an error number.
+
+use core::arch::asm;
+
+macro_rules! numbers {
+    ($($name:ident: $x86_64:literal, $aarch64:literal;)*) => {
+        $(pub(crate) const $name: usize = if cfg!(target_arch = "x86_64") { $x86_64 } else { $aarch64 };)*
+    };
+}
+
+numbers! {
+    READ: 0, 63;
+    WRITE: 1, 64;
+    CLOSE: 3, 57;
+    MMAP: 9, 222;
+    MUNMAP: 11, 215;
+    SIGACTION: 13, 134;
+    SIGPROCMASK: 14, 135;
+    IOCTL: 16, 29;
+    SENDMSG: 46, 211;
+    RECVMSG: 47, 212;
+    CLONE: 56, 220;
+    EXECVE: 59, 221;
+    WAIT4: 61, 260;
+    KILL: 62, 129;
+    CHDIR: 80, 49;
+    SETSID: 112, 157;
+    PRCTL: 157, 167;
+    EXIT_GROUP: 231, 94;
+    OPENAT: 257, 56;
+    PPOLL: 271, 73;
+    SIGNALFD: 289, 74;
+    DUP3: 292, 24;
+}
+const CLOSE_RANGE: usize = 436;
+
+pub(crate) const SIGKILL: usize = 9;
+const SIGCHLD: usize = 17;
+pub(crate) const POLLIN: u16 = 1;
+pub(crate) const POLLRDHUP: u16 = 0x2000;
+pub(crate) const CLONE_VFORK: usize = 0x4000;
+const CLOEXEC: usize = 0o2000000;
+const NONBLOCK: usize = 0o4000;
+
+/// # Safety
+///
+/// The arguments must be what the call expects, and any addresses among them valid for it.
+pub(crate) unsafe fn call<const N: usize>(number: usize, given: [usize; N]) -> isize {
+    let argument = |index: usize| given.get(index).copied().unwrap_or(0);
+    let result;
+    // SAFETY: this is the kernel's calling convention, and the caller vouches for the call.
+    unsafe {
+        #[cfg(target_arch = "x86_64")]
+        asm!(
+            "syscall", inlateout("rax") number => result,
+            in("rdi") argument(0), in("rsi") argument(1), in("rdx") argument(2),
+            in("r10") argument(3), in("r8") argument(4), in("r9") argument(5),
+            lateout("rcx") _, lateout("r11") _, options(nostack),
+        );
+        #[cfg(target_arch = "aarch64")]
+        asm!(
+            "svc 0", in("x8") number, inlateout("x0") argument(0) => result,
+            in("x1") argument(1), in("x2") argument(2), in("x3") argument(3),
+            in("x4") argument(4), in("x5") argument(5), options(nostack),
+        );
+    }
+    result
+}
+
+/// Wraps calls whose arguments are all plain numbers.
+macro_rules! plain {
+    ($($name:ident($($argument:ident: $type:ty),*) = $number:ident $arguments:expr;)*) => {$(
+        pub(crate) fn $name($($argument: $type),*) {
+            // SAFETY: the call takes no address, and changes no memory of this process.
+            unsafe { call($number, $arguments) };
+        }
+    )*};
+}
+
+plain! {
+    close(fd: usize) = CLOSE [fd];
+    close_from(fd: usize) = CLOSE_RANGE [fd, u32::MAX as usize];
+    duplicate(from: usize, to: usize) = DUP3 [from, to];
+    kill(pid: isize, signal: usize) = KILL [pid as usize, signal];
+    new_session() = SETSID [];
+    take_stdin_as_terminal() = IOCTL [0, 0x540E];
+    die_with_parent() = PRCTL [1, SIGKILL];
+    adopt_orphans() = PRCTL [36, 1];
+}
+
+pub(crate) fn exit(status: usize) -> ! {
+    loop {
+        // SAFETY: the call takes no address.
+        unsafe { call(EXIT_GROUP, [status]) };
+    }
+}
+
+pub(crate) fn fork(flags: usize) -> isize {
+    // SAFETY: this process has one thread, and the child gets its own copy of the memory.
+    unsafe { call(CLONE, [flags | SIGCHLD]) }
+}
+
+pub(crate) fn read(fd: usize, buffer: &mut [u8]) -> isize {
+    // SAFETY: the buffer is writable for its length.
+    unsafe { call(READ, [fd, buffer.as_mut_ptr() as usize, buffer.len()]) }
+}
+
+pub(crate) fn write<T: Copy>(fd: usize, values: &[T]) -> isize {
+    // SAFETY: the slice is readable for its size.
+    unsafe { call(WRITE, [fd, values.as_ptr() as usize, size_of_val(values)]) }
+}
+
+pub(crate) fn mask_signals(mask: u64) {
+    // SAFETY: the mask is 8 readable bytes.
+    unsafe { call(SIGPROCMASK, [2, &raw const mask as usize, 0, 8]) };
+}
+
+/// Blocks every signal, and forgets which ones the host ignored, since commands would inherit that.
+pub(crate) fn reset_signals() {
+    mask_signals(u64::MAX);
+    let default = [0u64; 4];
+    for signal in 1..=64 {
+        // SAFETY: the action is as large as the kernel's structure.
+        unsafe { call(SIGACTION, [signal, default.as_ptr() as usize, 0, 8]) };
+    }
+}
+
+/// Zeroed memory of its own mapping.
+pub(crate) struct Memory {
+    address: usize,
+    words: usize,
+}
+
+impl Memory {
+    /// Shared memory stays shared with a forked child.
+    pub(crate) fn new(words: usize, shared: bool) -> Self {
+        let flags = 0x20 | if shared { 1 } else { 2 };
+        // SAFETY: a new anonymous mapping disturbs no other.
+        let address = unsafe { call(MMAP, [0, words * 8, 3, flags, usize::MAX, 0]) };
+        if address < 0 {
+            exit(1);
+        }
+        Self { address: address as usize, words }
+    }
+
+    pub(crate) fn address(&self) -> usize {
+        self.address
+    }
+
+    pub(crate) fn words(&mut self) -> &mut [usize] {
+        // SAFETY: the mapping is aligned, this long, and borrowed exclusively.
+        unsafe { core::slice::from_raw_parts_mut(self.address as *mut usize, self.words) }
+    }
+
+    pub(crate) fn bytes(&mut self) -> &mut [u8] {
+        // SAFETY: as for `words`.
+        unsafe { core::slice::from_raw_parts_mut(self.address as *mut u8, self.words * 8) }
+    }
+}
+
+impl Drop for Memory {
+    fn drop(&mut self) {
+        // SAFETY: nothing borrows the mapping any more.
+        unsafe { call(MUNMAP, [self.address, self.words * 8]) };
+    }
+}
+
+/// Tells when a child of the calling process has ended. It still does after a fork.
+pub(crate) struct Children(usize);
+
+impl Children {
+    pub(crate) fn watch() -> Self {
+        let mask = 1u64 << (SIGCHLD - 1);
+        // SAFETY: the mask is 8 readable bytes.
+        match unsafe { call(SIGNALFD, [usize::MAX, &raw const mask as usize, 8, CLOEXEC | NONBLOCK]) } {
+            ..0 => exit(1),
+            fd => Self(fd as usize),
+        }
+    }
+
+    pub(crate) fn fd(&self) -> usize {
+        self.0
+    }
+
+    /// Waits for a child or for `events` on `fd`, and returns whether `fd` is ready.
+    pub(crate) fn poll(&self, fd: usize, events: u16) -> bool {
+        #[repr(C)]
+        struct Poll(u32, u16, u16);
+        let mut polls = [Poll(fd as u32, events, 0), Poll(self.0 as u32, POLLIN, 0)];
+        // SAFETY: these are two `pollfd` structures.
+        unsafe { call(PPOLL, [polls.as_mut_ptr() as usize, 2]) };
+        if polls[1].2 != 0 {
+            read(self.0, &mut [0; 128]);
+        }
+        polls[0].2 != 0
+    }
+
+    fn wait(&self, flags: usize, ended: &mut impl FnMut(isize, i32)) -> isize {
+        const ANY_KIND: usize = 0x4000_0000;
+        let mut status = 0i32;
+        // SAFETY: the status is writable.
+        let pid = unsafe { call(WAIT4, [usize::MAX, &raw mut status as usize, flags | ANY_KIND]) };
+        if pid > 0 {
+            ended(pid, status);
+        }
+        pid
+    }
+
+    /// Collects the children that have ended, and returns whether any are left.
+    pub(crate) fn reap(&self, mut ended: impl FnMut(isize, i32)) -> bool {
+        loop {
+            match self.wait(1, &mut ended) {
+                0 => return true,
+                ..0 => return false,
+                _ => {}
+            }
+        }
+    }
+
+    /// Kills every descendant. Each generation is adopted when its parents die, and is killed in turn.
+    pub(crate) fn kill_all(&self, mut ended: impl FnMut(isize, i32)) {
+        while self.reap(&mut ended) {
+            let path = c"/proc/thread-self/children";
+            // SAFETY: the path is a C string.
+            let list = unsafe { call(OPENAT, [0, path.as_ptr() as usize, CLOEXEC]) };
+            if list < 0 {
+                return;
+            }
+            let mut buffer = [0; 4096];
+            let length = read(list as usize, &mut buffer).max(0) as usize;
+            close(list as usize);
+            let (mut pid, mut killed) = (0, false);
+            for &byte in buffer.iter().take(length) {
+                if byte.is_ascii_digit() {
+                    pid = pid * 10 + isize::from(byte - b'0');
+                } else if pid > 0 {
+                    kill(pid, SIGKILL);
+                    (pid, killed) = (0, true);
+                }
+            }
+            if killed {
+                self.wait(0, &mut ended);
+            }
+        }
+    }
+}

@@ -1,0 +1,228 @@
+//! One live execution of a Run.
+
+use std::{
+    ffi::OsStr,
+    io::Read,
+    ops::Deref,
+    path::{Path, PathBuf},
+    sync::Arc,
+};
+
+use bundle::{
+    Artifact, AttemptId, Bundle, Evidence, Outcome, Recorder, RunId,
+    lifecycle::{Scored, Step},
+};
+use cap_std::fs::Dir;
+use tokio::task::JoinSet;
+
+use crate::{
+    Command, Error, Result,
+    capture::Capture,
+    driver::{CheckpointId, Effects, Presence},
+    error::blocking,
+    live::Parts,
+    run,
+    session::Session,
+};
+
+/// A live boundary, which runs any number of commands and keeps files and processes between them.
+///
+/// [`finish`](Self::finish) seals its Bundle. Dropping it instead kills its processes and leaves the
+/// Bundle for [`recover`](crate::recover).
+pub struct Attempt {
+    session: Arc<Session>,
+    files: Option<Dir>,
+    directory: PathBuf,
+    evidence: Evidence,
+    /// The folders that were created for the Bundle.
+    created: Vec<PathBuf>,
+    watchdog: JoinSet<()>,
+    pub(crate) capture: Option<Capture>,
+}
+
+impl std::fmt::Debug for Attempt {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Attempt").field("bundle", &self.recorder().path()).finish_non_exhaustive()
+    }
+}
+
+/// The workspace as commands see it: staged, and with the same paths hidden or read-only.
+///
+/// It is a [`Dir`], so no path and no link leads out of it. Keep it only for the length of a tool call,
+/// since file changes are attributed to whoever could have made them.
+#[derive(Debug)]
+pub struct Files<'a> {
+    dir: &'a Dir,
+    _presence: Presence,
+}
+
+impl Deref for Files<'_> {
+    type Target = Dir;
+
+    fn deref(&self) -> &Dir {
+        self.dir
+    }
+}
+
+impl Attempt {
+    pub(crate) async fn begin(parts: Parts, created: Vec<PathBuf>) -> Result<Self> {
+        let mut attempt = Self {
+            session: Arc::new(Session::new(parts)),
+            files: None,
+            directory: PathBuf::new(),
+            evidence: Evidence::default(),
+            created,
+            watchdog: JoinSet::new(),
+            capture: None,
+        };
+        attempt.start_boundary().await?;
+        attempt.watchdog.spawn(Arc::clone(&attempt.session).watch_limits());
+        Ok(attempt)
+    }
+
+    async fn start_boundary(&mut self) -> Result<()> {
+        let (live, files, evidence) = self.session.parts.start().await?;
+        if evidence != self.evidence {
+            self.recorder().admit(&evidence)?;
+        }
+        (self.files, self.directory, self.evidence) = (Some(files), live.directory.clone(), evidence);
+        self.session.set_live(live);
+        Ok(())
+    }
+
+    fn recorder(&self) -> &Recorder {
+        self.session.parts.context.recorder()
+    }
+
+    /// The Run.
+    pub fn run_id(&self) -> RunId {
+        self.recorder().run_id()
+    }
+
+    /// This Attempt.
+    pub fn id(&self) -> AttemptId {
+        self.recorder().attempt_id()
+    }
+
+    /// What is installed.
+    pub fn evidence(&self) -> &Evidence {
+        &self.evidence
+    }
+
+    /// Where commands start: the workspace's path inside the boundary, or without a workspace the home.
+    pub fn directory(&self) -> &Path {
+        &self.directory
+    }
+
+    /// A command to run inside the boundary.
+    pub fn command(&self, program: impl AsRef<OsStr>) -> Command {
+        Command::new(Arc::clone(&self.session), program.as_ref())
+    }
+
+    /// The workspace, for the host's own reading and writing.
+    pub fn files(&self) -> Result<Files<'_>> {
+        self.open_files(None)
+    }
+
+    /// The workspace, for a file tool that serves this tool call.
+    pub fn files_for(&self, tool_call: impl Into<String>) -> Result<Files<'_>> {
+        self.open_files(Some(tool_call.into()))
+    }
+
+    fn open_files(&self, tool_call: Option<String>) -> Result<Files<'_>> {
+        self.session.live()?;
+        let dir = self.files.as_ref().ok_or(Error::Ended)?;
+        Ok(Files { dir, _presence: self.session.parts.context.enter(None, tool_call) })
+    }
+
+    /// Every command and connection from now on, as it happens.
+    pub fn effects(&self) -> Effects {
+        self.session.parts.context.effects()
+    }
+
+    /// Records a step that did not pass through the Gateway. It is captured like one that did.
+    pub fn record_step(&self, step: impl Into<Step>) -> Result<()> {
+        Ok(self.recorder().record(&step.into()).map(drop)?)
+    }
+
+    /// Records the host's score for the Run.
+    pub fn record_reward(&self, reward: f64) -> Result<()> {
+        let invalid = || bundle::Error::Unparsable { expected: "a finite reward", text: reward.to_string() };
+        Ok(self.recorder().record(&Scored::new(reward).ok_or_else(invalid)?).map(drop)?)
+    }
+
+    /// Stores an Artifact of the host's in the Bundle. It blocks while it reads.
+    pub fn add_artifact(&self, name: &str, tool_call: Option<&str>, contents: impl Read) -> Result<Artifact> {
+        Ok(self.recorder().add_artifact(name, tool_call, contents)?)
+    }
+
+    /// Saves the staged files, to rewind to or to fork from. The changes since the last checkpoint are
+    /// attributed to a tool call, if only one can have made them.
+    pub async fn checkpoint(&self) -> Result<CheckpointId> {
+        self.session.checkpoint().await
+    }
+
+    /// Ends every process, puts the staged files back as they were at a checkpoint, and starts a fresh
+    /// boundary, with an empty `/tmp` and home.
+    pub async fn rewind(&mut self, checkpoint: CheckpointId) -> Result<()> {
+        let session = Arc::clone(&self.session);
+        let staging = session.staging()?;
+        if let Some(limit) = session.enforce_limits().await {
+            return Err(Error::LimitExceeded(limit));
+        }
+        self.files = None;
+        let stopped = session.stop().await;
+        let rewound = staging.rewind(checkpoint).await.map_err(Error::driver("filesystem"));
+        if rewound.is_ok() {
+            session.parts.context.take_writer();
+        }
+        self.start_boundary().await.and(rewound).and(stopped)
+    }
+
+    /// Ends every process, records the staged changes, and seals the Bundle.
+    ///
+    /// If a limit ended the Run, that is the outcome, whatever is given here. If another Attempt has
+    /// ended the Run, the Bundle is sealed all the same, and the error is [`bundle::Error::AlreadyDecided`].
+    /// If a driver fails, the Bundle is sealed as interrupted with all that it holds, and the driver's error is returned.
+    pub async fn finish(mut self, outcome: Outcome) -> Result<Bundle> {
+        let session = Arc::clone(&self.session);
+        self.watchdog.shutdown().await;
+        let outcome = session.enforce_limits().await.map_or(outcome, Outcome::LimitExceeded);
+        self.files = None;
+        let mut ended = session.stop().await;
+        if let Ok(staging) = session.staging() {
+            let finished = staging.finish(session.parts.context.take_writer().as_deref()).await;
+            ended = ended.and(finished.map_err(Error::driver("filesystem")));
+        }
+        let outcome = if ended.is_ok() { outcome } else { Outcome::Interrupted };
+        let recorder = self.recorder().clone();
+        let bundle = blocking(move || Ok(recorder.seal(outcome)?)).await?;
+        if let Some(capture) = self.capture.take() {
+            capture.finish(&bundle).await;
+        }
+        ended?;
+        match bundle.run_result()? {
+            Some(result) if outcome.is_terminal() && !bundle.manifest().terminal => {
+                Err(bundle::Error::AlreadyDecided { outcome: result }.into())
+            }
+            _ => Ok(bundle),
+        }
+    }
+
+    /// Ends every process and removes the Bundle with all that was staged, as if the Attempt had never started.
+    pub async fn discard(mut self) -> Result<()> {
+        self.watchdog.shutdown().await;
+        (self.files, self.capture) = (None, None);
+        let stopped = self.session.stop().await;
+        let (recorder, created) = (self.recorder().clone(), std::mem::take(&mut self.created));
+        drop(self);
+        blocking(move || run::erase(recorder, &created)).await.and(stopped)
+    }
+}
+
+impl Drop for Attempt {
+    fn drop(&mut self) {
+        self.session.abandon();
+        self.session.parts.context.close();
+    }
+}

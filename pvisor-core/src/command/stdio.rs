@@ -1,0 +1,116 @@
+//! Connecting a command's three streams.
+
+use std::{io, os::fd::OwnedFd, sync::Arc};
+
+use rustix::{
+    pipe::{PipeFlags, pipe_with},
+    termios::{Winsize, tcsetwinsize},
+};
+
+use super::streams::{ChildInput, ChildOutput, Keep};
+
+/// Where one of a command's streams leads.
+#[derive(Clone, Debug)]
+pub struct Stdio(Kind);
+
+#[derive(Clone, Debug)]
+enum Kind {
+    Null,
+    Piped,
+    Inherit,
+    Given(Arc<OwnedFd>),
+}
+
+impl Stdio {
+    /// Nowhere.
+    pub fn null() -> Self {
+        Self(Kind::Null)
+    }
+
+    /// To the host, through the [`Child`](crate::Child).
+    pub fn piped() -> Self {
+        Self(Kind::Piped)
+    }
+
+    /// To the host's own stream. The command gets the same access to it as the host has.
+    pub fn inherit() -> Self {
+        Self(Kind::Inherit)
+    }
+}
+
+impl From<OwnedFd> for Stdio {
+    fn from(fd: OwnedFd) -> Self {
+        Self(Kind::Given(Arc::new(fd)))
+    }
+}
+
+impl From<std::fs::File> for Stdio {
+    fn from(file: std::fs::File) -> Self {
+        OwnedFd::from(file).into()
+    }
+}
+
+/// The host's ends of a command's streams.
+#[derive(Default)]
+pub(super) struct Ends {
+    pub(super) stdin: Option<ChildInput>,
+    pub(super) stdout: Option<ChildOutput>,
+    pub(super) stderr: Option<ChildOutput>,
+    pub(super) terminal: Option<OwnedFd>,
+}
+
+pub(super) struct Wiring {
+    pub(super) theirs: [Option<OwnedFd>; 3],
+    pub(super) ours: Ends,
+}
+
+pub(super) fn resize(terminal: &OwnedFd, (ws_row, ws_col): (u16, u16)) -> io::Result<()> {
+    Ok(tcsetwinsize(terminal, Winsize { ws_row, ws_col, ws_xpixel: 0, ws_ypixel: 0 })?)
+}
+
+/// A descriptor for a folder would be a way into the host's file tree.
+fn lend(fd: impl std::os::fd::AsFd) -> io::Result<Option<OwnedFd>> {
+    if rustix::fs::FileType::from_raw_mode(rustix::fs::fstat(&fd)?.st_mode).is_dir() {
+        return Err(io::Error::new(io::ErrorKind::IsADirectory, "a folder cannot be a command's stream"));
+    }
+    fd.as_fd().try_clone_to_owned().map(Some)
+}
+
+impl Wiring {
+    pub(super) fn streams(stdio: &[Stdio; 3], keep: &Keep) -> io::Result<Self> {
+        let mut ours = Ends::default();
+        let mut connect = |index: usize| match &stdio[index].0 {
+            Kind::Null => Ok(None),
+            Kind::Given(fd) => lend(fd),
+            Kind::Inherit => lend([rustix::stdio::stdin(), rustix::stdio::stdout(), rustix::stdio::stderr()][index]),
+            Kind::Piped => {
+                let (reader, writer) = pipe_with(PipeFlags::CLOEXEC)?;
+                match index {
+                    0 => {
+                        ours.stdin = Some(ChildInput::new(writer)?);
+                        return Ok(Some(reader));
+                    }
+                    1 => ours.stdout = Some(ChildOutput::new(reader, "stdout", keep.clone())?),
+                    _ => ours.stderr = Some(ChildOutput::new(reader, "stderr", keep.clone())?),
+                }
+                Ok(Some(writer))
+            }
+        };
+        Ok(Self { theirs: [connect(0)?, connect(1)?, connect(2)?], ours })
+    }
+
+    pub(super) fn terminal(
+        (controller, device): (OwnedFd, OwnedFd),
+        size: (u16, u16),
+        keep: &Keep,
+    ) -> io::Result<Self> {
+        resize(&controller, size)?;
+        let ours = Ends {
+            stdin: Some(ChildInput::new(controller.try_clone()?)?),
+            stdout: Some(ChildOutput::new(controller.try_clone()?, "terminal", keep.clone())?),
+            stderr: None,
+            terminal: Some(controller),
+        };
+        Ok(Self { theirs: [device.try_clone()?, device.try_clone()?, device].map(Some), ours })
+    }
+}

@@ -1,0 +1,200 @@
+//! The host's ends of a command's pipes, and the Artifacts that its output becomes.
+
+use std::{
+    io,
+    os::fd::OwnedFd,
+    pin::Pin,
+    task::{Context, Poll, ready},
+};
+
+use bundle::Recorder;
+use rustix::io::Errno;
+use tokio::{
+    io::{AsyncRead, AsyncWrite, ReadBuf},
+    net::unix::pipe::{Receiver, Sender},
+};
+
+const CHUNK: usize = 16 << 10;
+
+/// The pipe types serve a terminal too, since they only read and write.
+fn non_blocking(fd: OwnedFd) -> io::Result<OwnedFd> {
+    rustix::io::ioctl_fionbio(&fd, true)?;
+    Ok(fd)
+}
+
+/// A command's input. Dropping it closes a pipe; on a terminal, type Ctrl-D.
+#[derive(Debug)]
+pub struct ChildInput(Sender);
+
+impl ChildInput {
+    pub(super) fn new(fd: OwnedFd) -> io::Result<Self> {
+        Sender::from_owned_fd_unchecked(non_blocking(fd)?).map(Self)
+    }
+}
+
+impl AsyncWrite for ChildInput {
+    fn poll_write(mut self: Pin<&mut Self>, context: &mut Context<'_>, bytes: &[u8]) -> Poll<io::Result<usize>> {
+        Pin::new(&mut self.0).poll_write(context, bytes)
+    }
+
+    fn poll_flush(self: Pin<&mut Self>, _: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Poll::Ready(Ok(()))
+    }
+
+    fn poll_shutdown(self: Pin<&mut Self>, _: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Poll::Ready(Ok(()))
+    }
+}
+
+/// Where a command's output is kept, and how much of it.
+#[derive(Clone, Debug)]
+pub(super) struct Keep {
+    recorder: Recorder,
+    tool_call: Option<String>,
+    limit: usize,
+}
+
+impl Keep {
+    pub(super) fn new(recorder: &Recorder, tool_call: Option<String>, limit: usize) -> Self {
+        Self { recorder: recorder.clone(), tool_call, limit }
+    }
+}
+
+/// One of a command's output streams. What passes through it becomes an Artifact, up to the output limit,
+/// when the stream ends or is dropped.
+pub struct ChildOutput {
+    /// `None` once the stream has ended.
+    fd: Option<Receiver>,
+    name: &'static str,
+    keep: Keep,
+    kept: Vec<u8>,
+    omitted: u64,
+    /// How much of `kept` the host has read.
+    served: usize,
+}
+
+impl std::fmt::Debug for ChildOutput {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("ChildOutput").field("name", &self.name).finish_non_exhaustive()
+    }
+}
+
+fn read(fd: &Receiver, buffer: &mut [u8]) -> io::Result<usize> {
+    match rustix::io::read(fd, buffer) {
+        // This is how a terminal says that its other side is closed.
+        Err(Errno::IO) => Ok(0),
+        other => Ok(other?),
+    }
+}
+
+impl ChildOutput {
+    pub(super) fn new(fd: OwnedFd, name: &'static str, keep: Keep) -> io::Result<Self> {
+        Ok(Self::over(Receiver::from_owned_fd_unchecked(non_blocking(fd)?)?, name, keep))
+    }
+
+    fn over(fd: Receiver, name: &'static str, keep: Keep) -> Self {
+        Self { fd: Some(fd), name, keep, kept: Vec::new(), omitted: 0, served: 0 }
+    }
+
+    fn note(&mut self, bytes: &[u8]) {
+        let room = bytes.len().min(self.keep.limit - self.kept.len());
+        self.kept.extend_from_slice(&bytes[..room]);
+        self.omitted += (bytes.len() - room) as u64;
+    }
+
+    /// Ends the stream and stores its Artifact. It returns the descriptor, unless the stream had ended before.
+    fn end(&mut self) -> io::Result<Option<Receiver>> {
+        let fd = self.fd.take();
+        if fd.is_some() && !self.kept.is_empty() {
+            let name = match self.omitted {
+                0 => self.name.to_owned(),
+                omitted => format!("{} (without its last {omitted} bytes)", self.name),
+            };
+            self.keep
+                .recorder
+                .add_artifact(&name, self.keep.tool_call.as_deref(), &self.kept[..])
+                .map_err(io::Error::other)?;
+        }
+        Ok(fd)
+    }
+
+    fn poll_chunk(&mut self, context: &mut Context<'_>, buffer: &mut [u8]) -> Poll<io::Result<usize>> {
+        let Some(fd) = &self.fd else { return Poll::Ready(Ok(0)) };
+        let length = loop {
+            ready!(fd.poll_read_ready(context))?;
+            match fd.try_io(|| read(fd, buffer)) {
+                Err(cause) if cause.kind() == io::ErrorKind::WouldBlock => {}
+                length => break length?,
+            }
+        };
+        self.note(&buffer[..length]);
+        if length == 0 {
+            self.end()?;
+        }
+        Poll::Ready(Ok(length))
+    }
+
+    /// Reads to the end on the host's behalf. It may be cancelled.
+    pub(super) async fn drain(&mut self) -> io::Result<()> {
+        std::future::poll_fn(|context| {
+            let mut buffer = [0; CHUNK];
+            while ready!(self.poll_chunk(context, &mut buffer))? > 0 {}
+            Poll::Ready(Ok(()))
+        })
+        .await
+    }
+
+    /// The command has exited: takes what it left in the pipe, and ends the stream there. If background
+    /// processes hold the pipe open, their output goes on in the stream that is returned.
+    pub(super) fn cut(&mut self) -> io::Result<Option<Self>> {
+        const LARGEST_PIPE: usize = 1 << 20;
+        let mut buffer = [0; CHUNK];
+        let mut taken = 0;
+        while let Some(fd) = self.fd.as_ref().filter(|_| taken <= LARGEST_PIPE) {
+            match read(fd, &mut buffer) {
+                Ok(0) => return self.end().map(|_| None),
+                Ok(length) => {
+                    self.note(&buffer[..length]);
+                    taken += length;
+                }
+                Err(cause) if cause.kind() == io::ErrorKind::WouldBlock => break,
+                Err(cause) => return Err(cause),
+            }
+        }
+        Ok(self.end()?.map(|fd| Self::over(fd, "background output", self.keep.clone())))
+    }
+
+    /// The kept bytes that the host has not read, and how many were not kept.
+    pub(super) fn into_rest(mut self) -> (Vec<u8>, u64) {
+        self.kept.drain(..self.served);
+        (std::mem::take(&mut self.kept), self.omitted)
+    }
+}
+
+impl AsyncRead for ChildOutput {
+    fn poll_read(
+        mut self: Pin<&mut Self>,
+        context: &mut Context<'_>,
+        buffer: &mut ReadBuf<'_>,
+    ) -> Poll<io::Result<()>> {
+        let waiting = &self.kept[self.served..];
+        if !waiting.is_empty() || buffer.remaining() == 0 {
+            let length = waiting.len().min(buffer.remaining());
+            buffer.put_slice(&waiting[..length]);
+            self.served += length;
+            return Poll::Ready(Ok(()));
+        }
+        let length = ready!(self.poll_chunk(context, buffer.initialize_unfilled()))?;
+        buffer.advance(length);
+        self.served = self.kept.len();
+        Poll::Ready(Ok(()))
+    }
+}
+
+impl Drop for ChildOutput {
+    fn drop(&mut self) {
+        if let Err(cause) = self.end() {
+            tracing::warn!(%cause, "a command's output was not kept");
+        }
+    }
+}

@@ -1,0 +1,218 @@
+//! The task that follows one command, whether or not the host is waiting for it.
+
+use std::{
+    borrow::Cow, ffi::OsString, os::unix::process::ExitStatusExt, process::ExitStatus, sync::Arc, time::Duration,
+};
+
+use bundle::{Dimension, Effect, EffectState, Record};
+use serde::Serialize;
+use tokio::{
+    sync::{mpsc, oneshot},
+    time::{Instant, sleep_until},
+};
+
+use super::Exit;
+use crate::{
+    Error, Result,
+    driver::{Inbox, Presence},
+    executor::{Launch, Process},
+    live::Live,
+    session::Session,
+};
+
+/// What a [`Child`](super::Child) asks of its supervisor. Closing the channel before a release kills.
+#[derive(Debug)]
+pub(super) enum Order {
+    Signal(u8),
+    /// Kill everything, and drop the sender when it is gone.
+    Kill(oneshot::Sender<()>),
+    /// The host has the result, so background processes may stay.
+    Release,
+}
+
+/// A child's line to its supervisor.
+#[derive(Debug)]
+pub(super) struct Handle {
+    pub(super) orders: mpsc::UnboundedSender<Order>,
+    pub(super) exit: oneshot::Receiver<Result<Exit>>,
+}
+
+/// Written before a command starts, so that the journal of a crashed host says what was running.
+#[derive(Serialize)]
+struct Starting<'a> {
+    command: &'a str,
+    directory: Cow<'a, str>,
+    tool_call: Option<&'a str>,
+}
+
+impl Record for Starting<'_> {
+    const KIND: &'static str = "command";
+}
+
+pub(super) struct Supervisor {
+    session: Arc<Session>,
+    process: Box<dyn Process>,
+    presence: Presence,
+    inbox: Inbox,
+    orders: mpsc::UnboundedReceiver<Order>,
+    /// Whether orders can still come.
+    listening: bool,
+    released: bool,
+    killers: Vec<oneshot::Sender<()>>,
+    /// When to stop waiting for a kill to work.
+    give_up: Option<Instant>,
+    started: Instant,
+}
+
+/// A command line that a shell would read back as the same words.
+fn command_line(argv: &[OsString]) -> String {
+    let plain = |c: char| c.is_ascii_alphanumeric() || "_-+=/.,:@%".contains(c);
+    let words = argv.iter().map(|word| word.to_string_lossy()).map(|word| {
+        if !word.is_empty() && word.chars().all(plain) {
+            word
+        } else {
+            format!("'{}'", word.replace('\'', r"'\''")).into()
+        }
+    });
+    words.collect::<Vec<_>>().join(" ")
+}
+
+async fn until(deadline: Option<Instant>) {
+    match deadline {
+        Some(deadline) => sleep_until(deadline).await,
+        None => std::future::pending().await,
+    }
+}
+
+impl Supervisor {
+    pub(super) async fn start(
+        session: &Arc<Session>,
+        live: &Live,
+        launch: Launch,
+        tool_call: Option<String>,
+        timeout: Option<Duration>,
+    ) -> Result<Handle> {
+        let context = &session.parts.context;
+        let command = command_line(&launch.argv);
+        let directory = launch.directory.to_string_lossy();
+        context.recorder().record(&Starting { command: &command, directory, tool_call: tool_call.as_deref() })?;
+        let presence = context.enter(Some(command.clone()), tool_call);
+        let (inbox, started) = (presence.inbox(), Instant::now());
+        let process = match live.boundary.spawn(launch).await {
+            Ok(process) => process,
+            Err(cause) => {
+                let effect = Effect::new(Dimension::Process, "execute", command, EffectState::Failed);
+                context.report(effect.with("error", cause.to_string()), &presence.origin())?;
+                return Err(session.enforce_limits().await.map_or(cause, Error::LimitExceeded));
+            }
+        };
+        let (sender, orders) = mpsc::unbounded_channel();
+        let (result, exit) = oneshot::channel();
+        let supervisor = Self {
+            session: Arc::clone(session),
+            process,
+            presence,
+            inbox,
+            orders,
+            listening: true,
+            released: false,
+            killers: Vec::new(),
+            give_up: None,
+            started,
+        };
+        session.spawn(supervisor.follow(timeout.and_then(|timeout| started.checked_add(timeout)), result));
+        Ok(Handle { orders: sender, exit })
+    }
+
+    async fn follow(mut self, mut deadline: Option<Instant>, result: oneshot::Sender<Result<Exit>>) {
+        let mut timed_out = false;
+        let status = loop {
+            tokio::select! {
+                biased;
+                status = self.process.wait() => break status,
+                order = self.orders.recv(), if self.listening => self.obey(order),
+                () = until(deadline) => {
+                    (timed_out, deadline) = (true, None);
+                    self.kill();
+                }
+                () = until(self.give_up) => self.end_boundary().await,
+            }
+        };
+        let exit = self.conclude(status, timed_out).await;
+        if !self.process.lingers() {
+            // Before the host hears of the exit, so that its next command is known to act alone.
+            drop(self.presence);
+            drop(result.send(self.session.after_command(exit).await));
+            return;
+        }
+        drop(result.send(self.session.after_command(exit).await));
+        loop {
+            tokio::select! {
+                biased;
+                () = self.process.gone() => return,
+                order = self.orders.recv(), if self.listening => self.obey(order),
+                () = until(self.give_up) => self.end_boundary().await,
+            }
+        }
+    }
+
+    fn obey(&mut self, order: Option<Order>) {
+        match order {
+            Some(Order::Signal(signal)) => self.process.signal(signal),
+            Some(Order::Release) => self.released = true,
+            Some(Order::Kill(waiting)) => {
+                self.killers.push(waiting);
+                self.kill();
+            }
+            None => {
+                self.listening = false;
+                if !self.released {
+                    self.kill();
+                }
+            }
+        }
+    }
+
+    fn kill(&mut self) {
+        const PATIENCE: Duration = Duration::from_secs(10);
+        self.process.kill();
+        self.give_up.get_or_insert_with(|| Instant::now() + PATIENCE);
+    }
+
+    /// A command can stop the process that would kill it. It cannot stop the end of the boundary.
+    async fn end_boundary(&mut self) {
+        self.give_up = None;
+        if let Ok(live) = self.session.live() {
+            let cleanup = live.boundary.shut_down().await;
+            tracing::warn!(?cleanup, "a command outlasted its kill, so its boundary was ended");
+        }
+    }
+
+    async fn conclude(&self, status: ExitStatus, timed_out: bool) -> Result<Exit> {
+        let duration_ms = u64::try_from(self.started.elapsed().as_millis()).unwrap_or(u64::MAX);
+        if let Ok(live) = self.session.live() {
+            live.flush().await;
+        }
+        let limit = self.session.enforce_limits().await;
+        let effects = self.inbox.take();
+        let origin = self.presence.origin();
+        let effect =
+            Effect::new(Dimension::Process, "execute", origin.command().unwrap_or_default(), EffectState::Performed)
+                .with("exit_code", status.code())
+                .with("signal", status.signal())
+                .with("timed_out", timed_out)
+                .with("duration_ms", duration_ms);
+        self.session.parts.context.report(effect, &origin)?;
+        Ok(Exit { status, timed_out, limit, effects, checkpoint: None })
+    }
+}
+
+impl Session {
+    async fn after_command(&self, exit: Result<Exit>) -> Result<Exit> {
+        let mut exit = exit?;
+        if self.parts.checkpoint_commands && self.live().is_ok() {
+            exit.checkpoint = Some(self.checkpoint().await?);
+        }
+        Ok(exit)
+    }
+}

@@ -1,0 +1,1 @@
+//! Checks that a driver or an executor keeps its contract.

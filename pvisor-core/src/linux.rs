@@ -1,0 +1,28 @@
+//! The Linux executors. All of the crate's `unsafe` is here.
+
+#![allow(unsafe_code)]
+
+mod cgroup;
+mod clone;
+mod init;
+mod keeper;
+mod landlock;
+mod landlocked;
+mod meter;
+mod mounts;
+mod namespaces;
+mod network;
+mod privileges;
+#[path = "../init/protocol.rs"]
+mod protocol;
+mod renames;
+mod running;
+mod script;
+mod seccomp;
+mod terminal;
+
+pub(crate) use cgroup::remove_abandoned as remove_abandoned_cgroups;
+pub(crate) use landlock::abi as landlock_abi;
+pub use landlocked::Landlocked;
+pub use namespaces::Namespaces;
+pub(crate) use running::remove_scratch;

@@ -1,0 +1,274 @@
+//! The executor for machines that allow no namespaces.
+
+use std::{
+    io,
+    net::SocketAddr,
+    os::fd::{AsFd, OwnedFd},
+    path::{Path, PathBuf},
+    sync::{Arc, Mutex, PoisonError},
+};
+
+use async_trait::async_trait;
+use bundle::{Claim, Dimension, Evidence, Level, Limit};
+use cap_std::{ambient_authority, fs::Dir};
+use tokio::net::{TcpListener, TcpStream, UdpSocket};
+
+use super::{
+    init::Init,
+    landlock::{self, Rules},
+    meter::Meter,
+    privileges, protocol,
+    running::Running,
+    script::{Script, call},
+    seccomp::Filter,
+    terminal,
+};
+use crate::{
+    Error, Result,
+    driver::{Abilities, Backing, HostLoopback, InnerNetwork},
+    error::blocking,
+    executor::{Access, Boundary, Executor, Launch, Plan, Process, Sealed},
+};
+
+const DEVICES: &[&str] = &["/dev/null", "/dev/zero", "/dev/full", "/dev/random", "/dev/urandom", "/dev/tty"];
+const USE_NAMESPACES: &str = "use the `Namespaces` executor";
+
+/// Confines a Run with Landlock and seccomp alone, for default containers and stock Ubuntu 24.04.
+///
+/// It is weaker than [`Namespaces`](super::Namespaces), and a host opts into it. Commands work in a
+/// copy of the workspace, at the copy's path. `/tmp` is closed, and `TMPDIR` names a private folder.
+/// Paths inside the workspace cannot be hidden or made read-only. With no network driver and no
+/// Gateway there is no network at all, and with either the network is only [`Level::Mediated`].
+#[derive(Clone, Copy, Debug, Default)]
+#[non_exhaustive]
+pub struct Landlocked;
+
+impl Landlocked {
+    /// The executor.
+    pub fn new() -> Self {
+        Self
+    }
+}
+
+#[async_trait]
+impl Executor for Landlocked {
+    fn abilities(&self) -> Abilities {
+        Abilities::default()
+    }
+
+    async fn launch(&self, plan: Plan) -> Result<Box<dyn Boundary>> {
+        Ok(Box::new(blocking(move || Shared::launch(plan)).await?))
+    }
+}
+
+/// The host's loopback interface, with a note of the ports that drivers listen on.
+#[derive(Debug, Default)]
+struct OpenPorts(Mutex<Vec<u16>>);
+
+#[async_trait]
+impl InnerNetwork for OpenPorts {
+    fn is_private(&self) -> bool {
+        false
+    }
+
+    async fn listen(&self, address: SocketAddr) -> io::Result<TcpListener> {
+        let listener = HostLoopback.listen(address).await?;
+        self.0.lock().unwrap_or_else(PoisonError::into_inner).push(listener.local_addr()?.port());
+        Ok(listener)
+    }
+
+    async fn bind_udp(&self, _: SocketAddr) -> io::Result<UdpSocket> {
+        Err(io::Error::new(io::ErrorKind::Unsupported, "commands under Landlock alone have no UDP"))
+    }
+
+    async fn connect(&self, _: SocketAddr) -> io::Result<TcpStream> {
+        Err(io::Error::new(io::ErrorKind::Unsupported, "commands under Landlock alone cannot run a server"))
+    }
+}
+
+/// A boundary that shares the host's namespaces.
+struct Shared {
+    running: Running,
+    plan: Plan,
+    /// Each staged root's real path, and the folder that stands in for it.
+    copies: Vec<(PathBuf, PathBuf)>,
+    ports: Arc<OpenPorts>,
+}
+
+/// Refuses what Landlock cannot hold, and returns the staged roots with their copies.
+fn admit(plan: &Plan) -> Result<Vec<(PathBuf, PathBuf)>> {
+    if landlock::abi() < landlock::TRUNCATION {
+        let cause = format!("this kernel offers Landlock version {}, and version 3 is needed", landlock::abi());
+        return Err(Error::refused(cause, "use Linux 6.2 or later, with `landlock` among its security modules"));
+    }
+    if !Path::new("/proc/thread-self/children").exists() {
+        return Err(Error::refused(
+            "the kernel does not list a process's children",
+            "build it with CONFIG_PROC_CHILDREN",
+        ));
+    }
+    let through = plan.paths.iter().filter(|(_, access)| *access == Access::WriteThrough).map(|(path, _)| path);
+    let writable: Vec<&PathBuf> = through.chain(plan.staged.iter().map(|root| &root.path)).collect();
+    for (path, _) in plan.paths.iter().filter(|(_, access)| *access >= Access::WriteThrough) {
+        if let Some(above) =
+            writable.iter().find(|above| path.starts_with(above) && !(path == **above && is_through(plan, path)))
+        {
+            let cause =
+                format!("Landlock cannot treat {} differently from the rest of {}", path.display(), above.display());
+            return Err(Error::refused(cause, USE_NAMESPACES));
+        }
+    }
+    let copies = plan.staged.iter().map(|root| match &root.backing {
+        Backing::Folder(copy) => Ok((root.path.clone(), copy.clone())),
+        Backing::Overlay { .. } => Err(Error::refused("an overlay needs a mount namespace", USE_NAMESPACES)),
+    });
+    copies.collect()
+}
+
+fn is_through(plan: &Plan, path: &Path) -> bool {
+    plan.paths.iter().filter(|(other, _)| other == path).all(|(_, access)| *access <= Access::WriteThrough)
+        && plan.staged.iter().all(|root| root.path != path)
+}
+
+impl Shared {
+    fn launch(plan: Plan) -> Result<Self> {
+        let copies = admit(&plan)?;
+        let running = Running::new(Init::start(false, &plan.scratch)?);
+        running.remains().scratch = Some(plan.scratch.clone());
+        for folder in ["home", "tmp"] {
+            std::fs::create_dir_all(plan.scratch.join(folder))
+                .map_err(Error::during("making a home and a temporary folder"))?;
+        }
+        let mut script = Script::new("leaving the host's directory", None);
+        call!(script, SYS_chdir, "/");
+        running.remains().meter = Some(Meter::install(&plan, running.init.pid, false, &mut script)?);
+        running.init.run(script)?;
+        // The watcher stays outside the Landlock domain, where commands cannot signal it.
+        running.init.order(protocol::WATCH, &[]).map_err(Error::during("starting the boundary"))?;
+        Ok(Self { running, plan, copies, ports: Arc::default() })
+    }
+
+    fn ruleset(&self, ports: &[u16]) -> Result<OwnedFd> {
+        let mut rules = Rules::on_everything(ports)?;
+        let hidden = self.plan.paths.iter().filter(|(_, access)| *access >= Access::KeyStore);
+        let hidden: Vec<PathBuf> = hidden.map(|(path, _)| path.clone()).collect();
+        for (path, access) in self.plan.paths.iter().filter(|(_, access)| *access < Access::ReadOnly) {
+            rules.allow_except(path, *access == Access::WriteThrough, &hidden)?;
+        }
+        for path in ["/proc", "/sys/devices/system/cpu"] {
+            rules.allow_except(Path::new(path), false, &[])?;
+        }
+        let private = [self.plan.scratch.join("home"), self.plan.scratch.join("tmp")];
+        let own = self.copies.iter().map(|(_, copy)| copy).chain(&private).map(PathBuf::as_path);
+        for path in own.chain(DEVICES.iter().map(Path::new)) {
+            rules.allow_except(path, true, &[])?;
+        }
+        rules.into_fd()
+    }
+
+    /// Toolchains find their files through `HOME`, so the private one gets a link to each.
+    fn furnish(&self, home: &Path) -> io::Result<()> {
+        for (path, contents) in &self.plan.files {
+            if let Ok(within) = path.strip_prefix(&self.plan.home) {
+                std::fs::write(home.join(within), contents)?;
+            }
+        }
+        for (path, _) in self.plan.paths.iter().filter(|(_, access)| *access == Access::Toolchain) {
+            let Some(link) = path.strip_prefix(&self.plan.home).ok().map(|within| home.join(within)) else { continue };
+            if let Some(parent) = link.parent().filter(|_| !link.exists()) {
+                std::fs::create_dir_all(parent)?;
+                std::os::unix::fs::symlink(path, link)?;
+            }
+        }
+        Ok(())
+    }
+
+    fn evidence(&self, ports: &[u16]) -> Evidence {
+        let abi = landlock::abi();
+        let read = Claim::new(Level::Enforced, "Landlock, on contents and listings")
+            .note("whether a path exists, and its size, mode and times, can be learnt anywhere");
+        let write = Claim::new(
+            Level::Enforced,
+            "Landlock, on contents and names, but not on modes, times or extended attributes",
+        )
+        .note("commands work in a copy, not at the workspace's real path")
+        .note("/tmp is closed, not private; TMPDIR and HOME name private folders");
+        let network = match ports {
+            [] => Claim::new(Level::Enforced, "seccomp allows no IP socket"),
+            _ if abi >= landlock::TCP => {
+                Claim::new(Level::Mediated, "Landlock allows TCP to the drivers' ports, on any host")
+            }
+            _ => Claim::new(Level::Mediated, "variables point clients at the drivers; any TCP connection can be made"),
+        };
+        let mut process = if abi >= landlock::SCOPES {
+            Claim::new(
+                Level::Enforced,
+                "Landlock keeps signals, tracing and Unix sockets inside; no capabilities; seccomp",
+            )
+        } else {
+            Claim::new(Level::Mediated, "Landlock keeps tracing inside, but not signals; no capabilities; seccomp")
+        };
+        process.notes = self.running.limit_notes();
+        process.notes.push(
+            "the host's processes and their command lines can be listed, and their priorities lowered".to_owned(),
+        );
+        let mut evidence = Evidence::default();
+        evidence.add(Dimension::FileRead, read);
+        evidence.add(Dimension::FileWrite, write);
+        evidence.add(Dimension::Network, network);
+        evidence.add(Dimension::Process, process);
+        let credentials = "a clean environment; key stores unreadable; no access to the kernel's keyrings";
+        evidence.add(Dimension::Credentials, Claim::new(Level::Enforced, credentials));
+        evidence
+    }
+}
+
+#[async_trait]
+impl Boundary for Shared {
+    fn network(&self) -> Arc<dyn InnerNetwork> {
+        Arc::clone(&self.ports) as _
+    }
+
+    async fn seal(&mut self) -> Result<Sealed> {
+        let ports = self.ports.0.lock().unwrap_or_else(PoisonError::into_inner).clone();
+        let (home, tmp) = (self.plan.scratch.join("home"), self.plan.scratch.join("tmp"));
+        self.furnish(&home).map_err(Error::during("furnishing the private home"))?;
+        let ruleset = self.ruleset(&ports)?;
+        let filter = Filter::shared(landlock::abi() >= landlock::SOCKET_FILES, !ports.is_empty());
+        let init = Arc::clone(&self.running.init);
+        blocking(move || {
+            let mut script = Script::new("sealing the boundary", None);
+            privileges::drop_all(&mut script, Some(ruleset.as_fd()), filter.into(), None);
+            init.run(script).map(drop)
+        })
+        .await?;
+        self.running.sealed = true;
+
+        let directory = self.copies.first().map_or(&home, |(_, copy)| copy).clone();
+        let files =
+            Dir::open_ambient_dir(&directory, ambient_authority()).map_err(Error::during("opening the workspace"))?;
+        let mut sealed = Sealed::new(self.evidence(&ports), directory, files);
+        sealed.env = vec![("HOME".into(), home.into()), ("TMPDIR".into(), tmp.into())];
+        Ok(sealed)
+    }
+
+    async fn spawn(&self, mut launch: Launch) -> Result<Box<dyn Process>> {
+        let in_copy = |(real, copy): &(PathBuf, PathBuf)| Some(copy.join(launch.directory.strip_prefix(real).ok()?));
+        if let Some(directory) = self.copies.iter().find_map(in_copy) {
+            launch.directory = directory;
+        }
+        self.running.spawn(launch, rustix::fs::CWD, "/dev/null").await
+    }
+
+    fn open_terminal(&self) -> io::Result<(OwnedFd, OwnedFd)> {
+        terminal::open(rustix::fs::CWD, "/dev/ptmx")
+    }
+
+    fn exceeded(&self) -> Option<Limit> {
+        self.running.exceeded()
+    }
+
+    async fn shut_down(&self) -> Result<()> {
+        self.running.shut_down().await
+    }
+}

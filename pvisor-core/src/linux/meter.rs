@@ -1,0 +1,181 @@
+//! Holding a boundary to its limits on memory, processes and processor time.
+
+use std::{fs, time::Duration};
+
+use bundle::Limit;
+
+use super::{
+    cgroup::{Group, Groups},
+    script::{Script, call},
+};
+use crate::{Error, Result, executor::Plan, policy::Limits};
+
+/// The init, one keeper and, without namespaces, the watcher are not the agent's.
+const OWN_PROCESSES: u64 = 2;
+
+#[derive(Debug)]
+pub(super) struct Meter {
+    limits: Limits,
+    init: u32,
+    own_processes: u64,
+    groups: Option<Groups>,
+    /// For each limit that a cgroup holds, that group's index.
+    memory: Option<usize>,
+    processes: Option<usize>,
+    cpu_time: Option<usize>,
+    /// How each limit is held, for the Evidence.
+    pub(super) notes: Vec<String>,
+}
+
+/// What the boundary's processes use, as far as /proc shows.
+#[derive(Default)]
+struct Usage {
+    memory: u64,
+    tasks: u64,
+    cpu_time: Duration,
+}
+
+impl Meter {
+    /// Puts the init into cgroups, and adds an rlimit to `script` for each limit that gets none.
+    pub(super) fn install(plan: &Plan, init: u32, in_namespaces: bool, script: &mut Script<'_>) -> Result<Self> {
+        let limits = &plan.limits;
+        let own_processes = OWN_PROCESSES + u64::from(!in_namespaces);
+        let (memory, processes, cpu_time, notes) = (None, None, None, Vec::new());
+        let mut meter =
+            Self { limits: limits.clone(), init, own_processes, groups: None, memory, processes, cpu_time, notes };
+        if limits.memory.or(limits.processes).is_none() && limits.cpu_time.is_none() && limits.cpus.is_none() {
+            return Ok(meter);
+        }
+        let mut groups = Groups::new(&plan.scratch, limits.cgroup.as_deref());
+        script.step("setting the limits", None);
+        let mut rlimit = |resource: u32, most: u64| {
+            // A hard limit cannot be raised, and one that is lower already is tighter than ours.
+            let set = call!(script, SYS_prlimit64, 0, resource, &[most, most][..], 0);
+            script.optional(set);
+        };
+
+        if let Some(bytes) = limits.memory {
+            meter.memory = groups.join("memory", init, |group| limit_memory(group, bytes)).ok();
+            meter.note(format!("memory of {bytes} bytes"), meter.memory, "sampled, with RLIMIT_DATA on each process");
+            if meter.memory.is_none() {
+                rlimit(libc::RLIMIT_DATA as _, bytes);
+            }
+        }
+        if let Some(most) = limits.processes {
+            const MOST_PIDS: u64 = 1 << 22;
+            let with_ours = most.saturating_add(own_processes).min(MOST_PIDS);
+            meter.processes = groups.join("pids", init, |group| group.write("pids.max", with_ours)).ok();
+            // RLIMIT_NPROC does not bind root, and outside a user namespace it counts the host's processes too.
+            let backstop = in_namespaces && !rustix::process::getuid().is_root();
+            let fallback = if backstop { "sampled, with RLIMIT_NPROC" } else { "sampled only" };
+            meter.note(format!("{most} processes"), meter.processes, fallback);
+            if meter.processes.is_none() && backstop {
+                // One over, so that a sample can see that the limit was passed.
+                rlimit(libc::RLIMIT_NPROC as _, with_ours + 1);
+            }
+        }
+        if let Some(most) = limits.cpu_time {
+            meter.cpu_time = groups.join("cpuacct", init, |group| time_used(group).map(drop)).ok();
+            meter.note(
+                format!("processor time of {most:?}"),
+                meter.cpu_time,
+                "sampled, with RLIMIT_CPU on each process",
+            );
+            if meter.cpu_time.is_none() {
+                rlimit(libc::RLIMIT_CPU as _, most.as_secs().saturating_add(2));
+            }
+        }
+        if let Some(cpus) = limits.cpus {
+            let group = groups.join("cpu", init, |group| limit_cpus(group, cpus)).map_err(|cause| {
+                Error::refused(
+                    format!("a share of {cpus} processors needs a cgroup, and making one failed: {cause}"),
+                    "name a delegated one with `Limits::cgroup`, or limit `cpu_time` instead",
+                )
+            })?;
+            meter.note(format!("{cpus} processors"), Some(group), "");
+        }
+        meter.groups = Some(groups);
+        Ok(meter)
+    }
+
+    fn note(&mut self, limit: String, group: Option<usize>, otherwise: &str) {
+        self.notes.push(format!("limit on {limit}: {}", if group.is_some() { "held by a cgroup" } else { otherwise }));
+    }
+
+    pub(super) fn exceeded(&self) -> Option<Limit> {
+        let groups = self.groups.as_ref()?;
+        let sample = std::cell::LazyCell::new(|| usage(self.init));
+        let counted = |index: usize, v1: &str, v2: &str, key: &str| {
+            let group = groups.get(index);
+            group.read(if group.is_v2 { v2 } else { v1 }, key).is_ok_and(|times| times > 0)
+        };
+        let memory = self.limits.memory.is_some_and(|most| match self.memory {
+            Some(group) => counted(group, "memory.oom_control", "memory.events", "oom_kill "),
+            None => sample.memory > most,
+        });
+        let processes = self.limits.processes.is_some_and(|most| match self.processes {
+            Some(group) => counted(group, "pids.events", "pids.events", "max "),
+            None => sample.tasks.saturating_sub(self.own_processes) > most,
+        });
+        let time = self.limits.cpu_time.is_some_and(|most| match self.cpu_time {
+            Some(group) => time_used(groups.get(group)).is_ok_and(|used| used > most),
+            None => sample.cpu_time > most,
+        });
+        let limits = [(memory, Limit::Memory), (processes, Limit::Processes), (time, Limit::CpuTime)];
+        limits.into_iter().find_map(|(exceeded, limit)| exceeded.then_some(limit))
+    }
+}
+
+fn limit_memory(group: &Group, bytes: u64) -> std::io::Result<()> {
+    let (memory, swap) = if group.is_v2 {
+        ("memory.max", ("memory.swap.max", 0))
+    } else {
+        ("memory.limit_in_bytes", ("memory.memsw.limit_in_bytes", bytes))
+    };
+    group.write(memory, bytes)?;
+    // The file is missing where swap is not accounted.
+    let _ = group.write(swap.0, swap.1);
+    Ok(())
+}
+
+fn limit_cpus(group: &Group, cpus: f64) -> std::io::Result<()> {
+    const PERIOD_MICROS: f64 = 100_000.0;
+    let quota = (cpus * PERIOD_MICROS) as u64;
+    if group.is_v2 {
+        group.write("cpu.max", format!("{quota} {PERIOD_MICROS}"))
+    } else {
+        group.write("cpu.cfs_quota_us", quota)
+    }
+}
+
+fn time_used(group: &Group) -> std::io::Result<Duration> {
+    if group.is_v2 {
+        group.read("cpu.stat", "usage_usec ").map(Duration::from_micros)
+    } else {
+        group.read("cpuacct.usage", "").map(Duration::from_nanos)
+    }
+}
+
+/// Sums over a process and its descendants. Those that have ended count in their parents' times.
+fn usage(top: u32) -> Usage {
+    let numbers =
+        |text: &str| -> Vec<u64> { text.split_whitespace().map(|field| field.parse().unwrap_or(0)).collect() };
+    let (mut usage, mut ticks) = (Usage::default(), 0);
+    let mut pending = vec![u64::from(top)];
+    while let Some(pid) = pending.pop() {
+        let read = |file: &str| {
+            String::from_utf8_lossy(&fs::read(format!("/proc/{pid}/{file}")).unwrap_or_default()).into_owned()
+        };
+        let stat = read("stat");
+        ticks += numbers(stat.rsplit(')').next().unwrap_or_default()).iter().skip(11).take(4).sum::<u64>();
+        if let [_, resident, of_files, ..] = numbers(&read("statm"))[..] {
+            usage.memory += resident.saturating_sub(of_files) * rustix::param::page_size() as u64;
+        }
+        for task in fs::read_dir(format!("/proc/{pid}/task")).into_iter().flatten().flatten() {
+            usage.tasks += 1;
+            pending.extend(numbers(&fs::read_to_string(task.path().join("children")).unwrap_or_default()));
+        }
+    }
+    usage.cpu_time = Duration::from_millis(ticks * 1000 / rustix::param::clock_ticks_per_second());
+    usage
+}

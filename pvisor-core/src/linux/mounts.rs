@@ -1,0 +1,441 @@
+//! Building the boundary's file tree.
+//!
+//! The new root is a tmpfs stacked on the old one, and is the init's directory while it is filled.
+//! An absolute path thus still names the host's file, and a relative one its place inside.
+
+use std::{
+    collections::HashSet,
+    io,
+    path::{Path, PathBuf},
+};
+
+use libc::{AT_EMPTY_PATH, AT_FDCWD, AT_RECURSIVE, MOUNT_ATTR_NODEV, MOUNT_ATTR_NOSUID, MOUNT_ATTR_RDONLY};
+
+use super::{
+    clone::NO_NAMESPACES,
+    script::{Arg, Call, Results, Script, call},
+};
+use crate::{
+    Error, Result,
+    driver::Backing,
+    executor::{Access, Plan},
+};
+
+const WRITABLE: u64 = MOUNT_ATTR_NOSUID | MOUNT_ATTR_NODEV;
+const READ_ONLY: u64 = WRITABLE | MOUNT_ATTR_RDONLY;
+
+/// Folders that get a tmpfs of their own, besides the home.
+const PRIVATE: &[&str] = &["/tmp", "/var/tmp", "/dev/shm"];
+const DEVICES: &[&str] = &["null", "zero", "full", "random", "urandom", "tty"];
+
+/// Working files of the set-up lie in the folder that /proc covers last of all.
+const BACKSTAGE: &str = "proc";
+
+/// The parts of /proc that belong to the machine, and that the user id 0 can change or read without any capability.
+const PROC_READ_ONLY: &[&str] =
+    &["sys", "sysrq-trigger", "irq", "bus", "fs", "acpi", "scsi", "driver", "dynamic_debug"];
+const PROC_BLANK: &[&str] = &["timer_list", "sched_debug", "kpageflags", "kpagecount", "kpagecgroup", "vmallocinfo"];
+
+const MASKED_PROC: &str = "a container masks parts of its /proc, and the kernel then refuses a new one; unmask them \
+    (with Docker, `--security-opt systempaths=unconfined`), or opt into the weaker `Landlocked` executor";
+
+/// What goes at one path. Among those of one path, the last is on top.
+#[derive(Clone, Copy, Debug)]
+enum Node<'a> {
+    Link(&'a Path),
+    Private,
+    Host(Access),
+    Staged(&'a Backing),
+    File(&'a [u8]),
+}
+
+impl Node<'_> {
+    fn rank(self) -> u8 {
+        match self {
+            Self::Link(_) => 0,
+            Self::Private => 1,
+            Self::Host(access) if access < Access::ReadOnly => 2 + access as u8,
+            Self::Staged(_) => 10,
+            Self::Host(access) => 11 + access as u8,
+            Self::File(_) => 20,
+        }
+    }
+
+    /// Whether it is a tmpfs, in which mount points have to be made.
+    fn is_ours(self) -> bool {
+        matches!(self, Self::Private | Self::Host(Access::KeyStore | Access::Hidden))
+    }
+}
+
+/// What the kernel made of the parts that it may refuse.
+#[derive(Debug, Default)]
+pub(super) struct Tree {
+    /// Where commands can write.
+    pub(super) writable: Vec<PathBuf>,
+    /// Shown folders that got no overlay. Their sockets and FIFOs are the host's.
+    pub(super) bound: Vec<(PathBuf, Access)>,
+    /// Paths to hide that do not exist.
+    pub(super) absent: Vec<PathBuf>,
+}
+
+pub(super) struct Builder<'s, 'fd> {
+    script: &'s mut Script<'fd>,
+    made: HashSet<PathBuf>,
+    writable: Vec<PathBuf>,
+    overlays: Vec<(PathBuf, Access, Call)>,
+    guards: Vec<(PathBuf, Call)>,
+}
+
+/// The calls whose results say how the tree came out.
+pub(super) struct Built {
+    writable: Vec<PathBuf>,
+    overlays: Vec<(PathBuf, Access, Call)>,
+    guards: Vec<(PathBuf, Call)>,
+}
+
+fn inside(path: &Path) -> &Path {
+    path.strip_prefix("/").unwrap_or(path)
+}
+
+/// Adds the calls that build the tree of `plan` and make it the root.
+pub(super) fn build(script: &mut Script<'_>, plan: &Plan) -> Built {
+    let mut nodes: Vec<(&Path, Node<'_>)> = PRIVATE.iter().map(|path| (Path::new(path), Node::Private)).collect();
+    nodes.push((&plan.home, Node::Private));
+    nodes.extend(plan.links.iter().map(|(path, target)| (&**path, Node::Link(target))));
+    nodes.extend(plan.paths.iter().map(|(path, access)| (&**path, Node::Host(*access))));
+    nodes.extend(plan.staged.iter().map(|root| (&*root.path, Node::Staged(&root.backing))));
+    nodes.extend(plan.files.iter().map(|(path, contents)| (&**path, Node::File(contents))));
+    nodes.sort_by_key(|(path, node)| (*path, node.rank()));
+
+    let mut builder =
+        Builder { script, made: HashSet::new(), writable: Vec::new(), overlays: Vec::new(), guards: Vec::new() };
+    builder.begin();
+    let mut above: Vec<(&Path, Node<'_>)> = Vec::new();
+    let mut covers = Vec::new();
+    for (index, &(path, node)) in nodes.iter().enumerate() {
+        while above.last().is_some_and(|(folder, _)| !path.starts_with(folder)) {
+            above.pop();
+        }
+        let parent = above.last().copied();
+        let ours = parent.is_none_or(|(_, parent)| parent.is_ours());
+        let stays_bare = nodes.get(index + 1).is_none_or(|(next, _)| !next.starts_with(path));
+        let placed = match (node, parent.map(|(_, parent)| parent)) {
+            // What is above shows these already.
+            (Node::Link(_), _) if !ours => false,
+            (Node::Host(Access::System), Some(Node::Host(Access::System))) => false,
+            (Node::Host(Access::Read), Some(Node::Host(Access::Read | Access::Toolchain))) => false,
+            (Node::Private, Some(Node::Staged(_) | Node::Host(Access::Toolchain | Access::WriteThrough))) => false,
+            (Node::Private, Some(Node::Host(Access::Read))) if !path.exists() => false,
+            // Nothing of the host's is there to guard or to replace.
+            (Node::Host(Access::ReadOnly | Access::KeyStore | Access::Hidden), _) if ours => false,
+            (Node::File(_), _) if !ours && !path.exists() => false,
+            _ => true,
+        };
+        if !placed {
+            continue;
+        }
+        if ours {
+            builder.make_place(parent.map_or(Path::new("/"), |(folder, _)| folder), path, node);
+        }
+        match node {
+            Node::File(contents) if ours => builder.write(inside(path), contents),
+            _ => builder.place(path, node, index, stays_bare),
+        }
+        if node.is_ours() && !stays_bare && !matches!(node, Node::Private) {
+            covers.push(path);
+        }
+        if !matches!(node, Node::Link(_)) {
+            above.push((path, node));
+        }
+    }
+    for cover in covers {
+        let closed = builder.restrict(AT_FDCWD.into(), inside(cover), 0, READ_ONLY);
+        builder.script.optional(closed);
+    }
+    builder.finish();
+    Built { writable: builder.writable, overlays: builder.overlays, guards: builder.guards }
+}
+
+impl Built {
+    pub(super) fn into_tree(self, results: &Results) -> Result<Tree> {
+        let mut tree = Tree { writable: self.writable, ..Tree::default() };
+        for (path, access, overlay) in self.overlays {
+            match (results.succeeded(overlay), access) {
+                (true, Access::Toolchain) => tree.writable.push(path),
+                (true, _) => {}
+                (false, _) => tree.bound.push((path, access)),
+            }
+        }
+        for (path, opened) in self.guards {
+            match results.error(opened) {
+                Some(cause) if cause.kind() == io::ErrorKind::NotFound => tree.absent.push(path),
+                Some(cause) => return Err(Error::PolicyPath { path, cause }),
+                None => {}
+            }
+        }
+        Ok(tree)
+    }
+}
+
+impl Builder<'_, '_> {
+    fn begin(&mut self) {
+        self.script.step("mounting the boundary's root", Some(NO_NAMESPACES));
+        call!(self.script, SYS_mount, 0, "/", 0, libc::MS_REC | libc::MS_PRIVATE, 0);
+        let root = self.tmpfs("755");
+        call!(self.script, SYS_move_mount, root, "", AT_FDCWD, "/", libc::MOVE_MOUNT_F_EMPTY_PATH);
+        call!(self.script, SYS_fchdir, root);
+        self.close(root);
+
+        self.script.step("setting up /dev", None);
+        for folder in ["dev", "dev/pts", "run", "sys", BACKSTAGE, "proc/empty"] {
+            self.folder(Path::new(folder));
+        }
+        self.file(Path::new("proc/blank"), 0o444);
+        self.file(Path::new("proc/sealed"), 0);
+        for device in DEVICES.iter().map(|name| Path::new("/dev").join(name)).filter(|device| device.exists()) {
+            self.file(inside(&device), 0o666);
+            // Read-only stops a chmod of the host's device, and not writing to it.
+            self.bind(&device, &device, MOUNT_ATTR_NOSUID | MOUNT_ATTR_RDONLY, None);
+        }
+        let links =
+            [("fd", "/proc/self/fd"), ("stdin", "fd/0"), ("stdout", "fd/1"), ("stderr", "fd/2"), ("ptmx", "pts/ptmx")];
+        for (name, target) in links {
+            call!(self.script, SYS_symlinkat, target, AT_FDCWD, &*format!("dev/{name}"));
+        }
+        let flags = libc::MS_NOSUID | libc::MS_NOEXEC;
+        call!(self.script, SYS_mount, "devpts", "dev/pts", "devpts", flags, "ptmxmode=0666,mode=0620");
+        self.writable.extend(["/dev", "/proc"].map(PathBuf::from));
+    }
+
+    fn finish(&mut self) {
+        let hardened = libc::MS_NOSUID | libc::MS_NODEV | libc::MS_NOEXEC;
+        let is_root = rustix::process::geteuid().is_root();
+        let exists = |name: &&&str| Path::new("/proc").join(name).exists();
+        // Taken before /proc covers the blank file.
+        let blank = PROC_BLANK.iter().filter(|_| is_root).chain(&["keys"]).filter(exists);
+        let blanks: Vec<(&str, Call)> =
+            blank.map(|name| (*name, self.clone_tree(Path::new("proc/blank"), READ_ONLY))).collect();
+
+        self.script.step("mounting /proc", Some(MASKED_PROC));
+        call!(self.script, SYS_mount, "proc", BACKSTAGE, "proc", hardened, 0);
+        self.script.step("closing the machine's parts of /proc", None);
+        for (name, blank) in blanks {
+            self.attach(blank, &Path::new(BACKSTAGE).join(name));
+        }
+        for name in PROC_READ_ONLY.iter().filter(|name| is_root || **name == "sys").filter(exists) {
+            let path = Path::new(BACKSTAGE).join(name);
+            self.bind(&path, &path, READ_ONLY, None);
+        }
+        // Programs count processors there, and cope without it where a container forbids the mount.
+        let sys = call!(self.script, SYS_mount, "sysfs", "sys", "sysfs", hardened | libc::MS_RDONLY, 0);
+        self.script.optional(sys);
+
+        self.script.step("entering the boundary's root", None);
+        self.restrict(AT_FDCWD.into(), Path::new("."), 0, READ_ONLY);
+        call!(self.script, SYS_pivot_root, ".", ".");
+        call!(self.script, SYS_umount2, ".", libc::MNT_DETACH);
+    }
+
+    /// Makes the mount point `path` in the tmpfs at `within`.
+    fn make_place(&mut self, within: &Path, path: &Path, node: Node<'_>) {
+        self.script.step(format!("making a place for {}", path.display()), None);
+        let mut folders: Vec<&Path> =
+            path.ancestors().skip(1).take_while(|folder| folder.starts_with(within) && *folder != within).collect();
+        folders.reverse();
+        folders.into_iter().for_each(|folder| self.folder(inside(folder)));
+        match node {
+            _ if path == within => {}
+            Node::Link(_) | Node::File(_) => {}
+            Node::Host(_) if !path.is_dir() => self.file(inside(path), 0o644),
+            _ => self.folder(inside(path)),
+        }
+    }
+
+    fn place(&mut self, path: &Path, node: Node<'_>, index: usize, stays_bare: bool) {
+        self.script.step(format!("mounting {}", path.display()), None);
+        let backstage = |name: &str| PathBuf::from(format!("{BACKSTAGE}/{name}{index}"));
+        match node {
+            Node::Link(target) => {
+                // The boundary may have its own folder where the host has a link.
+                let link = call!(self.script, SYS_symlinkat, target, AT_FDCWD, inside(path));
+                self.script.optional(link);
+            }
+            Node::Private => {
+                let mode =
+                    if PRIVATE.iter().any(|shared| path == Path::new(shared)) { "mode=1777" } else { "mode=700" };
+                call!(self.script, SYS_mount, "tmpfs", inside(path), "tmpfs", libc::MS_NOSUID | libc::MS_NODEV, mode);
+                self.writable.push(path.to_owned());
+            }
+            Node::File(contents) => {
+                let source = backstage("file");
+                self.write(&source, contents);
+                self.bind(&source, path, READ_ONLY, None);
+            }
+            Node::Staged(Backing::Folder(folder)) => {
+                self.bind(folder, path, WRITABLE, None);
+                self.writable.push(path.to_owned());
+            }
+            Node::Staged(Backing::Overlay { lower, upper, work }) => {
+                self.script.overlay_step(path);
+                self.overlay(&lower.iter().map(PathBuf::as_path).collect::<Vec<_>>(), Some((upper, work)), path);
+                self.writable.push(path.to_owned());
+            }
+            Node::Host(Access::WriteThrough) => {
+                self.bind(path, path, MOUNT_ATTR_NOSUID, None);
+                self.writable.push(path.to_owned());
+            }
+            // An overlay has inodes of its own, so the host's sockets and FIFOs in it lead nowhere.
+            Node::Host(access @ (Access::Read | Access::Toolchain)) if path.is_dir() => {
+                let (upper, work) = (backstage("upper"), backstage("work"));
+                self.script.lenient = true;
+                let overlay = if access == Access::Read {
+                    self.overlay(&[path, Path::new("proc/empty")], None, path)
+                } else {
+                    self.folder(&upper);
+                    self.folder(&work);
+                    self.overlay(&[path], Some((&upper, &work)), path)
+                };
+                self.script.lenient = false;
+                self.bind(path, path, READ_ONLY, Some(overlay));
+                self.overlays.push((path.to_owned(), access, overlay));
+            }
+            Node::Host(Access::System | Access::Read | Access::Toolchain) => self.bind(path, path, READ_ONLY, None),
+            Node::Host(Access::ReadOnly) => {
+                self.script
+                    .step(format!("making {} read-only", path.display()), Some("it must exist, and not be a link"));
+                let target = self.open_target(path);
+                let flags = libc::OPEN_TREE_CLONE | (AT_EMPTY_PATH | AT_RECURSIVE).cast_unsigned();
+                let tree = call!(self.script, SYS_open_tree, target, "", flags);
+                self.restrict(tree.into(), Path::new(""), AT_EMPTY_PATH | AT_RECURSIVE, READ_ONLY);
+                self.attach_at(tree, target);
+                self.close(tree);
+                self.close(target);
+            }
+            Node::Host(access @ (Access::KeyStore | Access::Hidden)) => self.cover(path, access, stays_bare),
+        }
+    }
+
+    /// Hides a file or a folder. Only the staged view knows which it is, and whether it exists.
+    fn cover(&mut self, path: &Path, access: Access, stays_bare: bool) {
+        let (file, mode) = if access == Access::KeyStore { ("proc/blank", "555") } else { ("proc/sealed", "111") };
+        let target = self.open_target(path);
+        self.script.optional(target);
+        self.guards.push((path.to_owned(), target));
+        let (first, second) = if path.is_dir() { (None, Some(file)) } else { (Some(file), None) };
+        let mut tried = None;
+        for source in [first, second] {
+            let start = self.script.len();
+            let tree = match source {
+                Some(file) => self.clone_tree(Path::new(file), READ_ONLY),
+                None if stays_bare && access == Access::KeyStore => self.clone_tree(Path::new("proc/empty"), READ_ONLY),
+                None => self.tmpfs(mode),
+            };
+            if source.is_none() && stays_bare {
+                self.restrict(tree.into(), Path::new(""), AT_EMPTY_PATH, READ_ONLY);
+            }
+            let attached = self.attach_at(tree, target);
+            self.close(tree);
+            match tried {
+                None => tried = Some(self.script.optional(attached)),
+                Some(tried) => self.script.all_instead_of(tried, start),
+            }
+        }
+        self.close(target);
+    }
+
+    fn folder(&mut self, path: &Path) {
+        if self.made.insert(path.to_owned()) {
+            call!(self.script, SYS_mkdirat, AT_FDCWD, path, 0o755);
+        }
+    }
+
+    fn file(&mut self, path: &Path, mode: u32) {
+        if self.made.insert(path.to_owned()) {
+            call!(self.script, SYS_mknodat, AT_FDCWD, path, libc::S_IFREG | mode, 0);
+        }
+    }
+
+    fn write(&mut self, path: &Path, contents: &[u8]) {
+        let file = call!(self.script, SYS_openat, AT_FDCWD, path, libc::O_WRONLY | libc::O_CREAT, 0o644);
+        call!(self.script, SYS_write, file, contents, contents.len());
+        self.close(file);
+    }
+
+    fn close(&mut self, fd: Call) {
+        call!(self.script, SYS_close, fd);
+    }
+
+    /// A new tmpfs that is not attached yet.
+    fn tmpfs(&mut self, mode: &str) -> Call {
+        const SET_STRING: u32 = 1;
+        const CREATE: u32 = 6;
+        let context = call!(self.script, SYS_fsopen, "tmpfs", 0);
+        call!(self.script, SYS_fsconfig, context, SET_STRING, "mode", mode, 0);
+        call!(self.script, SYS_fsconfig, context, CREATE, 0, 0, 0);
+        let mount = call!(self.script, SYS_fsmount, context, 0, WRITABLE);
+        self.close(context);
+        mount
+    }
+
+    fn restrict(&mut self, from: Arg, path: &Path, flags: i32, attributes: u64) -> Call {
+        call!(self.script, SYS_mount_setattr, from, path, flags, &[attributes, 0, 0, 0][..], 32)
+    }
+
+    /// A copy of the mounts at `source` that is not attached yet.
+    fn clone_tree(&mut self, source: &Path, attributes: u64) -> Call {
+        let tree =
+            call!(self.script, SYS_open_tree, AT_FDCWD, source, libc::OPEN_TREE_CLONE | AT_RECURSIVE.cast_unsigned());
+        self.restrict(tree.into(), Path::new(""), AT_EMPTY_PATH | AT_RECURSIVE, attributes);
+        tree
+    }
+
+    /// Opens a place inside. An earlier Attempt may have left a link on the way, so none is followed.
+    fn open_target(&mut self, path: &Path) -> Call {
+        let how = [libc::O_PATH as u64, 0, libc::RESOLVE_NO_SYMLINKS | libc::RESOLVE_BENEATH];
+        call!(self.script, SYS_openat2, AT_FDCWD, inside(path), &how[..], 24)
+    }
+
+    fn attach_at(&mut self, tree: Call, target: Call) -> Call {
+        let flags = libc::MOVE_MOUNT_F_EMPTY_PATH | libc::MOVE_MOUNT_T_EMPTY_PATH;
+        call!(self.script, SYS_move_mount, tree, "", target, "", flags)
+    }
+
+    fn attach(&mut self, tree: Call, path: &Path) {
+        let target = self.open_target(path);
+        self.attach_at(tree, target);
+        self.close(target);
+        self.close(tree);
+    }
+
+    fn bind(&mut self, source: &Path, path: &Path, attributes: u64, unless: Option<Call>) {
+        let start = self.script.len();
+        let tree = self.clone_tree(source, attributes);
+        self.attach(tree, path);
+        if let Some(better) = unless {
+            self.script.all_instead_of(better, start);
+        }
+    }
+
+    /// Layers are named by descriptor, because the option string cannot carry every path.
+    fn overlay(&mut self, lower: &[&Path], upper: Option<(&Path, &Path)>, path: &Path) -> Call {
+        const FIRST_FD: usize = 32;
+        let mut next = FIRST_FD;
+        let mut name = |layer: &Path| {
+            let opened = call!(self.script, SYS_openat, AT_FDCWD, layer, libc::O_PATH | libc::O_DIRECTORY);
+            call!(self.script, SYS_dup3, opened, next, 0);
+            call!(self.script, SYS_close, opened);
+            next += 1;
+            format!("/proc/self/fd/{}", next - 1)
+        };
+        let mut options =
+            format!("userxattr,lowerdir={}", lower.iter().map(|layer| name(layer)).collect::<Vec<_>>().join(":"));
+        if let Some((upper, work)) = upper {
+            // Without `volatile`, unmounting syncs the whole filesystem. The driver syncs what it keeps.
+            options += &format!(",upperdir={},workdir={},volatile", name(upper), name(work));
+        }
+        let flags = libc::MS_NOSUID | libc::MS_NODEV | if upper.is_some() { 0 } else { libc::MS_RDONLY };
+        let mounted = call!(self.script, SYS_mount, "overlay", inside(path), "overlay", flags, &*options);
+        call!(self.script, SYS_close_range, FIRST_FD, next, 0);
+        mounted
+    }
+}

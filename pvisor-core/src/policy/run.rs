@@ -1,0 +1,145 @@
+//! The policy of one Run.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    path::PathBuf,
+};
+
+use bundle::{Bundle, Dimension, Level, Record};
+use serde::{Deserialize, Serialize};
+
+use super::{Limits, NetworkPolicy};
+use crate::Result;
+
+/// What a Run may see, change and consume, and how strongly that must hold.
+///
+/// By default it sees the system's folders and the toolchains on its `PATH`, changes only what is
+/// staged, and is refused unless files, network and processes are [`Level::Enforced`].
+///
+/// ```
+/// use pvisor_core::policy::{Limits, Policy};
+///
+/// let policy = Policy::new()
+///     .read("/srv/datasets")
+///     .hide(".env")
+///     .read_only("tests")
+///     .limits(Limits::new().memory(2 << 30));
+/// ```
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+#[must_use]
+pub struct Policy {
+    pub(crate) read: BTreeSet<PathBuf>,
+    pub(crate) write_through: BTreeSet<PathBuf>,
+    pub(crate) hide: BTreeSet<PathBuf>,
+    pub(crate) read_only: BTreeSet<PathBuf>,
+    pub(crate) limits: Limits,
+    require: BTreeMap<Dimension, Level>,
+    pub(crate) require_real_paths: bool,
+    /// The network driver's policy, filled in when the Run starts.
+    pub(crate) network: Option<NetworkPolicy>,
+}
+
+impl Record for Policy {
+    const KIND: &'static str = "policy";
+}
+
+/// A recorded policy must mean the same to a fork that starts in another directory.
+fn absolute(path: impl Into<PathBuf>) -> PathBuf {
+    let path = path.into();
+    std::path::absolute(&path).unwrap_or(path)
+}
+
+impl Policy {
+    /// The default policy.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// The policy under which a Bundle's Attempt ran.
+    pub fn of(bundle: &Bundle) -> Result<Self> {
+        Ok(bundle.records()?.pop().unwrap_or_default())
+    }
+
+    /// Shows a file or folder of the host, read-only. Key stores in it stay hidden unless they are named themselves.
+    pub fn read(mut self, path: impl Into<PathBuf>) -> Self {
+        self.read.insert(absolute(path));
+        self
+    }
+
+    /// Lets the Run change a file or folder of the host directly. Nothing there is staged, and sockets in it can be reached.
+    pub fn write_through(mut self, path: impl Into<PathBuf>) -> Self {
+        self.write_through.insert(absolute(path));
+        self
+    }
+
+    /// Hides a file or folder, whatever else would show it. A relative path is in the workspace.
+    pub fn hide(mut self, path: impl Into<PathBuf>) -> Self {
+        self.hide.insert(path.into());
+        self
+    }
+
+    /// Keeps the Run from changing a file or folder that it otherwise could. A relative path is in the workspace.
+    pub fn read_only(mut self, path: impl Into<PathBuf>) -> Self {
+        self.read_only.insert(path.into());
+        self
+    }
+
+    /// Sets what the Run may consume.
+    pub fn limits(self, limits: Limits) -> Self {
+        Self { limits, ..self }
+    }
+
+    /// Sets the weakest Evidence with which the Run is admitted. Use it to demand more than the default, or to accept less.
+    pub fn require(mut self, dimension: Dimension, level: Level) -> Self {
+        self.require.insert(dimension, level);
+        self
+    }
+
+    /// Refuses the Run unless the workspace is at its real path and `/tmp` is private.
+    pub fn require_real_paths(self) -> Self {
+        Self { require_real_paths: true, ..self }
+    }
+
+    /// What the Run may consume.
+    pub fn current_limits(&self) -> &Limits {
+        &self.limits
+    }
+
+    /// In a recorded policy, the network that the Attempt started with, if it had one.
+    pub fn network(&self) -> Option<&NetworkPolicy> {
+        self.network.as_ref()
+    }
+
+    pub(crate) fn requirements(&self) -> BTreeMap<Dimension, Level> {
+        let defaults = [Dimension::FileRead, Dimension::FileWrite, Dimension::Network, Dimension::Process];
+        defaults.into_iter().map(|dimension| (dimension, Level::Enforced)).chain(self.require.clone()).collect()
+    }
+
+    /// Says one thing that this policy allows and `parent` does not.
+    pub(crate) fn wider_than(&self, parent: &Self) -> Option<String> {
+        let lists = [
+            ("it reads", &self.read, &parent.read),
+            ("it writes through to", &self.write_through, &parent.write_through),
+            ("it does not hide", &parent.hide, &self.hide),
+            ("it can change", &parent.read_only, &self.read_only),
+        ];
+        for (what, more, fewer) in lists {
+            if let Some(path) = more.difference(fewer).next() {
+                return Some(format!("{what} {}", path.display()));
+            }
+        }
+        if let Some(limit) = self.limits.higher_than(&parent.limits) {
+            return Some(format!("its `{limit}` limit is higher"));
+        }
+        let ours = self.requirements();
+        if let Some((dimension, _)) =
+            parent.requirements().iter().find(|(dimension, level)| ours.get(dimension) < Some(level))
+        {
+            return Some(format!("it accepts weaker Evidence for {dimension}"));
+        }
+        let closed = NetworkPolicy::deny_all();
+        let network = self.network.as_ref().filter(|ours| !ours.is_within(parent.network.as_ref().unwrap_or(&closed)));
+        network.map(|_| "its network reaches further".to_owned())
+    }
+}

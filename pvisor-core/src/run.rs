@@ -1,0 +1,261 @@
+//! Describing a Run and starting an Attempt of it.
+
+use std::{
+    ffi::{OsStr, OsString},
+    path::{Path, PathBuf},
+    sync::Arc,
+    time::Duration,
+};
+
+use bundle::{Bundle, EventSink, Identity, Lineage, Recorder, Relation};
+
+use crate::{
+    Attempt, Error, Result, admission,
+    capture::Capture,
+    driver::{Context, FsDriver, ModelDriver, NetDriver, StageRequest},
+    error::blocking,
+    executor::{Executor, Namespaces},
+    linux,
+    live::{Parts, SCRATCH},
+    policy::Policy,
+    view::{Env, TOOLCHAIN_VARIABLES, View},
+};
+
+/// One task given to an agent, before it starts: its Bundle's folder, its policy and its drivers.
+#[must_use]
+pub struct Run {
+    folder: PathBuf,
+    identity: Identity,
+    /// The Attempt that this one retries.
+    earlier: Option<Bundle>,
+    policy: Policy,
+    /// The policy that this Run may not go beyond.
+    inherited: Option<Policy>,
+    env: Env,
+    host_home: Option<PathBuf>,
+    executor: Box<dyn Executor>,
+    filesystem: Option<Box<dyn FsDriver>>,
+    network: Option<Box<dyn NetDriver>>,
+    model: Option<Box<dyn ModelDriver>>,
+    sink: Option<Arc<dyn EventSink>>,
+    capture_grace: Duration,
+    checkpoint_commands: bool,
+}
+
+impl std::fmt::Debug for Run {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Run").field("folder", &self.folder).field("policy", &self.policy).finish_non_exhaustive()
+    }
+}
+
+impl Run {
+    /// A new Run, whose Bundle goes into a folder that is new or empty.
+    pub fn builder(bundle_dir: impl Into<PathBuf>) -> Self {
+        Self {
+            folder: bundle_dir.into(),
+            identity: Identity::new(),
+            earlier: None,
+            policy: Policy::new(),
+            inherited: None,
+            env: Env::new(),
+            host_home: None,
+            executor: Box::new(Namespaces::new()),
+            filesystem: None,
+            network: None,
+            model: None,
+            sink: None,
+            capture_grace: Duration::from_secs(2),
+            checkpoint_commands: false,
+        }
+    }
+
+    fn inheriting(earlier: &Bundle, bundle_dir: PathBuf) -> Result<Self> {
+        let policy = Policy::of(earlier)?;
+        let identity = earlier.manifest().identity.clone();
+        Ok(Self { identity, inherited: Some(policy.clone()), policy, ..Self::builder(bundle_dir) })
+    }
+
+    /// A new Run that descends from `parent`. It inherits the task and the policy, which it may only narrow.
+    ///
+    /// Drivers and variables are the host's to give again: a filesystem driver that starts from the
+    /// parent's stage, and a network driver for [`Policy::network`], if any.
+    pub fn fork(parent: &Bundle, bundle_dir: impl Into<PathBuf>) -> Result<Self> {
+        let mut run = Self::inheriting(parent, bundle_dir.into())?;
+        run.identity.retry_of = None;
+        Ok(run.parent(Lineage::new(parent.run_id(), parent.manifest().attempt_id, Relation::Fork)))
+    }
+
+    /// A further Attempt of a Run that was interrupted. It inherits as a [`fork`](Self::fork) does.
+    pub fn retry(earlier: &Bundle, bundle_dir: impl Into<PathBuf>) -> Result<Self> {
+        Ok(Self { earlier: Some(earlier.clone()), ..Self::inheriting(earlier, bundle_dir.into())? })
+    }
+
+    /// Names the task.
+    pub fn task(self, task: impl Into<String>) -> Self {
+        Self { identity: self.identity.task(task), ..self }
+    }
+
+    /// Names the agent.
+    pub fn agent(self, agent: impl Into<String>) -> Self {
+        Self { identity: self.identity.agent(agent), ..self }
+    }
+
+    /// Records the Run that this one descends from.
+    pub fn parent(self, parent: Lineage) -> Self {
+        Self { identity: self.identity.parent(parent), ..self }
+    }
+
+    /// Sets what the Run may see, change and consume.
+    pub fn policy(self, policy: Policy) -> Self {
+        Self { policy, ..self }
+    }
+
+    /// Sets a variable for every command. Toolchains on a `PATH` that is set here become visible.
+    pub fn env(mut self, name: impl Into<OsString>, value: impl Into<OsString>) -> Self {
+        self.env.insert(name.into(), value.into());
+        self
+    }
+
+    /// Passes one of the host's variables on, if it is set.
+    pub fn inherit_env(self, name: impl AsRef<OsStr>) -> Self {
+        match std::env::var_os(&name) {
+            Some(value) => self.env(name.as_ref(), value),
+            None => self,
+        }
+    }
+
+    /// Lets commands use the programs that the host does.
+    ///
+    /// It passes on `PATH`, `HOME` and the variables that locate Rust, Python, Go and Java. Each
+    /// toolchain on that `PATH` is shown under a private layer, without its registry tokens, and git gets
+    /// the host's name and email address.
+    pub fn host_toolchains(self) -> Self {
+        let mut run = TOOLCHAIN_VARIABLES.iter().fold(self, Self::inherit_env);
+        run.host_home = run.env.get(OsStr::new("HOME")).map(PathBuf::from);
+        run
+    }
+
+    /// Replaces the default executor, [`Namespaces`].
+    pub fn executor(self, executor: impl Executor) -> Self {
+        Self { executor: Box::new(executor), ..self }
+    }
+
+    /// Stages a workspace. Without one, commands start in the private home.
+    pub fn filesystem(self, driver: impl FsDriver) -> Self {
+        Self { filesystem: Some(Box::new(driver)), ..self }
+    }
+
+    /// Opens the routes out that the driver's policy allows. Without one there are none.
+    pub fn network(self, driver: impl NetDriver) -> Self {
+        Self { network: Some(Box::new(driver)), ..self }
+    }
+
+    /// Serves model calls.
+    pub fn model(self, driver: impl ModelDriver) -> Self {
+        Self { model: Some(Box::new(driver)), ..self }
+    }
+
+    /// Sends the lifecycle records and the Gateway's events to `sink` as the Attempt runs, and nothing else.
+    pub fn capture(self, sink: impl EventSink + 'static) -> Self {
+        Self { sink: Some(Arc::new(sink)), ..self }
+    }
+
+    /// How long [`Attempt::finish`] waits for the capture sink, 2 seconds by default. What the sink has not
+    /// taken by then stays pending, for [`Bundle::deliver`].
+    pub fn capture_grace(self, capture_grace: Duration) -> Self {
+        Self { capture_grace, ..self }
+    }
+
+    /// Takes a checkpoint after every command, so that each file change is attributed to its tool call.
+    pub fn checkpoint_commands(self) -> Self {
+        Self { checkpoint_commands: true, ..self }
+    }
+
+    /// Builds the boundary and admits the Run. After an error no Bundle, process or mount is left.
+    pub async fn start(self) -> Result<Attempt> {
+        let (run, view, recorder, created) = blocking(move || self.claim()).await?;
+        let capture = run.sink.clone().map(|sink| (sink, run.capture_grace));
+        match run.assemble(view, recorder.clone(), created.clone()).await {
+            Ok(mut attempt) => {
+                attempt.capture = capture.map(|(sink, grace)| Capture::start(recorder, sink, grace));
+                Ok(attempt)
+            }
+            Err(cause) => {
+                if let Err(cause) = blocking(move || erase(recorder, &created)).await {
+                    tracing::warn!(%cause, "the folder of a Run that never started was left behind");
+                }
+                Err(cause)
+            }
+        }
+    }
+
+    /// Checks the request, then takes the Bundle's folder. It also returns the folders that it had to create.
+    fn claim(mut self) -> Result<(Self, View, Recorder, Vec<PathBuf>)> {
+        let abilities = self.executor.abilities();
+        self.policy.network = self.network.as_ref().map(|driver| driver.policy());
+        admission::check_request(&self.policy, self.inherited.as_ref(), abilities)?;
+        if self.checkpoint_commands && self.filesystem.is_none() {
+            return Err(Error::NoStage);
+        }
+        let roots = self.filesystem.as_ref().map(|driver| driver.roots()).transpose();
+        let roots = roots.map_err(Error::driver("filesystem"))?.unwrap_or_default();
+        let mut view = View::resolve(&self.policy, &roots, &self.env, Some(&self.folder))?;
+        if let Some(home) = &self.host_home {
+            view.lend_git_identity(home);
+        }
+        if abilities.private_network {
+            let mut files = self.network.as_ref().map(|driver| driver.files()).unwrap_or_default();
+            files.drain(..).for_each(|(path, contents)| view.replace_file(&path, contents));
+        }
+        let missing = self.folder.ancestors().take_while(|folder| !folder.as_os_str().is_empty() && !folder.exists());
+        let created = missing.map(Path::to_owned).collect();
+        let recorder = match &self.earlier {
+            Some(earlier) => Recorder::retry(&self.folder, earlier)?,
+            None => Recorder::create(&self.folder, self.identity.clone())?,
+        };
+        Ok((self, view, recorder, created))
+    }
+
+    async fn assemble(self, view: View, recorder: Recorder, created: Vec<PathBuf>) -> Result<Attempt> {
+        recorder.record(&self.policy)?;
+        let context = Context::new(recorder);
+        let staging = match &self.filesystem {
+            Some(driver) => {
+                let request = StageRequest { roots: view.roots.clone(), protected: view.protected() };
+                Some(driver.prepare(context.clone(), request).await.map_err(Error::driver("filesystem"))?)
+            }
+            None => None,
+        };
+        let Self { executor, network, model, policy, env, checkpoint_commands, .. } = self;
+        Attempt::begin(
+            Parts { context, executor, staging, network, model, view, policy, env, checkpoint_commands },
+            created,
+        )
+        .await
+    }
+}
+
+/// Removes the Bundle of an Attempt that is not to be kept, with the folders that were created for it.
+pub(crate) fn erase(recorder: Recorder, created: &[PathBuf]) -> Result<()> {
+    recorder.discard()?;
+    // A parent that another Run has moved into meanwhile stays.
+    created.iter().take_while(|folder| std::fs::remove_dir(folder).is_ok()).for_each(drop);
+    Ok(())
+}
+
+/// Finishes an Attempt whose host died, as [`Outcome::Interrupted`](crate::Outcome::Interrupted).
+///
+/// Its stage and journal are kept, and its empty cgroups and temporary files are removed. A finished
+/// Bundle is simply opened, and a live Attempt is left alone, with an error.
+pub fn recover(bundle_dir: impl AsRef<Path>) -> Result<Bundle> {
+    let bundle = Bundle::recover(bundle_dir)?;
+    if !bundle.outcome().is_terminal() {
+        let scratch = bundle.path().join(SCRATCH);
+        linux::remove_abandoned_cgroups(&scratch, Policy::of(&bundle)?.limits.cgroup.as_deref());
+        // In a Bundle from elsewhere it may be a link to anything.
+        if bundle.dir().symlink_metadata(SCRATCH).is_ok_and(|found| found.is_dir()) {
+            linux::remove_scratch(&scratch)?;
+        }
+    }
+    Ok(bundle)
+}

@@ -1,0 +1,240 @@
+//! Working out what of the host a Run sees.
+
+mod git_identity;
+mod key_stores;
+mod links;
+mod toolchains;
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    ffi::OsString,
+    io,
+    path::{Path, PathBuf},
+};
+
+use crate::{
+    Error, Result,
+    driver::StagedRoot,
+    executor::{Access, Plan},
+    policy::{Limits, Policy},
+};
+use links::Links;
+pub(crate) use toolchains::TOOLCHAIN_VARIABLES;
+
+/// A Run's variables.
+pub(crate) type Env = BTreeMap<OsString, OsString>;
+
+const SYSTEM: &[&str] = &["/usr", "/etc", "/opt", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/libx32", "/nix/store"];
+
+/// Folders that the boundary has its own of.
+const OWN: &[&str] = &["/dev", "/proc", "/sys", "/tmp", "/run"];
+
+/// A policy, resolved against the host's files.
+#[derive(Clone, Debug)]
+pub(crate) struct View {
+    pub(crate) roots: Vec<PathBuf>,
+    paths: BTreeSet<(PathBuf, Access)>,
+    links: Links,
+    files: Vec<(PathBuf, Vec<u8>)>,
+    home: PathBuf,
+    limits: Limits,
+}
+
+impl View {
+    /// The default policy, with nothing staged.
+    pub(crate) fn bare() -> Result<Self> {
+        Self::resolve(&Policy::new(), &[], &Env::new(), None)
+    }
+
+    /// Checks all that can be checked before anything is created. `roots` and `bundle` are as the host spelt them.
+    pub(crate) fn resolve(policy: &Policy, roots: &[PathBuf], env: &Env, bundle: Option<&Path>) -> Result<Self> {
+        let mut links = Links::default();
+        let roots = resolve_roots(roots, &mut links)?;
+        let account_home = account_home();
+        let named_home = env.get(std::ffi::OsStr::new("HOME")).map(PathBuf::from).filter(|home| home.is_absolute());
+        let real_home = named_home.or_else(|| account_home.clone()).map(|home| links.follow_loosely(&home));
+        let home = real_home.clone().filter(|home| can_be_home(home)).unwrap_or_else(|| "/home/agent".into());
+        let mut view =
+            Self { roots, paths: BTreeSet::new(), links, files: Vec::new(), home, limits: policy.limits.clone() };
+
+        for folder in SYSTEM {
+            if let Ok(real) = view.links.follow(Path::new(folder)) {
+                view.paths.insert((real, Access::System));
+            }
+        }
+        // The host's own list would name its machines, and send their names past the network policy's DNS.
+        view.replace_file(Path::new("/etc/hosts"), b"127.0.0.1 localhost\n::1 localhost ip6-localhost\n".to_vec());
+        for path in &policy.read {
+            view.add_read(path)?;
+        }
+        for path in &policy.write_through {
+            let real = view.named(path)?;
+            view.paths.insert((real, Access::WriteThrough));
+        }
+        for folder in toolchains::find(env, &view.home, &view.roots, &mut view.links) {
+            if view.access(&folder).is_none() {
+                view.paths.insert((folder, Access::Toolchain));
+            }
+        }
+        for store in key_stores::find(real_home.iter().chain(&account_home), env) {
+            let named = view.paths.iter().any(|(path, _)| *path == store);
+            if !named && view.shows(&store) {
+                view.paths.insert((store, Access::KeyStore));
+            }
+        }
+        view.add_exceptions(policy)?;
+        if let Some(bundle) = bundle {
+            view.keep_out(bundle)?;
+        }
+        Ok(view)
+    }
+
+    fn named(&mut self, path: &Path) -> Result<PathBuf> {
+        let refuse = |cause| Error::PolicyPath { path: path.to_owned(), cause };
+        let real = self.links.follow(path).map_err(refuse)?;
+        if real == Path::new("/") || real == Path::new("/dev") || real.starts_with("/proc") {
+            return Err(refuse(io::Error::other("the boundary has its own")));
+        }
+        Ok(real)
+    }
+
+    fn add_read(&mut self, path: &Path) -> Result<()> {
+        let refuse = |cause| Error::PolicyPath { path: path.to_owned(), cause };
+        if path.canonicalize().map_err(refuse)? == Path::new("/") {
+            for entry in std::fs::read_dir("/").map_err(refuse)? {
+                let path = entry.map_err(refuse)?.path();
+                let usable = rustix::fs::access(&path, rustix::fs::Access::READ_OK).is_ok();
+                if usable && (path.is_dir() || path.is_file()) && !OWN.iter().any(|own| path == Path::new(own)) {
+                    self.add_read(&path)?;
+                }
+            }
+            return Ok(());
+        }
+        let real = self.named(path)?;
+        if !real.is_dir() && !real.is_file() {
+            return Err(refuse(io::Error::other("a socket, FIFO or device cannot be read-only; use `write_through`")));
+        }
+        if real.starts_with("/sys") {
+            return Ok(());
+        }
+        // Tools expect to write in their home and in /tmp, also when the real ones are shown.
+        let private = real.is_dir() && (self.home.starts_with(&real) || real == Path::new("/tmp"));
+        self.paths.insert((real, if private { Access::Toolchain } else { Access::Read }));
+        Ok(())
+    }
+
+    fn add_exceptions(&mut self, policy: &Policy) -> Result<()> {
+        let exceptions = policy.read_only.iter().map(|path| (path, Access::ReadOnly));
+        for (path, access) in exceptions.chain(policy.hide.iter().map(|path| (path, Access::Hidden))) {
+            let refuse = |cause| Error::PolicyPath { path: path.clone(), cause };
+            let full = match self.roots.first() {
+                Some(workspace) => workspace.join(path),
+                None if path.is_absolute() => path.clone(),
+                None => return Err(refuse(io::Error::other("it is relative, and the Run has no workspace"))),
+            };
+            let real = Links::default().follow_loosely(&full);
+            if access == Access::Hidden {
+                if real == Path::new("/") || self.roots.contains(&real) {
+                    return Err(refuse(io::Error::other("hiding it would leave the Run nowhere to work")));
+                }
+                self.paths.retain(|(shown, _)| !shown.starts_with(&real));
+            }
+            if self.shows(&real) {
+                self.paths.insert((real, access));
+            } else if access == Access::ReadOnly {
+                return Err(refuse(io::Error::other("the Run cannot see it; use `read` to show it")));
+            }
+        }
+        Ok(())
+    }
+
+    /// The Bundle is the Run's record, so the Run neither sees nor changes it.
+    fn keep_out(&mut self, bundle: &Path) -> Result<()> {
+        let bundle = Links::default().follow_loosely(bundle);
+        if let Some(root) = self.roots.iter().find(|root| bundle.starts_with(root)) {
+            return Err(Error::BundleInsideWorkspace { bundle, root: root.clone() });
+        }
+        if self.shows(&bundle) {
+            self.paths.insert((bundle, Access::Hidden));
+        }
+        Ok(())
+    }
+
+    /// The rule that governs a path, leaving staged roots aside.
+    fn access(&self, path: &Path) -> Option<Access> {
+        self.paths.iter().rev().find(|(above, _)| path.starts_with(above)).map(|(_, access)| *access)
+    }
+
+    fn is_staged(&self, path: &Path) -> bool {
+        self.roots.iter().any(|root| path.starts_with(root))
+    }
+
+    fn shows(&self, path: &Path) -> bool {
+        self.is_staged(path) || self.access(path).is_some_and(|access| access < Access::KeyStore)
+    }
+
+    /// The paths within staged roots that must not change.
+    pub(crate) fn protected(&self) -> Vec<PathBuf> {
+        let guarded = self.paths.iter().filter(|(path, access)| *access >= Access::ReadOnly && self.is_staged(path));
+        guarded.map(|(path, _)| path.clone()).collect()
+    }
+
+    /// Gives the private home the host's name and address for commits, and none of its other git settings.
+    pub(crate) fn lend_git_identity(&mut self, real_home: &Path) {
+        let settings = self.home.join(".gitconfig");
+        if !self.shows(&settings) {
+            self.files.extend(git_identity::settings(real_home).map(|contents| (settings, contents.into_bytes())));
+        }
+    }
+
+    /// Replaces a file, at the end of any links that lead to it.
+    pub(crate) fn replace_file(&mut self, path: &Path, contents: Vec<u8>) {
+        let real = self.links.follow_loosely(path);
+        self.files.retain(|(replaced, _)| *replaced != real);
+        self.files.push((real, contents));
+    }
+
+    pub(crate) fn plan(&self, staged: Vec<StagedRoot>, scratch: PathBuf) -> Plan {
+        // What a staged root holds is shown already, and in its staged state.
+        let shown_twice = |(path, access): &&(PathBuf, Access)| *access <= Access::Toolchain && self.is_staged(path);
+        Plan {
+            staged,
+            paths: self.paths.iter().filter(|entry| !shown_twice(entry)).cloned().collect(),
+            links: self.links.clone().into_list(),
+            files: self.files.clone(),
+            home: self.home.clone(),
+            scratch,
+            limits: self.limits.clone(),
+        }
+    }
+}
+
+fn resolve_roots(spelt: &[PathBuf], links: &mut Links) -> Result<Vec<PathBuf>> {
+    let mut roots: Vec<PathBuf> = Vec::new();
+    for path in spelt {
+        let refuse = |cause| Error::Workspace { path: path.clone(), cause };
+        let real = links.follow(path).map_err(refuse)?;
+        std::fs::read_dir(&real).map_err(refuse)?;
+        if let Some(other) = roots.iter().find(|other| real.starts_with(other) || other.starts_with(&real)) {
+            return Err(refuse(io::Error::other(format!("it overlaps {}, which is staged too", other.display()))));
+        }
+        roots.push(real);
+    }
+    Ok(roots)
+}
+
+/// The home of the host's account, from the password file, since the environment is not ours to read.
+fn account_home() -> Option<PathBuf> {
+    let uid = rustix::process::geteuid().as_raw().to_string();
+    let accounts = std::fs::read("/etc/passwd").ok()?;
+    let accounts = String::from_utf8_lossy(&accounts);
+    let account = accounts.lines().find(|line| line.split(':').nth(2) == Some(&uid))?;
+    account.split(':').nth(5).map(PathBuf::from).filter(|home| home.is_absolute())
+}
+
+/// Service accounts have homes such as `/` or `/usr/sbin`, which a private one must not cover.
+fn can_be_home(home: &Path) -> bool {
+    let mut reserved = SYSTEM.iter().chain(&["/dev", "/proc", "/sys"]).map(Path::new);
+    let own_folder_in_opt = home.parent().is_some_and(|parent| parent.starts_with("/opt")) && home.is_dir();
+    own_folder_in_opt || !reserved.any(|folder| folder.starts_with(home) || home.starts_with(folder))
+}

@@ -1,0 +1,50 @@
+//! Resolving paths while remembering the links on the way, so that every spelling works inside.
+
+use std::{
+    collections::BTreeMap,
+    io,
+    path::{Component, Path, PathBuf},
+};
+
+/// Symbolic links of the host, each with its target.
+#[derive(Clone, Debug, Default)]
+pub(super) struct Links(BTreeMap<PathBuf, PathBuf>);
+
+impl Links {
+    /// The real path of something that exists.
+    pub(super) fn follow(&mut self, path: &Path) -> io::Result<PathBuf> {
+        std::fs::metadata(path)?;
+        Ok(self.follow_loosely(path))
+    }
+
+    /// The real path as far as it exists, and the rest as it is spelt.
+    pub(super) fn follow_loosely(&mut self, path: &Path) -> PathBuf {
+        const MOST_LINKS: u32 = 40;
+        let mut real = PathBuf::from("/");
+        self.walk(&std::path::absolute(path).unwrap_or_else(|_| path.to_owned()), &mut real, &mut { MOST_LINKS });
+        real
+    }
+
+    fn walk(&mut self, path: &Path, real: &mut PathBuf, budget: &mut u32) {
+        for component in path.components() {
+            match component {
+                Component::CurDir | Component::Prefix(_) => {}
+                Component::RootDir => *real = "/".into(),
+                Component::ParentDir => drop(real.pop()),
+                Component::Normal(name) => {
+                    real.push(name);
+                    if let Some(target) = real.read_link().ok().filter(|_| *budget > 0) {
+                        *budget -= 1;
+                        self.0.insert(real.clone(), target.clone());
+                        real.pop();
+                        self.walk(&target, real, budget);
+                    }
+                }
+            }
+        }
+    }
+
+    pub(super) fn into_list(self) -> Vec<(PathBuf, PathBuf)> {
+        self.0.into_iter().collect()
+    }
+}
