@@ -20,6 +20,9 @@ use crate::{
     session::Session,
 };
 
+/// How long a kill may take. A command can stop the process that would kill it, but not the end of the boundary.
+const PATIENCE: Duration = Duration::from_secs(10);
+
 /// What a [`Child`](super::Child) asks of its supervisor. Closing the channel before a release kills.
 #[derive(Debug)]
 pub(super) enum Order {
@@ -98,7 +101,14 @@ impl Supervisor {
         context.recorder().record(&Starting { command: &command, directory, tool_call: tool_call.as_deref() })?;
         let presence = context.enter(Some(command.clone()), tool_call);
         let (inbox, started) = (presence.inbox(), Instant::now());
-        let process = match live.boundary.spawn(launch).await {
+        let deadline = timeout.and_then(|timeout| started.checked_add(timeout));
+        let spawned = tokio::select! {
+            spawned = live.boundary.spawn(launch) => spawned,
+            () = until(deadline.and_then(|deadline| deadline.checked_add(PATIENCE))) => {
+                live.boundary.shut_down().await.and(Err(Error::Ended))
+            }
+        };
+        let process = match spawned {
             Ok(process) => process,
             Err(cause) => {
                 let effect = Effect::new(Dimension::Process, "execute", command, EffectState::Failed);
@@ -120,7 +130,7 @@ impl Supervisor {
             give_up: None,
             started,
         };
-        session.spawn(supervisor.follow(timeout.and_then(|timeout| started.checked_add(timeout)), result));
+        session.spawn(supervisor.follow(deadline, result));
         Ok(Handle { orders: sender, exit })
     }
 
@@ -174,12 +184,10 @@ impl Supervisor {
     }
 
     fn kill(&mut self) {
-        const PATIENCE: Duration = Duration::from_secs(10);
         self.process.kill();
         self.give_up.get_or_insert_with(|| Instant::now() + PATIENCE);
     }
 
-    /// A command can stop the process that would kill it. It cannot stop the end of the boundary.
     async fn end_boundary(&mut self) {
         self.give_up = None;
         if let Ok(live) = self.session.live() {

@@ -57,7 +57,8 @@ pub(super) async fn spawn(
         sent += keeper.socket.async_io(Interest::WRITABLE, more).await.map_err(failed)?;
     }
 
-    let (what, errno) = keeper.report().await.ok_or(Error::Ended)?;
+    // A quick command can kill its keeper before that has said a word. It then counts as killed itself.
+    let (what, errno) = keeper.report().await.unwrap_or((protocol::STARTED, 0));
     let cause = io::Error::from_raw_os_error(errno);
     match what {
         protocol::STARTED => Ok(Box::new(keeper)),
