@@ -5,7 +5,7 @@ use std::sync::{Arc, atomic::Ordering::Relaxed};
 use tokio::net::TcpStream;
 
 use crate::{
-    Decision, Host, Rule,
+    Decision, Host, NetworkPolicy,
     dial::{LOCALHOST, Server, Unmade},
     inspect::{Asked, Inspector, Malformed},
     ledger::{Entry, INBOUND, Miss, OUTBOUND},
@@ -33,11 +33,8 @@ impl Connection {
     pub(crate) fn outbound(session: &Arc<Session>, host: Host, port: u16) -> Result<Self, String> {
         let policy = session.shared.policy();
         let host = host.address().map_or(host, |address| lock(&session.names).host(address));
-        let decision = policy.decide(&host, port);
+        let (host, decision) = decide(&policy, host, port);
         let forwarded = matches!(decision, Decision::Forwarded(_));
-        // The host's server may listen on either family, whichever the client chose.
-        let localhost = forwarded || matches!(decision, Decision::Allowed(rule) if Rule::is_localhost(rule));
-        let host = if localhost { localhost_name(host) } else { host };
         let entry = Entry::new(OUTBOUND, host, port, decision.to_string(), session.ledger.context().origin());
         if !decision.is_allowed() {
             session.ledger.count(entry.miss(entry.rule.clone(), None));
@@ -48,7 +45,7 @@ impl Connection {
 
     /// Decides a connection from the host to an exposed port.
     pub(crate) fn inbound(session: &Arc<Session>, port: u16) -> Result<Self, String> {
-        let (host, origin) = (localhost_name(LOCALHOST[0].into()), session.ledger.context().origin());
+        let (host, origin) = (localhost(), session.ledger.context().origin());
         Self::open(session, Entry::new(INBOUND, host, port, format!("expose {port}"), origin), false)
     }
 
@@ -153,8 +150,25 @@ impl Connection {
     }
 }
 
-fn localhost_name(address: Host) -> Host {
-    "localhost".parse().unwrap_or(address)
+fn localhost() -> Host {
+    "localhost".parse().unwrap_or_else(|_| LOCALHOST[0].into())
+}
+
+/// A client of `localhost` picks either family, whichever the rule names or the host's server listens on. So
+/// unless a rule is about its very address, it stands for the name, whose addresses are each checked.
+fn decide(policy: &NetworkPolicy, host: Host, port: u16) -> (Host, Decision<'_>) {
+    let decision = policy.decide(&host, port);
+    let about_the_address = match decision {
+        Decision::Allowed(rule) => !rule.is_localhost(),
+        other => matches!(other, Decision::Denied(_)),
+    };
+    if !about_the_address && host.address().is_some_and(|address| LOCALHOST.contains(&address)) {
+        let by_name = policy.decide(&localhost(), port);
+        if by_name.is_allowed() {
+            return (localhost(), by_name);
+        }
+    }
+    (host, decision)
 }
 
 /// Holds a client to the name that was allowed, or the client of an address to the names that are not denied.

@@ -149,7 +149,7 @@ impl Namespaced {
 #[async_trait]
 impl Boundary for Namespaced {
     fn network(&self) -> Arc<dyn InnerNetwork> {
-        Arc::new(PrivateNetwork(Arc::clone(&self.running.init)))
+        Arc::new(PrivateNetwork::new(Arc::clone(&self.running.init)))
     }
 
     async fn seal(&mut self) -> Result<Sealed> {

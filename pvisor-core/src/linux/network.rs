@@ -3,20 +3,38 @@
 //! The init only makes each socket. The host owns the boundary's user namespace, so it has every
 //! capability over what it is handed, and does the rest itself.
 
-use std::{io, net::SocketAddr, os::fd::OwnedFd, sync::Arc};
+mod interceptor;
+mod netlink;
+mod packet;
+mod routes;
+mod rules;
+
+use std::{
+    io,
+    net::{IpAddr, SocketAddr},
+    os::fd::OwnedFd,
+    sync::{Arc, Mutex, PoisonError},
+};
 
 use async_trait::async_trait;
-use rustix::net::{AddressFamily, Protocol, SocketType};
+use rustix::net::{AddressFamily, Protocol, SocketType, netlink::NETFILTER};
 use tokio::net::{TcpListener, TcpSocket, TcpStream, UdpSocket};
 
 use super::{
     init::Init,
     script::{Script, call},
 };
-use crate::{Error, driver::InnerNetwork};
+use crate::{
+    Error,
+    driver::{InnerNetwork, Interceptor},
+};
 
 #[derive(Debug)]
-pub(super) struct PrivateNetwork(pub(super) Arc<Init>);
+pub(super) struct PrivateNetwork {
+    init: Arc<Init>,
+    /// The addresses that were given to `route_all`.
+    own: Mutex<Vec<IpAddr>>,
+}
 
 /// Adds the calls that bring the loopback interface up.
 pub(super) fn raise_loopback(script: &mut Script<'_>) {
@@ -34,9 +52,13 @@ fn family(address: SocketAddr) -> AddressFamily {
 }
 
 impl PrivateNetwork {
+    pub(super) fn new(init: Arc<Init>) -> Self {
+        Self { init, own: Mutex::default() }
+    }
+
     /// A fresh non-blocking socket. One for netlink can change the network only if it was made before the seal.
     async fn socket(&self, family: AddressFamily, kind: SocketType, protocol: Option<Protocol>) -> io::Result<OwnedFd> {
-        let init = Arc::clone(&self.0);
+        let init = Arc::clone(&self.init);
         let make = move || {
             let mut script = Script::new("making a socket inside the boundary", None);
             let kind = kind.as_raw() | libc::SOCK_NONBLOCK.cast_unsigned();
@@ -77,6 +99,27 @@ impl InnerNetwork for PrivateNetwork {
     }
 
     async fn connect(&self, address: SocketAddr) -> io::Result<TcpStream> {
-        self.tcp_socket(address).await?.connect(address).await
+        let socket = self.tcp_socket(address).await?;
+        // Unmarked, a connection that no server takes would be intercepted as a command's.
+        socket2::SockRef::from(&socket).set_mark(rules::OWN)?;
+        socket.connect(address).await
+    }
+
+    async fn route_all(&self, own: IpAddr) -> io::Result<()> {
+        let socket = self.socket(AddressFamily::NETLINK, SocketType::RAW, None).await?;
+        tokio::task::spawn_blocking(move || routes::route_all(socket, own)).await??;
+        self.own.lock().unwrap_or_else(PoisonError::into_inner).push(own);
+        Ok(())
+    }
+
+    async fn intercept(&self) -> io::Result<Box<dyn Interceptor>> {
+        let own = self.own.lock().unwrap_or_else(PoisonError::into_inner).clone();
+        if !own.iter().any(IpAddr::is_ipv4) {
+            return Err(io::Error::other("no addresses are routed inside"));
+        }
+        let family = if own.iter().any(IpAddr::is_ipv6) { AddressFamily::INET6 } else { AddressFamily::INET };
+        let listener = self.socket(family, SocketType::STREAM, None).await?;
+        let netfilter = self.socket(AddressFamily::NETLINK, SocketType::RAW, Some(NETFILTER)).await?;
+        Ok(Box::new(tokio::task::spawn_blocking(move || interceptor::Gate::open(netfilter, listener, &own)).await??))
     }
 }

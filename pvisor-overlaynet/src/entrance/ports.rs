@@ -81,7 +81,7 @@ fn inner_addresses(session: &Session, policy: &NetworkPolicy) -> Vec<SocketAddr>
             _ => ports.extend(USUAL_PORTS.into_iter().filter(|port| range.contains(port))),
         }
     }
-    ports.remove(&dns::ADDRESS.port());
+    ports.retain(|port| *port != dns::ADDRESS.port() && policy.exposed().all(|(inside, _)| inside != *port));
     // An IPv6 listener takes IPv4 too.
     let any = match session.routed.iter().any(IpAddr::is_ipv6) {
         true => IpAddr::from(Ipv6Addr::UNSPECIFIED),

@@ -1,0 +1,11 @@
+//! Every server here is started by its test, on loopback.
+
+mod boundary;
+mod clients;
+mod limits;
+mod names;
+mod policy;
+mod properties;
+mod relay;
+mod support;
+mod upstream;
