@@ -85,7 +85,8 @@ fn review(arguments: Arguments) -> Result<u8> {
         return Err("--json, --patch and --html show a review, and go with no other action".into());
     }
     if let Some(Action::Import { folder, max_bytes }) = &arguments.action {
-        let archive = File::open(&arguments.bundle).map_err(|cause| format!("{}: {cause}", arguments.bundle.display()))?;
+        let archive =
+            File::open(&arguments.bundle).map_err(|cause| format!("{}: {cause}", arguments.bundle.display()))?;
         let bundle = TarZstd::new().import(BufReader::new(archive), folder, *max_bytes)?;
         message(format_args!("imported Run {}; name its checkout with --workspace", bundle.run_id()));
         return Ok(0);
@@ -122,7 +123,9 @@ fn review(arguments: Arguments) -> Result<u8> {
         }
         Some(Action::Export { file }) => {
             // Opening gathers the stage of an Attempt whose host died.
-            open().map(drop).or_else(|error| if matches!(error, Error::NoStage { .. }) { Ok(()) } else { Err(error) })?;
+            open()
+                .map(drop)
+                .or_else(|error| if matches!(error, Error::NoStage { .. }) { Ok(()) } else { Err(error) })?;
             write_file(file, |out| Ok(TarZstd::new().export(&bundle, out)?))?;
         }
         Some(Action::Import { .. }) => {}

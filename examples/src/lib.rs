@@ -7,7 +7,16 @@ use std::{
 };
 
 /// The result of anything that an example does.
-pub type Result<T = ()> = std::result::Result<T, Box<dyn std::error::Error + Send + Sync>>;
+pub type Result<T = (), E = Box<dyn std::error::Error + Send + Sync>> = std::result::Result<T, E>;
+
+/// The model server at `url`, with the key in `PVISOR_UPSTREAM_KEY` if that is set.
+pub fn upstream(url: &str) -> Result<pvisor_gateway::HttpUpstream> {
+    let upstream = pvisor_gateway::HttpUpstream::new(url)?;
+    Ok(match std::env::var("PVISOR_UPSTREAM_KEY") {
+        Ok(key) if !key.is_empty() => upstream.key(key),
+        _ => upstream,
+    })
+}
 
 /// Writes a result to stdout. A reader that has gone away, as `head` does, is no error.
 pub fn print(text: impl Display) -> io::Result<()> {

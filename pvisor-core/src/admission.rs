@@ -39,23 +39,24 @@ pub(crate) fn compose(boundary: &Evidence, drivers: DriverClaims, policy: &Polic
         claim.notes.extend(notes(dimension, policy, env));
         evidence.add(dimension, claim);
     }
-    // A driver adds to a boundary. Where that claims nothing, nothing makes a client use the driver.
-    let capped = |mut claim: Claim, way_round: bool| {
-        claim.level = claim.level.min(if way_round { Level::Mediated } else { Level::Enforced });
-        claim
-    };
     let open = boundary.level(Dimension::Network) != Some(Level::Enforced);
     if let Some(claim) = drivers.model {
-        let mut claim = capped(claim, open || drivers.network.is_some());
-        if open || drivers.network.is_some() {
-            claim.notes.push("a model on a host that the network allows would not pass through the Gateway".to_owned());
-        }
         evidence.add(Dimension::Model, claim);
+        if open || policy.network.as_ref().is_some_and(|network| !network.is_closed()) {
+            evidence.add(Dimension::Model, way_round_the_gateway());
+        }
     }
-    if let Some(claim) = drivers.network {
-        evidence.add(Dimension::Network, capped(claim, open));
+    if let Some(mut claim) = drivers.network {
+        // A driver only adds to a boundary. Where that is open, nothing makes a client use the driver.
+        claim.level = claim.level.min(if open { Level::Mediated } else { Level::Enforced });
+        evidence.add(Dimension::Network, claim);
     }
     evidence
+}
+
+/// What becomes of the claim on model calls once any connection can leave.
+pub(crate) fn way_round_the_gateway() -> Claim {
+    Claim::new(Level::Mediated, "a model on a host that the network allows would not pass through it")
 }
 
 fn notes(dimension: Dimension, policy: &Policy, env: &Env) -> Vec<String> {

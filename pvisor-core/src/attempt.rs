@@ -9,14 +9,14 @@ use std::{
 };
 
 use bundle::{
-    Artifact, AttemptId, Bundle, Evidence, Outcome, Recorder, RunId,
+    Artifact, AttemptId, Bundle, Dimension, Evidence, Level, Outcome, Recorder, RunId,
     lifecycle::{Scored, Step},
 };
 use cap_std::fs::Dir;
 use tokio::task::JoinSet;
 
 use crate::{
-    Command, Error, Result,
+    Command, Error, Result, admission,
     capture::Capture,
     driver::{CheckpointId, Effects, Presence},
     error::blocking,
@@ -193,6 +193,11 @@ impl Attempt {
         if let Ok(staging) = session.staging() {
             let finished = staging.finish(session.parts.context.take_writer().as_deref()).await;
             ended = ended.and(finished.map_err(Error::driver("filesystem")));
+        }
+        // The host may have opened the network after the Attempt was admitted.
+        if session.parts.context.has_connected() && self.evidence.level(Dimension::Model) == Some(Level::Enforced) {
+            self.evidence.add(Dimension::Model, admission::way_round_the_gateway());
+            ended = ended.and(self.recorder().admit(&self.evidence).map_err(Error::from));
         }
         let outcome = if ended.is_ok() { outcome } else { Outcome::Interrupted };
         let recorder = self.recorder().clone();

@@ -39,6 +39,8 @@ struct Activity {
     subscribers: Vec<mpsc::UnboundedSender<Effect>>,
     /// Who could have changed files since the last checkpoint.
     writers: Writers,
+    /// Whether any connection was let out.
+    connected: bool,
 }
 
 #[derive(Debug, Default)]
@@ -114,6 +116,7 @@ impl Context {
         effect.command = effect.command.or_else(|| origin.command().map(str::to_owned));
         let recorded = self.recorder.record(&effect);
         let mut activity = self.activity();
+        activity.connected |= effect.connection.as_ref().is_some_and(|connection| connection.allowed);
         activity.subscribers.retain(|subscriber| subscriber.send(effect.clone()).is_ok());
         for (id, inbox) in &mut activity.inboxes {
             if origin.0.as_ref().is_none_or(|actor| actor.id == *id) {
@@ -149,6 +152,10 @@ impl Context {
             Writers::One(call) => Some(call),
             Writers::Nobody | Writers::Unknown => None,
         }
+    }
+
+    pub(crate) fn has_connected(&self) -> bool {
+        self.activity().connected
     }
 
     /// Ends the host's streams.

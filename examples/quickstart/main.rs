@@ -1,0 +1,158 @@
+//! The main job, start to end: an agent fixes a bug in a boundary, and its change is reviewed, applied and queried.
+
+use std::{fs, path::Path, process::ExitCode, time::Duration};
+
+use arrow::util::pretty::pretty_format_batches;
+use bundle::transcript::{Message, Part, Role};
+use clap::Parser;
+use examples::{Result, print};
+use pchronicle_core::Dataset;
+use pvisor_core::{Attempt, Outcome, Run};
+use pvisor_gateway::{Gateway, Scripted, Tool};
+use pvisor_overlayfs::{OverlayFs, Selection, Stage};
+use pvisor_overlaynet::{NetworkPolicy, OverlayNet};
+use serde_json::{Value, json};
+
+const TASK: &str = "`sh test.sh` fails. Fix the bug, using the shell tool.";
+const BUGGY: &str = include_str!("mean.sh");
+const SQL: &str = "\
+SELECT s.format, r.agent_name, r.outcome, r.step_count, count(c.function_name) AS tool_calls, r.prompt_tokens
+FROM runs r JOIN sources s USING (source_id) LEFT JOIN tool_calls c USING (run_key)
+GROUP BY 1, 2, 3, 4, 6 ORDER BY 2";
+
+/// An agent fixes a bug in a sample project, inside a boundary. Needs no key and no network.
+#[derive(Parser)]
+#[command(name = "quickstart")]
+struct Arguments {
+    /// Use the real model at this origin, with the key in PVISOR_UPSTREAM_KEY, and not scripted replies.
+    #[arg(long, value_name = "URL")]
+    upstream: Option<String>,
+    /// The model to ask for.
+    #[arg(long, default_value = "default")]
+    model: String,
+}
+
+#[tokio::main]
+async fn main() -> ExitCode {
+    examples::exit(quickstart(Arguments::parse()).await, 1)
+}
+
+async fn quickstart(arguments: Arguments) -> Result<u8> {
+    let folder = tempfile::tempdir()?;
+    let project = folder.path().join("project");
+    fs::create_dir(&project)?;
+    fs::write(project.join("mean.sh"), BUGGY)?;
+    fs::write(project.join("test.sh"), include_str!("test.sh"))?;
+    let dataset =
+        Dataset::open_or_create(folder.path().join("dataset")).await?.with_formats(pchronicle_formats::registry());
+
+    let gateway = match &arguments.upstream {
+        Some(url) => Gateway::new(examples::upstream(url)?),
+        None => {
+            print("The model's replies are scripted. Pass --upstream URL --model NAME for a real model.\n")?;
+            Gateway::new(script())
+        }
+    };
+    print("\n== The agent works in a boundary\n")?;
+    let attempt = Run::builder(folder.path().join("bundle"))
+        .task(TASK)
+        .agent("quickstart")
+        .filesystem(OverlayFs::new(&project))
+        .network(OverlayNet::new(NetworkPolicy::deny_all()))
+        .model(gateway.clone())
+        .capture(dataset.event_sink())
+        .start()
+        .await?;
+    agent_loop(&attempt, &gateway, &arguments.model).await?;
+    let fixed = attempt.command("sh").arg("test.sh").status().await?.success();
+    let bundle = attempt.finish(if fixed { Outcome::Succeeded } else { Outcome::Failed }).await?;
+    print(format_args!("\n== Evidence\n{}", bundle.evidence()))?;
+
+    let stage = Stage::open(&bundle)?;
+    print(format_args!("\n== Review\n{}\n", stage.review()?))?;
+    stage.write_patch(std::io::stdout())?;
+    print(format_args!("\nBefore the apply, {}.\n", state(&project)?))?;
+    // The sample is this program's own to overwrite. Only a change that passes the test is taken.
+    if fixed {
+        stage.apply(Selection::all())?;
+        print(format_args!("After the apply, {}.\n", state(&project)?))?;
+    } else {
+        stage.drop()?;
+        print("The test still fails, so the changes are dropped.\n")?;
+    }
+
+    let earlier_run = folder.path().join("earlier-run.json");
+    fs::write(&earlier_run, include_str!("earlier-run.json"))?;
+    bundle.deliver(&dataset.event_sink()).await?;
+    dataset.ingest().path(&earlier_run).await?;
+    let batches = dataset.snapshot().await?.sql(SQL).collect().await?;
+    print(format_args!(
+        "\n== The captured Run and an ATIF file, in one query\n{SQL}\n{}\n",
+        pretty_format_batches(&batches)?
+    ))?;
+    Ok(0)
+}
+
+/// Model calls go through the Gateway, and tool calls run in the boundary.
+async fn agent_loop(attempt: &Attempt, gateway: &Gateway, model: &str) -> Result {
+    let schema =
+        json!({ "type": "object", "properties": { "command": { "type": "string" } }, "required": ["command"] });
+    let tools = [Tool::new("shell", "Runs a shell command in the project.", schema)];
+    let mut history = vec![Message::text(Role::User, TASK)];
+    for _ in 0..20 {
+        let reply = gateway.chat(model, &history, &tools).await?;
+        let mut results = Vec::new();
+        for (id, _, arguments) in reply.tool_calls() {
+            let arguments: Value = serde_json::from_str(arguments).unwrap_or_default();
+            let result = match arguments["command"].as_str() {
+                Some(command) => shell(attempt, id, command).await?,
+                None => "error: the arguments must be a JSON object with a `command`".to_owned(),
+            };
+            results.push(Part::tool_result(id, result));
+        }
+        if results.is_empty() {
+            return Ok(print(format_args!("agent: {}\n", printable(&reply.plain_text())))?);
+        }
+        history.extend([reply, Message::new(Role::Tool, results)]);
+    }
+    Ok(())
+}
+
+async fn shell(attempt: &Attempt, call: &str, command: &str) -> Result<String> {
+    let timeout = Duration::from_secs(60);
+    let output = attempt.command("sh").args(["-c", command]).tool_call(call).timeout(timeout).output().await?;
+    let mut result = String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned();
+    for effect in output.status.effects().iter().filter(|effect| effect.connection.is_some()) {
+        result += &format!("[connection to {}: {}]\n", effect.target, effect.state);
+    }
+    print(format_args!("$ {}\n{}", printable(command), printable(&result)))?;
+    Ok(format!("{result}({})", output.status))
+}
+
+/// What an agent writes must not steer the terminal.
+fn printable(text: &str) -> String {
+    text.replace(|c: char| c.is_control() && c != '\n' && c != '\t', "\u{fffd}")
+}
+
+fn state(project: &Path) -> Result<&'static str> {
+    let untouched = fs::read_to_string(project.join("mean.sh"))? == BUGGY && fs::read_dir(project)?.count() == 2;
+    Ok(if untouched { "the project is untouched" } else { "the project has the change" })
+}
+
+fn script() -> Scripted {
+    let commands = [
+        "sh test.sh",
+        "git ls-remote https://answers.test/mean.git 2>/dev/null || echo 'no luck there'",
+        "sed -i 's/($# + 1)/$#/' mean.sh",
+        "sh test.sh",
+    ];
+    let calls = commands.iter().zip(1..).map(|(command, number)| {
+        Message::new(
+            Role::Assistant,
+            vec![Part::tool_call(format!("call_{number}"), "shell", json!({ "command": command }))],
+        )
+    });
+    Scripted::new(
+        calls.chain([Message::text(Role::Assistant, "The sum was divided by one too many. The test passes now.")]),
+    )
+}

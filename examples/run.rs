@@ -1,0 +1,214 @@
+//! Runs one command in a boundary, and leaves a Run Bundle.
+
+use std::{ffi::OsString, path::PathBuf, process::ExitCode, time::Duration};
+
+use clap::Parser;
+use examples::{Result, message};
+use pchronicle_core::Dataset;
+use pvisor_core::{
+    Bundle, Child, Dimension, Error, Exit, Level, Limit, Outcome, Run, Signal, Stdio, executor::Landlocked,
+    policy::Policy,
+};
+use pvisor_gateway::{Budget, Gateway};
+use pvisor_overlayfs::{OverlayFs, Stage};
+use pvisor_overlaynet::{NetworkPolicy, OverlayNet};
+use tokio::signal::unix::{SignalKind, signal};
+
+/// Runs a command on a staged workspace, with no network unless it is allowed, and leaves a Run Bundle to review.
+///
+/// Exits with the command's status, 124 on timeout, 125 if the boundary fails, and 127 if there is no such command.
+#[derive(Parser)]
+#[command(name = "run")]
+struct Arguments {
+    /// The folder to stage, where the command starts.
+    #[arg(long, value_name = "DIR", required_unless_present = "from")]
+    workspace: Option<PathBuf>,
+    /// A new folder for the Run Bundle, outside the workspace.
+    #[arg(long, value_name = "NEW_DIR")]
+    bundle: PathBuf,
+    /// Fork this Run: start from its staged files, under its policy or a narrower one.
+    #[arg(long, value_name = "BUNDLE")]
+    from: Option<PathBuf>,
+    /// End the Run after this long.
+    #[arg(long, value_name = "SECS")]
+    timeout: Option<f64>,
+    /// End the Run if it uses more memory than this.
+    #[arg(long, value_name = "BYTES")]
+    memory: Option<u64>,
+    /// Show a file or folder of the host, read-only.
+    #[arg(long, value_name = "PATH")]
+    read: Vec<PathBuf>,
+    /// Let the command change a file or folder of the host directly.
+    #[arg(long, value_name = "PATH")]
+    write_through: Vec<PathBuf>,
+    /// Hide a path. A relative one is in the workspace.
+    #[arg(long, value_name = "PATH")]
+    hide: Vec<PathBuf>,
+    /// Keep a path of the workspace from changing.
+    #[arg(long, value_name = "PATH")]
+    read_only: Vec<PathBuf>,
+    /// Set a variable, or pass this program's own on.
+    #[arg(long, value_name = "NAME[=VALUE]")]
+    env: Vec<String>,
+    /// Allow connections to a host, *.host, IP or CIDR, with an optional :port.
+    #[arg(long, value_name = "RULE")]
+    allow: Vec<String>,
+    /// Deny connections, whatever allows them.
+    #[arg(long, value_name = "RULE")]
+    deny: Vec<String>,
+    /// Pin a name to an address, loopback included.
+    #[arg(long, value_name = "NAME=IP")]
+    resolve: Vec<String>,
+    /// Make a port of the host's loopback interface reachable inside.
+    #[arg(long, value_name = "PORT")]
+    forward: Vec<u16>,
+    /// Serve model calls from this origin, with the key in PVISOR_UPSTREAM_KEY.
+    #[arg(long, value_name = "URL")]
+    upstream: Option<String>,
+    /// Refuse model calls beyond this many tokens.
+    #[arg(long, value_name = "N", requires = "upstream")]
+    budget_tokens: Option<u64>,
+    /// Send the Run's lifecycle and model calls to this Dataset.
+    #[arg(long, value_name = "DATASET")]
+    capture: Option<String>,
+    /// Use the weaker executor, for machines that allow no namespaces.
+    #[arg(long)]
+    landlocked: bool,
+    /// The command and its arguments.
+    #[arg(last = true, required = true, value_name = "CMD")]
+    command: Vec<OsString>,
+}
+
+impl Arguments {
+    fn policy(&self, mut policy: Policy) -> Result<Policy> {
+        let mut limits = policy.current_limits().clone();
+        let timeout = self.timeout.map(Duration::try_from_secs_f64).transpose();
+        limits.time = timeout.map_err(|cause| format!("--timeout: {cause}"))?.or(limits.time);
+        limits.memory = self.memory.or(limits.memory);
+        policy = self.read.iter().fold(policy, Policy::read);
+        policy = self.write_through.iter().fold(policy, Policy::write_through);
+        policy = self.hide.iter().fold(policy, Policy::hide);
+        policy = self.read_only.iter().fold(policy, Policy::read_only);
+        if self.landlocked {
+            policy = policy.require(Dimension::Network, Level::Mediated).require(Dimension::Process, Level::Mediated);
+        }
+        Ok(policy.limits(limits))
+    }
+
+    fn network(&self, mut policy: NetworkPolicy) -> Result<NetworkPolicy> {
+        policy = self.allow.iter().try_fold(policy, |policy, rule| policy.allow(rule))?;
+        policy = self.deny.iter().try_fold(policy, |policy, rule| policy.deny(rule))?;
+        for pin in &self.resolve {
+            let (name, address) = pin.split_once('=').ok_or_else(|| format!("--resolve {pin}: expected NAME=IP"))?;
+            let address =
+                address.trim_matches(['[', ']']).parse().map_err(|cause| format!("--resolve {pin}: {cause}"))?;
+            policy = policy.resolve(name, address)?;
+        }
+        Ok(self.forward.iter().try_fold(policy, |policy, &port| policy.forward(port))?)
+    }
+
+    fn gateway(&self, url: &str) -> Result<Gateway> {
+        let budget = self.budget_tokens.into_iter().fold(Budget::new(), Budget::tokens);
+        Ok(Gateway::builder().upstream(examples::upstream(url)?).budget(budget).build()?)
+    }
+
+    /// A new Run or a fork, with its workspace and the policy that it starts from.
+    fn origin(&self) -> Result<(Run, Policy)> {
+        let Some(parent) = &self.from else {
+            let workspace = self.workspace.as_ref().ok_or("--workspace is required")?;
+            return Ok((Run::builder(&self.bundle).filesystem(OverlayFs::new(workspace)), Policy::new()));
+        };
+        let parent = pvisor_core::recover(parent)?;
+        let staged = Stage::open(&parent)?.roots().next().map(|(root, _)| root.to_owned());
+        if self.workspace.as_ref().is_some_and(|named| named.canonicalize().ok() != staged) {
+            return Err(
+                format!("a fork works on its parent's workspace, {}", staged.unwrap_or_default().display()).into()
+            );
+        }
+        Ok((Run::fork(&parent, &self.bundle)?.filesystem(OverlayFs::fork(&parent)), Policy::of(&parent)?))
+    }
+
+    fn describe(&self) -> Result<Run> {
+        let (mut run, inherited) = self.origin()?;
+        let network = self.network(inherited.network().cloned().unwrap_or_default())?;
+        run = run.policy(self.policy(inherited)?).host_toolchains().inherit_env("TERM");
+        for variable in &self.env {
+            run = match variable.split_once('=') {
+                Some((name, value)) => run.env(name, value),
+                None => run.inherit_env(variable),
+            };
+        }
+        // Also when nothing is allowed, since it is the driver that records what was denied.
+        if !(self.landlocked && network.is_closed()) {
+            run = run.network(OverlayNet::new(network));
+        }
+        if let Some(url) = &self.upstream {
+            run = run.model(self.gateway(url)?);
+        }
+        Ok(if self.landlocked { run.executor(Landlocked::new()) } else { run })
+    }
+}
+
+#[tokio::main]
+async fn main() -> ExitCode {
+    examples::exit(run(Arguments::parse()).await, 125)
+}
+
+async fn run(arguments: Arguments) -> Result<u8> {
+    let mut run = arguments.describe()?;
+    let mut dataset = None;
+    if let Some(location) = &arguments.capture {
+        run = run.capture(dataset.insert(Dataset::open_or_create(location.as_str()).await?).event_sink());
+    }
+    let attempt = run.start().await?;
+    let mut command = attempt.command(&arguments.command[0]);
+    command.args(&arguments.command[1..]).stdin(Stdio::inherit()).stdout(Stdio::inherit()).stderr(Stdio::inherit());
+    let exit = match supervise(command.spawn()).await? {
+        Ok(exit) => exit,
+        Err(error @ (Error::CommandNotFound { .. } | Error::Spawn { .. })) => {
+            attempt.discard().await?;
+            message(format_args!("error: {error}"));
+            return Ok(if matches!(error, Error::Spawn { .. }) { 126 } else { 127 });
+        }
+        Err(Error::LimitExceeded(_)) => return conclude(&attempt.finish(Outcome::Failed).await?, dataset, 137).await,
+        Err(error) => return Err(attempt.finish(Outcome::Interrupted).await.err().unwrap_or(error).into()),
+    };
+    let bundle = attempt.finish(if exit.success() { Outcome::Succeeded } else { Outcome::Failed }).await?;
+    conclude(&bundle, dataset, exit.code().or(exit.signal().map(|signal| 128 + signal)).unwrap_or(1) as u8).await
+}
+
+/// Waits for the command, and passes on the signals that a terminal or a supervisor sends this program.
+async fn supervise(spawn: impl Future<Output = Result<Child, Error>>) -> Result<Result<Exit, Error>> {
+    let (mut interrupt, mut quit) = (signal(SignalKind::interrupt())?, signal(SignalKind::quit())?);
+    let (mut terminate, mut hangup) = (signal(SignalKind::terminate())?, signal(SignalKind::hangup())?);
+    let mut resize = signal(SignalKind::window_change())?;
+    Ok(async {
+        let mut child = spawn.await?;
+        loop {
+            let received = tokio::select! {
+                exit = child.wait() => return exit,
+                _ = interrupt.recv() => Signal::Interrupt,
+                _ = quit.recv() => Signal::Quit,
+                _ = terminate.recv() => Signal::Terminate,
+                _ = hangup.recv() => Signal::Hangup,
+                _ = resize.recv() => Signal::WindowChange,
+            };
+            child.signal(received);
+        }
+    }
+    .await)
+}
+
+async fn conclude(bundle: &Bundle, dataset: Option<Dataset>, status: u8) -> Result<u8> {
+    if let Some(dataset) = dataset {
+        // This program is about to exit, so it waits for all that is pending.
+        match bundle.deliver(&dataset.event_sink()).await {
+            Ok(delivery) if delivery.rejected.is_empty() => {}
+            Ok(delivery) => message(format_args!("warning: the Dataset rejected {:?}", delivery.rejected)),
+            Err(error) => message(format_args!("warning: {error}; `ingest` the Bundle to catch up")),
+        }
+    }
+    let Outcome::LimitExceeded(limit) = bundle.outcome() else { return Ok(status) };
+    message(format_args!("the Run was ended by its {limit} limit"));
+    Ok(if limit == Limit::Time { 124 } else { 137 })
+}

@@ -1,0 +1,3 @@
+//! The example programs, driven as a user would, and the rules that span the crates.
+
+mod programs;
