@@ -62,6 +62,9 @@ struct Arguments {
     /// Make a port of the host's loopback interface reachable inside.
     #[arg(long, value_name = "PORT")]
     forward: Vec<u16>,
+    /// Make a server inside reachable on the same port of the host's loopback interface.
+    #[arg(long, value_name = "PORT")]
+    expose: Vec<u16>,
     /// Serve model calls from this origin, with the key in PVISOR_UPSTREAM_KEY.
     #[arg(long, value_name = "URL")]
     upstream: Option<String>,
@@ -104,6 +107,7 @@ impl Arguments {
                 address.trim_matches(['[', ']']).parse().map_err(|cause| format!("--resolve {pin}: {cause}"))?;
             policy = policy.resolve(name, address)?;
         }
+        policy = self.expose.iter().try_fold(policy, |policy, &port| policy.expose(port, port))?;
         Ok(self.forward.iter().try_fold(policy, |policy, &port| policy.forward(port))?)
     }
 

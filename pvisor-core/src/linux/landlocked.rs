@@ -81,7 +81,14 @@ impl InnerNetwork for OpenPorts {
         Err(io::Error::new(io::ErrorKind::Unsupported, "commands under Landlock alone have no UDP"))
     }
 
-    async fn connect(&self, _: SocketAddr) -> io::Result<TcpStream> {
+    fn is_served(&self, port: u16) -> bool {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner).contains(&port)
+    }
+
+    async fn connect(&self, address: SocketAddr) -> io::Result<TcpStream> {
+        if self.is_served(address.port()) {
+            return HostLoopback.connect(address).await;
+        }
         Err(io::Error::new(io::ErrorKind::Unsupported, "commands under Landlock alone cannot run a server"))
     }
 }
