@@ -1,5 +1,6 @@
 //! Each reader beside `serde_json` parsing the same bytes into `Value`s, then time and memory at ten
-//! times the size. Files given as arguments are measured in place of the generated ones.
+//! times the size. Files given as arguments are measured in place of the generated ones, and
+//! `--speed [NAME]` gives only the first table.
 
 use std::hint::black_box;
 use std::io::Write;
@@ -288,10 +289,12 @@ fn main() -> Outcome<()> {
         ("agent-episodic", episodic),
     ];
     println!("| Input | serde_json MB/s | Reader MB/s | Ratio | Lossless MB/s | Ratio |\n|---|--:|--:|--:|--:|--:|");
-    if args.iter().any(|arg| arg != "--speed") {
+    if args.first().is_some_and(|arg| arg != "--speed") {
         return args.iter().try_for_each(|file| compare(file, &std::fs::read_to_string(file)?));
     }
-    for (name, generator) in generators {
+    for (name, generator) in
+        generators.into_iter().filter(|(name, _)| args.get(1).is_none_or(|only| name.contains(only)))
+    {
         let mut bytes = Vec::new();
         let turns = generate(generator, SIZE, false, &mut bytes)?;
         assert_eq!(read(&bytes[..], false)?, turns, "{name} was misread");

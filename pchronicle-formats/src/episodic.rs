@@ -3,18 +3,17 @@
 use std::collections::HashMap;
 
 use pchronicle_core::format::{Detection, Input, Output, ReadError, Record, SourceFormat};
-use pchronicle_core::json::Node;
+use pchronicle_core::json::{Fields, Node};
 use pchronicle_core::model::{Role, Run, Step, ToolResult};
 
 /// How many steps are handed out at once.
-const BATCH: usize = 128;
+const BATCH: usize = 32;
 
 /// `.agent/memory/episodic/AGENT_LEARNINGS.jsonl`: read only. Its name is `agent-episodic`.
 ///
 /// Each line is an agent step whose message is the action, with the detail as its result. Lines with
 /// one `source.run_id` make a run. Those with none, or with a `pid-<n>` that names no session, share one.
 #[derive(Debug, Clone, Copy, Default)]
-#[non_exhaustive]
 pub struct AgentEpisodic;
 
 impl SourceFormat for AgentEpisodic {
@@ -34,7 +33,8 @@ impl SourceFormat for AgentEpisodic {
         while let Some(Record { value, .. }) = input.next(out)? {
             let Some((step, source)) = step(value, out) else { continue };
             let id = source.get("run_id").scalar().filter(|id| !id.starts_with("pid-")).unwrap_or_default();
-            let at = by_id.get(id).copied().unwrap_or_else(|| {
+            let same = runs.get(current).is_some_and(|run| run.session_id.as_deref().unwrap_or_default() == id);
+            let at = same.then_some(current).or_else(|| by_id.get(id).copied()).unwrap_or_else(|| {
                 let mut run = out.new_run();
                 run.session_id = (!id.is_empty()).then(|| id.to_owned());
                 by_id.insert(id.to_owned(), runs.len());
@@ -42,7 +42,8 @@ impl SourceFormat for AgentEpisodic {
                 runs.len() - 1
             });
             if at != current || batch.len() == BATCH {
-                out.steps(&runs[current], std::mem::take(&mut batch));
+                let next = Vec::with_capacity(batch.len());
+                out.steps(&runs[current], std::mem::replace(&mut batch, next));
             }
             current = at;
             batch.push(step);
@@ -58,6 +59,7 @@ impl SourceFormat for AgentEpisodic {
 /// The step, and the line's `source`.
 fn step<'a>(line: Node<'a>, out: &mut Output<'_>) -> Option<(Step, Node<'a>)> {
     let mut step = Step::new(Role::Agent, String::new());
+    step.extra = Fields::with_capacity(line.size().min(512));
     let [time, action, detail, result, source] = line
         .split(["timestamp", "action", "detail", "result", "source"], |key, value| step.extra.keep_node(key, value));
     if action.is_null() {

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, HashMap, VecDeque};
 
-use pchronicle_core::format::Output;
+use pchronicle_core::format::{Output, Severity};
 use pchronicle_core::json::{Json, Node};
 use pchronicle_core::model::{Content, Role, Run, Step, ToolCall, ToolResult};
 
@@ -11,7 +11,7 @@ use crate::calls::answer;
 /// The latest steps are always held, however large.
 const ALWAYS_HELD: usize = 8;
 /// Steps are handed out beyond this many, or this many bytes.
-const WINDOW: (usize, usize) = (128, 4 << 20);
+const WINDOW: (usize, usize) = (64, 4 << 20);
 /// A step that waits for a result is held until the window is this large.
 const PATIENCE: (usize, usize) = (2048, 32 << 20);
 
@@ -31,12 +31,17 @@ pub(crate) struct Log {
     calls: HashMap<String, (i64, usize)>,
     early_events: Vec<Json>,
     counts: BTreeMap<String, u64>,
+    lossless: bool,
+    /// Events that were only counted, because too much was held.
+    shed: u64,
 }
 
 impl Log {
-    pub(crate) fn new(run: Run) -> Self {
+    pub(crate) fn new(out: &mut Output<'_>) -> Self {
         Self {
-            run,
+            run: out.new_run(),
+            lossless: out.is_lossless(),
+            shed: 0,
             held: VecDeque::new(),
             bytes: 0,
             last_id: 0,
@@ -71,6 +76,7 @@ impl Log {
             if patient && self.held[0].step.tool_calls.iter().any(|call| call.results.is_empty()) {
                 break;
             }
+            steps.reserve(self.held.len() - keep);
             steps.extend(self.pop());
         }
         if self.held.is_empty() {
@@ -108,6 +114,11 @@ impl Log {
         Some(&mut self.slot(id, bytes)?.step)
     }
 
+    /// Whether the latest step has grown too large to add to.
+    pub(crate) fn is_full(&self) -> bool {
+        self.held.back().is_some_and(|last| last.bytes > PATIENCE.1)
+    }
+
     /// The held steps since the last agent step, latest first.
     pub(crate) fn since_reply(&mut self) -> impl Iterator<Item = &mut Step> {
         self.held.iter_mut().rev().map(|held| &mut held.step).take_while(|step| step.source != Role::Agent)
@@ -135,7 +146,7 @@ impl Log {
             return answer(&mut call.results, result);
         }
         out.warn(at, format_args!("no recent call has the id {id:?}; the result is kept unlinked"));
-        if self.held.back().is_none_or(|last| last.bytes > WINDOW.1) {
+        if self.held.is_empty() || self.is_full() {
             self.push(Step::new(Role::System, Content::default()), 0, out);
         }
         if let Some(step) = self.step(self.last_id, at.size()) {
@@ -149,15 +160,27 @@ impl Log {
             Some(count) => *count += 1,
             None => _ = self.counts.insert(kind.to_owned(), 1),
         }
-        if keep {
+        if keep && !self.lossless && self.bytes + record.size() > PATIENCE.1 {
+            self.shed += 1;
+        } else if keep {
             match self.slot(self.last_id, record.size()) {
                 Some(held) => held.events.push(record.to_json()),
-                None => self.early_events.push(record.to_json()),
+                None => {
+                    self.bytes += record.size();
+                    self.early_events.push(record.to_json());
+                }
             }
         }
     }
 
     pub(crate) fn finish(mut self, out: &mut Output<'_>) {
+        if self.shed > 0 {
+            let message = format_args!(
+                "{} records of unknown kinds were counted, and are too large to keep beside the steps",
+                self.shed
+            );
+            out.report_line(Severity::Warning, None, message);
+        }
         let steps = std::iter::from_fn(|| self.pop()).collect();
         out.steps(&self.run, steps);
         self.run.extra.keep_some("event_counts", (!self.counts.is_empty()).then_some(&self.counts));

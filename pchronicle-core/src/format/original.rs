@@ -18,8 +18,11 @@ pub(super) struct Kept {
     pub(super) envelope: Option<Fields>,
 }
 
+#[derive(Clone, Default)]
+pub(crate) struct Original(Option<Share>);
+
 #[derive(Clone)]
-pub(crate) struct Original {
+struct Share {
     kept: Arc<Kept>,
     /// Which of the records' runs this is.
     position: usize,
@@ -49,9 +52,9 @@ fn fingerprint(trajectory: &Trajectory) -> Option<blake3::Hash> {
 /// The records that the first of `runs` came from and the number of runs in them, if `runs` opens with
 /// all of those runs, unchanged.
 pub(super) fn intact(runs: &[Trajectory]) -> Option<(&Kept, usize)> {
-    let kept = &runs.first()?.run.original.as_ref()?.kept;
+    let kept = &runs.first()?.run.original.0.as_ref()?.kept;
     let unchanged = runs.get(..kept.runs)?.iter().enumerate().all(|(position, trajectory)| {
-        trajectory.run.original.as_ref().is_some_and(|original| {
+        trajectory.run.original.0.as_ref().is_some_and(|original| {
             Arc::ptr_eq(&original.kept, kept)
                 && original.position == position
                 && original.fingerprint.is_some_and(|hash| Some(hash) == fingerprint(trajectory))
@@ -64,7 +67,7 @@ impl Output<'_> {
     /// Hands out all the runs of one record, in the order of their indexes. While they are unchanged,
     /// writing them in the same format gives the record back.
     pub fn document(&mut self, record: &Record<'_>, runs: Vec<Trajectory>) {
-        let records = if self.is_lossless() { vec![record.value.to_json()] } else { Vec::new() };
+        let records = if self.is_lossless() { vec![record.to_json()] } else { Vec::new() };
         let layout = matches!(record.place, Place::Item { .. }).then_some(Layout::Array);
         self.hand_out(Kept { format: self.format, records, runs: runs.len(), layout, envelope: None }, runs);
     }
@@ -85,7 +88,7 @@ impl Output<'_> {
     fn hand_out(&mut self, kept: Kept, runs: Vec<Trajectory>) {
         let kept = self.is_lossless().then(|| Arc::new(kept));
         for (position, mut trajectory) in runs.into_iter().enumerate() {
-            trajectory.run.original = kept.clone().map(|kept| Original { kept, position, fingerprint: None });
+            trajectory.run.original.0 = kept.clone().map(|kept| Share { kept, position, fingerprint: None });
             self.trajectory(trajectory);
         }
     }
@@ -106,8 +109,8 @@ impl Collector {
             Item::Steps { run, steps } => self.steps.entry(run).or_default().extend(steps),
             Item::Run(run) => {
                 let mut trajectory = Trajectory { steps: self.steps.remove(&run.index).unwrap_or_default(), run: *run };
-                if let Some(original) = trajectory.run.original.take() {
-                    trajectory.run.original = Some(Original { fingerprint: fingerprint(&trajectory), ..original });
+                if let Some(original) = trajectory.run.original.0.take() {
+                    trajectory.run.original.0 = Some(Share { fingerprint: fingerprint(&trajectory), ..original });
                 }
                 self.group.push(trajectory);
             }

@@ -1,4 +1,5 @@
 use std::fmt;
+use std::sync::atomic::Ordering;
 
 use super::parse::{Tape, Token};
 use super::{Json, Parser, Progress, SyntaxError};
@@ -162,7 +163,11 @@ impl<'a> Node<'a> {
         let mut found = [usize::MAX; N];
         for (key, value) in self.entries() {
             match keys.iter().position(|wanted| *wanted == key) {
-                Some(slot) => found[slot] = value.at,
+                Some(slot) => {
+                    if std::mem::replace(&mut found[slot], value.at) != usize::MAX {
+                        self.tape.repeated_key.store(value.token().map_or(0, |token| token.start), Ordering::Relaxed);
+                    }
+                }
                 None => rest(key, value),
             }
         }
@@ -281,6 +286,10 @@ impl<'a> Node<'a> {
         let mut text = String::with_capacity(self.size());
         self.write(&mut text);
         Json(text.into())
+    }
+
+    pub(crate) fn as_spelt(self) -> Json {
+        Json(self.raw().to_owned().into())
     }
 
     pub(super) fn write(self, out: &mut String) {

@@ -9,7 +9,7 @@ use super::{Node, SyntaxError, Tree};
 /// Room for a record at the deepest limit that can be set, and for what a writer puts around it.
 const STORED_DEPTH: usize = 1024;
 
-/// A JSON value, held as valid, compact text. The default is `null`.
+/// A JSON value, held as valid text on one line. The default is `null`.
 #[derive(Clone, PartialEq, Eq, Hash)]
 pub struct Json(pub(super) Cow<'static, str>);
 
@@ -125,15 +125,22 @@ pub struct Fields {
 struct Member {
     key: usize,
     value: usize,
+    /// The key has escapes in it.
+    escaped: bool,
 }
 
 /// Past this many members, keys are no longer checked for clashes, which would take quadratic time.
-const CLASH_CHECK_MEMBERS: usize = 1024;
+const CLASH_CHECK_MEMBERS: usize = 256;
 
 impl Fields {
     /// No members.
     pub fn new() -> Self {
         Self::default()
+    }
+
+    /// No members, and room for this many bytes of them.
+    pub fn with_capacity(bytes: usize) -> Self {
+        Self { text: String::with_capacity(bytes), members: Vec::new() }
     }
 
     /// Whether there is no member.
@@ -165,7 +172,8 @@ impl Fields {
             Some(end) => {
                 self.text.replace_range(start..end, "");
                 for member in &mut self.members[at..] {
-                    *member = Member { key: member.key - (end - start), value: member.value - (end - start) };
+                    member.key -= end - start;
+                    member.value -= end - start;
                 }
             }
             None => self.text.truncate(start.saturating_sub(1)),
@@ -212,7 +220,7 @@ impl Fields {
     }
 
     fn keep_with(&mut self, key: &str, write: impl FnOnce(&mut String)) {
-        if self.members.len() >= CLASH_CHECK_MEMBERS || self.position(key).is_none() {
+        if self.is_empty() || self.members.len() >= CLASH_CHECK_MEMBERS || self.position(key).is_none() {
             return self.append(key, write);
         }
         let (mut key, mut value) = (key.to_owned(), String::new());
@@ -228,28 +236,38 @@ impl Fields {
 
     fn append(&mut self, key: &str, write: impl FnOnce(&mut String)) {
         if self.is_empty() {
-            self.text.reserve(96);
+            self.text.reserve(112);
+            self.members.reserve(8);
         } else {
             self.text.push(',');
         }
         let start = self.text.len();
-        super::string::quote(key, &mut self.text);
+        let escaped = super::string::needs_escape(key);
+        if escaped {
+            super::string::quote(key, &mut self.text);
+        } else {
+            self.text.push('"');
+            self.text.push_str(key);
+            self.text.push('"');
+        }
         self.text.push(':');
-        self.members.push(Member { key: start, value: self.text.len() });
+        self.members.push(Member { key: start, value: self.text.len(), escaped });
         write(&mut self.text);
     }
 
     fn position(&self, key: &str) -> Option<usize> {
-        if super::string::needs_escape(key) {
-            return (0..self.members.len()).position(|at| self.key(at) == key);
-        }
         let text = self.text.as_bytes();
-        self.members.iter().position(|member| &text[member.key + 1..member.value - 2] == key.as_bytes())
+        self.members.iter().enumerate().position(|(at, member)| match member.escaped {
+            true => self.key(at) == key,
+            false => {
+                member.value - member.key - 3 == key.len() && &text[member.key + 1..member.value - 2] == key.as_bytes()
+            }
+        })
     }
 
     fn key(&self, at: usize) -> Cow<'_, str> {
         let quoted = &self.text[self.members[at].key..self.members[at].value - 1];
-        match quoted.contains('\\') {
+        match self.members[at].escaped {
             true => serde_json::from_str::<String>(quoted).unwrap_or_default().into(),
             false => quoted[1..quoted.len() - 1].into(),
         }

@@ -1,5 +1,7 @@
 //! A resumable parser from text to a flat list of tokens.
 
+use std::sync::atomic::AtomicU32;
+
 use super::Kind;
 use super::string::{Unicode, next_special, unicode_escape};
 
@@ -31,6 +33,8 @@ pub(super) struct Token {
 pub(super) struct Tape {
     pub(super) tokens: Vec<Token>,
     pub(super) unescaped: String,
+    /// The offset of a value whose key was found twice, or 0. Lookups note it, as only they can do so for free.
+    pub(super) repeated_key: AtomicU32,
 }
 
 pub(crate) enum Progress {
@@ -76,6 +80,7 @@ impl Parser {
         self.tape.tokens.clear();
         self.tape.unescaped.clear();
         self.repairs.clear();
+        *self.tape.repeated_key.get_mut() = 0;
         self.open.clear();
         (self.respelt, self.at, self.expect) = (0, 0, Expect::Value);
     }
@@ -93,6 +98,11 @@ impl Parser {
         let next = self.tape.tokens.len() as u32;
         let root = &mut self.tape.tokens[0];
         (root.end, root.last, root.verbatim) = (end, next, false);
+    }
+
+    /// The offset of a value that was looked up and whose key is given twice, once.
+    pub(crate) fn take_repeated_key(&mut self) -> Option<usize> {
+        Some(std::mem::take(self.tape.repeated_key.get_mut()) as usize).filter(|offset| *offset > 0)
     }
 
     /// Whether the last value was an array.
@@ -305,7 +315,8 @@ impl Parser {
             Unicode::Invalid => return Err(broken(at, "invalid \\u escape in a string")),
             Unicode::Cut => return Err(Progress::More),
         };
-        self.respelt += 1;
+        // Only control characters with no short escape are spelt this way canonically.
+        self.respelt += u32::from(char >= ' ' || matches!(char, '\u{8}' | '\t' | '\n' | '\u{c}' | '\r'));
         self.tape.unescaped.push(char);
         Ok(length)
     }

@@ -24,7 +24,8 @@ pub(super) fn next_special(bytes: &[u8], mut at: usize) -> usize {
 }
 
 pub(super) fn needs_escape(text: &str) -> bool {
-    next_special(text.as_bytes(), 0) < text.len()
+    // Keys are short: without a branch for each byte, this is the quickest.
+    text.bytes().fold(false, |found, byte| found | (byte < 0x20) | (byte == b'"') | (byte == b'\\'))
 }
 
 /// Appends `text` as a JSON string, spelt as `serde_json` would.

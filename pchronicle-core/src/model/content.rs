@@ -91,7 +91,7 @@ fn gather_part<'a>(part: Node<'a>, texts: &mut Vec<&'a str>) -> Shape {
         let bare = filled.filter(|(key, _)| !matches!(*key, "type" | "text")).count() == 0;
         return if bare && kind.ends_with("text") { Shape::Text } else { Shape::Parts };
     }
-    if part.get("role").as_str().is_some() {
+    if part.get("role").as_str().is_some() && (part.get("content").exists() || part.get("tool_calls").exists()) {
         let content = part.get("content");
         texts.extend(content.as_str());
         texts.extend(content.items().filter_map(|part| part.get("text").as_str()));
@@ -99,7 +99,13 @@ fn gather_part<'a>(part: Node<'a>, texts: &mut Vec<&'a str>) -> Shape {
     }
     match kind {
         Some("refusal") => texts.extend(part.get("refusal").as_str()),
-        Some(kind) if MEDIA.iter().any(|media| kind.contains(media)) => {}
+        // A folder's listing has entries of type `file` too, but with no payload.
+        Some(kind)
+            if MEDIA.iter().any(|media| kind.contains(media))
+                && part
+                    .pick([kind, "source", "image_url", "data", "file_id", "file_data"])
+                    .iter()
+                    .any(|payload| payload.exists()) => {}
         _ => return Shape::Data,
     }
     Shape::Parts

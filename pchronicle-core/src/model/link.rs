@@ -114,11 +114,12 @@ impl StepIdentity {
     /// The identity made of these ids: the first 128 bits of BLAKE3 over each one's length (64 bits,
     /// little-endian) and bytes.
     pub fn of(ids: &[&str]) -> Self {
-        let mut hasher = blake3::Hasher::new();
+        let mut bytes = Vec::with_capacity(128);
         for id in ids {
-            hasher.update(&(id.len() as u64).to_le_bytes()).update(id.as_bytes());
+            bytes.extend((id.len() as u64).to_le_bytes());
+            bytes.extend_from_slice(id.as_bytes());
         }
-        let digest = hasher.finalize();
+        let digest = blake3::hash(&bytes);
         let (words, _) = digest.as_bytes().as_chunks::<8>();
         Self(u64::from_le_bytes(words[0]), u64::from_le_bytes(words[1]))
     }

@@ -77,7 +77,7 @@ pub struct Run {
     /// Sums over the steps. Readers and [`Trajectory::summarize`] fill them in.
     pub totals: Totals,
     #[serde(skip)]
-    pub(crate) original: Option<Original>,
+    pub(crate) original: Original,
 }
 
 impl Run {

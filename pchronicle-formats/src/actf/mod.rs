@@ -13,7 +13,6 @@ const VERSION: &str = "ACTF_v1.0";
 
 /// ACTF v1.0, with its bare form and event-log attempts: read, validated and written. Its name is `actf`.
 #[derive(Debug, Clone, Copy, Default)]
-#[non_exhaustive]
 pub struct Actf;
 
 impl SourceFormat for Actf {

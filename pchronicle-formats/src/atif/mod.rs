@@ -11,7 +11,6 @@ use pchronicle_core::model::{Relation, Run, Target, Trajectory};
 
 /// ATIF v1.0 to v1.8: read, validated and written. Its name is `atif`.
 #[derive(Debug, Clone, Copy, Default)]
-#[non_exhaustive]
 pub struct Atif;
 
 impl SourceFormat for Atif {
@@ -31,7 +30,12 @@ impl SourceFormat for Atif {
     fn read(&self, input: &mut Input<'_>, out: &mut Output<'_>) -> Result<(), ReadError> {
         while let Some(record) = input.next(out)? {
             let runs = read::document(record.value, out);
-            out.document(&record, runs);
+            // A result that names no call was unlinked. That is a repair, so the record is not given back as it came.
+            let mut unlinked = runs.iter().flat_map(|run| &run.steps).flat_map(|step| &step.results);
+            match unlinked.any(|result| result.call_id.is_some()) {
+                true => runs.into_iter().for_each(|run| out.trajectory(run)),
+                false => out.document(&record, runs),
+            }
             out.end_group();
         }
         Ok(())

@@ -9,7 +9,7 @@ use pchronicle_core::model::{
 use super::observation::{REFS, TOKEN_ARRAYS};
 use super::strict;
 use crate::facts::{self, is_integer, take_if};
-use crate::family::{self, Family};
+use crate::family::{self, CallIds, Family};
 use crate::media::{self, Part};
 
 /// Deeper children become documents of their own, which keeps the output within readers' limits.
@@ -177,7 +177,10 @@ impl StepWriter<'_> {
             step.reasoning_effort.as_ref().is_some_and(|effort| strict::EFFORT.fits(effort.tree().root()));
         if by_agent && effort_fits { &mut fields } else { &mut extra }
             .keep_some("reasoning_effort", step.reasoning_effort.as_ref());
-        let calls: Vec<_> = step.tool_calls.iter().map(|call| self.call(call)).collect();
+        let mut claimed = CallIds::default();
+        let ids: Vec<_> =
+            step.tool_calls.iter().map(|call| claimed.claim(&call.tool_call_id, self.run, self.out)).collect();
+        let calls: Vec<_> = step.tool_calls.iter().zip(&ids).map(|(call, id)| self.call(call, id)).collect();
         let place = if by_agent { &mut fields } else { &mut extra };
         place.keep_some("model_name", step.model_name.as_ref());
         place.keep_some("reasoning_content", step.reasoning.as_ref());
@@ -186,7 +189,7 @@ impl StepWriter<'_> {
         }
         place.keep_some("metrics", metrics);
 
-        let results = self.results(step, by_agent);
+        let results = self.results(step, &ids, by_agent);
         if !results.is_empty() {
             let mut observation = Fields::new();
             observation.keep("results", Json::array(results));
@@ -197,9 +200,9 @@ impl StepWriter<'_> {
         fields.into()
     }
 
-    fn call(&mut self, call: &ToolCall) -> Json {
+    fn call(&mut self, call: &ToolCall, id: &str) -> Json {
         let (mut fields, mut extra) = (Fields::new(), call.extra.clone());
-        fields.keep("tool_call_id", Json::of(&call.tool_call_id));
+        fields.keep("tool_call_id", Json::of(id));
         fields.keep("function_name", Json::of(&call.function_name));
         if call.arguments.is_object() {
             fields.keep("arguments", call.arguments.clone());
@@ -216,17 +219,17 @@ impl StepWriter<'_> {
         fields.into()
     }
 
-    fn results(&mut self, step: &Step, by_agent: bool) -> Vec<Json> {
-        let linked = step
-            .tool_calls
-            .iter()
-            .flat_map(|call| call.results.iter().map(move |result| (by_agent.then_some(call), result)));
+    fn results(&mut self, step: &Step, ids: &[String], by_agent: bool) -> Vec<Json> {
+        let linked =
+            step.tool_calls.iter().zip(ids).flat_map(|(call, id)| {
+                call.results.iter().map(move |result| (by_agent.then_some(id.as_str()), result))
+            });
         let mut all: Vec<_> = linked
             .chain(step.results.iter().map(|result| (None, result)))
             .map(|(call, result)| self.result(call, result))
             .collect();
         for (call, key, id) in std::mem::take(&mut self.spawned) {
-            let call = call.filter(|id| by_agent && step.tool_calls.iter().any(|call| call.tool_call_id == *id));
+            let call = call.filter(|id| by_agent && ids.iter().any(|known| known == id));
             let at = all.iter().position(|(named, ..)| *named == call).unwrap_or_else(|| {
                 all.push((call, Fields::new(), Vec::new()));
                 all.len() - 1
@@ -248,7 +251,7 @@ impl StepWriter<'_> {
     }
 
     /// The call that a result answers, its other fields, and the references that it came with.
-    fn result<'s>(&mut self, call: Option<&'s ToolCall>, result: &ToolResult) -> (Option<&'s str>, Fields, Vec<Json>) {
+    fn result<'s>(&mut self, call: Option<&'s str>, result: &ToolResult) -> (Option<&'s str>, Fields, Vec<Json>) {
         let (mut fields, mut extra) = (Fields::new(), family::result_extra(result, call.is_some()));
         if call.is_none() && result.call_id.is_some() {
             self.out.lose(self.run, "a result names a call that does not exist: its id was moved to `extra`");
@@ -263,7 +266,7 @@ impl StepWriter<'_> {
         let refs = refs.collect();
         fields.keep("content", self.content(&result.content, "content", &mut extra));
         fields.keep_some("extra", extra.non_empty());
-        (call.map(|call| call.tool_call_id.as_str()), fields, refs)
+        (call, fields, refs)
     }
 
     /// A string or ATIF parts. What they cannot express is kept whole in `extra`.

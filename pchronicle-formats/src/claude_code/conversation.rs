@@ -154,7 +154,12 @@ impl Conversation {
         if let Some((_, cost)) = line.others.iter().find(|(key, _)| *key == "costUSD") {
             step.usage.cost_usd = out.number(*cost);
         }
-        if !stop.is_null() {
+        if !stop.is_null()
+            && step
+                .metrics
+                .get("stop_reason")
+                .is_none_or(|known| known.as_str().trim_matches('"') != stop.scalar().unwrap_or_default())
+        {
             step.metrics.set("stop_reason", stop);
         }
         if replayed {

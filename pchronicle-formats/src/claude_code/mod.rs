@@ -8,7 +8,6 @@ use pchronicle_core::json::{Kind, Node};
 
 /// Claude Code session logs, with subagents in all three layouts: read only. Its name is `claude-code`.
 #[derive(Debug, Clone, Copy, Default)]
-#[non_exhaustive]
 pub struct ClaudeCode;
 
 impl SourceFormat for ClaudeCode {

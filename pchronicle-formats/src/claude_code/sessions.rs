@@ -3,7 +3,7 @@
 use std::collections::{HashMap, VecDeque};
 use std::hash::{BuildHasher, RandomState};
 
-use pchronicle_core::format::Output;
+use pchronicle_core::format::{Output, Severity};
 use pchronicle_core::json::{Json, Kind};
 use pchronicle_core::model::{Content, Link, Relation, Target};
 
@@ -185,7 +185,7 @@ impl Sessions {
     }
 
     fn start(&mut self, line: &Line<'_>, out: &mut Output<'_>) -> usize {
-        let mut log = Log::new(out.new_run());
+        let mut log = Log::new(out);
         log.run.agent.name = Some("claude-code".to_owned());
         log.run.agent.version = out.text(line.record.get("version"));
         for key in ["cwd", "gitBranch", "slug", "userType", "agentId"] {
@@ -206,7 +206,7 @@ impl Sessions {
                 "{} lines repeat an earlier `uuid`, as resuming writes them; each counts once",
                 self.repeated
             );
-            out.report_line(pchronicle_core::format::Severity::Info, None, message);
+            out.report_line(Severity::Info, None, message);
         }
         self.runs.into_iter().for_each(|conversation| conversation.log.finish(out));
     }

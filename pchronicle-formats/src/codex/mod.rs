@@ -9,7 +9,6 @@ use pchronicle_core::json::{Kind, Node};
 
 /// Codex CLI session logs, with and without the envelope of later versions: read only. Its name is `codex`.
 #[derive(Debug, Clone, Copy, Default)]
-#[non_exhaustive]
 pub struct Codex;
 
 impl SourceFormat for Codex {

@@ -50,6 +50,7 @@ pub(super) struct Thread {
     copying: bool,
     /// The thread opens with another's history.
     inherits: bool,
+    ancestors: HashSet<String>,
     instructions: Option<Content>,
     model: Option<String>,
     effort: Option<Json>,
@@ -68,7 +69,7 @@ pub(super) struct Thread {
 
 impl Thread {
     pub(super) fn new(out: &mut Output<'_>) -> Self {
-        let mut log = Log::new(out.new_run());
+        let mut log = Log::new(out);
         log.run.agent.name = Some("codex".to_owned());
         Self {
             log,
@@ -77,6 +78,7 @@ impl Thread {
             own_from: None,
             copying: false,
             inherits: false,
+            ancestors: HashSet::new(),
             instructions: None,
             model: None,
             effort: None,
@@ -91,16 +93,19 @@ impl Thread {
     }
 
     /// Whether this record opens another rollout, as when files were concatenated. An ancestor's
-    /// header in a fork comes before any step, or is one that the fork has announced.
+    /// header in a fork first comes before any step, or is one that the fork has announced.
     pub(super) fn is_followed_by(&self, record: Node<'_>) -> bool {
-        let [kind, payload] = record.pick(["type", "payload"]);
-        let header = if kind.as_str() == Some("session_meta") { payload } else { return false };
-        let run = &self.log.run;
-        let related = self.inherits || run.links.parent.is_some();
-        self.log.last_id() > 0
-            && !related
-            && run.trajectory_id.is_some()
-            && header.get("id").scalar() != run.trajectory_id.as_deref()
+        if record.get("type").as_str() != Some("session_meta") {
+            return false;
+        }
+        let (run, id) = (&self.log.run, record.get("payload").get("id").scalar());
+        let announced = run
+            .links
+            .parent
+            .as_ref()
+            .is_some_and(|link| matches!(&link.target, Target::Name(name) if Some(name.as_str()) == id));
+        let related = self.copying || announced || id.is_some_and(|id| self.ancestors.contains(id));
+        self.log.last_id() > 0 && !related && run.trajectory_id.is_some() && id != run.trajectory_id.as_deref()
     }
 
     pub(super) fn line(&mut self, record: Node<'_>, out: &mut Output<'_>) {
@@ -160,6 +165,7 @@ impl Thread {
         if run.trajectory_id.is_some() {
             if let Some(other) = id.scalar().filter(|id| Some(*id) != run.trajectory_id.as_deref()) {
                 self.inherits = true;
+                self.ancestors.insert(other.to_owned());
                 run.links.parent.get_or_insert_with(|| Link::new(Target::Name(other.to_owned()), Relation::Fork));
             }
             return self.log.event("session_meta", line.record, out.is_lossless());
@@ -194,7 +200,7 @@ impl Thread {
     }
 
     /// What a step has in common with its copy in a fork: its turn, and its place or text in it.
-    fn identity(&mut self, within: &str) -> Option<StepIdentity> {
+    fn identity(&mut self, role: Role, within: &str) -> Option<StepIdentity> {
         let (turn, _) = self.turn.as_ref()?;
         let unique = turn.len() >= UNIQUE_ID_LENGTH;
         if !std::mem::replace(&mut self.has_identities, true) && !unique {
@@ -205,7 +211,7 @@ impl Thread {
             && !self.inherits
             && self.log.run.links.parent.as_ref().is_some_and(|link| link.relation == Relation::Subagent);
         let salt = self.log.run.trajectory_id.as_deref().filter(|_| fresh);
-        Some(StepIdentity::of(&[turn, within, salt.unwrap_or_default()]))
+        Some(StepIdentity::of(&[role.as_str(), turn, within, salt.unwrap_or_default()]))
     }
 
     fn push(&mut self, mut step: Step, line: Line<'_>, out: &mut Output<'_>) -> i64 {
@@ -222,21 +228,23 @@ impl Thread {
         if let Some(open) = self.open.take() {
             self.closed = Some((open, None));
         }
-        step.identity = self.identity(&step.message.text[..step.message.text.floor_char_boundary(64)]);
+        step.identity = self.identity(Role::User, &step.message.text[..step.message.text.floor_char_boundary(64)]);
         self.push(step, line, out);
     }
 
     /// The open reply, or a new one.
     fn reply(&mut self, line: Line<'_>, out: &mut Output<'_>) -> i64 {
-        if let Some(open) = self.open.filter(|open| self.log.step(*open, line.record.size()).is_some()) {
+        if let Some(open) =
+            self.open.filter(|open| !self.log.is_full() && self.log.step(*open, line.record.size()).is_some())
+        {
             return open;
         }
         let mut step = Step::new(Role::Agent, Content::default());
         (step.model_name, step.reasoning_effort) = (self.model.clone(), self.effort.clone());
         if let Some((_, replies)) = &mut self.turn {
             *replies += 1;
-            let place = format!("reply {replies}");
-            step.identity = self.identity(&place);
+            let place = replies.to_string();
+            step.identity = self.identity(Role::Agent, &place);
         }
         self.closed = None;
         let id = self.push(step, line, out);

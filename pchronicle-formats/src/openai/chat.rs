@@ -138,7 +138,7 @@ impl Spread {
         }
         if belongs {
             let (chat, _) = self.open.get_or_insert_with(|| (Chat::default(), array));
-            self.originals.extend(out.is_lossless().then(|| record.value.to_json()));
+            self.originals.extend(out.is_lossless().then(|| record.to_json()));
             match shape {
                 Shape::Message => chat.add(record.value, out),
                 Shape::LookAlike(what) => self.foreign = self.foreign.or(Some((record.line, what))),

@@ -18,12 +18,10 @@ const ROWS: &str = "session_steps";
 /// OpenAI chats and row corpora: read and validated. Runs from other formats are written as chats,
 /// one a line. Its name is `openai-messages`.
 #[derive(Debug, Clone, Copy, Default)]
-#[non_exhaustive]
 pub struct OpenAiMessages;
 
 /// Writes a row corpus, which [`OpenAiMessages`] reads. Its name is `openai-rows`.
 #[derive(Debug, Clone, Copy, Default)]
-#[non_exhaustive]
 pub struct OpenAiRows;
 
 enum Shape<'a> {

@@ -34,7 +34,7 @@ impl Corpus {
             return self.envelope.merge(&record.value.into());
         }
         self.rows += 1;
-        self.originals.extend(out.is_lossless().then(|| record.value.to_json()));
+        self.originals.extend(out.is_lossless().then(|| record.to_json()));
         self.row(record, out);
     }
 

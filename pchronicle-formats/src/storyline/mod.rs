@@ -13,7 +13,6 @@ const VERSION: &str = "storyline/v1";
 
 /// `storyline/v1`: read, validated and written. Its name is `storyline`.
 #[derive(Debug, Clone, Copy, Default)]
-#[non_exhaustive]
 pub struct Storyline;
 
 impl SourceFormat for Storyline {

@@ -11,7 +11,7 @@ pub(super) use window::Position;
 use window::Window;
 
 use super::{Limits, Output, ReadError, ReadErrorKind, Severity};
-use crate::json::{Node, Parser, Progress};
+use crate::json::{Json, Node, Parser, Progress};
 
 /// Where a record lies in its Source.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -50,6 +50,16 @@ pub struct Record<'a> {
     pub place: Place,
     /// The line that it starts on, from 1.
     pub line: u64,
+    /// Its text is valid JSON on one line.
+    is_plain: bool,
+}
+
+impl Record<'_> {
+    /// A copy of the record to write back. Unlike [`Node::to_json`], it may keep the spaces and escapes
+    /// that the Source has, which is quicker.
+    pub fn to_json(&self) -> Json {
+        if self.is_plain { self.value.as_spelt() } else { self.value.to_json() }
+    }
 }
 
 #[derive(Clone, Copy)]
@@ -114,6 +124,10 @@ impl<'a> Input<'a> {
 
     /// The next record, or `None` at the end.
     pub fn next(&mut self, out: &mut Output<'_>) -> Result<Option<Record<'_>>, ReadError> {
+        if let Some(offset) = self.parser.take_repeated_key().filter(|_| !self.repeat && !self.window.pinned) {
+            let last = self.parser.root(self.window.at(self.current.0));
+            out.report_offset(Severity::Warning, last, offset, "this key is given twice; the last value is used");
+        }
         let found = std::mem::take(&mut self.repeat) || self.advance(out).map_err(|kind| self.fail(kind))?;
         if !found {
             return Ok(None);
@@ -127,7 +141,10 @@ impl<'a> Input<'a> {
         for (offset, repair) in self.parser.repairs.iter().copied().chain(replaced) {
             out.report_offset(Severity::Warning, value, offset, repair);
         }
-        Ok(Some(Record { value, place, line: start.line }))
+        let is_plain = self.parser.repairs.is_empty()
+            && start.line == self.window.position.line
+            && !matches!(place, Place::Envelope { .. });
+        Ok(Some(Record { value, place, line: start.line, is_plain }))
     }
 
     /// For a format that is not JSON: the next line without its ending, or `None` at the end.
@@ -168,10 +185,6 @@ impl<'a> Input<'a> {
         &text[..text.floor_char_boundary(16 << 10)]
     }
 
-    pub(super) fn consumed(&self) -> u64 {
-        self.window.position.offset
-    }
-
     /// Ends detection. Unless the last record is to be repeated, reading starts over.
     pub(super) fn begin_reading(&mut self) {
         self.window.pinned = false;
@@ -179,6 +192,7 @@ impl<'a> Input<'a> {
             (self.window.position, self.context, self.arrays, self.unfinished) =
                 (Position::START, Context::Top, 0, false);
             self.at_line_start = true;
+            self.parser.reset();
         }
     }
 
@@ -228,17 +242,11 @@ impl<'a> Input<'a> {
                     "skipped a run of NUL bytes, where a record may have been lost",
                 );
             }
-            match rest.as_bytes().first() {
-                Some(&byte) if marks == 0 => return Ok(Some((byte, indent))),
+            match rest.as_bytes().first().copied() {
+                Some(byte) if marks == 0 => return Ok(Some((byte, indent))),
                 Some(_) => self.window.consume(marks),
-                None => {
-                    if self.window.pinned {
-                        self.check_size(self.consumed() as usize)?;
-                    }
-                    if !self.window.extend(0)? {
-                        return Ok(None);
-                    }
-                }
+                None if self.window.gives_up() || !self.window.extend(0)? => return Ok(None),
+                None => {}
             }
         }
     }
@@ -246,7 +254,7 @@ impl<'a> Input<'a> {
     fn advance(&mut self, out: &mut Output<'_>) -> Result<bool, ReadErrorKind> {
         loop {
             out.check()?;
-            if self.window.pinned && self.consumed() > DETECTION_BYTES {
+            if self.window.gives_up() {
                 return Ok(false);
             }
             let Some((byte, indent)) = self.skip_blanks(out)? else {
@@ -410,6 +418,3 @@ impl<'a> Input<'a> {
 
 const NOT_TEXT: &str =
     "replaced bytes that are not valid text with U+FFFD; if the file is in another encoding, save it as UTF-8";
-
-/// Detection gives up once it has passed this much text.
-const DETECTION_BYTES: u64 = 64 << 20;

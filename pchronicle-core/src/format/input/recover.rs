@@ -8,6 +8,9 @@ impl Window<'_> {
     /// that closes the surrounding array. Returns that line's indentation, if there is one.
     pub(super) fn skip_to_record(&mut self, indent: usize, in_array: bool) -> Result<Option<usize>, ReadErrorKind> {
         loop {
+            if self.gives_up() {
+                return Ok(None);
+            }
             let Some(end) = memchr::memchr(b'\n', self.rest().as_bytes()) else {
                 self.consume(self.rest().len());
                 match self.extend(0)? {
@@ -51,7 +54,7 @@ impl Window<'_> {
             if stop.is_some() {
                 return Ok(!self.rest().starts_with('\n'));
             }
-            if !self.extend(0)? {
+            if self.gives_up() || !self.extend(0)? {
                 return Ok(false);
             }
         }

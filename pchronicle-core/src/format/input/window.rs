@@ -7,6 +7,9 @@ use crate::format::ReadErrorKind;
 
 const CHUNK: usize = 128 << 10;
 
+/// Detection holds all the text that it has passed, and looks for no record beyond this much.
+const DETECTION_BYTES: u64 = 32 << 20;
+
 /// A place in the text.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(in crate::format) struct Position {
@@ -46,6 +49,10 @@ impl<'a> Window<'a> {
     pub(super) fn new(text: Text<'a>) -> Self {
         let (buffer, replaced) = (String::new(), VecDeque::new());
         Self { text, buffer, base: 0, position: Position::START, pinned: true, replaced, ended: false }
+    }
+
+    pub(super) fn gives_up(&self) -> bool {
+        self.pinned && self.position.offset > DETECTION_BYTES
     }
 
     /// The text in memory from this place on.

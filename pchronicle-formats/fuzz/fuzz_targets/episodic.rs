@@ -1,0 +1,5 @@
+#![no_main]
+
+libfuzzer_sys::fuzz_target!(|data: &[u8]| {
+    pchronicle_formats_fuzz::reader("agent-episodic", include_str!("../../tests/fixtures/episodic.jsonl"), data);
+});

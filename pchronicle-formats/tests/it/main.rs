@@ -1,0 +1,14 @@
+//! The formats, tested through the public API.
+
+mod actf;
+mod atif;
+mod conformance;
+mod harness;
+mod input;
+mod links;
+mod logs;
+mod openai;
+mod properties;
+mod samples;
+mod storyline;
+mod writing;
