@@ -44,6 +44,9 @@ enum Action {
         /// Also apply flagged changes that are not named: git hooks and config, setuid files, links that leave.
         #[arg(long)]
         flagged: bool,
+        /// Leave this path or glob out. Repeat it for several.
+        #[arg(long, value_name = "PATH")]
+        except: Vec<PathBuf>,
         /// Only these paths or globs, relative to the workspace.
         #[arg(value_name = "PATH")]
         paths: Vec<PathBuf>,
@@ -104,9 +107,9 @@ fn review(arguments: Arguments) -> Result<u8> {
             Some(file) => write_file(file, |out| Ok(open()?.write_html(out)?))?,
             None => print(open()?.review()?)?,
         },
-        Some(Action::Apply { merge, flagged, paths }) => {
+        Some(Action::Apply { merge, flagged, except, paths }) => {
             let selection = if paths.is_empty() { Selection::all() } else { Selection::paths(paths) };
-            let selection = if *merge { selection.merge() } else { selection };
+            let selection = if *merge { selection.merge() } else { selection }.except(except);
             print(open()?.apply(if *flagged { selection.with_flagged() } else { selection })?)?;
         }
         Some(Action::Undo) => print(open()?.undo()?)?,

@@ -2,6 +2,7 @@
 
 pub(crate) mod index;
 pub(crate) mod summary;
+pub(crate) mod upkeep;
 pub(crate) mod worktree;
 
 use std::{
@@ -41,6 +42,16 @@ impl<'a> Place<'a> {
     /// Whether the first names can be those of a submodule or a worktree, which have git folders of their own.
     fn is_nested(&self) -> bool {
         matches!(self.names.first(), Some(&(b"modules" | b"worktrees")))
+    }
+
+    /// The names without the `worktrees/NAME` of a linked worktree.
+    fn own_names(&self) -> &[&'a [u8]] {
+        if let [b"worktrees", _, own @ ..] = &self.names[..] { own } else { &self.names }
+    }
+
+    /// If this is a ref, the file that holds it when it has none of its own.
+    pub(crate) fn packed_refs(&self) -> Option<Key> {
+        matches!(self.names[..], [b"refs", _, ..]).then(|| self.repository.join("packed-refs"))
     }
 
     pub(crate) fn is_index(&self) -> bool {
@@ -94,15 +105,16 @@ pub(crate) fn is_git_folder(path: &Path) -> bool {
     path.join("HEAD").is_file() && path.join("objects").is_dir() && path.join("refs").is_dir()
 }
 
-/// Opens the indexes that the Attempt's git will use. `git status` on the host replaces an index, and
-/// the open file then still has the entries with which the Attempt began.
-pub(crate) fn pin_indexes(root: &Root, all_roots: &[PathBuf]) -> Result<Vec<(RelPath, File)>> {
+/// Opens the indexes and the packed refs that the Attempt's git will use. Git on the host replaces these
+/// for mere upkeep, and the open files then still have what the Attempt began with.
+pub(crate) fn pin(root: &Root, all_roots: &[PathBuf]) -> Result<Vec<(RelPath, File)>> {
     let folder = root.path.as_path();
-    let mut indexes = vec![RelPath::default().join(if root.git { "index" } else { ".git/index" })];
+    let top = RelPath::default().join(if root.git { "" } else { ".git" });
+    let mut paths = vec![top.join("index"), top.join("packed-refs")];
     if root.git {
         let linked = all_roots.iter().filter_map(|root| worktree::private_folder(root).ok().flatten());
-        indexes.extend(linked.filter_map(|private| Some(RelPath::below(folder, &private)?.join("index"))));
+        paths.extend(linked.filter_map(|private| Some(RelPath::below(folder, &private)?.join("index"))));
     }
     let mut tree = Tree::observe(folder)?;
-    Ok(indexes.into_iter().filter_map(|path| tree.open_file(&path).ok().flatten().map(|file| (path, file))).collect())
+    Ok(paths.into_iter().filter_map(|path| tree.open_file(&path).ok().flatten().map(|file| (path, file))).collect())
 }

@@ -16,7 +16,7 @@ use crate::{
     Error, Result,
     error::{During, found},
     node::{self, Node, Stamp},
-    path::Key,
+    path::{Key, RelPath},
     record::{self, VERSION},
 };
 
@@ -56,6 +56,9 @@ pub(crate) struct Staged {
     pub(crate) node: Option<Node>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(crate) tool_call: Option<String>,
+    /// The first changed path of the root that is the same file, by a hard link.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) link_of: Option<RelPath>,
 }
 
 pub(crate) type Changes = BTreeMap<Key, Staged>;

@@ -46,7 +46,7 @@ pub struct Review {
     /// Whether the stage was dropped, which leaves no changes.
     pub dropped: bool,
     /// The changes in path order, without those that `repositories` and `ignored` stand for. A change
-    /// with a conflict or a flag is always here. A folder is here only if its files do not imply it.
+    /// with a flag is always here. A folder is here only if its files do not imply it.
     pub changes: Vec<Change>,
     /// Git's own files.
     pub repositories: Vec<Repository>,
@@ -173,6 +173,7 @@ impl Review {
     /// Whether any change has a conflict.
     pub fn has_conflicts(&self) -> bool {
         self.changes.iter().any(|change| change.conflict.is_some())
+            || self.ignored.iter().any(|ignored| ignored.conflicts > 0)
     }
 
     /// Whether applying everything would hold a change back.

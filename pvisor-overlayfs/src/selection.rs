@@ -1,6 +1,9 @@
 //! Choosing what to apply.
 
-use std::path::{Component, Path, PathBuf};
+use std::{
+    collections::BTreeSet,
+    path::{Component, Path, PathBuf},
+};
 
 use globset::GlobBuilder;
 
@@ -14,12 +17,13 @@ use crate::{
 
 /// Which changes [`Stage::apply`] takes, and how.
 ///
-/// A selection brings along what it needs: new parent folders, the other end of a rename, and for any
+/// A selection brings along what it needs: new parent folders, the other end of a rename, hard links, and for any
 /// of git's own files, the rest of that repository's.
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct Selection {
     paths: Vec<PathBuf>,
+    except: Vec<PathBuf>,
     flagged: bool,
     pub(crate) merge: bool,
 }
@@ -36,7 +40,7 @@ impl Selection {
     /// A path at which nothing changed is read as a glob, where `*` stays within a name and `**` spans
     /// folders. One that matches no change at all is an error.
     pub fn paths(paths: impl IntoIterator<Item = impl Into<PathBuf>>) -> Self {
-        Self { paths: paths.into_iter().map(Into::into).collect(), flagged: false, merge: false }
+        Self { paths: paths.into_iter().map(Into::into).collect(), except: Vec::new(), flagged: false, merge: false }
     }
 
     /// Merges text that the host has changed too, where the two sides changed different lines.
@@ -51,35 +55,59 @@ impl Selection {
         self
     }
 
+    /// Leaves out the changes at and below these paths or globs, such as build output that the host has
+    /// rebuilt too. Leaving out any of git's own files leaves out that repository's.
+    pub fn except(mut self, paths: impl IntoIterator<Item = impl Into<PathBuf>>) -> Self {
+        self.except.extend(paths.into_iter().map(Into::into));
+        self
+    }
+
     pub(crate) fn resolve(&self, stage: &Stage, survey: &Survey) -> Result<Chosen> {
         let items = &survey.items;
-        let (mut matched, mut named) = (vec![false; items.len()], vec![false; items.len()]);
-        for path in &self.paths {
-            let keys = locate(stage, path);
-            let changed = |key: &Key| stage.state.changes.range(key..).next().is_some_and(|(at, _)| at.is_within(key));
-            if keys.iter().any(|key| changed(key) || (key.root == 0 && key.path.is_root())) {
-                for key in &keys {
-                    matched[survey.within(key)].fill(true);
-                    match survey.position(key) {
-                        Some(_) if stage.setup.protects(key) => return Err(Error::Protected { path: path.clone() }),
-                        Some(at) => named[at] = true,
-                        None => {}
-                    }
-                }
-            } else {
-                for key in glob(stage, path)? {
-                    survey.position(key).into_iter().for_each(|at| matched[at] = true);
-                }
-            }
+        let (matched, named) = find(stage, survey, &self.paths)?;
+        let mut excepted = find(stage, survey, &self.except)?.0;
+        spread_in_repositories(stage, survey, &mut excepted);
+        let selected = |at: usize| matched[at] && !excepted[at];
+        if let Some(at) = (0..items.len()).find(|&at| selected(at) && named[at] && stage.setup.protects(&items[at].key))
+        {
+            return Err(Error::Protected { path: stage.setup.shown(&items[at].key) });
         }
         let allowed =
             |at: usize| items[at].flag.is_none_or(|flag| flag != Flag::Protected && (named[at] || self.flagged));
-        let mut taken: Vec<bool> = (0..items.len()).map(|at| matched[at] && allowed(at)).collect();
+        let mut taken: Vec<bool> = (0..items.len()).map(|at| selected(at) && allowed(at)).collect();
         if taken.contains(&false) {
-            complete(stage, survey, &mut taken)?;
+            complete(stage, survey, &mut taken, &excepted)?;
         }
-        let held = (0..items.len()).filter(|&at| matched[at] && !taken[at]).collect();
+        let held = (0..items.len()).filter(|&at| selected(at) && !allowed(at)).collect();
         Ok(Chosen { taken, held })
+    }
+}
+
+/// For each item, whether one of `paths` matches it, and whether one is its own.
+fn find(stage: &Stage, survey: &Survey, paths: &[PathBuf]) -> Result<(Vec<bool>, Vec<bool>)> {
+    let (mut matched, mut named) = (vec![false; survey.items.len()], vec![false; survey.items.len()]);
+    let changed = |key: &Key| stage.state.changes.range(key..).next().is_some_and(|(at, _)| at.is_within(key));
+    for path in paths {
+        let keys = locate(stage, path);
+        if keys.iter().any(|key| changed(key) || (key.root == 0 && key.path.is_root())) {
+            for key in &keys {
+                matched[survey.within(key)].fill(true);
+                survey.position(key).into_iter().for_each(|at| named[at] = true);
+            }
+        } else {
+            glob(stage, path)?.into_iter().filter_map(|key| survey.position(key)).for_each(|at| matched[at] = true);
+        }
+    }
+    Ok((matched, named))
+}
+
+/// A ref without its objects is a broken repository, so git's own files go together.
+fn spread_in_repositories(stage: &Stage, survey: &Survey, marks: &mut [bool]) {
+    let marked = survey.items.iter().zip(&*marks).filter(|(item, marked)| **marked && item.flag.is_none());
+    let repositories: BTreeSet<Key> =
+        marked.filter_map(|(item, _)| Some(Place::of(&stage.setup, &item.key)?.repository)).collect();
+    for at in repositories.iter().flat_map(|repository| survey.within(repository)) {
+        marks[at] |= survey.items[at].flag.is_none();
     }
 }
 
@@ -92,6 +120,10 @@ pub(crate) struct Chosen {
 
 /// What a literal path can mean.
 fn locate(stage: &Stage, path: &Path) -> Vec<Key> {
+    // An unset shell variable must not select everything.
+    if path.as_os_str().is_empty() {
+        return Vec::new();
+    }
     let roots = || stage.setup.roots.iter().enumerate();
     let path: PathBuf = path.components().filter(|name| *name != Component::CurDir).collect();
     if path.is_absolute() {
@@ -123,19 +155,18 @@ fn glob<'a>(stage: &'a Stage, pattern: &Path) -> Result<Vec<&'a Key>> {
 }
 
 /// Adds to a partial batch what makes it whole.
-fn complete(stage: &Stage, survey: &Survey, taken: &mut [bool]) -> Result<()> {
+fn complete(stage: &Stage, survey: &Survey, taken: &mut [bool], excepted: &[bool]) -> Result<()> {
     let items = &survey.items;
     let plain = |item: &Item| item.flag.is_none();
     for (new, old) in renames::find(&stage.setup, items, &stage.contents)? {
         (taken[new], taken[old]) = (taken[new] || taken[old], taken[new] || taken[old]);
     }
-    // A ref without its objects is a broken repository.
-    let chosen = items.iter().zip(&*taken).filter(|(item, taken)| **taken && plain(item));
-    let repositories: std::collections::BTreeSet<Key> =
-        chosen.filter_map(|(item, _)| Some(Place::of(&stage.setup, &item.key)?.repository)).collect();
-    for at in repositories.iter().flat_map(|repository| survey.within(repository)) {
-        taken[at] |= plain(&items[at]);
-    }
+    let file = |item: &Item| Key::new(item.key.root, item.link_of.as_ref().unwrap_or(&item.key.path).clone());
+    let files: BTreeSet<Key> =
+        items.iter().zip(&*taken).filter(|(_, taken)| **taken).map(|(item, _)| file(item)).collect();
+    items.iter().zip(&mut *taken).for_each(|(item, taken)| *taken |= plain(item) && files.contains(&file(item)));
+    spread_in_repositories(stage, survey, taken);
+    taken.iter_mut().zip(excepted).for_each(|(taken, excepted)| *taken &= !excepted);
     for at in (0..items.len()).rev() {
         let item = &items[at];
         if !item.creates_folder() && !item.removes_folder() {
@@ -144,6 +175,8 @@ fn complete(stage: &Stage, survey: &Survey, taken: &mut [bool]) -> Result<()> {
         let below = at + 1..survey.within(&item.key).end;
         if item.creates_folder() {
             taken[at] |= taken[below].contains(&true);
+        } else if excepted[below.clone()].contains(&true) {
+            taken[at] = false;
         } else if taken[at] {
             below.filter(|&child| plain(&items[child])).for_each(|child| taken[child] = true);
         } else if item.after.is_none() && item.conflict.is_none() && plain(item) {

@@ -11,7 +11,7 @@ use crate::{
     apply::Ledger,
     contents::Contents,
     error::{During, found},
-    flags,
+    flags, git,
     history::{Base, LOG, Log, State},
     live::{Capture, Inheritance},
     lock::Lock,
@@ -61,7 +61,11 @@ impl Stage {
         if !journal.sealed && !dropped && bundle.late_attachments()?.is_none() {
             Capture::recover(bundle, &journal)?;
         }
-        let Journal { setup, layers, mut attachments, connections, .. } = journal;
+        let Journal { mut setup, layers, mut attachments, connections, .. } = journal;
+        // Review folds a git folder's files into a line, so a Bundle from elsewhere is not believed on this.
+        for (root, folder) in setup.roots.iter_mut().zip(&named) {
+            root.git &= git::is_git_folder(folder);
+        }
         attachments.extend(bundle.late_attachments()?.unwrap_or_default());
         let path = bundle.path().join(STAGE);
         let dir = found(bundle.dir().open_dir_nofollow(STAGE)).during("opening", || &path)?;
@@ -162,7 +166,7 @@ impl Stage {
         let mut hosts = open_hosts(folders)?;
         let applied = ledger.applied(folders);
         let wanted = Item::all_of(&self.state).filter(|item| !applied.contains_key(&item.key));
-        let mut survey = Survey::take(&self.setup, wanted, &mut hosts, &self.contents)?;
+        let mut survey = Survey::take(self, wanted, &mut hosts)?;
         flags::raise(&self.setup, &self.state, &mut hosts, &mut survey.items);
         Ok((survey, hosts))
     }

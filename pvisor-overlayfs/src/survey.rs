@@ -5,12 +5,14 @@ use std::{collections::BTreeMap, fmt, path::PathBuf};
 use serde::Serialize;
 
 use crate::{
-    Flag, Result,
-    contents::Contents,
-    git::{self, Place, index::Index},
+    Flag, Result, Stage,
+    git::{
+        Place,
+        upkeep::{self, Verdict},
+    },
     history::{Base, State},
     node::{self, Meta, Node},
-    path::Key,
+    path::{Key, RelPath},
     printable,
     record::Setup,
     tree::Tree,
@@ -85,17 +87,34 @@ pub(crate) struct Item {
     pub(crate) meta: Option<Meta>,
     pub(crate) conflict: Option<ConflictKind>,
     pub(crate) flag: Option<Flag>,
+    /// The earlier change of which this file is a hard link.
+    pub(crate) link_of: Option<RelPath>,
+    /// What is written in the place of `after`, to keep the host's lines of a reflog.
+    pub(crate) joined: Option<Vec<u8>>,
 }
 
 impl Item {
-    pub(crate) fn new(key: Key, base: Base, after: Option<Node>, tool_call: Option<String>) -> Self {
-        Self { key, now: base.node().cloned(), base, after, tool_call, meta: None, conflict: None, flag: None }
+    pub(crate) fn new(key: Key, base: Base, after: Option<Node>) -> Self {
+        let now = base.node().cloned();
+        Self {
+            key,
+            base,
+            after,
+            now,
+            tool_call: None,
+            meta: None,
+            conflict: None,
+            flag: None,
+            link_of: None,
+            joined: None,
+        }
     }
 
     pub(crate) fn all_of(state: &State) -> impl Iterator<Item = Self> {
-        let changes = state.changes.iter();
-        changes.map(|(key, staged)| {
-            Self::new(key.clone(), state.base(key).clone(), staged.node.clone(), staged.tool_call.clone())
+        state.changes.iter().map(|(key, staged)| Self {
+            tool_call: staged.tool_call.clone(),
+            link_of: staged.link_of.clone(),
+            ..Self::new(key.clone(), state.base(key).clone(), staged.node.clone())
         })
     }
 
@@ -123,15 +142,10 @@ pub(crate) struct Survey {
 
 impl Survey {
     /// Holds `wanted`, which is in path order, against the hosts.
-    pub(crate) fn take(
-        setup: &Setup,
-        wanted: impl Iterator<Item = Item>,
-        hosts: &mut Hosts,
-        contents: &Contents,
-    ) -> Result<Self> {
-        let mut survey = Self::default();
+    pub(crate) fn take(stage: &Stage, wanted: impl Iterator<Item = Item>, hosts: &mut Hosts) -> Result<Self> {
+        let (setup, mut survey) = (&stage.setup, Self::default());
         for mut item in wanted {
-            let pending = match hosts[item.key.root].as_mut().map(|host| compare(setup, &mut item, host, contents)) {
+            let pending = match hosts[item.key.root].as_mut().map(|host| compare(stage, &mut item, host)) {
                 Some(Err(cause)) if cause.is_denied() => {
                     item.conflict = Some(ConflictKind::Unreadable);
                     true
@@ -178,7 +192,7 @@ impl Survey {
                     if sound {
                         needed.insert(
                             parent.clone(),
-                            Item::new(parent, Base::Absent, Some(Node::Folder { mode: 0o755 }), None),
+                            Item::new(parent, Base::Absent, Some(Node::Folder { mode: 0o755 })),
                         );
                         continue;
                     }
@@ -229,8 +243,8 @@ impl Survey {
 }
 
 /// Fills in what the host has. Returns whether the change is still to be made.
-fn compare(setup: &Setup, item: &mut Item, host: &mut Tree, contents: &Contents) -> Result<bool> {
-    let path = &item.key.path;
+fn compare(stage: &Stage, item: &mut Item, host: &mut Tree) -> Result<bool> {
+    let (setup, contents, path) = (&stage.setup, &stage.contents, &item.key.path);
     item.meta = host.stat(path)?;
     item.now = match (&item.meta, &item.base) {
         (Some(meta), Base::Known { node, stamp: Some(stamp) }) if meta.stamp == *stamp => Some(node.clone()),
@@ -241,17 +255,25 @@ fn compare(setup: &Setup, item: &mut Item, host: &mut Tree, contents: &Contents)
         return Ok(false);
     }
     if item.base.is(item.now.as_ref()) {
+        if let Some(place) = Place::of(setup, &item.key).filter(|_| item.now.is_none())
+            && upkeep::moved_while_packed(&place, &stage.state.bases, host, contents)?
+        {
+            item.conflict = Some(ConflictKind::Modified);
+        }
         return Ok(true);
     }
     if item.base == Base::Absent && node::is_folder(item.now.as_ref()) && node::is_folder(item.after.as_ref()) {
         // Both made the folder, and the host's mode stands.
         return Ok(false);
     }
-    match Place::of(setup, &item.key) {
-        // An object's name says what it holds, so the host's will do, and one that is missing can be added.
-        Some(place) if place.is_object() => return Ok(item.now.is_none()),
-        Some(place) if place.is_index() && was_only_refreshed(item, host, contents)? => return Ok(true),
-        _ => {}
+    match Place::of(setup, &item.key).map(|place| upkeep::judge(&place, item, host, contents)).transpose()? {
+        None | Some(Verdict::Conflict) => {}
+        Some(Verdict::Write) => return Ok(true),
+        Some(Verdict::Leave) => return Ok(false),
+        Some(Verdict::Join(text)) => {
+            item.joined = Some(text);
+            return Ok(true);
+        }
     }
     item.conflict = Some(match (&item.base, &item.now) {
         (_, None) => ConflictKind::Deleted,
@@ -260,15 +282,4 @@ fn compare(setup: &Setup, item: &mut Item, host: &mut Tree, contents: &Contents)
         (Base::Known { .. }, _) => ConflictKind::Modified,
     });
     Ok(true)
-}
-
-/// Whether the host's index holds no work that replacing it would lose.
-fn was_only_refreshed(item: &Item, host: &mut Tree, contents: &Contents) -> Result<bool> {
-    let bytes = host.read(&item.key.path, git::index::LIMIT)?;
-    let bytes = bytes.filter(|bytes| item.now.as_ref().and_then(Node::blob) == Some(node::Blob::of(bytes)));
-    let Some(index) = bytes.and_then(|bytes| Index::parse(&bytes)) else { return Ok(false) };
-    if item.base == Base::Lost {
-        return Ok(index.is_stored);
-    }
-    Ok(git::index::Comparer::default().meaning(item.base.node(), contents)? == Some(index.meaning))
 }

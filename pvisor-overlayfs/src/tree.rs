@@ -257,6 +257,12 @@ impl Tree {
         .during("creating", || self.at(path))
     }
 
+    /// Makes `path` a further name of the file at `first`.
+    pub(crate) fn link(&mut self, first: &RelPath, path: &RelPath) -> Result<()> {
+        let (source, target) = (self.parent(first)?, self.parent(path)?);
+        fs::linkat(source, first.name(), target, path.name(), AtFlags::empty()).during("linking", || self.at(path))
+    }
+
     /// Removes whatever is at `path`, with all below it.
     pub(crate) fn remove(&mut self, path: &RelPath) -> Result<()> {
         let Some(dir) = self.holder(path)? else { return Ok(()) };

@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 use crate::{
     Error, Result,
     node::{self, Nanos, Node, Stamp},
-    path::{Bytes, Key},
+    path::{Bytes, Key, RelPath},
 };
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -42,6 +42,9 @@ pub(super) struct Move {
     /// Of what is there, to notice a change between the check and the swap.
     #[serde(skip)]
     pub(super) stamp: Option<Stamp>,
+    /// The earlier move of which this file is a hard link.
+    #[serde(skip)]
+    pub(super) link_of: Option<RelPath>,
 }
 
 #[derive(Debug, Serialize, Deserialize)]

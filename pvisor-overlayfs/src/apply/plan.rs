@@ -16,7 +16,7 @@ use crate::{
     error::During,
     git::Place,
     history::Base,
-    node::{self, Nanos, Node},
+    node::{self, Blob, Nanos, Node},
     path::Key,
     record::{Setup, VERSION},
     survey::{Hosts, Item, Survey},
@@ -54,6 +54,12 @@ pub(super) fn apply(
         stage.workspace(item.key.root)?;
     }
     let mut merged = Vec::new();
+    for item in &mut items {
+        if let (Some(text), Some(Node::File { blob, .. })) = (item.joined.take(), &mut item.after) {
+            *blob = Blob::of(&text);
+            merged.push(text);
+        }
+    }
     for item in items.iter_mut().filter(|item| selection.merge && item.conflict == Some(ConflictKind::Modified)) {
         match merge(stage, item, host(hosts, setup, &item.key)?)? {
             Ok(outcome) => {
@@ -73,9 +79,10 @@ pub(super) fn apply(
 
 pub(super) fn undo(stage: &Stage, last: &Batch, hosts: &mut Hosts) -> Result<Plan> {
     last.validate(stage.setup.roots.len(), stage.bundle.path())?;
-    let reverse = |one: &Move| Item::new(one.key.clone(), Base::of(one.to.clone()), one.from.clone(), None);
-    let Survey { mut items, mut done } =
-        Survey::take(&stage.setup, last.moves.iter().map(reverse), hosts, &stage.contents)?;
+    let reverse = |one: &Move| Item::new(one.key.clone(), Base::of(one.to.clone()), one.from.clone());
+    let Survey { mut items, mut done } = Survey::take(stage, last.moves.iter().map(reverse), hosts)?;
+    // The lines that the host has added to a reflog are worth more than those that the apply removed.
+    done.extend(items.extract_if(.., |item| item.joined.is_some()).map(|item| item.key));
     done.extend(spare_objects(&stage.setup, &mut items, hosts, last.id)?);
     let mut batch = batch(stage, items, Some(last.id), hosts)?;
     for one in &mut batch.moves {
@@ -135,6 +142,7 @@ fn batch(stage: &Stage, items: Vec<Item>, undoes: Option<Nanos>, hosts: &mut Hos
         to: item.after,
         owner: item.meta.map(|meta| meta.owner),
         stamp: item.meta.map(|meta| meta.stamp),
+        link_of: item.link_of,
     });
     let id = clock::fence(stage.bundle.dir()).during("touching", || stage.bundle.path())?;
     let mut batch =

@@ -5,7 +5,7 @@
 //! the host's is ever renamed, because inside a container that fails.
 
 use std::{
-    collections::{BTreeSet, HashSet},
+    collections::{BTreeSet, HashMap, HashSet},
     fs::File,
     ops::Range,
     path::{Path, PathBuf},
@@ -123,10 +123,20 @@ impl<'a> Writer<'a> {
             }
         }
         let few = self.batch.moves.len() <= FEW;
+        let linked: HashSet<&RelPath> = self.batch.moves.iter().filter_map(|one| one.link_of.as_ref()).collect();
+        let mut firsts: HashMap<_, (RelPath, &Node)> = HashMap::new();
         for group in &self.groups {
             let host = host(self.hosts, self.setup, &group.top().key)?;
             for (path, one, node) in group.created(&group.fresh()) {
-                create(host, &path, one, node, stores, few)?;
+                let name = one.link_of.as_ref().unwrap_or(&one.key.path);
+                let first = firsts.get(&(one.key.root, name)).filter(|(_, first)| node::same(Some(first), Some(node)));
+                // Where a link cannot be made, the file is a copy.
+                if first.is_none_or(|(first, _)| host.link(first, &path).is_err()) {
+                    create(host, &path, one, node, stores, few)?;
+                }
+                if linked.contains(name) {
+                    firsts.entry((one.key.root, name)).or_insert((path, node));
+                }
             }
         }
         self.sync(true)

@@ -35,22 +35,21 @@ pub(super) struct Baseline<'a> {
 }
 
 /// What the Attempt has at a path, as far as the base depends on it.
-#[derive(Clone, Copy)]
-pub(super) struct Hint {
+pub(super) struct Hint<'a> {
     pub(super) folder_mode: Option<u32>,
-    /// The kernel copied it up, so the host had it once.
-    pub(super) copied_up: bool,
+    /// Tells whether the kernel copied it up, from this path or another.
+    pub(super) copied_up: &'a mut dyn FnMut() -> Result<bool>,
 }
 
 impl Baseline<'_> {
-    pub(super) fn base(&mut self, path: &RelPath, hint: Hint, keep: Keep, contents: &mut Contents) -> Result<Base> {
+    pub(super) fn base(&mut self, path: &RelPath, hint: Hint<'_>, keep: Keep, contents: &mut Contents) -> Result<Base> {
         match self.examine(path, hint, keep, contents) {
             Err(cause) if cause.is_denied() => Ok(Base::Lost),
             other => other,
         }
     }
 
-    fn examine(&mut self, path: &RelPath, hint: Hint, keep: Keep, contents: &mut Contents) -> Result<Base> {
+    fn examine(&mut self, path: &RelPath, hint: Hint<'_>, keep: Keep, contents: &mut Contents) -> Result<Base> {
         if let Some((_, file)) = self.pinned.iter().find(|(pinned, _)| pinned == path) {
             let meta = tree::meta(file).during("examining", || self.host.at(path))?;
             if meta.stamp.mtime < self.since {
@@ -60,10 +59,14 @@ impl Baseline<'_> {
         }
         let had = self.witness.had(path);
         let Some(meta) = self.host.stat(path)? else {
-            return Ok(if had.unwrap_or(hint.copied_up) { Base::Lost } else { Base::Absent });
+            let deleted = match had {
+                Some(had) => had,
+                None => !self.was_never_there(path)? && (hint.copied_up)()?,
+            };
+            return Ok(if deleted { Base::Lost } else { Base::Absent });
         };
         if meta.is_folder() {
-            return Ok(self.folder(path, &meta, had, hint));
+            return Ok(self.folder(path, &meta, had, hint.folder_mode));
         }
         if !meta.stamp.predates(self.since) || had == Some(false) || self.was_moved_here(path)? {
             return Ok(Base::Lost);
@@ -81,10 +84,23 @@ impl Baseline<'_> {
         Ok(node.map_or(Base::Lost, |node| Base::Known { node, stamp: Some(meta.stamp) }))
     }
 
+    /// Whether a path that is missing now was surely missing at the start.
+    fn was_never_there(&mut self, path: &RelPath) -> Result<bool> {
+        for folder in std::iter::successors(path.parent(), RelPath::parent) {
+            if self.witness.had(&folder) == Some(false) {
+                return Ok(true);
+            }
+            if let Some(meta) = self.host.stat(&folder)? {
+                return Ok(meta.stamp.predates(self.since));
+            }
+        }
+        Ok(false)
+    }
+
     /// A folder's change time also moves with its entries, which are no change to the folder itself.
-    fn folder(&self, path: &RelPath, meta: &Meta, had: Option<bool>, hint: Hint) -> Base {
+    fn folder(&self, path: &RelPath, meta: &Meta, had: Option<bool>, staged_mode: Option<u32>) -> Base {
         let known = |mode| Base::of(Some(Node::Folder { mode }));
-        match (self.witness.folder(path), hint.folder_mode) {
+        match (self.witness.folder(path), staged_mode) {
             (Some(seen), _) => known(seen.mode),
             (None, Some(mode)) if mode == meta.mode || meta.stamp.predates(self.since) => known(meta.mode),
             (None, None) if had != Some(false) => known(meta.mode),

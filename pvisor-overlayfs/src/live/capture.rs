@@ -29,6 +29,9 @@ use crate::{
     tree::{self, Tree},
 };
 
+/// A path, what is there, and the earlier path of which that is a hard link.
+type Difference = (Key, Option<Node>, Option<RelPath>);
+
 /// A stage that is not final yet.
 #[derive(Debug)]
 pub(crate) struct Capture {
@@ -91,10 +94,10 @@ impl Capture {
             changes = self.state.changes.clone();
         }
         for root in 0..self.layers.len() {
-            for (key, node) in self.read_layer(root, is_end, &mut bases)? {
+            for (key, node, link_of) in self.read_layer(root, is_end, &mut bases)? {
                 let earlier = self.state.changes.get(&key).filter(|was| node::same(was.node.as_ref(), node.as_ref()));
                 let tool_call = earlier.map_or_else(|| tool_call.map(str::to_owned), |was| was.tool_call.clone());
-                changes.insert(key, Staged { node, tool_call });
+                changes.insert(key, Staged { node, tool_call, link_of });
             }
         }
         self.record(Line::new(occasion, tool_call, &self.state, bases, changes))
@@ -113,12 +116,7 @@ impl Capture {
     }
 
     /// What one layer has that differs from its base. Bases that are new go to `bases`.
-    fn read_layer(
-        &mut self,
-        root: usize,
-        is_end: bool,
-        bases: &mut BTreeMap<Key, Base>,
-    ) -> Result<Vec<(Key, Option<Node>)>> {
+    fn read_layer(&mut self, root: usize, is_end: bool, bases: &mut BTreeMap<Key, Base>) -> Result<Vec<Difference>> {
         let layer = &self.layers[root];
         let began = if is_end { 0 } else { clock::fence(&self.dir).during("touching", || &self.path)? };
         let mut tree = Tree::open(&layer.path)?;
@@ -132,19 +130,25 @@ impl Capture {
             std::fs::create_dir_all(&nowhere).during("creating", || &nowhere).and_then(|()| Tree::open(&nowhere))
         })?;
         let mut baseline = Baseline { host, since: self.setup.since, witness, pinned: &self.pinned[root] };
-        let mut differing = Vec::new();
+        let (mut differing, mut linked) = (Vec::new(), HashMap::new());
         for (path, meta) in layer.touched(&mut tree, &mut baseline.host)? {
             let key = Key::new(root, path);
-            let is_index = git::Place::of(&self.setup, &key).is_some_and(|place| place.is_index());
-            let base = match self.state.bases.get(&key) {
+            let place = git::Place::of(&self.setup, &key);
+            let is_index = place.as_ref().is_some_and(git::Place::is_index);
+            // Where a ref has no file of its own, its base is a line of this one.
+            if let Some(packed) = place.and_then(|place| place.packed_refs())
+                && !self.state.bases.contains_key(&packed)
+                && !bases.contains_key(&packed)
+            {
+                let hint = Hint { folder_mode: None, copied_up: &mut || Ok(false) };
+                let base = baseline.base(&packed.path, hint, Keep::Text, &mut self.contents)?;
+                bases.insert(packed, base);
+            }
+            let base = match self.state.bases.get(&key).or(bases.get(&key)) {
                 Some(base) => base,
                 None => {
-                    let copied_up = match &meta {
-                        Some(meta) if witness.had(&key.path).is_none() => {
-                            overlay::was_copied_up(&mut tree, &key.path, meta)?
-                        }
-                        _ => false,
-                    };
+                    let copied_up =
+                        &mut || meta.map_or(Ok(false), |meta| overlay::was_copied_up(&mut tree, &key.path, &meta));
                     let hint = Hint { folder_mode: meta.filter(Meta::is_folder).map(|meta| meta.mode), copied_up };
                     let keep = match () {
                         () if self.setup.protects(&key) => Keep::Nothing,
@@ -174,7 +178,11 @@ impl Capture {
             };
             let refreshed = is_index && self.indexes.agree(base.node(), node.as_ref(), &self.contents)?;
             if !base.is(node.as_ref()) && !refreshed {
-                differing.push((key, node));
+                let shared = meta.filter(|meta| meta.is_file() && meta.links > 1);
+                let first =
+                    shared.map(|meta| linked.entry(meta.stamp.inode).or_insert_with(|| key.path.clone()).clone());
+                let link_of = first.filter(|first| *first != key.path);
+                differing.push((key, node, link_of));
             }
         }
         Ok(differing)

@@ -12,7 +12,7 @@ use crate::{
     error::During,
     history::State,
     node::{Meta, Node},
-    path::RelPath,
+    path::{Key, RelPath},
     tree::{self, Tree},
 };
 
@@ -78,6 +78,12 @@ impl Source<'_> {
     }
 
     pub(super) fn create(&self, layer: &mut Tree, path: &RelPath, node: &Node) -> Result<()> {
+        let staged = |path: &RelPath| self.state.changes.get(&Key::new(self.root, path.clone()));
+        let is_twin =
+            |first: &&RelPath| *first < path && staged(first).is_some_and(|first| first.node.as_ref() == Some(node));
+        if let Some(first) = staged(path).and_then(|staged| staged.link_of.as_ref()).filter(is_twin) {
+            return layer.link(first, path);
+        }
         if let (Some(file), Node::File { blob, mode, mtime }) = (layer.create(path, node)?, node) {
             self.contents.fill(*blob, &file, || layer.at(path))?;
             tree::finish_file(&file, *mode, *mtime).during("writing", || layer.at(path))?;
@@ -90,7 +96,7 @@ impl Source<'_> {
         let missing = std::iter::successors(path.parent(), RelPath::parent);
         let missing: Vec<_> = missing.take_while(|folder| !modes.0.contains_key(folder)).collect();
         for folder in missing.into_iter().rev() {
-            let key = crate::path::Key::new(self.root, folder);
+            let key = Key::new(self.root, folder);
             let mode = self.state.base(&key).node().filter(|node| node.is_folder()).and_then(Node::mode);
             let mode = match mode {
                 Some(mode) => mode,

@@ -13,7 +13,7 @@ use crate::{
     Result,
     error::During,
     node::{self, Meta, Node},
-    path::RelPath,
+    path::{Key, RelPath},
     printable,
     tree::Tree,
 };
@@ -50,7 +50,7 @@ pub(super) fn obstacle(root: &Path) -> Result<Option<String>> {
 pub(super) fn build(upper: &Path, source: &Source<'_>) -> Result<()> {
     let (mut layer, mut modes, top) = (Tree::open(upper)?, Modes::default(), RelPath::default());
     // The overlay's root shows the mode of the upper layer's.
-    let recorded = source.state.base(&crate::path::Key::new(source.root, top.clone())).node().and_then(Node::mode);
+    let recorded = source.state.base(&Key::new(source.root, top.clone())).node().and_then(Node::mode);
     let mode = recorded.or(Tree::observe(source.host)?.stat(&top)?.map(|meta| meta.mode));
     modes.0.insert(top, mode.unwrap_or(0o755));
     let mut covered: Option<&RelPath> = None;

@@ -76,7 +76,7 @@ impl Session {
         recorder.record(&setup)?;
         let mut capture = Capture::open(recorder.dir(), recorder.path(), setup)?;
         for (root, pinned) in capture.setup.roots.iter().zip(&mut capture.pinned) {
-            *pinned = git::pin_indexes(root, &request.roots)?;
+            *pinned = git::pin(root, &request.roots)?;
         }
         if let Some(Inheritance { state, stores, .. }) = inheritance {
             let staged = state.changes.values().filter_map(|staged| staged.node.as_ref());

@@ -24,6 +24,8 @@ use crate::{
     printable,
 };
 
+const LISTED_CONFLICTS: usize = 10;
+
 /// Changes that git would ignore, such as a build's output.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize)]
 #[non_exhaustive]
@@ -36,6 +38,8 @@ pub struct Ignored {
     pub modified: usize,
     /// How many are gone.
     pub deleted: usize,
+    /// How many have a conflict, as when the host has run the same build. Up to ten are listed as changes instead.
+    pub conflicts: usize,
     /// The size of the new and the changed files.
     pub bytes: u64,
 }
@@ -49,7 +53,11 @@ impl fmt::Display for Ignored {
                 write!(f, "{count} {kind}, ")?;
             }
         }
-        f.write_str(&super::text::size(self.bytes))
+        f.write_str(&super::text::size(self.bytes))?;
+        if self.conflicts > 0 {
+            write!(f, "  CONFLICT: the host has changed {} of them too", self.conflicts)?;
+        }
+        Ok(())
     }
 }
 
@@ -125,7 +133,7 @@ impl Rules {
 pub(super) fn fold(rows: &mut Vec<Row<'_>>, sources: &mut Sources<'_>) -> Result<Vec<Ignored>> {
     let (mut hosts, mut staged) = (Rules::new(false), Rules::new(true));
     let mut groups: BTreeMap<String, Vec<usize>> = BTreeMap::new();
-    for (at, row) in rows.iter().enumerate().filter(|(_, row)| row.item.flag.is_none() && row.conflict().is_none()) {
+    for (at, row) in rows.iter().enumerate().filter(|(_, row)| row.item.flag.is_none()) {
         let name = match row.kind() {
             ChangeKind::Added => staged.group(row.item, sources)?,
             ChangeKind::Renamed if hosts.group(row.old(), sources)?.is_none() => None,
@@ -144,6 +152,10 @@ pub(super) fn fold(rows: &mut Vec<Row<'_>>, sources: &mut Sources<'_>) -> Result
     for (name, mut members) in groups {
         members
             .retain(|&at| ![rows[at].item, rows[at].old()].iter().any(|item| tracked.contains(item.key.path.bytes())));
+        let conflicting = |at: &usize| rows[*at].conflict().is_some();
+        if members.iter().filter(|at| conflicting(at)).count() <= LISTED_CONFLICTS {
+            members.retain(|at| !conflicting(at));
+        }
         // One file under its own name says more than a line about it.
         if members.len() < if name.ends_with('/') { 1 } else { 2 } {
             continue;
@@ -151,6 +163,7 @@ pub(super) fn fold(rows: &mut Vec<Row<'_>>, sources: &mut Sources<'_>) -> Result
         let mut line = Ignored { name, ..Ignored::default() };
         for at in members {
             folded[at] = true;
+            line.conflicts += usize::from(rows[at].conflict().is_some());
             *match rows[at].kind() {
                 ChangeKind::Added | ChangeKind::Renamed => &mut line.added,
                 ChangeKind::Modified => &mut line.modified,

@@ -90,6 +90,7 @@ impl Review {
             lines.fold((0, 0), |(added, removed), lines| (added + lines.added, removed + lines.removed));
         parts.extend((added + removed > 0).then(|| format!("+{added} -{removed}")));
         let conflicts = self.changes.iter().filter(|change| change.conflict.is_some()).count();
+        let conflicts = conflicts + self.ignored.iter().map(|ignored| ignored.conflicts).sum::<usize>();
         parts.extend((conflicts > 0).then(|| count(conflicts, "conflict")));
         let flagged = self.changes.iter().filter(|change| change.flag.is_some()).count();
         parts.extend((flagged > 0).then(|| format!("{flagged} flagged")));
