@@ -1,0 +1,7 @@
+//! The Bundle, through its public API.
+
+mod catalog;
+mod delivery;
+mod fixture;
+mod recording;
+mod verification;
