@@ -1,0 +1,45 @@
+//! What the examples that use a Dataset share.
+
+use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+use pchronicle_core::{DatasetError, Location, Progress, S3Access};
+
+/// A folder, or `s3://bucket/prefix` with its keys in the usual `AWS_*` variables.
+pub(crate) fn location(name: &std::path::Path) -> Result<Location, DatasetError> {
+    match name.to_str().filter(|name| name.starts_with("s3://")) {
+        Some(url) => Location::s3(url, &S3Access::from_env()?),
+        None => Ok(name.into()),
+    }
+}
+
+/// Draws a bar on stderr, if that is a terminal, until the operation ends.
+pub(crate) fn bar() -> impl Fn(Progress) + Send + Sync + 'static {
+    let style = ProgressStyle::with_template("{msg:9} {wide_bar} {percent:>3}% {eta}");
+    let bar = ProgressBar::no_length().with_finish(ProgressFinish::AndClear);
+    bar.set_style(style.unwrap_or_else(|_| ProgressStyle::default_bar()));
+    move |progress| {
+        if progress.done == 0 {
+            bar.set_message(progress.phase.to_string());
+            bar.set_length(progress.total);
+        }
+        bar.set_position(progress.done);
+    }
+}
+
+/// Names on stderr each Source that an ingest did not take whole.
+#[allow(dead_code, reason = "not every example ingests")]
+pub(crate) fn warn(report: &pchronicle_core::IngestReport) {
+    for source in &report.set_aside {
+        let note = if source.is_stale { " (its earlier rows are kept)" } else { "" };
+        examples::message(format_args!("set aside: {source}{note}"));
+    }
+    for source in &report.partial {
+        examples::message(format_args!("partly read: {} (the diagnostics table has the lines)", source.path));
+    }
+    for path in &report.erased {
+        examples::message(format_args!("left out: {path} was erased"));
+    }
+    if let Some(first) = report.ignored.first() {
+        let count = report.ignored.len();
+        examples::message(format_args!("not opened: {count} file(s) not named *.json or *.jsonl, such as {first}"));
+    }
+}

@@ -1,0 +1,138 @@
+//! Runs read-only SQL on a Dataset, or straight on trajectory files.
+
+mod history;
+
+use std::{
+    io::{self, BufWriter, IsTerminal, Write},
+    path::PathBuf,
+    process::ExitCode,
+    time::Duration,
+};
+
+use arrow::{json::writer::JsonArray, util::pretty::pretty_format_batches};
+use clap::Parser;
+use examples::{Result, exit, message, print};
+use futures::TryStreamExt;
+use pchronicle_core::{Dataset, DatasetError, Query, RevisionId, Snapshot, Tables};
+
+/// Runs read-only SQL on a Dataset, or straight on trajectory files.
+///
+/// The tables are sources, diagnostics, runs, steps, tool_calls, events, effects and revisions.
+/// `DESCRIBE runs` lists a table's columns.
+#[derive(Parser)]
+struct Arguments {
+    /// A Dataset (a folder, or s3://bucket/prefix), or a trajectory file or a folder of them
+    dataset: PathBuf,
+    /// One SELECT, EXPLAIN, DESCRIBE or SHOW statement
+    #[arg(allow_hyphen_values = true)]
+    sql: String,
+    /// Print one JSON array of row objects
+    #[arg(long)]
+    json: bool,
+    /// Write the runs in the result's run_key column in this format, in place of the rows
+    #[arg(long, value_name = "FORMAT", conflicts_with = "json")]
+    export: Option<String>,
+    /// The text value of $1, then of $2, and so on
+    #[arg(long = "param", value_name = "VALUE")]
+    parameters: Vec<String>,
+    /// Query an earlier Snapshot, by its id or the name it is kept under
+    #[arg(long, value_name = "ID")]
+    snapshot: Option<String>,
+    /// Query a Revision
+    #[arg(long, value_name = "ID", conflicts_with = "snapshot")]
+    revision: Option<RevisionId>,
+    /// Show times and cut days in this zone, such as Asia/Tokyo
+    #[arg(long, value_name = "ZONE", default_value = "UTC")]
+    time_zone: String,
+    /// Give up after this long
+    #[arg(long, value_name = "SECS")]
+    timeout: Option<f64>,
+    /// Give up if the query needs more memory than this
+    #[arg(long, value_name = "BYTES")]
+    memory: Option<usize>,
+}
+
+#[tokio::main]
+async fn main() -> ExitCode {
+    exit(query(Arguments::parse()).await, 1)
+}
+
+async fn query(arguments: Arguments) -> Result<u8> {
+    let tables = open(&arguments).await?;
+    let mut query = tables.sql(arguments.sql).time_zone(arguments.time_zone);
+    query = arguments.parameters.iter().fold(query, |query, value| query.bind(value.as_str()));
+    if let Some(seconds) = arguments.timeout {
+        query = query.timeout(Duration::try_from_secs_f64(seconds)?);
+    }
+    if let Some(bytes) = arguments.memory {
+        query = query.memory_limit(bytes);
+    }
+    if let Some(format) = arguments.export {
+        let exported = tables.export(format).runs(query).to(Stdout).on_progress(history::bar()).await?;
+        exported.losses.iter().for_each(|loss| message(format_args!("not carried over: {loss}")));
+    } else if arguments.json {
+        print_json(query).await?;
+    } else {
+        let mut table = pretty_format_batches(&query.collect().await?)?.to_string();
+        if io::stdout().is_terminal() {
+            // What an agent's tools printed must not steer this terminal.
+            table = table.replace(|c: char| c.is_control() && c != '\n', " ");
+        }
+        print(format_args!("{table}\n"))?;
+    }
+    Ok(0)
+}
+
+async fn open(arguments: &Arguments) -> Result<Tables> {
+    let (path, formats) = (&arguments.dataset, pchronicle_formats::registry());
+    let is_plain = path.exists() && arguments.snapshot.is_none() && arguments.revision.is_none();
+    let dataset = match Dataset::open(history::location(path)?).await {
+        Err(error @ DatasetError::NotADataset { .. }) if is_plain => {
+            let report = Snapshot::of_paths([path], formats).await?;
+            history::warn(&report);
+            return if report.added > 0 { Ok(Tables::clone(&report.snapshot)) } else { Err(error.into()) };
+        }
+        opened => opened?.with_formats(formats),
+    };
+    if let Some(id) = arguments.revision {
+        return Ok(Tables::clone(&*dataset.revision(id).await?));
+    }
+    let snapshot = match arguments.snapshot.as_deref().map(|name| (name, name.parse())) {
+        Some((_, Ok(id))) => dataset.snapshot_at(id).await?,
+        Some((name, Err(_))) => dataset.snapshot_named(name).await?,
+        None => dataset.snapshot().await?,
+    };
+    Ok(Tables::clone(&snapshot))
+}
+
+async fn print_json(query: Query) -> Result {
+    let mut batches = query.stream().await?;
+    let options = arrow::json::WriterBuilder::new().with_explicit_nulls(true);
+    let mut writer = options.build::<_, JsonArray>(BufWriter::new(Stdout));
+    while let Some(batch) = batches.try_next().await? {
+        writer.write(&batch)?;
+    }
+    writer.finish()?;
+    let mut out = writer.into_inner();
+    Ok(writeln!(out).and_then(|()| out.flush())?)
+}
+
+/// Standard output, where a reader that has gone away, as `head` does, ends the program quietly.
+struct Stdout;
+
+impl Write for Stdout {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        io::stdout().write(bytes).map_err(end_if_closed)
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        io::stdout().flush().map_err(end_if_closed)
+    }
+}
+
+fn end_if_closed(error: io::Error) -> io::Error {
+    if error.kind() == io::ErrorKind::BrokenPipe {
+        std::process::exit(0);
+    }
+    error
+}

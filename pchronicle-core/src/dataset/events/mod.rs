@@ -1,0 +1,57 @@
+//! The canonical event store.
+//!
+//! `events` only ever gains rows. Each captured Run is one Source, whose rows in the other tables
+//! are replaced by a new projection of its events as they arrive.
+
+mod append;
+mod follow;
+mod sink;
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use bundle::{Event, RunId};
+use chrono::TimeDelta;
+use serde_json::value::RawValue;
+
+pub(crate) use append::Appended;
+pub use sink::DatasetSink;
+pub(crate) use sink::Queue;
+
+use super::batch::{self, Row};
+use super::error::{DatasetError, Result};
+use super::id::SourceId;
+use super::manifest::TableFile;
+use super::shared::Shared;
+use super::table::Table;
+
+fn decode(row: Row<'_>) -> Result<Event> {
+    let nanos = TimeDelta::nanoseconds(row.int("_nanos").unwrap_or_default());
+    let damaged = |error| DatasetError::damaged("events", error);
+    // An Event can only be built through serde, since it may gain fields.
+    let envelope = serde_json::json!({
+        "run_id": row.text("run_id"),
+        "attempt_id": row.text("attempt_id"),
+        "seq": row.count("seq"),
+        "timestamp": row.time("timestamp").and_then(|time| time.checked_add_signed(nanos)),
+        "kind": row.text("kind"),
+        "payload": null,
+    });
+    let mut event: Event = serde_json::from_str(&envelope.to_string()).map_err(damaged)?;
+    event.payload = RawValue::from_string(row.string("payload").unwrap_or_default()).map_err(damaged)?;
+    Ok(event)
+}
+
+impl Shared {
+    /// The events of captured Runs that are in `files`, by Attempt and `seq`.
+    pub(crate) fn events(&self, files: &[TableFile], runs: &BTreeSet<SourceId>) -> Result<BTreeMap<RunId, Vec<Event>>> {
+        let mut events = BTreeMap::<_, Vec<_>>::new();
+        for batch in self.read(Table::Events, files, Some(runs), None)? {
+            for event in batch::rows(&batch?).map(decode) {
+                let event = event?;
+                events.entry(event.run_id).or_default().push(event);
+            }
+        }
+        events.values_mut().for_each(|events| events.sort_by_key(|event| (event.attempt_id, event.seq)));
+        Ok(events)
+    }
+}

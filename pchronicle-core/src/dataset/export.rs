@@ -1,0 +1,84 @@
+//! Writing runs out in a trajectory format.
+
+use std::io::Write;
+
+use super::background::wait;
+use super::error::{DatasetError, cause};
+use super::load::Selection;
+use super::progress::{Job, Phase};
+use super::sql::Query;
+use super::tables::Tables;
+use crate::format::Loss;
+
+/// An export, made by [`Tables::export`].
+#[derive(Clone, Debug)]
+#[must_use = "nothing happens until `to` is awaited"]
+pub struct Export {
+    tables: Tables,
+    format: String,
+    runs: Query,
+    strict: bool,
+}
+
+/// What an export wrote.
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct Exported<W> {
+    /// The writer, flushed.
+    pub out: W,
+    /// How many runs.
+    pub runs: u64,
+    /// What the format could not carry.
+    pub losses: Vec<Loss>,
+}
+
+impl Tables {
+    /// Prepares to write all runs in one of the Dataset's [formats](crate::Dataset::with_formats).
+    pub fn export(&self, format: impl Into<String>) -> Export {
+        Export {
+            tables: self.clone(),
+            format: format.into(),
+            runs: self.sql("SELECT run_key FROM runs"),
+            strict: false,
+        }
+    }
+}
+
+impl Export {
+    /// Writes only the runs in the `run_key` column of this query's result.
+    pub fn runs(self, runs: Query) -> Self {
+        Self { runs, ..self }
+    }
+
+    /// Encodes every run afresh, so that the output is valid even where a Source was not.
+    /// Otherwise a run that is already in the format is written as it came.
+    pub fn strict(self) -> Self {
+        Self { strict: true, ..self }
+    }
+
+    /// Streams the runs into `out`, in the order of their Sources' paths. Only one group of related
+    /// runs is in memory at a time. `out` may block, and needs no buffer.
+    pub fn to<W: Write + Send + 'static>(self, mut out: W) -> Job<Exported<W>> {
+        Job::new(move |meter| {
+            let Self { tables, format, runs, strict } = self;
+            let failed = |error| DatasetError::Export { format: format.clone(), cause: cause(error) };
+            let formats = tables.dataset.registry()?;
+            let mut writer = formats.writer(&format, &mut out).map_err(failed)?;
+            if let Some(layout) = formats.get(&format).and_then(|format| format.layout()) {
+                writer = writer.layout(layout);
+            }
+            if strict {
+                writer = writer.strict();
+            }
+            let selection = Selection::of(&wait(runs.collect())?)?;
+            meter.start(Phase::Writing, selection.len());
+            tables.load(&selection, |_, group| {
+                let trajectories: Vec<_> = group.into_iter().map(|(trajectory, _)| trajectory).collect();
+                writer.write(&trajectories).map_err(failed)?;
+                meter.advance(trajectories.len() as u64)
+            })?;
+            let losses = writer.finish().map_err(failed)?;
+            Ok(Exported { out, runs: selection.len(), losses })
+        })
+    }
+}

@@ -1,0 +1,216 @@
+//! The course of an ingest: list, choose, read, commit.
+
+use std::collections::{BTreeSet, HashMap};
+use std::sync::Arc;
+
+use super::report::{IngestReport, SetAside};
+use super::worker::{Outcome, Settings, Task};
+use super::{Ingest, bundles, pool};
+use crate::dataset::catalog::{Catalog, Entry, READER, SourceStatus};
+use crate::dataset::error::{DatasetError, Result, cause};
+use crate::dataset::id::SourceId;
+use crate::dataset::links::Family;
+use crate::dataset::log::{Commit, Operation};
+use crate::dataset::manifest::Manifest;
+use crate::dataset::progress::{Meter, Phase};
+use crate::dataset::snapshot::Snapshot;
+use crate::dataset::source::{Files, Source, SourceItem};
+use crate::dataset::store::seal::name_hash;
+use crate::dataset::table::Table;
+use crate::dataset::upkeep::Graveyard;
+use crate::dataset::writer::Writer;
+
+/// An ingest may rewrite this much beyond what it adds, to be rid of superseded rows. Small
+/// Datasets then never have any, and their files can be read as they are.
+pub(super) const TIDY_BYTES: u64 = 256 << 10;
+
+pub(super) fn run(ingest: &Ingest, meter: &Meter) -> Result<IngestReport> {
+    let (dataset, shared) = (&ingest.dataset, &ingest.dataset.shared);
+    let unlistable = |source: &dyn Source, error| DatasetError::Source { name: source.name(), cause: cause(error) };
+    let folders: Vec<_> = ingest.paths.iter().map(Files::new).collect();
+    let (mut listings, mut bundles, mut ignored) = (Vec::<(&dyn Source, _)>::new(), Vec::new(), Vec::new());
+    for files in &folders {
+        let walk = files.walk().map_err(|error| unlistable(files, error))?;
+        listings.push((files, walk.items));
+        bundles.extend(walk.bundles);
+        ignored.extend(walk.ignored);
+    }
+    for source in &ingest.sources {
+        listings.push((&**source, source.list().map_err(|error| unlistable(&**source, error))?));
+    }
+    if listings.iter().any(|(_, items)| !items.is_empty()) {
+        dataset.registry()?;
+    }
+
+    let writer = Writer::begin(shared)?;
+    writer.recover();
+    let (head, catalog, graveyard) = shared.at_head(|head| {
+        Ok((Arc::clone(head), shared.catalog(&head.snapshot.tables)?, Graveyard::of(&*shared.erasures(head)?)))
+    })?;
+    let mut report = IngestReport {
+        snapshot: Snapshot::new(dataset, &head, head.snapshot.clone()),
+        added: 0,
+        updated: 0,
+        unchanged: 0,
+        set_aside: Vec::new(),
+        partial: Vec::new(),
+        erased: Vec::new(),
+        ignored,
+    };
+    let attempt = name_hash(format!("{READER} {:?} {:?}", dataset.formats, ingest.options).as_bytes());
+    let options = ingest.options.clone().lossless(false);
+    let settings = Settings { writer: &writer, formats: &dataset.formats, options, attempt, rebuilding: false, meter };
+    let tasks = choose(listings, &settings, &catalog, &graveyard, &mut report)?;
+    let bundles = bundles::choose(bundles, &catalog, &graveyard, &mut report);
+    meter.start(Phase::Reading, total_bytes(&tasks).saturating_add(bundles.iter().map(|bundle| bundle.bytes).sum()));
+
+    let (files, outcomes) = pool::read_all(&settings, &tasks, ingest.threads)?;
+    if ingest.strict {
+        let entries = tasks.iter().zip(&outcomes).filter_map(|(task, outcome)| entry_after(task, outcome));
+        let failure = report.set_aside.first().cloned().or_else(|| entries.into_iter().find_map(SetAside::of));
+        if let Some(failure) = failure.or_else(|| bundles.iter().find_map(bundles::Candidate::check)) {
+            return Err(DatasetError::Unreadable(failure));
+        }
+    }
+    meter.advance(0)?;
+    let mut erased = BTreeSet::new();
+    let mut head = writer.commit(|head, next| {
+        let changed = merge(&settings, head, next, &files, &tasks, &outcomes, &mut erased)?;
+        if changed {
+            writer.tidy(&mut next.snapshot.tables, TIDY_BYTES + files.bytes() / 2)?;
+            shared.identify(&mut next.snapshot, Operation::Ingest)?;
+        }
+        Ok(changed)
+    })?;
+    for (task, outcome) in tasks.iter().zip(&outcomes) {
+        match entry_after(task, outcome) {
+            Some(entry) if !erased.contains(&task.id) => {
+                report.count(entry, task.prior.as_deref(), matches!(outcome, Outcome::Read(_)));
+            }
+            _ => report.erased.push(task.item.path.clone()),
+        }
+    }
+    if let Some(later) = bundles::ingest(&writer, bundles, meter, &mut report)? {
+        head = later;
+    }
+    meter.advance(u64::MAX).ok();
+    report.set_aside.sort_by(|a, b| a.path.cmp(&b.path));
+    report.snapshot = Snapshot::new(dataset, &head, head.snapshot.clone());
+    Ok(report)
+}
+
+pub(super) fn total_bytes(tasks: &[Task<'_>]) -> u64 {
+    tasks.iter().map(|task| task.item.bytes.unwrap_or(1)).fold(0, u64::saturating_add)
+}
+
+fn entry_after<'a>(task: &'a Task<'_>, outcome: &'a Outcome) -> Option<&'a Entry> {
+    match outcome {
+        Outcome::Read(entry) | Outcome::Noted(entry) => Some(entry),
+        Outcome::Same => task.prior.as_deref(),
+    }
+}
+
+impl IngestReport {
+    pub(super) fn count(&mut self, entry: &Entry, prior: Option<&Entry>, was_read: bool) {
+        match SetAside::of(entry) {
+            Some(failure) => self.set_aside.push(failure),
+            None if !was_read => self.unchanged += 1,
+            None if prior.is_some_and(|prior| prior.info.digest.is_some()) => self.updated += 1,
+            None => self.added += 1,
+        }
+        if was_read && entry.info.status == SourceStatus::Partial {
+            self.partial.push(entry.info.clone());
+        }
+    }
+}
+
+/// Picks the items that must be read, and reports the others.
+fn choose<'a>(
+    listings: Vec<(&'a dyn Source, Vec<SourceItem>)>,
+    settings: &Settings<'_>,
+    catalog: &Catalog,
+    graveyard: &Graveyard,
+    report: &mut IngestReport,
+) -> Result<Vec<Task<'a>>> {
+    let (mut tasks, mut seen) = (Vec::new(), HashMap::new());
+    for (source, items) in &listings {
+        for item in items {
+            let id = SourceId::of_path(&item.path);
+            let (prior, twin) = (catalog.get(id), seen.insert(id, item.path.as_str()));
+            let holder = twin.or(prior.map(|prior| prior.info.path.as_str()));
+            if holder.is_some_and(|path| path != item.path)
+                || item.path.starts_with("run:")
+                || item.path.starts_with("bundle:")
+            {
+                return Err(DatasetError::invalid("Source", format!("the id of {} belongs to another", item.path)));
+            }
+            let is_known = |prior: &&Arc<Entry>| match (&item.version, &prior.info.reason) {
+                (None, _) => false,
+                (Some(version), None) => prior.version.as_ref() == Some(version),
+                (Some(version), Some(_)) => prior.version == Some(settings.failed_version(version)),
+            };
+            match prior.filter(is_known) {
+                _ if twin.is_some() => {}
+                _ if graveyard.holds_source(id) => report.erased.push(item.path.clone()),
+                Some(prior) => report.count(prior, Some(prior), false),
+                None => tasks.push(Task { source: *source, item: item.clone(), id, prior: prior.cloned() }),
+            }
+        }
+    }
+    // The largest go first, so that no thread is left with one at the end.
+    tasks.sort_by_key(|task| std::cmp::Reverse(task.item.bytes.unwrap_or_default() >> 22));
+    Ok(tasks)
+}
+
+/// Adds what was read to `next`, given what other writers did meanwhile. Says whether anything
+/// is left to add. `erased` receives the Sources that a tombstone keeps out.
+pub(super) fn merge(
+    settings: &Settings<'_>,
+    head: &Commit,
+    next: &mut Commit,
+    files: &Manifest,
+    tasks: &[Task<'_>],
+    outcomes: &[Outcome],
+    erased: &mut BTreeSet<SourceId>,
+) -> Result<bool> {
+    let (writer, shared) = (settings.writer, &settings.writer.shared);
+    let (catalog, graveyard) = (shared.catalog(&head.snapshot.tables)?, Graveyard::of(&*shared.erasures(head)?));
+    let (mut replaced, mut noted, mut overtaken) = (BTreeSet::new(), BTreeSet::new(), BTreeSet::new());
+    for (task, outcome) in tasks.iter().zip(outcomes) {
+        let (Outcome::Read(entry) | Outcome::Noted(entry)) = outcome else { continue };
+        let theirs = catalog.get(task.id).filter(|now| Some(*now) != task.prior.as_ref());
+        let is_read = matches!(outcome, Outcome::Read(_));
+        let is_better = |theirs: &Arc<Entry>| {
+            let is_latest =
+                || task.source.version(&task.item.path).is_ok_and(|now| now.is_some() && now == theirs.version);
+            !is_read || !entry.is_pinned() || settings.rebuilding || theirs.info == entry.info || is_latest()
+        };
+        let is_new_content = is_read && !settings.rebuilding;
+        let set = match theirs {
+            _ if graveyard.holds_source(task.id) => &mut *erased,
+            _ if is_new_content && entry.info.digest.is_some_and(|digest| graveyard.holds_bytes(digest)) => {
+                &mut *erased
+            }
+            Some(theirs) if is_better(theirs) => &mut overtaken,
+            _ if is_read => &mut replaced,
+            _ => &mut noted,
+        };
+        set.insert(task.id);
+    }
+    if replaced.is_empty() && noted.is_empty() {
+        return Ok(false);
+    }
+    let mut files = files.clone();
+    shared.supersede(&mut files, &Table::ALL, &overtaken)?;
+    if !erased.is_empty() {
+        writer.purge(&mut files, erased, &mut Default::default(), &Meter::new(None))?;
+    }
+    let tables = &mut next.snapshot.tables;
+    shared.supersede(tables, &Table::ALL, &replaced)?;
+    shared.supersede(tables, &[Table::Sources], &noted)?;
+    tables.append(files);
+    if !replaced.is_empty() {
+        writer.relink(tables, Family::Files)?;
+    }
+    Ok(true)
+}

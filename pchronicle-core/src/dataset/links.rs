@@ -1,0 +1,187 @@
+//! Keeps parents and copied steps right across Sources, whatever order those arrive in.
+//!
+//! Each run's row holds its [`Links`]. After a change they are all resolved again, and only the
+//! Sources whose answer differs have their rows rewritten. No Source is read for this.
+
+use std::collections::{BTreeSet, HashMap, HashSet};
+use std::sync::Arc;
+
+use super::batch::{self, Row, Rows, replace};
+use super::catalog::EVENTS;
+use super::encode::Encoder;
+use super::error::{DatasetError, Result};
+use super::id::SourceId;
+use super::manifest::Manifest;
+use super::normalize::{run_key, split_run_key};
+use super::table::{Columns, Kind, Table};
+use super::writer::Writer;
+use crate::model::{LinkedRun, Links, Relation, Usage, resolve};
+
+const COLUMNS: &[&str] =
+    &["run_key", "parent_run_key", "parent_relation", "parent_step", "parent_tool_call_id", "_links", "_copied"];
+
+/// What other runs reveal about a run.
+#[derive(Clone, Debug, PartialEq)]
+struct Resolved {
+    parent: Option<String>,
+    relation: Option<Relation>,
+    step: Option<i64>,
+    call: Option<String>,
+    /// Steps that are copies, beyond those that their Source flags.
+    copied: Vec<i64>,
+}
+
+#[derive(Debug)]
+pub(crate) struct Linked {
+    source: SourceId,
+    index: usize,
+    links: Links,
+    stored: Resolved,
+}
+
+fn json_column<T: serde::de::DeserializeOwned + Default>(row: Row<'_>, name: &str) -> Result<T> {
+    let value = row.text(name).map(serde_json::from_str).transpose();
+    Ok(value.map_err(|error| DatasetError::damaged(format!("column {name}"), error))?.unwrap_or_default())
+}
+
+/// The steps of a row of `runs` that other Sources show to be copies.
+pub(crate) fn copied_steps(row: Row<'_>) -> Result<Vec<i64>> {
+    json_column(row, "_copied")
+}
+
+impl Linked {
+    fn read(row: Row<'_>) -> Result<Self> {
+        let key = row.text("run_key").and_then(split_run_key);
+        let (source, index) = key.ok_or_else(|| DatasetError::damaged("runs", "a run_key is malformed"))?;
+        let stored = Resolved {
+            parent: row.string("parent_run_key"),
+            relation: row.text("parent_relation").and_then(Relation::parse),
+            step: row.int("parent_step"),
+            call: row.string("parent_tool_call_id"),
+            copied: copied_steps(row)?,
+        };
+        Ok(Self { source, index, links: json_column(row, "_links")?, stored })
+    }
+}
+
+/// Files link to files, and captured Runs to captured Runs. Each family is resolved alone, so that
+/// a captured event does not cost a pass over every log.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Family {
+    Files,
+    Captured,
+}
+
+type Changes = HashMap<String, (Arc<Linked>, Resolved)>;
+
+impl Writer {
+    pub(crate) fn relink(&self, manifest: &mut Manifest, family: Family) -> Result<()> {
+        let changes = self.changed_links(manifest, family)?;
+        if changes.is_empty() {
+            return Ok(());
+        }
+        let recopied = changes.values().filter(|(run, now)| run.stored.copied != now.copied);
+        let recopied: BTreeSet<_> = recopied.map(|(run, _)| run.source).collect();
+        let changed: BTreeSet<_> = changes.values().map(|(run, _)| run.source).collect();
+        let mut encoder = Encoder::new(self);
+        let totals = self.flag_copies(&mut encoder, manifest, &recopied, &changes)?;
+        for batch in self.shared.read(Table::Runs, manifest.files(Table::Runs), Some(&changed), None)? {
+            let (batch, mut patch) = (batch?, Rows::new(RUN_PATCH));
+            for row in batch::rows(&batch) {
+                let key = row.text("run_key").unwrap_or_default();
+                let now = match changes.get(key) {
+                    Some((_, now)) => now.clone(),
+                    None => Linked::read(row)?.stored,
+                };
+                let copied = (!now.copied.is_empty()).then(|| serde_json::Value::from(now.copied).to_string());
+                patch.text(now.parent.as_deref()).text(now.relation.map(Relation::as_str)).int(now.step);
+                patch.text(now.call.as_deref()).text(copied.as_deref());
+                patch.usage(&totals.get(key).copied().unwrap_or_else(|| row.usage()));
+            }
+            encoder.table(Table::Runs).append(&replace(&batch, &patch.take()?)?)?;
+        }
+        let patched = encoder.finish()?;
+        self.shared.supersede(manifest, &[Table::Steps], &recopied)?;
+        self.shared.supersede(manifest, &[Table::Runs], &changed)?;
+        manifest.append(patched);
+        Ok(())
+    }
+
+    fn changed_links(&self, manifest: &Manifest, family: Family) -> Result<Changes> {
+        let catalog = self.shared.catalog(manifest)?;
+        let path = |source| {
+            let entry = catalog.get(source).filter(|entry| entry.is(EVENTS) == (family == Family::Captured));
+            entry.map(|entry| entry.info.path.as_str())
+        };
+        let (files, mut runs) = (manifest.files(Table::Runs), Vec::new());
+        let opened = self.shared.open(files)?;
+        for (file, open) in files.iter().zip(&opened) {
+            let member = |source| path(source).filter(|_| !file.superseded.contains(&source));
+            if open.sources().any(|source| member(source).is_some()) {
+                let linked = open.decoded(&open.links, Table::Runs, Some(COLUMNS), Linked::read)?;
+                runs.extend(linked.iter().filter_map(|run| Some((member(run.source)?, run))));
+            }
+        }
+        let is_alone = |links: &Links| links.parent.is_none() && links.children.is_empty() && links.steps.is_empty();
+        if runs.iter().all(|(_, run)| is_alone(&run.links) && run.stored.parent.is_none()) {
+            return Ok(Changes::new());
+        }
+        let linked: Vec<_> = runs.iter().map(|(path, run)| LinkedRun::new(path, run.index, &run.links)).collect();
+        let mut changes = Changes::new();
+        for ((_, run), resolution) in runs.iter().zip(resolve(&linked)) {
+            let parent = resolution.parent.as_ref();
+            let now = Resolved {
+                parent: parent.map(|parent| run_key(runs[parent.run].1.source, runs[parent.run].1.index)),
+                relation: parent.map(|parent| parent.relation),
+                step: parent.and_then(|parent| parent.step_id),
+                call: parent.and_then(|parent| parent.call_id.clone()),
+                copied: resolution.copied_steps,
+            };
+            if now != run.stored {
+                changes.insert(run_key(run.source, run.index), (Arc::clone(run), now));
+            }
+        }
+        Ok(changes)
+    }
+
+    /// Rewrites the steps of `sources` with their new flags, and returns their runs' new totals.
+    fn flag_copies(
+        &self,
+        encoder: &mut Encoder<'_>,
+        manifest: &Manifest,
+        sources: &BTreeSet<SourceId>,
+        changes: &Changes,
+    ) -> Result<HashMap<String, Usage>> {
+        let set = |steps: &[i64]| steps.iter().copied().collect::<HashSet<_>>();
+        let flags = changes.iter().map(|(key, (run, now))| (key.as_str(), (set(&run.stored.copied), set(&now.copied))));
+        let flags: HashMap<_, _> = flags.collect();
+        let mut totals = HashMap::<String, Usage>::new();
+        for batch in self.shared.read(Table::Steps, manifest.files(Table::Steps), Some(sources), None)? {
+            let (batch, mut patch) = (batch?, Rows::new(&[("is_copied", Kind::Flag)]));
+            for row in batch::rows(&batch) {
+                let (key, step) = (row.text("run_key").unwrap_or_default(), row.int("step_id").unwrap_or_default());
+                let mut is_copied = row.flag("is_copied").unwrap_or_default();
+                if let Some((before, now)) = flags.get(key) {
+                    is_copied = (is_copied && !before.contains(&step)) || now.contains(&step);
+                    let total = totals.entry(key.to_owned()).or_default();
+                    total.add(&if is_copied { Usage::default() } else { row.usage() });
+                }
+                patch.flag(is_copied);
+            }
+            encoder.table(Table::Steps).append(&replace(&batch, &patch.take()?)?)?;
+        }
+        Ok(totals)
+    }
+}
+
+const RUN_PATCH: Columns = &[
+    ("parent_run_key", Kind::Text),
+    ("parent_relation", Kind::Name),
+    ("parent_step", Kind::Count),
+    ("parent_tool_call_id", Kind::Text),
+    ("_copied", Kind::Text),
+    ("prompt_tokens", Kind::Count),
+    ("completion_tokens", Kind::Count),
+    ("cached_tokens", Kind::Count),
+    ("cost_usd", Kind::Number),
+];

@@ -1,0 +1,177 @@
+//! Whole trajectories, read again from what is pinned. The tables keep less than a writer needs.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::io::{BufRead, BufReader};
+use std::ops::ControlFlow;
+
+use arrow::array::RecordBatch;
+
+use super::background;
+use super::batch;
+use super::browse::RunInfo;
+use super::catalog::{Catalog, EVENTS, Entry};
+use super::error::{DatasetError, Result};
+use super::id::SourceId;
+use super::links::copied_steps;
+use super::normalize::split_run_key;
+use super::pin::Pinned;
+use super::table::Table;
+use super::tables::Tables;
+use crate::format::{Collector, Limits, ReadOptions};
+use crate::model::{Resolution, Trajectory};
+use crate::projection::project;
+
+/// How many Sources' rows of `runs` are fetched at once.
+const SOURCES_AT_ONCE: usize = 1024;
+
+/// Pinned bytes passed the host's limits once, whatever those were.
+pub(crate) fn pinned_options() -> ReadOptions {
+    let limits = Limits::default().record_bytes(usize::MAX).depth(usize::MAX).decompressed_bytes(u64::MAX);
+    ReadOptions::default().limits(limits)
+}
+
+/// Some runs, by Source and position.
+#[derive(Default)]
+pub(crate) struct Selection(BTreeMap<SourceId, BTreeSet<usize>>);
+
+impl Selection {
+    /// The runs in a result's `run_key` column.
+    pub(crate) fn of(batches: &[RecordBatch]) -> Result<Self> {
+        let mut selection = Self::default();
+        for batch in batches {
+            if batch.column_by_name("run_key").is_none_or(|column| !column.data_type().is_string()) {
+                return Err(DatasetError::invalid("selection", "the query must give a text column named run_key"));
+            }
+            batch::rows(batch).filter_map(|row| row.text("run_key")).try_for_each(|key| selection.add(key))?;
+        }
+        Ok(selection)
+    }
+
+    fn add(&mut self, run_key: &str) -> Result<()> {
+        let (source, index) = split_run_key(run_key).ok_or_else(|| DatasetError::not_found("run", run_key))?;
+        self.0.entry(source).or_default().insert(index);
+        Ok(())
+    }
+
+    pub(crate) fn len(&self) -> u64 {
+        self.0.values().map(|runs| runs.len() as u64).sum()
+    }
+}
+
+/// Related runs of one Source, each with its row of `runs`.
+pub(crate) type Group = Vec<(Trajectory, RunInfo)>;
+
+impl Tables {
+    /// One run with all its steps, calls and results.
+    ///
+    /// It is read from the pinned Source, so it lacks nothing that the Source has. That needs the
+    /// Source's [format](crate::Dataset::with_formats).
+    pub async fn trajectory(&self, run_key: &str) -> Result<Trajectory> {
+        let (tables, run_key) = (self.clone(), run_key.to_owned());
+        background::run(move || {
+            let (mut selection, mut found) = (Selection::default(), None);
+            selection.add(&run_key)?;
+            tables.load(&selection, |_, group| {
+                found = group.into_iter().next();
+                Ok(())
+            })?;
+            Ok(found.ok_or_else(|| DatasetError::not_found("run", run_key))?.0)
+        })
+        .await
+    }
+
+    /// Hands the selected runs to `take`, group by group, in the order of their Sources' paths.
+    pub(crate) fn load(&self, selection: &Selection, mut take: impl FnMut(&Entry, Group) -> Result<()>) -> Result<()> {
+        let shared = &self.dataset.shared;
+        let catalog: Catalog = shared.catalog(&self.manifest)?;
+        let missing = |source: SourceId, runs: &BTreeSet<usize>| {
+            DatasetError::not_found("run", super::normalize::run_key(source, runs.first().copied().unwrap_or_default()))
+        };
+        let entries =
+            selection.0.iter().map(|(source, runs)| catalog.get(*source).ok_or_else(|| missing(*source, runs)));
+        let mut entries = entries.collect::<Result<Vec<_>>>()?;
+        entries.sort_unstable_by(|a, b| a.info.path.cmp(&b.info.path));
+        for entries in entries.chunks(SOURCES_AT_ONCE) {
+            let sources = entries.iter().map(|entry| entry.info.id).collect();
+            let mut rows = BTreeMap::new();
+            for batch in shared.read(Table::Runs, self.manifest.files(Table::Runs), Some(&sources), None)? {
+                for row in batch::rows(&batch?) {
+                    let place = row.text("run_key").and_then(split_run_key);
+                    if let Some(place) = place.filter(|(source, index)| selection.0[source].contains(index)) {
+                        rows.insert(place, (RunInfo::read(row), copied_steps(row)?));
+                    }
+                }
+            }
+            for entry in entries {
+                let (source, mut wanted) = (entry.info.id, selection.0[&entry.info.id].clone());
+                if wanted.iter().all(|index| rows.contains_key(&(source, *index))) {
+                    self.read_source(entry, |trajectories| {
+                        let mut group = Group::new();
+                        for mut trajectory in trajectories {
+                            let Some((row, copied_steps)) = rows.remove(&(source, trajectory.run.index)) else {
+                                continue;
+                            };
+                            if !copied_steps.is_empty() {
+                                Resolution { copied_steps, ..Resolution::default() }.apply(&mut trajectory);
+                            }
+                            wanted.remove(&trajectory.run.index);
+                            group.push((trajectory, row));
+                        }
+                        if !group.is_empty() {
+                            take(entry, group)?;
+                        }
+                        Ok(!wanted.is_empty())
+                    })?;
+                } else {
+                    wanted.retain(|index| !rows.contains_key(&(source, *index)));
+                }
+                if !wanted.is_empty() {
+                    return Err(missing(source, &wanted));
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// Hands a Source's runs to `take`, group by group, for as long as it asks for more.
+    fn read_source(&self, entry: &Entry, mut take: impl FnMut(Vec<Trajectory>) -> Result<bool>) -> Result<()> {
+        let (shared, info) = (&self.dataset.shared, &entry.info);
+        if self.is_revision {
+            return self.read_edited(entry, take);
+        }
+        if entry.is(EVENTS) {
+            let events = shared.events(self.manifest.files(Table::Events), &BTreeSet::from([info.id]))?;
+            return take(project(events.values().flatten()).trajectories).map(drop);
+        }
+        let (formats, format) = (self.dataset.registry()?, info.format.as_deref().unwrap_or_default());
+        formats.get(format).ok_or_else(|| DatasetError::not_found("registered format", format))?;
+        let mut pinned = Pinned::open(shared, &self.manifest, info.id, info.digest)?;
+        let (mut collector, mut stopped) = (Collector::default(), None);
+        let read = formats.read(&info.path, &mut pinned, &pinned_options().format(format), |item| {
+            match collector.push(item).map_or(Ok(true), &mut take) {
+                Ok(true) => return ControlFlow::Continue(()),
+                enough => stopped = Some(enough.map(drop)),
+            }
+            ControlFlow::Break(())
+        });
+        stopped.unwrap_or_else(|| {
+            read.map(drop).map_err(|error| pinned.failure().unwrap_or_else(|| DatasetError::invalid("formats", error)))
+        })
+    }
+
+    /// A Revision keeps its runs as JSON, one group to a line.
+    fn read_edited(&self, entry: &Entry, mut take: impl FnMut(Vec<Trajectory>) -> Result<bool>) -> Result<()> {
+        let digest = entry.version.as_ref().and_then(|digest| digest.parse().ok());
+        let mut reader = BufReader::new(Pinned::open(&self.dataset.shared, &self.manifest, entry.info.id, digest)?);
+        let damaged =
+            |reason: String| DatasetError::damaged(format!("the Revision's runs of {}", entry.info.path), reason);
+        loop {
+            let mut line = Vec::new();
+            let read = reader.read_until(b'\n', &mut line);
+            read.map_err(|error| reader.get_ref().failure().unwrap_or_else(|| damaged(error.to_string())))?;
+            if line.is_empty() || !take(serde_json::from_slice(&line).map_err(|error| damaged(error.to_string()))?)? {
+                return Ok(());
+            }
+        }
+    }
+}

@@ -1,0 +1,226 @@
+//! The commit log. The file under `log/` with the highest number is the state of the Dataset.
+
+use std::collections::{BTreeMap, HashSet};
+use std::fmt;
+use std::sync::Arc;
+
+use bundle::Digest;
+use chrono::{DateTime, Utc};
+use serde::{Deserialize, Serialize};
+
+use super::background::lock;
+use super::error::{DatasetError, Result};
+use super::id::{RevisionId, SnapshotId};
+use super::manifest::Manifest;
+use super::shared::Shared;
+use super::store::{LOG, document};
+use super::upkeep::Tombstone;
+
+/// What published a Snapshot.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum Operation {
+    /// The Dataset was made.
+    Create,
+    /// Sources were added or refreshed.
+    Ingest,
+    /// Events arrived.
+    Capture,
+    /// The tables were made afresh from the pinned Sources.
+    Rebuild,
+    /// Something was erased.
+    Erase,
+}
+
+impl fmt::Display for Operation {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.serialize(f)
+    }
+}
+
+/// A Snapshot in one layout of files. Compaction gives the same Snapshot another.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct Version {
+    pub(crate) id: SnapshotId,
+    pub(crate) created_at: DateTime<Utc>,
+    pub(crate) operation: Operation,
+    /// When this layout became the latest.
+    pub(crate) committed_at: DateTime<Utc>,
+    pub(crate) tables: Manifest,
+}
+
+/// The history before a commit, gathered into one file so that older commits can be deleted.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Checkpoint {
+    pub(crate) sequence: u64,
+    pub(crate) path: String,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct Commit {
+    pub(crate) sequence: u64,
+    pub(crate) writer: String,
+    pub(crate) snapshot: Version,
+    pub(crate) checkpoint: Option<Checkpoint>,
+    /// The file of each Revision's record.
+    pub(crate) revisions: BTreeMap<RevisionId, String>,
+    /// Snapshots that garbage collection spares, by the host's name for them.
+    pub(crate) kept: BTreeMap<String, SnapshotId>,
+    /// The file of the [`Erasures`].
+    pub(crate) erasures: Option<String>,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub(crate) struct Erasures {
+    pub(crate) tombstones: Vec<Tombstone>,
+    /// The successor of each retired Snapshot and Revision.
+    pub(crate) retired: BTreeMap<Digest, Digest>,
+}
+
+impl Commit {
+    /// The files that this commit names itself.
+    pub(crate) fn paths(&self) -> impl Iterator<Item = String> + '_ {
+        let checkpoint = self.checkpoint.iter().map(|checkpoint| &checkpoint.path);
+        let documents = checkpoint.chain(self.revisions.values()).chain(&self.erasures);
+        self.snapshot.tables.paths().chain(documents.cloned())
+    }
+
+    /// The number of the oldest commit that still matters.
+    pub(crate) fn horizon(&self) -> u64 {
+        self.checkpoint.as_ref().map_or(0, |checkpoint| checkpoint.sequence)
+    }
+}
+
+pub(crate) fn path(sequence: u64) -> String {
+    format!("{LOG}/{sequence:020}.json")
+}
+
+pub(crate) fn sequence_of(path: &str) -> Option<u64> {
+    path.strip_prefix(LOG)?.strip_prefix('/')?.strip_suffix(".json")?.parse().ok()
+}
+
+fn decode(sequence: u64, bytes: &[u8]) -> Result<Commit> {
+    let commit: Commit = document::decode(&path(sequence), bytes)?;
+    match commit.sequence == sequence {
+        true => Ok(commit),
+        false => Err(DatasetError::damaged(path(sequence), format!("it holds commit {}", commit.sequence))),
+    }
+}
+
+impl Shared {
+    /// The latest commit.
+    pub(crate) fn head(&self) -> Result<Arc<Commit>> {
+        let known = lock(&self.head).clone();
+        // Old commits are deleted oldest first. So if there is no next one, and the known one is
+        // then still there, the next one was never written.
+        if let Some(known) = known
+            && !self.store.exists(&path(known.sequence + 1))?
+            && self.store.exists(&path(known.sequence))?
+        {
+            return Ok(known);
+        }
+        let mut vanished = None;
+        loop {
+            let listed = self.store.list(LOG)?;
+            let latest = listed.iter().filter_map(|file| sequence_of(&file.path)).max();
+            let latest = latest.ok_or_else(|| DatasetError::damaged(LOG, "it holds no commit"))?;
+            match self.store.get(&path(latest))? {
+                Some(bytes) => return Ok(self.advance(decode(latest, &bytes)?)),
+                None if vanished == Some(latest) => return Err(DatasetError::missing(path(latest))),
+                None => vanished = Some(latest),
+            }
+        }
+    }
+
+    pub(crate) fn advance(&self, commit: Commit) -> Arc<Commit> {
+        let commit = Arc::new(commit);
+        *lock(&self.head) = Some(Arc::clone(&commit));
+        commit
+    }
+
+    /// Gives a Snapshot whose Sources were changed its id.
+    pub(crate) fn identify(&self, version: &mut Version, operation: Operation) -> Result<()> {
+        let id = self.catalog(&version.tables)?.snapshot_id();
+        if id != version.id {
+            (version.id, version.created_at, version.operation) = (id, Utc::now(), operation);
+        }
+        Ok(())
+    }
+
+    /// Every Snapshot that can still be opened as of `head`, oldest first.
+    pub(crate) fn versions(&self, head: &Commit) -> Result<Vec<Version>> {
+        let mut versions = match &head.checkpoint {
+            Some(checkpoint) => self.store.document(&checkpoint.path)?,
+            None => Vec::new(),
+        };
+        let sequences: Vec<u64> = (head.horizon()..head.sequence).collect();
+        for sequences in sequences.chunks(256) {
+            let paths: Vec<_> = sequences.iter().copied().map(path).collect();
+            for (sequence, bytes) in sequences.iter().zip(self.store.get_all(&paths)?) {
+                let bytes = bytes.ok_or_else(|| DatasetError::missing(path(*sequence)))?;
+                versions.push(decode(*sequence, &bytes)?.snapshot);
+            }
+        }
+        versions.push(head.snapshot.clone());
+        Ok(versions)
+    }
+
+    /// Runs `read` on the latest commit, and again if upkeep deleted files from under it.
+    pub(crate) fn at_head<T>(&self, mut read: impl FnMut(&Arc<Commit>) -> Result<T>) -> Result<T> {
+        loop {
+            let head = self.head()?;
+            match read(&head) {
+                Err(DatasetError::Damaged { .. }) if self.was_swept_since(&head)? => {}
+                result => return result,
+            }
+        }
+    }
+
+    /// Whether files that `commit` names may have been deleted by now.
+    pub(crate) fn was_swept_since(&self, commit: &Commit) -> Result<bool> {
+        let head = self.head()?;
+        Ok(head.checkpoint != commit.checkpoint || head.revisions != commit.revisions)
+    }
+
+    pub(crate) fn version(&self, head: &Commit, id: SnapshotId) -> Result<Version> {
+        if head.snapshot.id == id {
+            return Ok(head.snapshot.clone());
+        }
+        let found = self.versions(head)?.into_iter().rfind(|version| version.id == id);
+        found.ok_or_else(|| self.gone(head, "Snapshot", id.0))
+    }
+
+    /// Why an id cannot be opened.
+    pub(crate) fn gone(&self, head: &Commit, kind: &'static str, id: Digest) -> DatasetError {
+        match self.erasures(head).map(|erasures| erasures.retired.get(&id).copied()) {
+            Ok(Some(successor)) => DatasetError::Retired { id: id.to_string(), successor: successor.to_string() },
+            Ok(None) => DatasetError::not_found(kind, id),
+            Err(error) => error,
+        }
+    }
+
+    pub(crate) fn erasures(&self, head: &Commit) -> Result<Arc<Erasures>> {
+        let Some(path) = &head.erasures else { return Ok(Arc::default()) };
+        if let Some((cached, erasures)) = &*lock(&self.erasures)
+            && cached == path
+        {
+            return Ok(Arc::clone(erasures));
+        }
+        let erasures: Arc<Erasures> = Arc::new(self.store.document(path)?);
+        *lock(&self.erasures) = Some((path.clone(), Arc::clone(&erasures)));
+        Ok(erasures)
+    }
+
+    /// Every file under `data/` that something still needs.
+    pub(crate) fn needed(&self, head: &Commit) -> Result<HashSet<String>> {
+        let mut needed: HashSet<_> = head.paths().collect();
+        for version in self.versions(head)? {
+            needed.extend(version.tables.paths());
+        }
+        for revision in self.revisions(head)? {
+            needed.extend(revision.tables.paths());
+        }
+        Ok(needed)
+    }
+}

@@ -1,0 +1,58 @@
+//! Storage and SQL.
+//!
+//! From the bottom up: `store` holds sealed files, `encode` makes them from rows, a `manifest`
+//! lists those of a Snapshot, and a `writer` publishes a manifest in the `log`. On top of these,
+//! `ingest`, `events`, `revision` and `upkeep` change a Dataset, and `sql`, `browse` and `export` read it.
+
+mod background;
+mod batch;
+mod browse;
+mod catalog;
+mod encode;
+mod error;
+mod events;
+mod export;
+mod id;
+mod ingest;
+mod links;
+mod load;
+mod log;
+mod manifest;
+mod normalize;
+mod open;
+mod pin;
+mod progress;
+mod revision;
+mod rewrite;
+mod shared;
+mod snapshot;
+pub mod source;
+mod sql;
+mod store;
+mod table;
+mod tables;
+mod upkeep;
+mod writer;
+
+pub use browse::{FamilyTotals, Hit, RunFilter, RunInfo};
+pub use catalog::{SourceInfo, SourceStatus};
+pub use error::DatasetError;
+pub use events::DatasetSink;
+pub use export::{Export, Exported};
+pub use id::{RevisionId, SnapshotId, SourceId};
+pub use ingest::{Ingest, IngestReport, Obstacle, SetAside};
+pub use log::Operation;
+pub use open::Dataset;
+pub use progress::{Cancel, Job, Phase, Progress};
+pub use revision::{Lineage, Recipe, Revision, RevisionInfo};
+pub use snapshot::{Changes, Comparison, Snapshot, SnapshotInfo};
+pub use source::{Files, Objects, Source, SourceItem};
+#[cfg(feature = "cluster")]
+pub use sql::cluster;
+pub use sql::{Query, QueryStream};
+pub use store::location::Location;
+#[cfg(feature = "s3")]
+pub use store::location::S3Access;
+pub use table::Table;
+pub use tables::{ParquetFile, Tables};
+pub use upkeep::{Collection, Compaction, Erasure, Retention, Tombstone};

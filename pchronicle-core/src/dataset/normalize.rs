@@ -1,0 +1,84 @@
+//! The rows that the normalized model becomes.
+
+use super::browse::RunInfo;
+use super::encode::Encoder;
+use super::error::{DatasetError, Result};
+use super::id::SourceId;
+use super::table::Table;
+use crate::format::Diagnostic;
+use crate::model::{Json, Run, Step, Trajectory};
+
+/// Stable for a Source and a position in it.
+pub(crate) fn run_key(source: SourceId, index: usize) -> String {
+    format!("{source}:{index}")
+}
+
+/// The Source and the position that a key names.
+pub(crate) fn split_run_key(run_key: &str) -> Option<(SourceId, usize)> {
+    let (source, index) = run_key.split_once(':')?;
+    let (source, index) = (source.parse().ok()?, index.parse().ok()?);
+    (self::run_key(source, index) == run_key).then_some((source, index))
+}
+
+fn json(value: &Option<Json>) -> Option<&str> {
+    value.as_ref().map(Json::as_str)
+}
+
+impl Encoder<'_> {
+    pub(crate) fn steps(&mut self, source: SourceId, run: usize, attempt: Option<&str>, steps: &[Step]) -> Result<()> {
+        let key = run_key(source, run);
+        let (key, id) = (key.as_str(), &key[..16]);
+        for step in steps {
+            let row = self.table(Table::Steps).row(source)?;
+            row.text(key).int(step.step_id).text(step.source.as_str()).time(step.timestamp);
+            row.text(step.model_name.as_deref()).text(&*step.message.text).text(step.reasoning.as_deref());
+            row.usage(&step.usage).flag(step.is_copied).text(json(&step.extra_json())).text(id);
+            for (call, index) in step.tool_calls.iter().zip(0..) {
+                let row = self.table(Table::ToolCalls).row(source)?;
+                row.text(key).int(step.step_id).int(index).text(&*call.tool_call_id).text(&*call.function_name);
+                row.text(Some(call.arguments.as_str()).filter(|arguments| *arguments != "null"));
+                row.text(call.result_text().as_deref()).flag(call.is_error()).number(call.duration_ms).text(attempt);
+                row.text(json(&call.extra.non_empty().map(|extra| extra.to_json()))).text(id);
+            }
+        }
+        Ok(())
+    }
+
+    /// Writes a run with no parent, for `relink` to find. A Revision's run instead keeps the
+    /// parent that it had in `before`.
+    pub(crate) fn run(&mut self, source: SourceId, run: &Run, before: Option<&RunInfo>) -> Result<()> {
+        let key = run_key(source, run.index);
+        let links = before.is_none().then(|| serde_json::to_string(&run.links));
+        let links = links.transpose().map_err(DatasetError::internal)?;
+        let row = self.table(Table::Runs).row(source)?;
+        row.text(&*key).text(&key[..16]).text(run.run_id.as_deref()).text(run.session_id.as_deref());
+        row.text(before.and_then(|run| run.parent_run_key.as_deref()));
+        row.text(before.and_then(|run| run.parent_relation).map(|relation| relation.as_str()));
+        row.int(before.and_then(|run| run.parent_step));
+        row.text(run.agent.name.as_deref()).text(run.agent.model_name.as_deref()).text(run.task.as_deref());
+        row.text(run.outcome.as_deref()).number(run.reward).time(run.started_at).time(run.finished_at);
+        row.count(run.totals.steps).usage(&run.totals.usage).text(json(&run.evidence)).text(json(&run.extra_json()));
+        row.text(run.task_id.as_deref()).count(run.totals.tool_calls);
+        row.text(before.and_then(|run| run.parent_tool_call_id.as_deref()));
+        row.text(links.as_deref()).text(None);
+        Ok(())
+    }
+
+    pub(crate) fn trajectory(
+        &mut self,
+        source: SourceId,
+        trajectory: &Trajectory,
+        before: Option<&RunInfo>,
+    ) -> Result<()> {
+        let Run { index, run_id, attempt_id, .. } = &trajectory.run;
+        self.steps(source, *index, run_id.as_ref().and(attempt_id.as_deref()), &trajectory.steps)?;
+        self.run(source, &trajectory.run, before)
+    }
+
+    pub(crate) fn diagnostic(&mut self, source: SourceId, diagnostic: &Diagnostic) -> Result<()> {
+        let row = self.table(Table::Diagnostics).row(source)?;
+        row.text(&*source.to_string()).count(diagnostic.line).count(diagnostic.byte_offset);
+        row.text(diagnostic.severity.as_str()).text(&*diagnostic.detail());
+        Ok(())
+    }
+}

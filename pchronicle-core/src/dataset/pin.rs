@@ -1,0 +1,81 @@
+//! Keeping a Source's bytes in `originals`, and giving them back.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::io::{self, Read};
+
+use arrow::array::RecordBatch;
+use bundle::Digest;
+
+use super::batch;
+use super::encode::TableEncoder;
+use super::error::{DatasetError, Result};
+use super::id::SourceId;
+use super::manifest::Manifest;
+use super::shared::Shared;
+use super::table::Table;
+
+pub(crate) const CHUNK: usize = 256 << 10;
+
+/// Stores the bytes of `source` that start at `offset`.
+pub(crate) fn pin(originals: &mut TableEncoder<'_>, source: SourceId, offset: u64, bytes: &[u8]) -> Result<()> {
+    let id = source.to_string();
+    for (chunk, offset) in bytes.chunks(CHUNK).zip((offset..).step_by(CHUNK)) {
+        originals.row(source)?.text(&*id).count(offset).bytes(chunk);
+    }
+    Ok(())
+}
+
+/// Reads pinned bytes. It fails at their end if they do not have the expected digest.
+pub(crate) struct Pinned {
+    source: SourceId,
+    batches: Box<dyn Iterator<Item = Result<RecordBatch>> + Send>,
+    /// Chunks by offset. Compaction can put a later chunk in an earlier file.
+    ahead: BTreeMap<u64, Vec<u8>>,
+    chunk: io::Cursor<Vec<u8>>,
+    hasher: blake3::Hasher,
+    digest: Option<Digest>,
+    failure: Option<DatasetError>,
+}
+
+impl Pinned {
+    pub(crate) fn open(shared: &Shared, manifest: &Manifest, source: SourceId, digest: Option<Digest>) -> Result<Self> {
+        let only = BTreeSet::from([source]);
+        let batches = shared.read(Table::Originals, manifest.files(Table::Originals), Some(&only), None)?;
+        let (ahead, chunk, hasher) = Default::default();
+        Ok(Self { source, batches: Box::new(batches), ahead, chunk, hasher, digest, failure: None })
+    }
+
+    /// The error behind the `io::Error` that a reader of this was given.
+    pub(crate) fn failure(&self) -> Option<DatasetError> {
+        self.failure.clone()
+    }
+
+    fn next_chunk(&mut self) -> Result<Vec<u8>> {
+        loop {
+            if let Some(chunk) = self.ahead.remove(&self.hasher.count()) {
+                self.hasher.update(&chunk);
+                return Ok(chunk);
+            }
+            let Some(batch) = self.batches.next().transpose()? else { break };
+            let chunk =
+                |row: batch::Row<'_>| (row.count("byte_offset").unwrap_or_default(), row.bytes("chunk").to_vec());
+            self.ahead.extend(batch::rows(&batch).map(chunk));
+        }
+        match Some(Digest::from_bytes(self.hasher.finalize().into())) == self.digest {
+            true => Ok(Vec::new()),
+            false => {
+                Err(DatasetError::damaged(format!("the pinned Source {}", self.source), "it does not match its digest"))
+            }
+        }
+    }
+}
+
+impl Read for Pinned {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        if self.chunk.position() == self.chunk.get_ref().len() as u64 {
+            let chunk = self.next_chunk().inspect_err(|error| self.failure = Some(error.clone()));
+            self.chunk = io::Cursor::new(chunk.map_err(io::Error::other)?);
+        }
+        self.chunk.read(buffer)
+    }
+}

@@ -1,0 +1,231 @@
+//! Applying a recipe.
+
+use std::collections::{BTreeMap, HashMap, HashSet};
+
+use arrow::array::{Array, AsArray};
+use arrow::json::writer::{EncoderOptions, make_encoder};
+use bundle::Digest;
+use chrono::Utc;
+use regex::Regex;
+
+use super::recipe::{Edit, Instruction};
+use super::redact::Redactor;
+use super::{Recipe, Record, Revision, RevisionInfo};
+use crate::dataset::background::wait;
+use crate::dataset::catalog::Entry;
+use crate::dataset::encode::Encoder;
+use crate::dataset::error::{DatasetError, Result, cause};
+use crate::dataset::id::{RevisionId, SnapshotId};
+use crate::dataset::load::Selection;
+use crate::dataset::manifest::Manifest;
+use crate::dataset::pin::pin;
+use crate::dataset::progress::{Job, Meter, Phase};
+use crate::dataset::table::Table;
+use crate::dataset::tables::Tables;
+use crate::dataset::writer::Writer;
+use crate::model::{Json, Role, Trajectory};
+
+type Changes = BTreeMap<String, u64>;
+
+/// An instruction that is ready to run, with what it remembers from run to run.
+enum Stage<'a> {
+    DropCopiedSteps,
+    DropEmptyRuns,
+    DropDuplicateRuns(HashSet<Digest>),
+    Redact(&'a str, Redactor),
+    Augment(&'a str, HashMap<String, Json>),
+    Edit(&'a str, &'a Edit),
+}
+
+impl<'a> Stage<'a> {
+    fn prepare(instruction: &'a Instruction, parent: &Tables) -> Result<Option<Self>> {
+        let redact = |name: &'a str, pattern: &str| {
+            let pattern = Regex::new(pattern).map_err(|error| DatasetError::invalid("pattern", error))?;
+            Ok::<_, DatasetError>(Self::Redact(name, Redactor::new(name, pattern)))
+        };
+        Ok(Some(match instruction {
+            Instruction::Filter { .. } => return Ok(None),
+            Instruction::DropCopiedSteps => Self::DropCopiedSteps,
+            Instruction::DropEmptyRuns => Self::DropEmptyRuns,
+            Instruction::DropDuplicateRuns => Self::DropDuplicateRuns(HashSet::new()),
+            Instruction::Redact { name, pattern } => redact(name, pattern)?,
+            Instruction::RedactText { name, text } => redact(name, &regex::escape(text))?,
+            Instruction::Augment { key, sql } => Self::Augment(key, values(parent, sql)?),
+            Instruction::Edit { name, edit, .. } => Self::Edit(name, edit),
+        }))
+    }
+
+    /// Edits a run, and says whether it stays.
+    fn apply(&mut self, run_key: &str, trajectory: &mut Trajectory, changes: &mut Changes) -> Result<bool> {
+        let steps = &mut trajectory.steps;
+        let (name, count, stays) = match self {
+            Self::DropCopiedSteps => {
+                let before = steps.len();
+                steps.retain(|step| !step.is_copied);
+                ("dropped.copied_steps".into(), (before - steps.len()) as u64, true)
+            }
+            Self::DropEmptyRuns => {
+                let stays = steps.iter().any(|step| step.source == Role::Agent && !step.is_copied);
+                ("dropped.empty_runs".into(), u64::from(!stays), stays)
+            }
+            Self::DropDuplicateRuns(seen) => {
+                let stays = seen.insert(gist(trajectory));
+                ("dropped.duplicate_runs".into(), u64::from(!stays), stays)
+            }
+            Self::Redact(name, redactor) => {
+                redactor.trajectory(trajectory);
+                (format!("redacted.{name}"), std::mem::take(&mut redactor.matches), true)
+            }
+            Self::Augment(key, values) => {
+                let value = values.remove(run_key);
+                if let Some(value) = &value {
+                    trajectory.run.extra.remove(key);
+                    trajectory.run.extra.keep(key, value.clone());
+                }
+                (format!("augmented.{key}"), u64::from(value.is_some()), true)
+            }
+            Self::Edit(name, edit) => {
+                let stays = edit(trajectory)
+                    .map_err(|error| DatasetError::Recipe { run_key: run_key.into(), cause: cause(error) })?;
+                (format!("dropped.{name}"), u64::from(!stays), stays)
+            }
+        };
+        *changes.entry(name).or_default() += count;
+        Ok(stays)
+    }
+}
+
+/// A digest of what was said and done in a run.
+fn gist(trajectory: &Trajectory) -> Digest {
+    let steps = trajectory.steps.iter().map(|step| {
+        let calls = step.tool_calls.iter().map(|call| (&call.function_name, &call.arguments, call.result_text()));
+        let results = step.results.iter().map(|result| &result.content);
+        let prompts = (&step.system_prompt, &step.user_prompt);
+        (
+            step.source.as_str(),
+            prompts,
+            &step.message,
+            &step.reasoning,
+            calls.collect::<Vec<_>>(),
+            results.collect::<Vec<_>>(),
+        )
+    });
+    Digest::of(Json::of(&steps.collect::<Vec<_>>()).as_str().as_bytes())
+}
+
+/// The value that an augmenting query gives each run.
+fn values(parent: &Tables, sql: &str) -> Result<HashMap<String, Json>> {
+    let invalid = |reason: String| DatasetError::invalid("augmenting query", reason);
+    let mut values = HashMap::new();
+    for batch in wait(parent.sql(sql).collect())? {
+        let keys =
+            batch.columns().first().and_then(|keys| keys.as_string_opt::<i32>()).filter(|_| batch.num_columns() == 2);
+        let keys = keys.ok_or_else(|| invalid("it must give two columns: a run_key and a value".into()))?;
+        let (field, options) = (&batch.schema_ref().fields()[1], EncoderOptions::default());
+        let mut encoder = make_encoder(field, batch.column(1), &options).map_err(|error| invalid(error.to_string()))?;
+        for at in (0..batch.num_rows()).filter(|at| keys.is_valid(*at)) {
+            let mut text = Vec::new();
+            if !encoder.is_null(at) {
+                encoder.encode(at, &mut text);
+            }
+            let value = Json::parse(&String::from_utf8_lossy(&text)).unwrap_or_default();
+            if values.insert(keys.value(at).to_owned(), value).is_some() {
+                return Err(invalid(format!("it gives run {} more than one row", keys.value(at))));
+            }
+        }
+    }
+    Ok(values)
+}
+
+pub(super) fn job(
+    parent: &Tables,
+    snapshot_id: SnapshotId,
+    revision: Option<RevisionId>,
+    recipe: Recipe,
+) -> Job<Revision> {
+    let parent = parent.clone();
+    Job::new(move |meter| {
+        let (dataset, shared) = (&parent.dataset, &parent.dataset.shared);
+        let writer = Writer::begin(shared)?;
+        let (tables, changes) = write(&writer, &parent, &recipe, meter)?;
+        let info = RevisionInfo {
+            id: RevisionId(snapshot_id.0),
+            parents: revision.into_iter().collect(),
+            snapshot_id,
+            kind: recipe.kind(),
+            recipe: recipe.record(),
+            created_at: Utc::now(),
+            runs: 0,
+            changes,
+        };
+        let mut record = Record { info, generation: 0, tables };
+        record.identify(shared)?;
+        let id = record.info.id;
+        let head = writer.commit(|head, next| {
+            // Had the parent been erased or collected meanwhile, this would bring its bytes back.
+            match revision {
+                Some(parent) => record.generation = shared.revision(head, parent)?.generation + 1,
+                None => drop(shared.version(head, snapshot_id)?),
+            }
+            Ok(!head.revisions.contains_key(&id) && next.revisions.insert(id, record.store(&writer)?).is_none())
+        })?;
+        Ok(Revision::new(dataset, &head, shared.revision(&head, id)?))
+    })
+}
+
+fn write(writer: &Writer, parent: &Tables, recipe: &Recipe, meter: &Meter) -> Result<(Manifest, Changes)> {
+    let mut sql = "SELECT run_key FROM runs WHERE true".to_owned();
+    let mut stages = Vec::new();
+    for instruction in &recipe.0 {
+        if let Instruction::Filter { condition } = instruction {
+            sql.push_str(&format!(" AND ({condition}\n)"));
+        }
+        stages.extend(Stage::prepare(instruction, parent)?);
+    }
+    let selection = Selection::of(&wait(parent.sql(sql).collect())?)?;
+    let mut changes =
+        Changes::from([("dropped.filtered".into(), parent.manifest.rows(Table::Runs).saturating_sub(selection.len()))]);
+    let mut encoder = Encoder::new(writer);
+    // The Source that is being written, with the hash of its edited runs so far.
+    let mut current: Option<(Entry, blake3::Hasher)> = None;
+    let close = |(entry, hasher): (Entry, blake3::Hasher), encoder: &mut Encoder<'_>| {
+        Entry { version: Some(hasher.finalize().to_string()), ..entry }.write(encoder)
+    };
+    meter.start(Phase::Writing, selection.len());
+    parent.load(&selection, |entry, group| {
+        let (source, mut kept) = (entry.info.id, Vec::new());
+        'runs: for (mut trajectory, mut row) in group {
+            meter.advance(1)?;
+            let index = trajectory.run.index;
+            for stage in &mut stages {
+                if !stage.apply(&row.run_key, &mut trajectory, &mut changes)? {
+                    continue 'runs;
+                }
+                if let (Stage::Redact(_, redactor), Some(call)) = (stage, &mut row.parent_tool_call_id) {
+                    redactor.text(call);
+                }
+            }
+            trajectory.run.index = index;
+            trajectory.summarize();
+            encoder.trajectory(source, &trajectory, Some(&row))?;
+            kept.push(trajectory);
+        }
+        if kept.is_empty() {
+            return Ok(());
+        }
+        let mut line = serde_json::to_vec(&kept).map_err(DatasetError::internal)?;
+        line.push(b'\n');
+        if let Some(done) = current.take_if(|(last, _)| last.info.id != source) {
+            close(done, &mut encoder)?;
+        }
+        let (_, hasher) = current.get_or_insert_with(|| (entry.clone(), blake3::Hasher::new()));
+        pin(encoder.table(Table::Originals), source, hasher.count(), &line)?;
+        hasher.update(&line);
+        Ok(())
+    })?;
+    current.map(|done| close(done, &mut encoder)).transpose()?;
+    let mut tables = Manifest::empty();
+    tables.append(encoder.finish()?);
+    changes.retain(|_, count| *count > 0);
+    Ok((tables, changes))
+}

@@ -1,0 +1,147 @@
+//! What a Revision does to its parent's runs.
+
+use std::error::Error;
+use std::fmt;
+use std::sync::Arc;
+
+use serde::Serialize;
+
+use crate::model::{Json, Trajectory};
+
+pub(super) type Edit = Arc<dyn Fn(&mut Trajectory) -> Result<bool, Box<dyn Error + Send + Sync>> + Send + Sync>;
+
+/// One step, which serializes to what is recorded of it.
+#[derive(Clone, Serialize)]
+#[serde(tag = "step", rename_all = "snake_case")]
+pub(super) enum Instruction {
+    Filter {
+        condition: String,
+    },
+    DropCopiedSteps,
+    DropEmptyRuns,
+    DropDuplicateRuns,
+    Redact {
+        name: String,
+        pattern: String,
+    },
+    RedactText {
+        name: String,
+        #[serde(skip)]
+        text: String,
+    },
+    Augment {
+        key: String,
+        sql: String,
+    },
+    Edit {
+        name: String,
+        parameters: Json,
+        #[serde(skip)]
+        edit: Edit,
+    },
+}
+
+impl Instruction {
+    fn kind(&self) -> &'static str {
+        match self {
+            Self::Filter { .. } => "filter",
+            Self::DropCopiedSteps | Self::DropEmptyRuns | Self::DropDuplicateRuns => "clean",
+            Self::Redact { .. } | Self::RedactText { .. } => "redact",
+            Self::Augment { .. } => "augment",
+            Self::Edit { .. } => "edit",
+        }
+    }
+}
+
+/// The steps that derive a [`Revision`](crate::Revision). They are applied to each run in the order
+/// given, and recorded. SQL in them reads the parent's tables, and never sees an earlier step's edits.
+///
+/// ```
+/// let recipe = pchronicle_core::Recipe::new()
+///     .filter("reward >= 1 AND parent_run_key IS NULL")
+///     .drop_duplicate_runs()
+///     .redact("email", r"[\w.+-]+@[\w-]+(\.[\w-]+)+")
+///     .augment("errors", "SELECT run_key, count(*) FROM tool_calls WHERE is_error GROUP BY 1");
+/// ```
+#[derive(Clone, Default)]
+#[must_use]
+pub struct Recipe(pub(super) Vec<Instruction>);
+
+impl Recipe {
+    /// A recipe that keeps every run as it is.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    fn then(mut self, instruction: Instruction) -> Self {
+        self.0.push(instruction);
+        self
+    }
+
+    /// Keeps the runs for which this SQL condition on `runs` holds. It may have subqueries.
+    pub fn filter(self, condition: impl Into<String>) -> Self {
+        self.then(Instruction::Filter { condition: condition.into() })
+    }
+
+    /// Removes the steps that repeat another run's context.
+    pub fn drop_copied_steps(self) -> Self {
+        self.then(Instruction::DropCopiedSteps)
+    }
+
+    /// Removes the runs in which the agent took no step of its own.
+    pub fn drop_empty_runs(self) -> Self {
+        self.then(Instruction::DropEmptyRuns)
+    }
+
+    /// Of runs with the same messages, reasoning, calls and results, keeps the first by path.
+    /// Ids, times and token counts are not compared.
+    pub fn drop_duplicate_runs(self) -> Self {
+        self.then(Instruction::DropDuplicateRuns)
+    }
+
+    /// Replaces each match of a regular expression with `[name-N]`, in every text of a run, nested
+    /// JSON included. Equal matches get one number. The pattern is recorded.
+    pub fn redact(self, name: impl Into<String>, pattern: impl Into<String>) -> Self {
+        self.then(Instruction::Redact { name: name.into(), pattern: pattern.into() })
+    }
+
+    /// As [`redact`](Self::redact), for one known secret. Only `name` is recorded.
+    pub fn redact_text(self, name: impl Into<String>, text: impl Into<String>) -> Self {
+        self.then(Instruction::RedactText { name: name.into(), text: text.into() })
+    }
+
+    /// Sets `key` in each run's `extra`. The query gives two columns, a `run_key` and its value,
+    /// and at most one row for a run.
+    pub fn augment(self, key: impl Into<String>, sql: impl Into<String>) -> Self {
+        self.then(Instruction::Augment { key: key.into(), sql: sql.into() })
+    }
+
+    /// Applies the host's own code to each run. It says whether to keep the run, and may block.
+    /// Code cannot be recorded, so `name` and `parameters` stand for it.
+    pub fn edit(
+        self,
+        name: impl Into<String>,
+        parameters: Json,
+        edit: impl Fn(&mut Trajectory) -> Result<bool, Box<dyn Error + Send + Sync>> + Send + Sync + 'static,
+    ) -> Self {
+        self.then(Instruction::Edit { name: name.into(), parameters, edit: Arc::new(edit) })
+    }
+
+    pub(super) fn kind(&self) -> String {
+        let mut kinds = Vec::new();
+        for kind in self.0.iter().map(Instruction::kind) {
+            kinds.extend((!kinds.contains(&kind)).then_some(kind));
+        }
+        if kinds.is_empty() { "copy".into() } else { kinds.join(",") }
+    }
+
+    pub(super) fn record(&self) -> String {
+        Json::of(&self.0).to_string()
+    }
+}
+
+impl fmt::Debug for Recipe {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.record())
+    }
+}

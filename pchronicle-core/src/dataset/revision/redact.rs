@@ -1,0 +1,184 @@
+//! Replacing matches in every text of a run.
+
+use std::borrow::Cow;
+use std::collections::HashMap;
+
+use regex::{Captures, Regex};
+
+use crate::json::{Kind, Node};
+use crate::model::{Agent, Content, Fields, Json, Link, Run, Step, Target, ToolCall, ToolResult, Trajectory};
+
+pub(super) struct Redactor {
+    name: String,
+    pattern: Regex,
+    /// The number of each distinct match. A hash in its place could be undone by guessing.
+    numbers: HashMap<String, usize>,
+    pub(super) matches: u64,
+}
+
+// The model's records are taken apart without `..`, so that a new field cannot be forgotten here.
+impl Redactor {
+    pub(super) fn new(name: &str, pattern: Regex) -> Self {
+        Self { name: name.into(), pattern, numbers: HashMap::new(), matches: 0 }
+    }
+
+    pub(super) fn trajectory(&mut self, Trajectory { run, steps }: &mut Trajectory) {
+        self.run(run);
+        steps.iter_mut().for_each(|step| self.step(step));
+    }
+
+    fn run(&mut self, run: &mut Run) {
+        let Run {
+            run_id,
+            session_id,
+            trajectory_id,
+            attempt_id,
+            agent,
+            task_id,
+            task,
+            outcome,
+            notes,
+            evidence,
+            extra,
+            links,
+            index: _,
+            format: _,
+            reward: _,
+            started_at: _,
+            finished_at: _,
+            totals: _,
+            original,
+        } = run;
+        let Agent { name, version, model_name, tools, extra: agent_extra } = agent;
+        let texts =
+            [run_id, session_id, trajectory_id, attempt_id, task_id, task, outcome, notes, name, version, model_name];
+        texts.into_iter().flatten().chain(&mut links.names).for_each(|text| self.text(text));
+        [evidence, tools].into_iter().flatten().for_each(|json| self.json(json));
+        [extra, agent_extra].into_iter().for_each(|fields| self.fields(fields));
+        for Link { target, call_id, relation: _, step_id: _ } in links.parent.iter_mut().chain(&mut links.children) {
+            if let Target::Name(text) | Target::Path(text) = target {
+                self.text(text);
+            }
+            call_id.iter_mut().for_each(|text| self.text(text));
+        }
+        *original = None;
+    }
+
+    fn step(&mut self, step: &mut Step) {
+        let Step {
+            model_name,
+            message,
+            reasoning,
+            reasoning_effort,
+            system_prompt,
+            user_prompt,
+            tool_calls,
+            results,
+            metrics,
+            extra,
+            step_id: _,
+            source: _,
+            timestamp: _,
+            finished_at: _,
+            usage: _,
+            latency_ms: _,
+            ttft_ms: _,
+            llm_call_count: _,
+            is_copied: _,
+            identity: _,
+        } = step;
+        [model_name, reasoning].into_iter().flatten().for_each(|text| self.text(text));
+        [system_prompt, user_prompt].into_iter().flatten().chain([message]).for_each(|content| self.content(content));
+        reasoning_effort.iter_mut().for_each(|json| self.json(json));
+        [metrics, extra].into_iter().for_each(|fields| self.fields(fields));
+        for ToolCall { tool_call_id, function_name, arguments, results, extra, duration_ms: _ } in tool_calls {
+            [tool_call_id, function_name].into_iter().for_each(|text| self.text(text));
+            self.json(arguments);
+            self.fields(extra);
+            results.iter_mut().for_each(|result| self.result(result));
+        }
+        results.iter_mut().for_each(|result| self.result(result));
+    }
+
+    fn result(&mut self, ToolResult { call_id, content, extra, is_error: _ }: &mut ToolResult) {
+        call_id.iter_mut().for_each(|text| self.text(text));
+        self.content(content);
+        self.fields(extra);
+    }
+
+    fn content(&mut self, Content { text, structured }: &mut Content) {
+        let before = self.matches;
+        self.text(text);
+        // The text repeats the structured value, whose matches are the ones to count.
+        if let Some(json) = structured {
+            self.matches = before;
+            self.json(json);
+        }
+    }
+
+    pub(super) fn text(&mut self, text: &mut String) {
+        if let Cow::Owned(redacted) = self.replace(text) {
+            *text = redacted;
+        }
+    }
+
+    fn replace<'a>(&mut self, text: &'a str) -> Cow<'a, str> {
+        // Text that is itself JSON may hide a match behind escapes. It is searched both as text and
+        // as JSON, since a pattern may also span its members.
+        let text = self.replace_plain(text);
+        if text.trim_start().starts_with(['{', '[', '"'])
+            && text.contains('\\')
+            && let Ok(json) = Json::parse(&text)
+            && let Some(redacted) = self.redacted(&json)
+        {
+            return redacted.to_string().into();
+        }
+        text
+    }
+
+    fn replace_plain<'a>(&mut self, text: &'a str) -> Cow<'a, str> {
+        self.pattern.replace_all(text, |found: &Captures<'_>| {
+            if found[0].is_empty() {
+                return String::new();
+            }
+            let next = self.numbers.len() + 1;
+            self.matches += 1;
+            format!("[{}-{}]", self.name, self.numbers.entry(found[0].to_owned()).or_insert(next))
+        })
+    }
+
+    fn fields(&mut self, fields: &mut Fields) {
+        if let Some(redacted) = fields.non_empty().and_then(|fields| self.redacted(&fields.to_json())) {
+            *fields = redacted.tree().root().into();
+        }
+    }
+
+    fn json(&mut self, json: &mut Json) {
+        if let Some(redacted) = self.redacted(json) {
+            *json = redacted;
+        }
+    }
+
+    /// The value with its matches replaced, if it has any.
+    fn redacted(&mut self, json: &Json) -> Option<Json> {
+        let before = self.matches;
+        let redacted = self.node(json.tree().root());
+        (self.matches > before).then_some(redacted)
+    }
+
+    fn node(&mut self, node: Node<'_>) -> Json {
+        match node.kind() {
+            Kind::Array => Json::array(node.items().map(|item| self.node(item))),
+            Kind::Object => {
+                let mut fields = Fields::new();
+                node.entries().for_each(|(key, value)| fields.keep(&self.replace(key), self.node(value)));
+                fields.into()
+            }
+            // A number can be a secret too, and then becomes a string.
+            _ => match node.scalar().map(|text| (self.replace(text), text)) {
+                Some((redacted, text)) if redacted != text => Json::of(&redacted),
+                _ => node.to_json(),
+            },
+        }
+    }
+}

@@ -1,0 +1,226 @@
+//! Snapshots: opening, listing, naming and comparing them.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Deref;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use chrono::{DateTime, Utc};
+
+use super::browse::RunInfo;
+use super::catalog::SourceInfo;
+use super::error::{DatasetError, Result};
+use super::id::{SnapshotId, SourceId};
+use super::ingest::IngestReport;
+use super::log::{Commit, Operation, Version};
+use super::open::Dataset;
+use super::store::location::Location;
+use super::table::Table;
+use super::tables::Tables;
+use super::writer::Writer;
+use super::{background, batch};
+use crate::format::Registry;
+
+/// An immutable set of pinned Sources. It dereferences to its [`Tables`], which answer SQL.
+#[derive(Clone, Debug)]
+pub struct Snapshot {
+    info: SnapshotInfo,
+    tables: Tables,
+}
+
+/// One entry of a Dataset's history.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct SnapshotInfo {
+    /// The Snapshot's id.
+    pub id: SnapshotId,
+    /// When it was published.
+    pub created_at: DateTime<Utc>,
+    /// What published it.
+    pub operation: Operation,
+    /// How many Sources it holds.
+    pub sources: u64,
+    /// How many runs it holds.
+    pub runs: u64,
+    /// The names under which it is [kept](Dataset::keep).
+    pub names: Vec<String>,
+}
+
+impl SnapshotInfo {
+    fn of(version: &Version, head: &Commit) -> Self {
+        let names = head.kept.iter().filter(|(_, id)| **id == version.id).map(|(name, _)| name.clone());
+        Self {
+            id: version.id,
+            created_at: version.created_at,
+            operation: version.operation,
+            sources: version.tables.rows(Table::Sources),
+            runs: version.tables.rows(Table::Runs),
+            names: names.collect(),
+        }
+    }
+}
+
+/// What differs between two sets.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct Changes<T> {
+    /// Only in the later one.
+    pub added: Vec<T>,
+    /// Only in the earlier one.
+    pub removed: Vec<T>,
+    /// In both, as it was and as it is.
+    pub changed: Vec<(T, T)>,
+}
+
+impl<T: PartialEq> Changes<T> {
+    fn between<K: Ord>(mut earlier: BTreeMap<K, T>, later: BTreeMap<K, T>) -> Self {
+        let (mut added, mut changed) = (Vec::new(), Vec::new());
+        for (key, now) in later {
+            match earlier.remove(&key) {
+                None => added.push(now),
+                Some(before) if before != now => changed.push((before, now)),
+                Some(_) => {}
+            }
+        }
+        Self { added, removed: earlier.into_values().collect(), changed }
+    }
+
+    /// Whether nothing differs.
+    pub fn is_empty(&self) -> bool {
+        self.added.is_empty() && self.removed.is_empty() && self.changed.is_empty()
+    }
+}
+
+/// What differs between two Snapshots.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct Comparison {
+    /// The Sources. One has changed if its bytes or its status have.
+    pub sources: Changes<SourceInfo>,
+    /// The runs. One has changed if its row in `runs` has.
+    pub runs: Changes<RunInfo>,
+}
+
+impl Snapshot {
+    pub(crate) fn new(dataset: &Dataset, head: &Arc<Commit>, version: Version) -> Self {
+        Self { info: SnapshotInfo::of(&version, head), tables: Tables::new(dataset, head, version.tables, false) }
+    }
+
+    /// Reads files, folders and Bundles into memory, to query them without making a Dataset.
+    /// The report's `snapshot` is the result. Nothing is written to disk.
+    pub async fn of_paths(
+        paths: impl IntoIterator<Item = impl Into<PathBuf>>,
+        formats: Registry,
+    ) -> Result<IngestReport> {
+        let paths: Vec<PathBuf> = paths.into_iter().map(Into::into).collect();
+        Dataset::open_or_create(Location::memory()).await?.with_formats(formats).ingest().paths(paths).await
+    }
+
+    /// The id, by which [`Dataset::snapshot_at`] opens it again.
+    pub fn id(&self) -> SnapshotId {
+        self.info.id
+    }
+
+    /// When and how it came about.
+    pub fn info(&self) -> &SnapshotInfo {
+        &self.info
+    }
+
+    /// What changed from this Snapshot to `later`. To compare them in SQL, [register](Tables::register) both.
+    pub async fn compare(&self, later: &Self) -> Result<Comparison> {
+        let (earlier, later) = (self.tables.clone(), later.tables.clone());
+        let by_id = |sources: Vec<SourceInfo>| sources.into_iter().map(|source| (source.id, source)).collect();
+        let sources = Changes::between::<SourceId>(by_id(earlier.sources().await?), by_id(later.sources().await?));
+        background::run(move || {
+            let runs = Changes::between(earlier.runs_not_in(&later)?, later.runs_not_in(&earlier)?);
+            Ok(Comparison { sources, runs })
+        })
+        .await
+    }
+}
+
+impl Tables {
+    /// The runs, but for those that are the very same rows in `other`.
+    fn runs_not_in(&self, other: &Self) -> Result<BTreeMap<String, RunInfo>> {
+        let mut runs = BTreeMap::new();
+        for file in self.manifest.files(Table::Runs).chunks(1) {
+            let shared = other.manifest.files(Table::Runs).iter().find(|theirs| theirs.path == file[0].path);
+            let only: Option<&BTreeSet<_>> = shared.map(|theirs| &theirs.superseded);
+            for batch in self.dataset.shared.read(Table::Runs, file, only, None)? {
+                runs.extend(batch::rows(&batch?).map(RunInfo::read).map(|run| (run.run_key.clone(), run)));
+            }
+        }
+        Ok(runs)
+    }
+}
+
+impl Deref for Snapshot {
+    type Target = Tables;
+
+    fn deref(&self) -> &Tables {
+        &self.tables
+    }
+}
+
+impl Dataset {
+    /// The latest Snapshot. Hold on to it for several queries: they then agree, and share caches.
+    pub async fn snapshot(&self) -> Result<Snapshot> {
+        self.background(|dataset| {
+            let head = dataset.shared.head()?;
+            Ok(Snapshot::new(dataset, &head, head.snapshot.clone()))
+        })
+        .await
+    }
+
+    /// An earlier Snapshot, which stays until it is [collected](Self::collect_garbage).
+    pub async fn snapshot_at(&self, id: SnapshotId) -> Result<Snapshot> {
+        self.background(move |dataset| {
+            dataset.shared.at_head(|head| Ok(Snapshot::new(dataset, head, dataset.shared.version(head, id)?)))
+        })
+        .await
+    }
+
+    /// The Snapshot that is [kept](Self::keep) under this name.
+    pub async fn snapshot_named(&self, name: &str) -> Result<Snapshot> {
+        let id = self.snapshot().await?.head.kept.get(name).copied();
+        self.snapshot_at(id.ok_or_else(|| DatasetError::not_found("Snapshot named", name))?).await
+    }
+
+    /// The Snapshots that can be opened, oldest first.
+    pub async fn history(&self) -> Result<Vec<SnapshotInfo>> {
+        self.background(|dataset| {
+            dataset.shared.at_head(|head| {
+                let mut versions = dataset.shared.versions(head)?;
+                versions.dedup_by_key(|version| version.id);
+                Ok(versions.iter().map(|version| SnapshotInfo::of(version, head)).collect())
+            })
+        })
+        .await
+    }
+
+    /// Names a Snapshot, so that garbage collection spares it. A name in use moves to this one.
+    pub async fn keep(&self, name: impl Into<String>, id: SnapshotId) -> Result<()> {
+        let name = name.into();
+        self.background(move |Dataset { shared, .. }| {
+            let keep = |head: &Commit, next: &mut Commit| {
+                shared.version(head, id)?;
+                Ok(next.kept.insert(name.clone(), id) != Some(id))
+            };
+            Writer::begin(shared)?.commit(keep).map(drop)
+        })
+        .await
+    }
+
+    /// Takes a name away, so that its Snapshot can be collected.
+    pub async fn release(&self, name: impl Into<String>) -> Result<()> {
+        let name = name.into();
+        self.background(move |Dataset { shared, .. }| {
+            let release = |_: &Commit, next: &mut Commit| match next.kept.remove(&name) {
+                Some(_) => Ok(true),
+                None => Err(DatasetError::not_found("Snapshot named", &name)),
+            };
+            Writer::begin(shared)?.commit(release).map(drop)
+        })
+        .await
+    }
+}

@@ -1,0 +1,109 @@
+//! Objects in S3 or any other object store.
+
+use std::io::{self, Read};
+
+use bytes::{Buf, Bytes};
+use futures::TryStreamExt;
+use object_store::path::Path;
+use object_store::{GetOptions, ObjectMeta, ObjectStore, ObjectStoreExt};
+
+use super::files::is_candidate;
+use super::{Source, SourceItem};
+use crate::dataset::background::wait;
+use crate::dataset::open::MARKER;
+use crate::dataset::store::location::{Location, Place};
+
+const PART: u64 = 8 << 20;
+
+/// An object, or the trajectory files under a prefix, chosen by name as [`Files`](crate::Files) does.
+#[derive(Debug)]
+pub struct Objects(Location);
+
+impl Objects {
+    /// The objects at `location`, which must be in an object store.
+    pub fn new(location: Location) -> Self {
+        Self(location)
+    }
+
+    fn parts(&self) -> io::Result<(&str, &dyn ObjectStore, &Path)> {
+        match &self.0.0 {
+            Place::Objects { url, store, prefix } => Ok((url, &**store, prefix)),
+            Place::Folder(_) => Err(io::Error::other("it is a folder: read it with `Files`")),
+        }
+    }
+
+    fn locate(&self, path: &str) -> io::Result<(&dyn ObjectStore, Path)> {
+        let (url, store, _) = self.parts()?;
+        let key = path.strip_prefix(url).ok_or(io::ErrorKind::NotFound)?;
+        Ok((store, Path::parse(key).map_err(io::Error::other)?))
+    }
+}
+
+fn version(object: &ObjectMeta) -> Option<String> {
+    Some(format!("{:x}-{}", object.size, object.e_tag.as_ref()?.trim_matches('"')))
+}
+
+impl Source for Objects {
+    fn name(&self) -> String {
+        self.0.to_string()
+    }
+
+    fn list(&self) -> io::Result<Vec<SourceItem>> {
+        let (url, store, prefix) = self.parts()?;
+        let mut objects: Vec<ObjectMeta> = wait(store.list(Some(prefix)).try_collect())?;
+        if objects.is_empty() && !prefix.as_ref().is_empty() {
+            objects.push(wait(store.head(prefix))?);
+        }
+        let folder = |object: &ObjectMeta| object.location.as_ref().strip_suffix(MARKER).map(str::to_owned);
+        let datasets: Vec<String> = objects.iter().filter_map(folder).collect();
+        objects.retain(|object| {
+            let key = object.location.as_ref();
+            object.location == *prefix
+                || (is_candidate(key) && !datasets.iter().any(|dataset| key.starts_with(dataset)))
+        });
+        let item = |object: &ObjectMeta| SourceItem {
+            path: format!("{url}/{}", object.location),
+            version: version(object),
+            bytes: Some(object.size),
+        };
+        Ok(objects.iter().map(item).collect())
+    }
+
+    fn open(&self, path: &str) -> io::Result<Box<dyn Read + Send + '_>> {
+        let (store, key) = self.locate(path)?;
+        let response = wait(store.get(&key))?;
+        if response.meta.size <= PART {
+            return Ok(Box::new(wait(response.bytes())?.reader()));
+        }
+        Ok(Box::new(Download { store, object: response.meta, offset: 0, part: Bytes::new() }))
+    }
+
+    fn version(&self, path: &str) -> io::Result<Option<String>> {
+        let (store, key) = self.locate(path)?;
+        Ok(version(&wait(store.head(&key))?))
+    }
+
+    fn read_ahead(&self) -> usize {
+        12
+    }
+}
+
+/// Reads a large object in parts, since one request would time out while the parser works.
+struct Download<'a> {
+    store: &'a dyn ObjectStore,
+    object: ObjectMeta,
+    offset: u64,
+    part: Bytes,
+}
+
+impl Read for Download<'_> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        if self.part.is_empty() && self.offset < self.object.size {
+            let range = self.offset..self.object.size.min(self.offset + PART);
+            let options = GetOptions::new().with_range(Some(range)).with_if_match(self.object.e_tag.clone());
+            self.part = wait(wait(self.store.get_opts(&self.object.location, options))?.bytes())?;
+            self.offset += self.part.len() as u64;
+        }
+        (&mut self.part).reader().read(buffer)
+    }
+}

@@ -1,0 +1,82 @@
+//! Lets through only SQL that reads the Dataset's tables.
+//!
+//! The session has no way to reach a file in the first place. These checks come before planning
+//! so that the error names the real cause, and the plan is checked once more afterwards.
+
+use datafusion::execution::SessionState;
+use datafusion::execution::context::SQLOptions;
+use datafusion::logical_expr::LogicalPlan;
+use datafusion::sql::parser::Statement;
+use datafusion::sql::sqlparser::ast;
+
+use super::failure::{classify, closest};
+use crate::dataset::error::{DatasetError, Result};
+use crate::dataset::table::Table;
+
+pub(super) async fn plan(state: &SessionState, sql: &str) -> Result<LogicalPlan> {
+    let dialect = &state.config_options().sql_parser.dialect;
+    let statement = state.sql_to_statement(sql, dialect).map_err(|error| {
+        // A statement that writes is refused as such, even in a syntax that is not understood.
+        let verb = sql.split_whitespace().next().unwrap_or_default().to_uppercase();
+        match WRITING_VERBS.contains(&verb.as_str()) {
+            true => DatasetError::NotReadOnly { statement: verb },
+            false => classify(error),
+        }
+    })?;
+    check_statement(&statement)?;
+    check_tables(state, &statement)?;
+    let plan = state.statement_to_plan(statement).await.map_err(classify)?;
+    let reading = SQLOptions::new().with_allow_ddl(false).with_allow_dml(false).with_allow_statements(false);
+    match reading.verify_plan(&plan) {
+        Ok(()) => Ok(plan),
+        Err(_) => Err(DatasetError::NotReadOnly { statement: "a query that stores its result".into() }),
+    }
+}
+
+const WRITING_VERBS: [&str; 12] =
+    ["ALTER", "ATTACH", "COPY", "CREATE", "DELETE", "DROP", "EXPORT", "INSERT", "MERGE", "SET", "TRUNCATE", "UPDATE"];
+
+fn check_statement(statement: &Statement) -> Result<()> {
+    use ast::Statement::{ExplainTable, Query, ShowColumns, ShowFunctions, ShowTables};
+    match statement {
+        Statement::Explain(explain) => return check_statement(&explain.statement),
+        Statement::CreateExternalTable(_) => {
+            return Err(DatasetError::ReadsFiles { name: "CREATE EXTERNAL TABLE".into() });
+        }
+        Statement::Statement(statement) => match &**statement {
+            Query(query) if !writes(&query.body) => return Ok(()),
+            ExplainTable { .. } | ShowColumns { .. } | ShowTables { .. } | ShowFunctions { .. } => return Ok(()),
+            _ => {}
+        },
+        _ => {}
+    }
+    let verb = statement.to_string().split_whitespace().next().unwrap_or_default().to_owned();
+    let statement = if verb == "WITH" { "a query that changes a table".into() } else { verb };
+    Err(DatasetError::NotReadOnly { statement })
+}
+
+fn writes(body: &ast::SetExpr) -> bool {
+    use ast::SetExpr::{Delete, Insert, Merge, Update};
+    matches!(body, Insert(_) | Update(_) | Delete(_) | Merge(_))
+}
+
+fn check_tables(state: &SessionState, statement: &Statement) -> Result<()> {
+    let known = || Table::public().map(Table::name).chain(["revisions"]);
+    for reference in state.resolve_table_references(statement).map_err(classify)? {
+        let name = reference.table();
+        if known().any(|table| table == name)
+            || reference.schema() == Some("information_schema")
+            || state.table_functions().contains_key(name)
+        {
+            continue;
+        }
+        let is_reader = name.starts_with("read_") || name.ends_with("_scan") || name == "glob";
+        let is_file_type = ["csv", "json", "jsonl", "parquet"].contains(&name);
+        if is_reader || is_file_type || name.contains(['/', '\\', '.', ':', '*']) {
+            return Err(DatasetError::ReadsFiles { name: reference.to_string() });
+        }
+        let known: Vec<String> = known().map(String::from).collect();
+        return Err(DatasetError::UnknownTable { name: name.into(), suggestion: closest(name, &known), known });
+    }
+    Ok(())
+}

@@ -1,0 +1,14 @@
+//! Read-only SQL over the tables, through DataFusion.
+
+mod failure;
+mod guard;
+mod provider;
+mod query;
+mod session;
+mod stream;
+
+#[cfg(feature = "cluster")]
+pub mod cluster;
+
+pub use query::Query;
+pub use stream::QueryStream;

@@ -1,0 +1,178 @@
+//! A query, with its parameters and limits.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use arrow::array::RecordBatch;
+use datafusion::common::ScalarValue;
+use datafusion::execution::{SessionState, TaskContext};
+use datafusion::logical_expr::{Expr, LogicalPlan, LogicalPlanBuilder};
+use datafusion::physical_plan::execute_stream;
+use datafusion_functions_json::JSON_UNION_DATA_TYPE;
+use datafusion_functions_json::udfs::json_union_to_text_udf;
+use futures::TryStreamExt;
+
+use super::failure::classify;
+use super::stream::{Limits, QueryStream};
+use super::{guard, session};
+use crate::dataset::error::{DatasetError, Result};
+use crate::dataset::progress::Cancel;
+use crate::dataset::tables::Tables;
+
+/// One read-only SQL statement, made by [`Tables::sql`]. Nothing happens until
+/// [`collect`](Self::collect) or [`stream`](Self::stream) is awaited.
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct Query {
+    tables: Tables,
+    sql: String,
+    parameters: HashMap<String, ScalarValue>,
+    positions: usize,
+    zone: String,
+    timeout: Option<Duration>,
+    memory: Option<usize>,
+    cancel: Cancel,
+    #[cfg(feature = "cluster")]
+    pub(super) cluster: Option<super::cluster::Cluster>,
+}
+
+impl Tables {
+    /// Prepares a query. `docs/sql.md` describes the tables and the dialect.
+    pub fn sql(&self, sql: impl Into<String>) -> Query {
+        Query {
+            tables: self.clone(),
+            sql: sql.into(),
+            parameters: HashMap::new(),
+            positions: 0,
+            zone: session::UTC.into(),
+            timeout: None,
+            memory: None,
+            cancel: Cancel::new(),
+            #[cfg(feature = "cluster")]
+            cluster: None,
+        }
+    }
+}
+
+impl Query {
+    /// Gives the next of `$1`, `$2` and so on its value.
+    pub fn bind(mut self, value: impl Into<ScalarValue>) -> Self {
+        self.positions += 1;
+        let name = self.positions.to_string();
+        self.bind_named(name, value)
+    }
+
+    /// Gives `$name` its value.
+    pub fn bind_named(mut self, name: impl Into<String>, value: impl Into<ScalarValue>) -> Self {
+        self.parameters.insert(name.into(), value.into());
+        self
+    }
+
+    /// Shows times, cuts days and reads time literals in this zone, such as `Asia/Tokyo` or
+    /// `+09:00`. The default is UTC.
+    pub fn time_zone(mut self, zone: impl Into<String>) -> Self {
+        self.zone = zone.into();
+        self
+    }
+
+    /// Fails with [`DatasetError::Timeout`] if the last row has not been delivered by then.
+    pub fn timeout(mut self, limit: Duration) -> Self {
+        self.timeout = Some(limit);
+        self
+    }
+
+    /// Fails with [`DatasetError::MemoryLimit`] if sorts, joins and groups need more than this
+    /// many bytes, or if the result of [`collect`](Self::collect) does.
+    pub fn memory_limit(mut self, bytes: usize) -> Self {
+        self.memory = Some(bytes);
+        self
+    }
+
+    /// Stops when `cancel` is set. Dropping the future or the stream stops the query too.
+    pub fn cancel(mut self, cancel: &Cancel) -> Self {
+        self.cancel = cancel.clone();
+        self
+    }
+
+    /// Runs the query and gathers its rows. There is always at least one batch, which may be empty.
+    pub async fn collect(self) -> Result<Vec<RecordBatch>> {
+        let limit = self.memory.unwrap_or(usize::MAX);
+        let mut stream = self.stream().await?;
+        let (mut batches, mut bytes) = (Vec::new(), 0);
+        while let Some(batch) = stream.try_next().await? {
+            // Batches may be slices of one buffer, which must not count once for each.
+            let used = batch.columns().iter().map(|column| column.to_data().get_slice_memory_size());
+            bytes += used.flatten().sum::<usize>();
+            if bytes > limit {
+                return Err(DatasetError::MemoryLimit { limit });
+            }
+            batches.push(batch);
+        }
+        if batches.is_empty() {
+            batches.push(RecordBatch::new_empty(stream.schema()));
+        }
+        Ok(batches)
+    }
+
+    /// Starts the query, and yields its rows as they are found.
+    pub async fn stream(self) -> Result<QueryStream> {
+        let mut limits = Limits::start(self.timeout, self.memory, &self.cancel);
+        let start = Box::pin(async {
+            let state = self.state().await?;
+            let plan = self.plan(&state).await?;
+            let plan = state.create_physical_plan(&plan).await.map_err(classify)?;
+            let mut task = TaskContext::from(&state);
+            if let Some(bytes) = self.memory {
+                let runtime = session::runtime().with_memory_limit(bytes, 1.0).build_arc();
+                let mut config = task.session_config().clone();
+                // Nothing is spilled, so a sort need not set memory aside for that.
+                config.options_mut().execution.sort_spill_reservation_bytes = 0;
+                task = task.with_runtime(runtime.map_err(classify)?).with_session_config(config);
+            }
+            execute_stream(plan, Arc::new(task)).map_err(classify)
+        });
+        let batches = limits.guard(start).await?;
+        Ok(QueryStream::new(batches, limits))
+    }
+
+    async fn state(&self) -> Result<SessionState> {
+        #[cfg(feature = "cluster")]
+        if let Some(cluster) = &self.cluster {
+            return cluster.session(&self.tables, &self.zone).await;
+        }
+        self.tables.session(&self.zone)
+    }
+
+    async fn plan(&self, state: &SessionState) -> Result<LogicalPlan> {
+        let mut plan = guard::plan(state, &self.sql).await?;
+        let wanted = plan.get_parameter_names().map_err(classify)?;
+        let is_bound = |name: &&String| self.parameters.contains_key(name.trim_start_matches('$'));
+        if let Some(name) = wanted.iter().filter(|name| !is_bound(name)).min() {
+            return Err(DatasetError::invalid("parameters", format!("{name} has no value")));
+        }
+        if let Some(name) = self.parameters.keys().filter(|name| !wanted.contains(&format!("${name}"))).min() {
+            return Err(DatasetError::invalid("parameters", format!("the query has no ${name}")));
+        }
+        if !wanted.is_empty() {
+            plan = plan.with_param_values(self.parameters.clone()).map_err(classify)?;
+        }
+        spell_json(plan)
+    }
+}
+
+/// `->` gives an Arrow union, which few consumers can read. In a result it becomes JSON text.
+fn spell_json(plan: LogicalPlan) -> Result<LogicalPlan> {
+    if !plan.schema().fields().iter().any(|field| field.data_type() == &*JSON_UNION_DATA_TYPE) {
+        return Ok(plan);
+    }
+    let columns = plan.schema().iter().map(|(table, field)| {
+        let column = Expr::from((table, field));
+        match field.data_type() == &*JSON_UNION_DATA_TYPE {
+            true => json_union_to_text_udf().call(vec![column]).alias(field.name()),
+            false => column,
+        }
+    });
+    let columns: Vec<_> = columns.collect();
+    LogicalPlanBuilder::from(plan).project(columns).and_then(LogicalPlanBuilder::build).map_err(classify)
+}

@@ -1,0 +1,138 @@
+//! The DataFusion session in which the tables are queried.
+
+use std::sync::Arc;
+
+use arrow::array::RecordBatch;
+use arrow::array::timezone::Tz;
+use arrow::datatypes::{DataType, Field, Schema, SchemaRef};
+use async_trait::async_trait;
+use datafusion::catalog::{Session, TableProvider};
+use datafusion::common::DataFusionError;
+use datafusion::datasource::memory::MemorySourceConfig;
+use datafusion::execution::disk_manager::{DiskManagerBuilder, DiskManagerMode};
+use datafusion::execution::runtime_env::RuntimeEnvBuilder;
+use datafusion::execution::{SessionState, SessionStateBuilder};
+use datafusion::logical_expr::{Expr, TableType};
+use datafusion::physical_plan::ExecutionPlan;
+use datafusion::prelude::{SessionConfig, SessionContext};
+
+use super::failure::classify;
+use super::provider::Provider;
+use crate::dataset::background;
+use crate::dataset::error::{DatasetError, Result};
+use crate::dataset::table::{REVISIONS, Table, schema_of};
+use crate::dataset::tables::Tables;
+
+pub(super) const UTC: &str = "UTC";
+
+/// A runtime that never spills to disk: a query writes nothing, anywhere.
+pub(super) fn runtime() -> RuntimeEnvBuilder {
+    let no_disk = DiskManagerBuilder::default().with_mode(DiskManagerMode::Disabled);
+    RuntimeEnvBuilder::new().with_disk_manager_builder(no_disk)
+}
+
+/// Adds this crate's settings to a session's.
+pub(super) fn configure(config: SessionConfig, zone: &str) -> Result<SessionConfig> {
+    zone.parse::<Tz>()
+        .map_err(|_| DatasetError::invalid("time zone", format!("{zone:?} is not like Asia/Tokyo or +09:00")))?;
+    let mut config = config.with_information_schema(true);
+    config.options_mut().execution.time_zone = Some(zone.to_owned());
+    Ok(config)
+}
+
+/// The schema with its times shown in `zone`. The instants stay the same.
+pub(super) fn in_zone(schema: SchemaRef, zone: &str) -> SchemaRef {
+    let shift = |field: &Arc<Field>| match field.data_type() {
+        DataType::Timestamp(unit, _) => {
+            Field::clone(field).with_data_type(DataType::Timestamp(*unit, Some(zone.into())))
+        }
+        _ => Field::clone(field),
+    };
+    Arc::new(Schema::new(schema.fields().iter().map(shift).collect::<Vec<_>>()))
+}
+
+impl Tables {
+    /// Registers the tables in a DataFusion context of the host's, with `prefix` before each name,
+    /// and the JSON functions with them.
+    ///
+    /// The prefix lets one query span two Snapshots. The host's context keeps its own rules:
+    /// nothing there makes SQL read-only, though these tables can never be written.
+    pub fn register(&self, context: &SessionContext, prefix: &str) -> Result<()> {
+        self.register_in_zone(context, prefix, UTC).map_err(classify)
+    }
+
+    fn register_in_zone(&self, context: &SessionContext, prefix: &str, zone: &str) -> Result<(), DataFusionError> {
+        for table in Table::public() {
+            let provider = Provider {
+                shared: Arc::clone(&self.dataset.shared),
+                manifest: Arc::clone(&self.manifest),
+                table,
+                schema: in_zone(table.sql_schema(), zone),
+                open: Default::default(),
+            };
+            context.register_table(format!("{prefix}{table}"), Arc::new(provider))?;
+        }
+        // A copy without the session, which would otherwise hold itself.
+        let tables = Self { session: Arc::default(), ..self.clone() };
+        let revisions = Revisions { tables, schema: in_zone(schema_of(REVISIONS), zone) };
+        context.register_table(format!("{prefix}revisions"), Arc::new(revisions))?;
+        datafusion_functions_json::register_all(&mut *context.state_ref().write())
+    }
+
+    pub(super) fn session(&self, zone: &str) -> Result<SessionState> {
+        let kept = self.session.get().filter(|_| zone == UTC);
+        let mut state = match kept {
+            Some(state) => state.clone(),
+            None => {
+                let state = SessionStateBuilder::new_with_default_features()
+                    .with_config(configure(SessionConfig::new(), zone)?)
+                    .with_runtime_env(runtime().build_arc().map_err(classify)?);
+                let context = SessionContext::new_with_state(state.build());
+                self.register_in_zone(&context, "", zone).map_err(classify)?;
+                match zone {
+                    UTC => self.session.get_or_init(|| context.state()).clone(),
+                    _ => context.state(),
+                }
+            }
+        };
+        state.mark_start_execution();
+        Ok(state)
+    }
+
+    /// The rows of `revisions`, with the types of `schema`.
+    pub(super) async fn revision_rows(&self, schema: &SchemaRef) -> Result<RecordBatch> {
+        let (shared, head) = (Arc::clone(&self.dataset.shared), Arc::clone(&self.head));
+        let batch = background::run(move || shared.revision_rows(&head)).await?;
+        super::stream::cast_batch(&batch, schema)
+    }
+}
+
+/// The `revisions` table, which is read only when a query asks for it.
+#[derive(Debug)]
+struct Revisions {
+    tables: Tables,
+    schema: SchemaRef,
+}
+
+#[async_trait]
+impl TableProvider for Revisions {
+    fn schema(&self) -> SchemaRef {
+        Arc::clone(&self.schema)
+    }
+
+    fn table_type(&self) -> TableType {
+        TableType::Base
+    }
+
+    async fn scan(
+        &self,
+        _state: &dyn Session,
+        projection: Option<&Vec<usize>>,
+        _filters: &[Expr],
+        _limit: Option<usize>,
+    ) -> Result<Arc<dyn ExecutionPlan>, DataFusionError> {
+        let rows = self.tables.revision_rows(&self.schema).await;
+        let rows = rows.map_err(|error| DataFusionError::External(Box::new(error)))?;
+        Ok(MemorySourceConfig::try_new_exec(&[vec![rows]], self.schema(), projection.cloned())?)
+    }
+}

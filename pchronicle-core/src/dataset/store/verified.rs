@@ -1,0 +1,81 @@
+//! Checked reads of sealed files.
+
+use std::collections::HashMap;
+use std::fmt;
+use std::ops::Range;
+use std::sync::Arc;
+
+use bytes::Bytes;
+use object_store::path::Path;
+use object_store::{GetOptions, GetRange, ObjectStore};
+
+use super::seal::{Seal, Tail};
+use crate::dataset::error::{DatasetError, Result};
+
+/// Enough for the seal and footer of most files, in one request.
+const TAIL_GUESS: u64 = 32 << 10;
+
+/// A sealed file, every byte of which is checked before it is handed out.
+pub(crate) struct VerifiedFile {
+    store: Arc<dyn ObjectStore>,
+    path: Path,
+    seal: Seal,
+}
+
+impl VerifiedFile {
+    pub(crate) async fn open(store: Arc<dyn ObjectStore>, path: Path) -> Result<Self> {
+        let failed = |error| DatasetError::reading(path.as_ref(), error);
+        let damaged = || DatasetError::damaged(path.as_ref(), "its end does not match the hash in its name");
+        let mut take = TAIL_GUESS;
+        loop {
+            let options = GetOptions::new().with_range(Some(GetRange::Suffix(take)));
+            let response = store.get_opts(&path, options).await.map_err(failed)?;
+            let size = response.meta.size;
+            let end = response.bytes().await.map_err(failed)?;
+            match Seal::read(path.as_ref(), size, &end) {
+                Tail::Sealed(seal) => return Ok(Self { store, path, seal }),
+                Tail::Longer(need) if need > take => take = need,
+                _ => return Err(damaged()),
+            }
+        }
+    }
+
+    pub(crate) fn path(&self) -> &Path {
+        &self.path
+    }
+
+    pub(crate) fn seal(&self) -> &Seal {
+        &self.seal
+    }
+
+    pub(crate) async fn read(&self, ranges: &[Range<u64>]) -> Result<Vec<Bytes>> {
+        let blocks: Vec<_> = ranges.iter().map(|range| self.seal.blocks(range)).collect();
+        let mut wanted = blocks.clone();
+        wanted.retain(|blocks| !blocks.is_empty());
+        wanted.dedup();
+        let read = match wanted.is_empty() {
+            true => Ok(Vec::new()),
+            false => self.store.get_ranges(&self.path, &wanted).await,
+        };
+        let read = read.map_err(|error| DatasetError::reading(self.path.as_ref(), error))?;
+        let read: HashMap<_, _> = wanted.into_iter().zip(read).collect();
+        let check = |(range, blocks)| {
+            let bytes = read.get(&blocks).cloned().unwrap_or_default();
+            self.seal.check(range, bytes).map_err(|offset| {
+                let reason = format!("the block at byte {offset} does not match its checksum");
+                DatasetError::damaged(self.path.as_ref(), reason)
+            })
+        };
+        ranges.iter().zip(blocks).map(check).collect()
+    }
+
+    pub(crate) async fn read_one(&self, range: Range<u64>) -> Result<Bytes> {
+        Ok(self.read(&[range]).await?.pop().unwrap_or_default())
+    }
+}
+
+impl fmt::Debug for VerifiedFile {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.path.fmt(f)
+    }
+}

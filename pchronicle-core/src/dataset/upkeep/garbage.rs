@@ -1,0 +1,169 @@
+//! Forgetting old Snapshots, and deleting the files that nothing needs.
+
+use std::collections::HashSet;
+use std::time::Duration;
+
+use chrono::Utc;
+
+use crate::dataset::error::Result;
+use crate::dataset::id::SnapshotId;
+use crate::dataset::log::{self, Version};
+use crate::dataset::open::Dataset;
+use crate::dataset::progress::{Job, Meter, Phase};
+use crate::dataset::store::lease::writer_of;
+use crate::dataset::store::{DATA, LOG, fail_point};
+use crate::dataset::writer::Writer;
+
+const HOUR: Duration = Duration::from_secs(3600);
+/// How long a writer in an object store may be silent before it counts as dead.
+pub(super) const PATIENCE: Duration = HOUR;
+
+/// Which Snapshots garbage collection spares. It always spares the latest, those that are
+/// [kept](Dataset::keep) by name, every Revision, and each Revision's Snapshot.
+#[derive(Clone, Copy, Debug)]
+#[must_use]
+pub struct Retention {
+    last: usize,
+    grace: Duration,
+    patience: Duration,
+}
+
+impl Default for Retention {
+    fn default() -> Self {
+        Self { last: 1, grace: HOUR, patience: PATIENCE }
+    }
+}
+
+impl Retention {
+    /// Spares what was the latest Snapshot at any time in the last hour.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Also spares the last `count` Snapshots.
+    pub fn last(self, count: usize) -> Self {
+        Self { last: count, ..self }
+    }
+
+    /// Spares what was the latest Snapshot within this time, since queries may still be reading it.
+    pub fn grace(self, grace: Duration) -> Self {
+        Self { grace, ..self }
+    }
+
+    /// In an object store, takes a writer for dead once it has written nothing for this long. The
+    /// default is an hour. If it was alive, its commit fails and nothing is damaged.
+    pub fn abandon_writers_after(self, patience: Duration) -> Self {
+        Self { patience, ..self }
+    }
+
+    /// Keeps what is spared of `versions`, which are oldest first and end with the latest.
+    fn apply(&self, versions: Vec<Version>, mut wanted: HashSet<SnapshotId>) -> Vec<Version> {
+        let mut last = HashSet::new();
+        for version in versions.iter().rev() {
+            if last.len() < self.last {
+                last.insert(version.id);
+            }
+        }
+        wanted.extend(last);
+        let (now, mut replaced_at) = (Utc::now(), None);
+        let mut spared: Vec<_> = (versions.into_iter().rev())
+            .filter(|version| {
+                let age = replaced_at.replace(version.committed_at).map(|at| (now - at).to_std().unwrap_or_default());
+                // Of a Snapshot's layouts, only the newest is wanted.
+                wanted.remove(&version.id) || age.is_none_or(|age| age < self.grace)
+            })
+            .collect();
+        spared.reverse();
+        spared
+    }
+}
+
+/// What [`Dataset::collect_garbage`] did.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Collection {
+    /// How many Snapshots can no longer be opened.
+    pub snapshots: u64,
+    /// How many files were deleted.
+    pub files: u64,
+}
+
+impl Dataset {
+    /// Forgets the Snapshots that `retention` does not spare, and deletes every file that nothing
+    /// needs any more. Other processes may read and write meanwhile.
+    pub fn collect_garbage(&self, retention: Retention) -> Job<Collection> {
+        let shared = self.shared.clone();
+        Job::new(move |meter| {
+            let writer = Writer::begin(&shared)?;
+            let mut snapshots = 0;
+            writer.commit(|head, next| {
+                let revised = shared.revisions(head)?.into_iter().map(|revision| revision.info.snapshot_id);
+                let wanted = revised.chain(head.kept.values().copied()).collect();
+                let count =
+                    |versions: &[Version]| versions.iter().map(|version| version.id).collect::<HashSet<_>>().len();
+                let versions = shared.versions(head)?;
+                let before = count(&versions);
+                let mut spared = retention.apply(versions, wanted);
+                snapshots = (before - count(&spared)) as u64;
+                // The last one is the Snapshot of `next` itself.
+                spared.pop();
+                writer.checkpoint(next, &spared).map(|()| true)
+            })?;
+            Ok(Collection { snapshots, files: writer.sweep(retention.patience, &HashSet::new(), meter)? })
+        })
+    }
+}
+
+impl Writer {
+    /// Deletes what dead writers left behind, if there are any. That can wait, so it never fails.
+    pub(crate) fn recover(&self) {
+        let has_dead = self.lease.others(&self.shared.store, &[], PATIENCE).map(|others| !others.dead.is_empty());
+        let swept = has_dead.and_then(|has_dead| match has_dead {
+            true => self.sweep(PATIENCE, &HashSet::new(), &Meter::new(None)),
+            false => Ok(0),
+        });
+        if let Err(error) = swept {
+            tracing::warn!(%error, "the files of a dead writer are left for the next sweep");
+        }
+    }
+
+    /// Deletes the files that no commit needs and no living writer may yet commit, and returns how
+    /// many. Those in `released` were committed once, so they go whoever wrote them.
+    pub(crate) fn sweep(&self, patience: Duration, released: &HashSet<String>, meter: &Meter) -> Result<u64> {
+        let (shared, store) = (&self.shared, &self.shared.store);
+        // The order matters. A writer that is not alive after its file was listed has either
+        // committed it before the latest commit is read, or never will.
+        let horizon = shared.head()?.horizon();
+        let files = store.list(DATA)?;
+        let others = self.lease.others(store, &files, patience)?;
+        if !self.lease.is_lock() {
+            others.dead.iter().try_for_each(|lease| lease.release(store))?;
+            // One that only seemed dead now loses its race, and then misses its lease.
+            self.commit(|_, _| Ok(true))?;
+        }
+        let needed = shared.at_head(|head| shared.needed(head))?;
+        let is_abandoned = |path: &str| writer_of(path).is_some_and(|id| !others.alive.contains(id));
+        let mut unneeded: Vec<_> = files.into_iter().map(|file| file.path).collect();
+        unneeded.retain(|path| !needed.contains(path) && (is_abandoned(path) || released.contains(path)));
+        // A living writer may be about to take the number after an old commit, which must stay taken.
+        let mut obsolete: Vec<_> = store.list(LOG)?.into_iter().map(|file| file.path).collect();
+        obsolete.retain(|path| {
+            others.alive.is_empty() && log::sequence_of(path).is_some_and(|sequence| sequence < horizon)
+        });
+
+        meter.start(Phase::Deleting, (unneeded.len() + obsolete.len()) as u64);
+        fail_point("sweeping")?;
+        for paths in unneeded.chunks(256) {
+            store.delete_all(paths)?;
+            meter.advance(paths.len() as u64)?;
+        }
+        store.sync(DATA)?;
+        for path in &obsolete {
+            store.delete(path)?;
+            fail_point("log-trimmed")?;
+            meter.advance(1)?;
+        }
+        others.dead.iter().try_for_each(|lease| lease.release(store))?;
+        Ok((unneeded.len() + obsolete.len()) as u64)
+    }
+}

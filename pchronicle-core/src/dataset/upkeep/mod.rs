@@ -1,0 +1,11 @@
+//! Keeping a Dataset small, fast and whole.
+
+mod compact;
+mod erase;
+mod garbage;
+mod verify;
+
+pub use compact::Compaction;
+pub(crate) use erase::Graveyard;
+pub use erase::{Erasure, Tombstone};
+pub use garbage::{Collection, Retention};
