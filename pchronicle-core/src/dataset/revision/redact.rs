@@ -61,7 +61,7 @@ impl Redactor {
             }
             call_id.iter_mut().for_each(|text| self.text(text));
         }
-        *original = None;
+        *original = Default::default();
     }
 
     fn step(&mut self, step: &mut Step) {
