@@ -7,9 +7,10 @@ use std::io::Write;
 use std::ops::ControlFlow;
 use std::path::Path;
 use std::process::Command;
+use std::sync::LazyLock;
 use std::time::{Duration, Instant};
 
-use pchronicle_formats::format::{Item, ReadOptions};
+use pchronicle_formats::format::{Item, ReadOptions, Registry};
 use serde_json::{Value, json};
 
 type Outcome<T> = Result<T, Box<dyn std::error::Error>>;
@@ -212,15 +213,14 @@ fn generate(generator: Generator, size: usize, array: bool, mut out: impl Write)
 
 /// Reads into the model, and returns the number of agent steps.
 fn read(bytes: impl std::io::Read, lossless: bool) -> Outcome<u64> {
+    static FORMATS: LazyLock<Registry> = LazyLock::new(pchronicle_formats::registry);
     let mut replies = 0;
-    let report =
-        pchronicle_formats::registry().read("corpus", bytes, &ReadOptions::default().lossless(lossless), |item| {
-            if let Item::Steps { steps, .. } = black_box(&item) {
-                replies +=
-                    steps.iter().filter(|step| step.source == pchronicle_formats::model::Role::Agent).count() as u64;
-            }
-            ControlFlow::Continue(())
-        })?;
+    let report = FORMATS.read("corpus", bytes, &ReadOptions::default().lossless(lossless), |item| {
+        if let Item::Steps { steps, .. } = black_box(&item) {
+            replies += steps.iter().filter(|step| step.source == pchronicle_formats::model::Role::Agent).count() as u64;
+        }
+        ControlFlow::Continue(())
+    })?;
     assert_eq!(report.errors, 0);
     Ok(replies)
 }

@@ -1,5 +1,6 @@
 //! Facts about a run that formats keep among their free-form data.
 
+use pchronicle_core::format::Output;
 use pchronicle_core::json::{Fields, Json, Kind, Node};
 use pchronicle_core::model::{Link, Relation, Role, Run, Target, Trajectory};
 
@@ -31,6 +32,15 @@ pub(crate) fn reward(node: Node<'_>) -> Option<f64> {
     let [reward, value, score] = node.pick(["reward", "value", "score"]);
     let node = reward.or(value).or(score).or(node);
     node.as_f64().or_else(|| node.as_bool().map(f64::from))
+}
+
+/// Reports a reward that is text and no plain number, such as `"0,5"`, if no other was found.
+pub(crate) fn doubt_reward(run: &Run, data: Node<'_>, out: &mut Output<'_>) {
+    if run.reward.is_none()
+        && let Some(text) = data.pick(["reward", "score"]).into_iter().find(|node| is_text(*node))
+    {
+        out.warn(text, format_args!("{text} is not a plain number; the reward is unknown"));
+    }
 }
 
 /// Fills in the task, outcome, reward and parent from the keys that producers use, where still unknown.

@@ -173,6 +173,16 @@ impl Log {
         }
     }
 
+    /// Keeps a record of a kind that is not known, and says so the first time. One that `speaks` looks
+    /// like a part of the conversation.
+    pub(crate) fn unknown(&mut self, kind: &str, record: Node<'_>, speaks: bool, out: &mut Output<'_>) {
+        if !self.counts.contains_key(kind) {
+            let message = format_args!("records of the kind {kind:?} make no step; they are kept as events");
+            if speaks { out.warn(record, message) } else { out.info(record, message) }
+        }
+        self.event(kind, record, true);
+    }
+
     pub(crate) fn finish(mut self, out: &mut Output<'_>) {
         if self.shed > 0 {
             let message = format_args!(

@@ -162,7 +162,7 @@ impl<'a> Node<'a> {
     pub fn split<const N: usize>(self, keys: [&str; N], mut rest: impl FnMut(&'a str, Self)) -> [Self; N] {
         let mut found = [usize::MAX; N];
         for (key, value) in self.entries() {
-            match keys.iter().position(|wanted| *wanted == key) {
+            match keys.iter().position(|wanted| same_key(wanted.as_bytes(), key.as_bytes())) {
                 Some(slot) => {
                     if std::mem::replace(&mut found[slot], value.at) != usize::MAX {
                         self.tape.repeated_key.store(value.token().map_or(0, |token| token.start), Ordering::Relaxed);
@@ -339,6 +339,17 @@ impl<'a> Node<'a> {
                 _ => self.scalar() == other.scalar(),
             }
     }
+}
+
+/// Equality for short keys, without a call to `memcmp`.
+#[inline(always)]
+pub(super) fn same_key(a: &[u8], b: &[u8]) -> bool {
+    a.len() == b.len()
+        && match a.len() {
+            4..=8 => (a.first_chunk::<4>(), a.last_chunk::<4>()) == (b.first_chunk(), b.last_chunk()),
+            9..=16 => (a.first_chunk::<8>(), a.last_chunk::<8>()) == (b.first_chunk(), b.last_chunk()),
+            _ => a.first() == b.first() && a == b,
+        }
 }
 
 /// A key as a step of a JSON path.

@@ -260,7 +260,8 @@ impl Fields {
         self.members.iter().enumerate().position(|(at, member)| match member.escaped {
             true => self.key(at) == key,
             false => {
-                member.value - member.key - 3 == key.len() && &text[member.key + 1..member.value - 2] == key.as_bytes()
+                member.value - member.key - 3 == key.len()
+                    && super::node::same_key(&text[member.key + 1..member.value - 2], key.as_bytes())
             }
         })
     }

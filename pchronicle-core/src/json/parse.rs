@@ -63,6 +63,8 @@ pub(crate) struct Parser {
     pub(super) tape: Tape,
     /// Each repair made so far, with its offset.
     pub(crate) repairs: Vec<(usize, &'static str)>,
+    /// The line breaks passed so far.
+    pub(crate) lines: u64,
     /// The open containers: each one's token, and `respelt` as it was at the opening.
     open: Vec<(u32, u32)>,
     /// How many places so far are not spelt canonically.
@@ -82,7 +84,7 @@ impl Parser {
         self.repairs.clear();
         *self.tape.repeated_key.get_mut() = 0;
         self.open.clear();
-        (self.respelt, self.at, self.expect) = (0, 0, Expect::Value);
+        (self.respelt, self.lines, self.at, self.expect) = (0, 0, 0, Expect::Value);
     }
 
     /// After a reset: parses the rest of an object, from just after one of its values.
@@ -103,6 +105,11 @@ impl Parser {
     /// The offset of a value that was looked up and whose key is given twice, once.
     pub(crate) fn take_repeated_key(&mut self) -> Option<usize> {
         Some(std::mem::take(self.tape.repeated_key.get_mut()) as usize).filter(|offset| *offset > 0)
+    }
+
+    /// The bytes that the buffers take.
+    pub(crate) fn capacity(&self) -> usize {
+        self.tape.tokens.capacity() * size_of::<Token>() + self.tape.unescaped.capacity()
     }
 
     /// Whether the last value was an array.
@@ -130,6 +137,7 @@ impl Parser {
             let step = match byte {
                 b' ' | b'\n' | b'\r' | b'\t' => {
                     self.respelt += 1;
+                    self.lines += u64::from(byte == b'\n');
                     at += 1;
                     while bytes.get(at) == Some(&b' ') {
                         at += 1;
@@ -244,13 +252,18 @@ impl Parser {
         Ok(at + 1)
     }
 
-    #[inline]
+    #[inline(always)]
     fn string(&mut self, text: &str, start: usize) -> Result<usize, Progress> {
         let special = next_special(text.as_bytes(), start + 1);
         if text.as_bytes().get(special) == Some(&b'"') {
             self.push(Kind::String, start, special + 1);
             return Ok(special + 1);
         }
+        self.escaped_string(text, start, special)
+    }
+
+    #[inline(never)]
+    fn escaped_string(&mut self, text: &str, start: usize, special: usize) -> Result<usize, Progress> {
         let (first, respelt) = (self.tape.unescaped.len(), self.respelt);
         let end = self.unescape(text, start + 1, special).inspect_err(|_| self.tape.unescaped.truncate(first))?;
         self.tape.tokens.push(Token {
@@ -357,6 +370,9 @@ impl Parser {
             b'I' => ("Infinity", Kind::Null),
             b'-' => ("-Infinity", Kind::Null),
             0 => return Err(broken(at, "NUL bytes")),
+            b'`' => return Err(broken(at, "a Markdown fence is not JSON")),
+            b'/' | b'#' => return Err(broken(at, "a comment is not JSON")),
+            b'\'' => return Err(broken(at, "a string needs double quotes")),
             _ => return Err(broken(at, "expected a value")),
         };
         let rest = &bytes[at..];

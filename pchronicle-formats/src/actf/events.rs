@@ -35,7 +35,7 @@ pub(super) fn trajectory(events: Node<'_>, out: &mut Output<'_>) -> Trajectory {
                 }
                 calls.attach(&mut read.steps, result, message, out);
             }
-            (Some("message"), _) => {
+            (Some("message"), _) | (_, Some(_)) => {
                 out.warn(event, "this message belongs to no step; it is kept among the run's events");
                 others.push(event.to_json());
             }

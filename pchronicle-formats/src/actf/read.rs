@@ -71,6 +71,7 @@ fn verdicts(run: &mut Run, attempt: Node<'_>, out: &mut Output<'_>) {
     let outcome = run.outcome.clone();
     facts::read(run, extra);
     run.outcome = outcome;
+    facts::doubt_reward(run, attempt, out);
     let agent = extra.get("agent");
     run.agent.name = agent.get("name").as_str().map(str::to_owned).or(run.agent.name.take());
     run.agent.version = agent.get("version").as_str().map(str::to_owned);

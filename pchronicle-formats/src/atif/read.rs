@@ -68,6 +68,7 @@ impl Reader<'_, '_> {
         for data in [extra, totals.get("extra"), totals].into_iter().chain((!others.is_empty()).then_some(node)) {
             facts::read(&mut run, data);
         }
+        facts::doubt_reward(&run, extra, out);
 
         let (mut read, mut calls, mut refs) = (Vec::with_capacity(steps.len()), CallIndex::default(), Vec::new());
         for step in steps.items() {

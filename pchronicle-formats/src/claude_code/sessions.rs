@@ -223,5 +223,8 @@ fn note(log: &mut Log, kind: &str, line: &Line<'_>, out: &mut Output<'_>) {
     if let Some((_, key)) = titles.into_iter().find(|(title, _)| *title == kind) {
         log.run.extra.set(key, line.record.get(key));
     }
-    log.event(kind, line.record, out.is_lossless() || !is_bookkeeping(kind));
+    match is_bookkeeping(kind) {
+        true => log.event(kind, line.record, out.is_lossless()),
+        false => log.unknown(kind, line.record, line.message.get("content").exists(), out),
+    }
 }

@@ -152,7 +152,7 @@ impl Thread {
                 step.extra.keep("context_management", compaction());
                 self.say(step, line, out);
             }
-            Some(kind) => self.log.event(kind, record, true),
+            Some(kind) => self.log.unknown(kind, record, false, out),
         }
     }
 
@@ -176,7 +176,9 @@ impl Thread {
         (run.started_at, run.agent.version) = (out.time(time.or(line.time)), out.text(version));
         run.agent.tools = (!tools.is_blank()).then(|| tools.to_json());
         run.extra = extra;
-        self.instructions = Some(Content::from(base.get("text").or(base).or(old_base))).filter(|text| !text.is_empty());
+        self.instructions =
+            Some(Content::from(if base.as_str().is_some() { base } else { base.get("text").or(old_base) }))
+                .filter(|text| !text.is_empty());
 
         let [source, forked, base, own_from] =
             line.payload.pick(["source", "forked_from_id", "history_base", "subagent_history_start_ordinal"]);
@@ -312,7 +314,8 @@ impl Thread {
                 self.log.add_call(id, item::call(kind, item, id, index, out));
             }
             (kind, _) if kind.ends_with("_output") => self.output(item, out),
-            (kind, _) => self.log.event(kind, line.record, kind != "ghost_snapshot" || out.is_lossless()),
+            (kind @ ("ghost_snapshot" | "compaction"), _) => self.log.event(kind, line.record, out.is_lossless()),
+            (kind, _) => self.log.unknown(kind, line.record, true, out),
         }
     }
 

@@ -57,6 +57,10 @@ impl Meter {
     /// The call that a `token_count` reports, unless it only repeats the one before.
     pub(super) fn advance(&mut self, info: Node<'_>, out: &mut Output<'_>) -> Option<Tokens> {
         let [last, total] = info.pick(["last_token_usage", "total_token_usage"]);
+        // Most counts are repeats, which one number gives away.
+        if total.get(KEYS[5]).as_i64().is_some_and(|sum| Some(sum as u64) == self.total.0[5]) {
+            return None;
+        }
         let Some(total) = Tokens::read(total, out) else {
             let last = Tokens::read(last, out)?;
             return (self.last.replace(last) != Some(last)).then_some(last);
@@ -65,6 +69,8 @@ impl Meter {
         if total.total() == before.total() {
             return None;
         }
-        Tokens::read(last, out).or(Some(if total.total() > before.total() { total.since(before) } else { total }))
+        let change = if total.total() > before.total() { total.since(before) } else { total };
+        let last = Tokens::read(last, out).unwrap_or_default();
+        Some(Tokens(std::array::from_fn(|at| last.0[at].or(change.0[at]))))
     }
 }

@@ -93,6 +93,7 @@ pub(super) fn whole(record: Node<'_>, messages: Node<'_>, out: &mut Output<'_>) 
         for data in [record, record.get("metadata"), record.get("info")] {
             facts::read(run, data);
         }
+        facts::doubt_reward(run, record, out);
     }
     for step in trajectory.steps.iter_mut().filter(|step| step.source == Role::Agent) {
         step.model_name.clone_from(&run.agent.model_name);

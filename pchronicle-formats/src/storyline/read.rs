@@ -168,6 +168,7 @@ fn read_task(run: &mut Run, task: Node<'_>, out: &mut Output<'_>) {
     let [correct, status, score] = result.pick(["correct", "status", "score"]);
     run.outcome = out.flag(correct).map(facts::verdict).or_else(|| out.text(status));
     run.reward = facts::reward(score);
+    facts::doubt_reward(run, result, out);
 }
 
 fn read_agent(run: &mut Run, node: Node<'_>, out: &mut Output<'_>) {

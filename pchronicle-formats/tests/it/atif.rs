@@ -134,3 +134,9 @@ fn data_that_only_resembles_parts_or_messages_stays_searchable() {
         assert_eq!(read.trajectories[0].steps[0].message.text, data);
     }
 }
+
+#[test]
+fn a_reward_that_is_no_plain_number_is_reported() {
+    let read = read(ATIF.replace(r#""reward": 1.0"#, r#""reward": "0,5""#));
+    assert_eq!((read.trajectories[0].run.reward, read.diagnostics[0].path.as_deref()), (None, Some("$.extra.reward")));
+}

@@ -115,7 +115,7 @@ fn files_that_hold_no_trajectory_are_refused_with_their_reason() {
     assert!(matches!(kind(r#"[{"name":"Ann","role":"user"}]"#), ReadErrorKind::Unrecognized(_)));
     assert!(matches!(kind("# Notes\n"), ReadErrorKind::Unrecognized(why) if why.contains("not JSON")));
     assert!(matches!(kind(CLAUDE.lines().next().unwrap()), ReadErrorKind::NoRuns("claude-code")));
-    assert!(refusal("{\n\"a\": 'b'\n}").starts_with("file:2: broken JSON: expected a value"));
+    assert!(refusal("{\n\"a\": 'b'\n}").starts_with("file:2: broken JSON: a string needs double quotes"));
 }
 
 #[test]

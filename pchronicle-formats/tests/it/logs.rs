@@ -196,3 +196,17 @@ fn a_process_id_names_no_episodic_session() {
         (Some("night-1"), Some(true))
     );
 }
+
+#[test]
+fn an_unknown_kind_that_looks_like_a_message_is_reported_once() {
+    for log in [
+        CLAUDE.replace(r#""type":"user""#, r#""type":"human""#),
+        CODEX.replace(r#""type":"message""#, r#""type":"human""#),
+    ] {
+        let read = read(log);
+        assert_eq!(
+            reported(&read, Severity::Warning).iter().filter(|(_, message)| message.contains("human")).count(),
+            1
+        );
+    }
+}

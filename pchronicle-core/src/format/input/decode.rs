@@ -22,7 +22,7 @@ impl<R: Read> Read for Marked<R> {
 pub(super) struct Text<'a> {
     bytes: Box<dyn Read + 'a>,
     /// Read, and not yet decoded.
-    raw: Vec<u8>,
+    pub(super) raw: Vec<u8>,
     utf16: Option<Decoder>,
     /// For a compressed Source, the limit on what it expands to.
     limit: Option<u64>,
@@ -33,14 +33,14 @@ pub(super) struct Text<'a> {
 }
 
 impl<'a> Text<'a> {
-    pub(super) fn open(reader: impl Read + 'a, limit: u64) -> Result<Self, ReadErrorKind> {
+    pub(super) fn open(reader: impl Read + 'a, limit: u64, raw: Vec<u8>) -> Result<Self, ReadErrorKind> {
         let bytes = Box::new(reader);
-        let mut text =
-            Self { bytes, raw: Vec::new(), utf16: None, limit: None, total: 0, ended: false, cut_short: false };
+        let mut text = Self { bytes, raw, utf16: None, limit: None, total: 0, ended: false, cut_short: false };
         text.read(16 << 10)?;
         let zstd = matches!(text.raw[..], [0x28, 0xb5, 0x2f, 0xfd, ..] | [0x50..=0x5f, 0x2a, 0x4d, 0x18, ..]);
         if zstd || text.raw.starts_with(&[0x1f, 0x8b]) {
-            let stored = Cursor::new(std::mem::take(&mut text.raw)).chain(Marked(text.bytes));
+            let stored = Cursor::new(text.raw.clone()).chain(Marked(text.bytes));
+            text.raw.clear();
             text.bytes = match zstd {
                 true => Box::new(zstd::Decoder::new(stored).map_err(ReadErrorKind::Io)?),
                 false => Box::new(flate2::read::MultiGzDecoder::new(stored)),

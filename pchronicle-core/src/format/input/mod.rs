@@ -2,11 +2,13 @@
 
 mod decode;
 mod recover;
+mod spare;
 mod window;
 
 use std::io::Read;
 use std::sync::Arc;
 
+use spare::Spare;
 pub(super) use window::Position;
 use window::Window;
 
@@ -97,11 +99,13 @@ pub struct Input<'a> {
 
 impl<'a> Input<'a> {
     pub(super) fn open(name: Arc<str>, reader: impl Read + 'a, limits: Limits) -> Result<Self, ReadError> {
-        let text = decode::Text::open(reader, limits.decompressed_bytes).map_err(|kind| ReadError::new(&name, kind))?;
+        let spare = Spare::take();
+        let text = decode::Text::open(reader, limits.decompressed_bytes, spare.raw)
+            .map_err(|kind| ReadError::new(&name, kind))?;
         let mut input = Self {
             name,
-            window: Window::new(text),
-            parser: Parser::default(),
+            window: Window::new(text, spare.text),
+            parser: spare.parser,
             limits,
             wrappers: Vec::new(),
             context: Context::Top,
@@ -223,6 +227,10 @@ impl<'a> Input<'a> {
     /// the first on its line.
     fn skip_blanks(&mut self, out: &mut Output<'_>) -> Result<Option<(u8, Option<usize>)>, ReadErrorKind> {
         let mut indent = std::mem::take(&mut self.at_line_start).then_some(0);
+        if self.window.rest().starts_with("\n{") {
+            self.window.consume(1);
+            return Ok(Some((b'{', Some(0))));
+        }
         let mut nul_reported = false;
         loop {
             let rest = self.window.rest();
@@ -341,7 +349,8 @@ impl<'a> Input<'a> {
             match self.parser.advance(rest, self.window.ended, self.limits.depth, wrappers) {
                 Progress::Done(length) => {
                     self.check_size(length)?;
-                    self.window.consume(length);
+                    self.window.position =
+                        Position { line: start.line + self.parser.lines, offset: start.offset + length as u64 };
                     return Ok(true);
                 }
                 Progress::Wrapper(key, length) => {
@@ -413,6 +422,18 @@ impl<'a> Input<'a> {
         }
         self.at_line_start = true;
         Ok(next.is_some())
+    }
+}
+
+impl Drop for Input<'_> {
+    fn drop(&mut self) {
+        use std::mem::take;
+        Spare {
+            raw: take(&mut self.window.text.raw),
+            text: take(&mut self.window.buffer),
+            parser: take(&mut self.parser),
+        }
+        .put_back();
     }
 }
 

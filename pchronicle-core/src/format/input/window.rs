@@ -32,7 +32,7 @@ impl Position {
 
 pub(super) struct Window<'a> {
     pub(super) text: Text<'a>,
-    buffer: String,
+    pub(super) buffer: String,
     /// The offset in the whole text of the buffer's first byte.
     base: u64,
     /// The first byte that is not consumed.
@@ -46,8 +46,8 @@ pub(super) struct Window<'a> {
 }
 
 impl<'a> Window<'a> {
-    pub(super) fn new(text: Text<'a>) -> Self {
-        let (buffer, replaced) = (String::new(), VecDeque::new());
+    pub(super) fn new(text: Text<'a>, buffer: String) -> Self {
+        let replaced = VecDeque::new();
         Self { text, buffer, base: 0, position: Position::START, pinned: true, replaced, ended: false }
     }
 
