@@ -22,6 +22,8 @@ mod attempt;
 mod conversation;
 mod fingerprint;
 mod steps;
+#[cfg(test)]
+mod tests;
 mod turns;
 
 use std::{borrow::Borrow, collections::BTreeMap};

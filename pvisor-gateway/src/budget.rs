@@ -114,8 +114,12 @@ impl Demand {
 
 /// A token for every three bytes, which is more than prose or code takes, and a flat rate for encoded media.
 pub(crate) fn guess_tokens(text: &str) -> u64 {
-    let runs = text.as_bytes().split(|byte| !(byte.is_ascii_alphanumeric() || b"+/-_".contains(byte)));
-    let media: usize = runs.map(|run| run.len().saturating_sub(3 * MEDIA_TOKENS as usize)).sum();
+    let (mut run, mut media) = (0, 0);
+    for block in text.as_bytes().chunks(256) {
+        let is_encoded = block.iter().all(|byte| byte.is_ascii_alphanumeric() || b"+/-_".contains(byte));
+        run = if is_encoded { run + block.len() } else { 0 };
+        media += if run > 3 * MEDIA_TOKENS as usize { block.len() } else { 0 };
+    }
     (text.len() - media).div_ceil(3) as u64
 }
 

@@ -1,3 +1,4 @@
 //! The example programs, driven as a user would, and the rules that span the crates.
 
+mod agents;
 mod programs;

@@ -123,11 +123,13 @@ impl<'a> Origins<'a> {
             Some(Origin { turn: at, relation: Relation::Subagent, call_id: (!id.is_empty()).then(|| (*id).to_owned()) })
         });
         let summarized = || {
-            let summary = others().filter(still_open).filter(same_agent).find(|&at| self.is_summary_in(at, &prompt))?;
             let alike =
                 |other: &Turn| other.system.1 == turn.system.1 || (turn.tools.is_some() && other.tools == turn.tools);
-            let turn = earlier().filter(same_agent).find(|&at| at <= summary && alike(&self.turns[at]))?;
-            Some(Origin { turn, relation: Relation::Continuation, call_id: None })
+            let has_history = |at: &usize| self.turns[*at].parent.is_some() && alike(&self.turns[*at]);
+            let last = earlier().filter(same_agent).find(has_history)?;
+            let mut since = others().take_while(|&at| at >= last).filter(still_open).filter(same_agent);
+            let origin = Origin { turn: last, relation: Relation::Continuation, call_id: None };
+            since.any(|at| self.is_summary_in(at, &prompt)).then_some(origin)
         };
         let announced = || {
             let parent =

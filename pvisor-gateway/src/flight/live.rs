@@ -160,6 +160,8 @@ impl Live {
         };
         let status = exchange.status.filter(|status| !(200..300).contains(status));
         let excerpt = status.map(|_| fold.excerpt());
+        // Chat's usage follows its finish reason, so only the end marker shows that nothing was missed.
+        let had_all = is_events && (fold.has_end_marker() || (exchange.api == Api::Gemini && fold.has_ended()));
         let mut reply = fold.finish();
         let theirs = excerpt.or(reply.error.take()).map(|text| match status {
             _ if quotable && !text.is_empty() => text,
@@ -172,7 +174,7 @@ impl Live {
             _ if theirs.is_some() => (Ending::Failed, theirs),
             End::Relayed(Err(refusal)) | End::Refused(refusal) => (Ending::Incomplete, Some(refusal.message)),
             // An SDK may hang up as soon as it has seen the end marker.
-            End::Cancelled(cause) if !(is_events && reply.complete) => (Ending::Incomplete, Some(cause.to_owned())),
+            End::Cancelled(cause) if !had_all => (Ending::Incomplete, Some(cause.to_owned())),
             _ => (Ending::Complete, unreadable),
         };
         (reply, sent, status.is_none())
@@ -203,6 +205,9 @@ impl Live {
         let usage = exchange.usage.unwrap_or_default();
         // A count from before the end of the reply is not what the provider will charge.
         let is_final = exchange.ending == Ending::Complete || reply.bill.is_final;
+        if let Some(usage) = exchange.usage.as_mut().filter(|_| !is_final) {
+            (usage.completion_tokens, usage.reasoning_tokens) = (None, None);
+        }
         let mut bill = reply.bill.clone();
         bill.tier = bill.tier.or_else(|| self.request.as_ref()?.tier.clone().filter(|_| !bill.tier_is_stated));
         exchange.cost_usd = price.filter(|_| is_final && exchange.usage.is_some()).and_then(|price| price.cost(&bill));

@@ -27,6 +27,8 @@ use crate::{Body, BoxError, lock};
 
 const IDLE_TIME: Duration = Duration::from_secs(50);
 const IDLE_CONNECTIONS: usize = 128;
+/// A close that comes this soon after a request, with no reply, is taken to have crossed it on the way.
+const CLOSING_TIME: Duration = Duration::from_secs(2);
 const CONNECT_TIME: Duration = Duration::from_secs(30);
 
 pub(super) struct Pool {
@@ -91,30 +93,31 @@ impl Pool {
         Ok(Connection { sender, driver: Some(Box::new(driver)) })
     }
 
-    /// A request is sent again only if none of it had left, since a second one would be paid for too.
+    /// A request may be paid for, so it is sent a second time only if an old connection turns out to
+    /// have been closing. Some servers close one right after a stream, without having said so.
     pub(super) async fn send(self: &Arc<Self>, request: Request<Bytes>) -> Result<Response<Body>, BoxError> {
-        let mut request = request.map(Full::new);
-        loop {
-            let (mut connection, reused) = match self.reuse() {
-                Some(connection) => (connection, true),
-                None => (Box::pin(self.connect()).await?, false),
-            };
-            let mut reply = pin!(connection.sender.try_send_request(request));
-            let reply = poll_fn(|context| {
-                connection.drive(context);
-                reply.as_mut().poll(context)
-            });
-            match reply.await {
-                Ok(reply) => {
-                    let (pool, connection) = (Arc::clone(self), Some(connection));
-                    return Ok(reply.map(|body| Body::new(Pooled { body, connection, pool })));
-                }
-                Err(mut failure) => match failure.take_message().filter(|_| reused) {
-                    Some(unsent) => request = unsent,
-                    None => return Err(failure.into_error().into()),
-                },
+        if let Some(connection) = self.reuse() {
+            let sent = Instant::now();
+            match self.send_on(connection, request.clone()).await {
+                Err(cause) if sent.elapsed() < CLOSING_TIME && !cause.is_parse() => {}
+                result => return Ok(result?),
             }
         }
+        Ok(self.send_on(Box::pin(self.connect()).await?, request).await?)
+    }
+
+    async fn send_on(
+        self: &Arc<Self>,
+        mut connection: Connection,
+        request: Request<Bytes>,
+    ) -> hyper::Result<Response<Body>> {
+        let mut reply = pin!(connection.sender.send_request(request.map(Full::new)));
+        let reply = poll_fn(|context| {
+            connection.drive(context);
+            reply.as_mut().poll(context)
+        });
+        let reply = reply.await?;
+        Ok(reply.map(|body| Body::new(Pooled { body, connection: Some(connection), pool: Arc::clone(self) })))
     }
 }
 

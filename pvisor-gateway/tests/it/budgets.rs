@@ -180,3 +180,17 @@ async fn clones_of_a_budget_cover_several_gateways() {
     builder.clone().build().unwrap().chat("m", &[], &[]).await.unwrap();
     assert!(matches!(builder.build().unwrap().chat("m", &[], &[]).await, Err(Error::BudgetSpent { .. })));
 }
+
+#[tokio::test]
+async fn a_running_total_of_a_cut_stream_is_not_taken_for_its_usage() {
+    let (rig, provider) = Rig::steered(Gateway::builder().price("m", Price::per_million(1.0, 1.0))).await;
+    let message = json!({"content": [], "usage": {"input_tokens": 500, "output_tokens": 1}});
+    let start = format!("data: {}\n\n", json!({"type": "message_start", "message": message}));
+    let ((path, body), reads) = (call_of(Api::Anthropic, true), [start.as_str()]);
+    join!(rig.post(path, body), provider.stream(&reads));
+    let exchange = rig.exchanges().remove(0);
+    let usage = exchange.usage.unwrap();
+    assert_eq!((usage.prompt_tokens, usage.completion_tokens, exchange.cost_usd), (Some(500), None, None));
+    assert_eq!((exchange.estimated_tokens, rig.gateway.spent().tokens), (Some(1524), 1524));
+    assert!(rig.gateway.spent().usd > 0.0015);
+}

@@ -51,7 +51,7 @@ async fn each_read_goes_out_before_the_next_has_come() {
         asked
     });
     let mut reply = reply.into_body();
-    for read in [": ping\n", "event: mess", "age_stop\r", "\ndata: {\"type\":\"message_stop\"}"] {
+    for read in [": ping\n", "event: messa", "ge_stop\r", "\ndata: {\"type\":\"message_stop\"}"] {
         asked.chunk(read).await;
         assert_eq!(soon(reply.next()).await.unwrap().unwrap(), read);
     }

@@ -91,6 +91,22 @@ async fn a_connection_is_used_again_until_the_provider_closes_it() {
 }
 
 #[tokio::test]
+async fn a_close_that_crosses_the_next_request_does_not_fail_it() {
+    let (rig, provider) = Rig::steered(Gateway::builder()).await;
+    let (_, first) = join!(rig.post(CHAT, hi()), async {
+        let mut asked = provider.next().await;
+        asked.write("HTTP/1.1 200 OK\r\ncontent-length: 2\r\n\r\n{}").await;
+        asked
+    });
+    let (answer, _) = join!(rig.post(CHAT, hi()), async {
+        soon(first.socket.readable()).await.unwrap();
+        drop(first);
+        provider.answer("{}").await
+    });
+    assert_eq!(answer.status, 200);
+}
+
+#[tokio::test]
 async fn https_is_spoken_to_a_trusted_server_only() {
     let identity = rcgen::generate_simple_self_signed(["127.0.0.1".to_owned()]).unwrap();
     #[allow(deprecated, reason = "it is the provider that the library uses")]
