@@ -163,15 +163,21 @@ struct Routes {
 impl Routes {
     /// The median milliseconds direct, through the driver alone, and inside the Run, taken in turn.
     async fn measure(&self, case: &str, rounds: usize) -> Result<[f64; 3]> {
-        let mut samples: [Samples; 3] = Default::default();
+        let (mut samples, curl): ([Samples; 3], _) = (Default::default(), case.starts_with("curl"));
         for route in (0..3).cycle().take(3 * rounds) {
-            let target = format!("{}:{}", if route == 0 { "127.0.0.1" } else { "a.test" }, self.port);
+            let target = format!(
+                "{}:{}",
+                if route == 0 || case == "curl by address" { "127.0.0.1" } else { "a.test" },
+                self.port
+            );
             let (program, mut arguments) = match case {
-                "curl" => (peer("curl")?, vec!["-fsS".into(), "-w%{time_total}".into(), format!("http://{target}/0")]),
+                _ if curl => {
+                    (peer("curl")?, vec!["-fsS".into(), "-w%{time_total}".into(), format!("http://{target}/0")])
+                }
                 _ => (self.program.clone(), vec!["--client".into(), case.into(), target]),
             };
             if route == 1 {
-                arguments.push(format!("{}{}", if case == "curl" { "-x" } else { "" }, self.proxy));
+                arguments.push(format!("{}{}", if curl { "-x" } else { "" }, self.proxy));
             }
             let (printed, errors) = if route == 2 {
                 let output = self.attempt.command(program).args(arguments).output().await?;
@@ -205,6 +211,8 @@ async fn compare() -> Result {
     let policy =
         NetworkPolicy::deny_all().allow(format!("a.test:{port}"))?.resolve("a.test", Ipv4Addr::LOCALHOST.into())?;
 
+    let policy = policy.allow(format!("127.0.0.1:{port}"))?;
+
     let recorder = Recorder::create(folder.path().join("alone"), Identity::new())?;
     let alone = OverlayNet::new(policy.clone()).attach(Context::new(recorder.clone()), Arc::new(HostLoopback)).await?;
     let proxy = alone.env.iter().find_map(|(_, url)| url.strip_prefix("http://")).ok_or("no proxy")?.to_owned();
@@ -224,13 +232,9 @@ async fn compare() -> Result {
         report_both("new connection and one request", "µs", each, Target::AtMost(4.0));
         made += ROUNDS * CONNECTIONS;
     }
-    if selected("curl") {
-        report_both(
-            "curl's first request, with its lookup",
-            "ms",
-            routes.measure("curl", 51).await?,
-            Target::AtMost(4.0),
-        );
+    // Only inside does curl look a name up: it is given an address when direct, and a proxy when alone.
+    for case in ["curl by address", "curl by name"].into_iter().filter(|case| selected(case)) {
+        report_both(case, "ms", routes.measure(case, 51).await?, Target::AtMost(4.0));
         made += 51;
     }
     if selected("hold") {

@@ -1,6 +1,9 @@
 //! The life of one connection: decided, dialled, relayed, recorded.
 
-use std::sync::{Arc, atomic::Ordering::Relaxed};
+use std::{
+    sync::{Arc, atomic::Ordering::Relaxed},
+    time::Duration,
+};
 
 use tokio::net::TcpStream;
 
@@ -51,8 +54,7 @@ impl Connection {
 
     fn open(session: &Arc<Session>, entry: Arc<Entry>, inspected: bool) -> Result<Self, String> {
         let (shared, ledger) = (&session.shared, &session.ledger);
-        let most = shared.policy().limits().open_connections.unwrap_or(session.room).min(session.room);
-        match shared.meter.exhausted().map_or_else(|| ledger.open(&entry, most), Err) {
+        match shared.meter.exhausted().map_or_else(|| ledger.open(&entry, session.room), Err) {
             Ok(()) => Ok(Self { session: Arc::clone(session), entry, inspected }),
             Err(rule) => {
                 ledger.count(entry.miss(rule.clone(), None));
@@ -67,6 +69,7 @@ impl Connection {
         let objection = || entry.objection(&session.shared.policy()).map(Unmade::Denied);
         // The policy is read again now that the entry is in the ledger, so that no change is missed.
         let dialling = async {
+            self.take_place().await?;
             objection().map_or(Ok(()), Err)?;
             let server = match entry.action {
                 INBOUND => self.dial_inside().await?,
@@ -83,6 +86,19 @@ impl Connection {
             Some(Unmade::Failed(cause)) => session.ledger.replace(entry, entry.miss(entry.rule.clone(), Some(cause))),
         }
         dialled
+    }
+
+    /// A client that keeps to the limit opens its next connection before the server has closed the
+    /// last, so a place is waited for briefly.
+    async fn take_place(&self) -> Result<(), Unmade> {
+        let most = self.session.shared.policy().limits().open_connections.unwrap_or(u64::MAX);
+        for pause in [1, 2, 4, 8, 16, 32, 64, 128, 256, 0] {
+            if self.session.ledger.place(&self.entry, most) {
+                return Ok(());
+            }
+            tokio::time::sleep(Duration::from_millis(pause)).await;
+        }
+        Err(Unmade::Denied(format!("limit of {most} open connections")))
     }
 
     async fn dial_inside(&self) -> Result<Server, Unmade> {

@@ -8,18 +8,15 @@ use std::{
 };
 
 use futures::{StreamExt, stream::FuturesUnordered};
-use rustix::net::sockopt;
 use tokio::{net::TcpStream, time::timeout};
 
-use crate::{Host, NetworkPolicy, Resolver, UpstreamProxy, resolver::Answers};
+use crate::{Host, NetworkPolicy, Resolver, UpstreamProxy, relay, resolver::Answers};
 
 pub(crate) const LOCALHOST: [IpAddr; 2] = [IpAddr::V4(Ipv4Addr::LOCALHOST), IpAddr::V6(Ipv6Addr::LOCALHOST)];
 
 /// How long an address is tried alone before the next joins it.
 const HEAD_START: Duration = Duration::from_millis(250);
 const PATIENCE: Duration = Duration::from_secs(60);
-/// A client's own keep-alive probes end at the relay, so the relay sends its own.
-const KEEP_ALIVE: Duration = Duration::from_secs(60);
 
 /// Why a connection was not made.
 #[derive(Clone, Debug)]
@@ -54,8 +51,8 @@ impl Dialer {
         let server = timeout(PATIENCE, self.reach(policy, host, port)).await.map_err(|_| late())??;
         let _ = server.stream.set_nodelay(true);
         if !server.address.is_some_and(|address| address.is_loopback()) {
-            let _ = sockopt::set_tcp_keepidle(&server.stream, KEEP_ALIVE);
-            let _ = sockopt::set_socket_keepalive(&server.stream, true);
+            // A client's own probes end at the relay.
+            relay::keep_alive(&server.stream);
         }
         Ok(server)
     }

@@ -4,7 +4,7 @@ mod entry;
 mod tally;
 
 use std::{
-    collections::HashMap,
+    collections::{HashMap, HashSet},
     sync::{Arc, Mutex},
 };
 
@@ -26,6 +26,8 @@ pub(crate) struct Ledger {
 
 struct Books {
     open: HashMap<usize, Arc<Entry>>,
+    /// Those of `open` that count towards the policy's limit. The others wait to.
+    placed: HashSet<usize>,
     tally: tally::Tally,
     closed: bool,
     failure: Option<bundle::Error>,
@@ -35,9 +37,22 @@ fn key(entry: &Arc<Entry>) -> usize {
     Arc::as_ptr(entry).addr()
 }
 
+impl Books {
+    fn remove(&mut self, entry: &Arc<Entry>) -> bool {
+        self.placed.remove(&key(entry));
+        self.open.remove(&key(entry)).is_some()
+    }
+}
+
 impl Ledger {
     pub(crate) fn new(context: Context) -> Self {
-        let books = Books { open: HashMap::new(), tally: tally::Tally::new(), closed: false, failure: None };
+        let books = Books {
+            open: HashMap::new(),
+            placed: HashSet::new(),
+            tally: tally::Tally::new(),
+            closed: false,
+            failure: None,
+        };
         Self { context, books: books.into(), counted: Notify::new() }
     }
 
@@ -45,17 +60,23 @@ impl Ledger {
         &self.context
     }
 
-    /// Enters a connection, unless `most` are open. Nothing leaves once it could not be recorded.
-    pub(crate) fn open(&self, entry: &Arc<Entry>, most: u64) -> Result<(), String> {
+    /// Enters a connection, unless the host has `room` for no more. Nothing leaves once it could not be recorded.
+    pub(crate) fn open(&self, entry: &Arc<Entry>, room: u64) -> Result<(), String> {
         let mut books = lock(&self.books);
         if books.closed || books.failure.is_some() {
             return Err("the Attempt's journal takes no more records".to_owned());
         }
-        if books.open.len() as u64 >= most {
-            return Err(format!("limit of {most} open connections"));
+        if books.open.len() as u64 >= room {
+            return Err(format!("the host's RLIMIT_NOFILE leaves room for only {room} open connections"));
         }
         books.open.insert(key(entry), Arc::clone(entry));
         Ok(())
+    }
+
+    /// Gives a connection one of `most` places, if one is free.
+    pub(crate) fn place(&self, entry: &Arc<Entry>, most: u64) -> bool {
+        let placed = &mut lock(&self.books).placed;
+        (placed.len() as u64) < most && placed.insert(key(entry))
     }
 
     pub(crate) fn entries(&self) -> Vec<Arc<Entry>> {
@@ -65,7 +86,7 @@ impl Ledger {
     /// Takes a connection out, with its Effect.
     pub(crate) fn settle(&self, entry: &Arc<Entry>) {
         let mut books = lock(&self.books);
-        if books.open.remove(&key(entry)).is_some() {
+        if books.remove(entry) {
             self.report_entry(&mut books, entry);
         }
     }
@@ -73,7 +94,7 @@ impl Ledger {
     /// Takes out a connection that came to nothing, and counts `miss` in its place.
     pub(crate) fn replace(&self, entry: &Arc<Entry>, miss: Miss) {
         let mut books = lock(&self.books);
-        books.open.remove(&key(entry));
+        books.remove(entry);
         self.count_in(&mut books, miss);
     }
 

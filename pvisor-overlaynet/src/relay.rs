@@ -4,6 +4,7 @@ mod pipes;
 
 use std::{
     io::{self, ErrorKind::WouldBlock},
+    net::IpAddr,
     pin::pin,
     sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed},
     time::Duration,
@@ -18,13 +19,16 @@ use tokio::{io::Interest, net::TcpStream};
 
 pub(crate) use pipes::{MOST_PIPES, Pipes};
 
-use crate::meter::Meter;
+use self::pipes::PIPE_BYTES;
+use crate::{meter::Meter, names::OWN};
 
 const COPY_BYTES: usize = 32 * 1024;
 /// A busy connection lets the host's other tasks run after this many bytes.
 const YIELD_AFTER: usize = 4 << 20;
 /// How long a side that has reset is given to have its last words delivered.
 const LAST_WORDS: Duration = Duration::from_secs(1);
+/// How long a socket may be silent before it is probed.
+const KEEP_ALIVE: Duration = Duration::from_secs(60);
 
 /// Why a connection did not end with a close from each side.
 #[derive(Debug)]
@@ -98,7 +102,7 @@ pub(crate) async fn relay<'a>(one: Flow<'a>, other: Flow<'a>) -> Result<(), Brea
             tokio::select! {
                 biased;
                 second = &mut second => second,
-                _ = from.ready(Interest::ERROR) => Err(Break::Reset),
+                () = gone(from) => Err(Break::Reset),
             }
         }
         // A server that refuses an upload answers and resets at once, and its answer must arrive.
@@ -107,6 +111,28 @@ pub(crate) async fn relay<'a>(one: Flow<'a>, other: Flow<'a>) -> Result<(), Brea
             Err(Break::Reset)
         }
         Err(other) => Err(other),
+    }
+}
+
+/// Waits until a side that has finished sending turns out to have left. A close looks like a
+/// half-close, so if the other side never closes, only a probe can tell.
+async fn gone(socket: &TcpStream) {
+    if tokio::time::timeout(KEEP_ALIVE, socket.ready(Interest::ERROR)).await.is_err() {
+        keep_alive(socket);
+        let _ = socket.ready(Interest::ERROR).await;
+    }
+}
+
+pub(crate) fn keep_alive(socket: &TcpStream) {
+    let _ = sockopt::set_tcp_keepidle(socket, KEEP_ALIVE);
+    let _ = sockopt::set_socket_keepalive(socket, true);
+}
+
+/// Where BBR is the default, its pacing timers cost a quarter of the throughput on loopback, which has no congestion.
+fn stop_pacing(socket: &TcpStream) {
+    let is_local = |peer: IpAddr| peer.is_loopback() || peer == OWN.0 || peer == OWN.1;
+    if socket.peer_addr().is_ok_and(|peer| is_local(peer.ip().to_canonical())) {
+        let _ = sockopt::set_tcp_congestion(socket, "reno");
     }
 }
 
@@ -122,7 +148,7 @@ impl Flow<'_> {
         if !early.is_empty() {
             self.write(early).await?;
         }
-        let (mut bulk, mut since_yield) = (false, 0);
+        let (mut bulk, mut was_bulk, mut since_yield) = (false, false, 0);
         loop {
             self.from.readable().await.map_err(|_| Break::Reset)?;
             let mut moved = if bulk { self.splice().await? } else { 0 };
@@ -136,6 +162,9 @@ impl Flow<'_> {
                     Err(_) => return Err(Break::Reset),
                 };
                 bulk = moved == COPY_BYTES;
+                if bulk && !std::mem::replace(&mut was_bulk, true) {
+                    stop_pacing(self.to);
+                }
                 self.write(bytes).await?;
             }
             since_yield += moved.max(COPY_BYTES);
@@ -159,7 +188,8 @@ impl Flow<'_> {
 
     /// Moves what is there through a pipe. It gives 0 if that is not possible now.
     async fn splice(&mut self) -> Result<usize, Break> {
-        let most = usize::try_from(self.filter.skippable()).unwrap_or(usize::MAX).min(self.meter.turn()).min(1 << 20);
+        let most =
+            usize::try_from(self.filter.skippable()).unwrap_or(usize::MAX).min(self.meter.turn()).min(PIPE_BYTES);
         let Some(pipe) = (most > 0).then(|| self.pipes.borrow()).flatten() else { return Ok(0) };
         let flags = SpliceFlags::MOVE | SpliceFlags::NONBLOCK;
         let moved = match splice(self.from, None, &pipe.input, None, most, flags) {

@@ -59,7 +59,7 @@ pub(crate) struct Session {
     pub(crate) dialer: Dialer,
     pub(crate) ledger: Ledger,
     pub(crate) names: Mutex<Names>,
-    pub(crate) pipes: Pipes,
+    pub(crate) pipes: Arc<Pipes>,
     /// How many connections the host has descriptors for.
     pub(crate) room: u64,
     /// The boundary's own addresses that could be set up.
@@ -87,7 +87,7 @@ impl Session {
             dialer,
             ledger: Ledger::new(context),
             names: Mutex::default(),
-            pipes: Pipes::new(),
+            pipes: Pipes::shared(),
             room: (descriptors / 4 * 3 / 2).saturating_sub(MOST_PIPES as u64).max(1),
             routed,
             transparent: OnceLock::new(),

@@ -118,12 +118,16 @@ impl NetworkPolicy {
         Ok(self)
     }
 
-    /// Removes every allow rule and forward that lies within a [`Rule`]. If a wider rule still
-    /// allows some of it, that stays allowed: [`deny`](Self::deny) cuts a piece out of a wider rule.
+    /// Removes every allow rule and forward that lies within a [`Rule`], and fails if there is none.
+    /// To cut a piece out of a wider rule, [`deny`](Self::deny) it.
     pub fn revoke(mut self, rule: impl AsRef<str>) -> Result<Self, RuleError> {
-        let revoked: Rule = rule.as_ref().parse()?;
+        let (text, before) = (rule.as_ref(), self.allow.len() + self.forward.len());
+        let revoked: Rule = text.parse()?;
         self.allow.retain(|rule| !revoked.contains(rule));
         self.forward.retain(|port| !revoked.contains(&Rule::localhost(port.get())));
+        if self.allow.len() + self.forward.len() == before {
+            return Err(RuleError::new(text, text, "no allow rule lies within it; deny it to narrow a wider rule"));
+        }
         Ok(self)
     }
 

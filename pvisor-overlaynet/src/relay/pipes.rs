@@ -2,7 +2,7 @@
 
 use std::{
     os::fd::OwnedFd,
-    sync::{LazyLock, Mutex},
+    sync::{Arc, LazyLock, Mutex, Weak},
 };
 
 use rustix::pipe::{PipeFlags, fcntl_setpipe_size, pipe_with};
@@ -12,7 +12,7 @@ use crate::lock;
 
 /// Together these stay well under the 64 MiB of pipes that a user gets by default.
 pub(crate) const MOST_PIPES: usize = 16;
-pub(super) const PIPE_BYTES: usize = 256 * 1024;
+pub(super) const PIPE_BYTES: usize = 1 << 20;
 
 /// `splice` has no `MSG_NOSIGNAL`, so it would kill a host that does not ignore SIGPIPE as Rust programs do.
 static SIGPIPE_IS_IGNORED: LazyLock<bool> = LazyLock::new(|| {
@@ -36,8 +36,14 @@ pub(super) struct Pipe<'a> {
 }
 
 impl Pipes {
-    pub(crate) fn new() -> Self {
-        Self { idle: Mutex::default(), room: Semaphore::new(MOST_PIPES) }
+    /// All boundaries of this process share one set, which is closed with the last of them.
+    pub(crate) fn shared() -> Arc<Self> {
+        static SHARED: Mutex<Weak<Pipes>> = Mutex::new(Weak::new());
+        let mut shared = lock(&SHARED);
+        let fresh = || Arc::new(Self { idle: Mutex::default(), room: Semaphore::new(MOST_PIPES) });
+        let pipes = shared.upgrade().unwrap_or_else(fresh);
+        *shared = Arc::downgrade(&pipes);
+        pipes
     }
 
     pub(super) fn borrow(&self) -> Option<Pipe<'_>> {

@@ -28,6 +28,7 @@ import http.server as h, ssl, threading
 class Quiet(h.SimpleHTTPRequestHandler):
     protocol_version = "HTTP/1.1"
     def log_message(*_): pass
+h.ThreadingHTTPServer.handle_error = lambda *_: None
 plain, tls = (h.ThreadingHTTPServer(("127.0.0.1", 0), Quiet) for _ in "12")
 context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
 context.load_cert_chain("cert", "key")
@@ -152,4 +153,24 @@ async fn a_server_inside_answers_inside_and_answers_the_host_once_exposed() {
     client.write_all(b"GET / HTTP/1.0\r\n\r\n").await.unwrap();
     in_time(client.read_to_string(&mut page)).await.unwrap();
     assert!(page.ends_with("hello\n"), "{page}");
+}
+
+#[tokio::test]
+#[ignore = "needs curl, and IPv6 on the host's loopback"]
+async fn a_server_that_has_only_ipv6_is_reached_over_either_family() {
+    let listener = tokio::net::TcpListener::bind("[::1]:0").await.unwrap();
+    let address = listener.local_addr().unwrap();
+    tokio::spawn(async move {
+        while let Ok((mut client, _)) = listener.accept().await {
+            read_head(&mut client).await.unwrap();
+            client.write_all(b"HTTP/1.0 200 OK\r\n\r\nhello").await.unwrap();
+        }
+    });
+    let port = address.port();
+    let policy = allowing(&[&format!("bücher.test:{port}"), &address.to_string()]);
+    let inside = Inside::new(policy.resolve("bücher.test", address.ip()).unwrap()).await;
+    for host in ["-4 xn--bcher-kva.test", "-6 XN--bcher-kva.test.", "[::1]"] {
+        let ran = inside.bash(&format!("curl -gfsS {host}:{port}")).await;
+        assert_eq!((ran.text.as_str(), &ran.effects[0].detail["address"]), ("hello", &"::1".into()), "{ran:?}");
+    }
 }

@@ -57,8 +57,9 @@ async fn a_connection_beyond_the_limit_is_denied_until_one_closes() {
     driver.connect("a.test", port).await.unwrap_err();
     assert_eq!(lines(&[driver.next_effect().await]), [format!("denied a.test:{port} (limit of 2 open connections)")]);
     drop(first);
-    driver.next_effect().await;
-    driver.connect("a.test", port).await.unwrap();
+    for _ in 0..50 {
+        echo(&mut driver.connect("a.test", port).await.unwrap(), b"!").await.unwrap();
+    }
 }
 
 #[tokio::test]
@@ -121,4 +122,9 @@ async fn a_driver_serves_one_boundary_at_a_time_and_keeps_its_exposed_port() {
     first.service.stop().await.unwrap();
     let _second = attach().await.unwrap();
     echo(&mut TcpStream::connect(address).await.unwrap(), b"!").await.unwrap();
+}
+
+#[tokio::test]
+async fn the_driver_conforms() {
+    pvisor_core::conformance::net_driver(|| OverlayNet::new(a_test(&[443]))).await;
 }

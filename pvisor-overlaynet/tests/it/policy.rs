@@ -107,6 +107,7 @@ fn a_bad_rule_is_refused_with_its_position() {
         assert_eq!((error.text(), error.position()), (rule, position), "{error}");
         assert!(error.to_string().contains(cause), "{error}");
     }
+    assert!(allowing(&["*.test"]).revoke("a.test").is_err(), "it would stay allowed");
     assert!(NetworkPolicy::deny_all().forward(0).is_err());
     assert!(NetworkPolicy::deny_all().resolve("127.0.0.1", LOOPBACK).is_err());
 }

@@ -11,6 +11,7 @@ use super::netlink::{ACK, CREATE, Request};
 
 /// The index of `lo` in every network namespace.
 const LOOPBACK: u32 = 1;
+const RTAX_CC_ALGO: u16 = 16;
 
 /// Gives `lo` the address `own`, without which `AI_ADDRCONFIG` lookups fail, and a local default route.
 pub(super) fn route_all(socket: impl AsFd, own: IpAddr) -> io::Result<()> {
@@ -24,6 +25,8 @@ pub(super) fn route_all(socket: impl AsFd, own: IpAddr) -> io::Result<()> {
     let header = [[family, 0, 0, 0], [RT_TABLE_LOCAL, RTPROT_BOOT, RT_SCOPE_HOST, RTN_LOCAL], [0; 4]];
     request.message(RTM_NEWROUTE, CREATE | ACK, header.as_flattened(), |new| {
         new.bytes(RTA_OIF, &LOOPBACK.to_ne_bytes()).bytes(RTA_PREFSRC, &address);
+        // Where BBR is the default, its pacing would only slow this leg down.
+        new.nest(libc::RTA_METRICS, |metrics| metrics.text(RTAX_CC_ALGO, "reno"));
     });
     request.perform(socket)
 }

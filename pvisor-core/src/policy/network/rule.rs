@@ -63,11 +63,6 @@ impl RuleError {
 }
 
 impl Rule {
-    /// The rule for exactly this host and port.
-    pub fn exact(host: &Host, port: std::num::NonZeroU16) -> Self {
-        Self { hosts: Hosts::of(host.clone()), first_port: port.get(), last_port: port.get() }
-    }
-
     pub(super) fn localhost(port: u16) -> Self {
         Self { hosts: Hosts::Localhost, first_port: port, last_port: port }
     }
