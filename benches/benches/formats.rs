@@ -8,7 +8,7 @@ use std::ops::ControlFlow;
 use std::path::Path;
 use std::process::Command;
 use std::sync::LazyLock;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use pchronicle_formats::format::{Item, ReadOptions, Registry};
 use serde_json::{Value, json};
@@ -231,6 +231,12 @@ fn peer(text: &str) -> Outcome<u64> {
     Ok(values.map(|value| value.map(|value| u64::from(!black_box(value).is_null()))).sum::<Result<u64, _>>()?)
 }
 
+fn median(values: impl IntoIterator<Item = f64>) -> f64 {
+    let mut values: Vec<_> = values.into_iter().collect();
+    values.sort_by(f64::total_cmp);
+    values[values.len() / 2]
+}
+
 fn compare(name: &str, text: &str) -> Outcome<()> {
     let contestants: [&dyn Fn() -> Outcome<u64>; 3] =
         [&|| peer(text), &|| read(text.as_bytes(), false), &|| read(text.as_bytes(), true)];
@@ -239,18 +245,18 @@ fn compare(name: &str, text: &str) -> Outcome<()> {
         for (contestant, times) in contestants.iter().zip(&mut times) {
             let start = Instant::now();
             (0..repeats).try_for_each(|_| contestant().map(drop))?;
-            times.push(start.elapsed());
+            times.push(start.elapsed().as_secs_f64());
         }
     }
-    let [peer, tables, lossless] = times.map(|mut times: Vec<Duration>| {
-        times.sort();
-        (text.len() * repeats) as f64 / 1e6 / times[ROUNDS / 2].as_secs_f64()
-    });
-    println!("| {name} | {peer:.0} | {tables:.0} | {:.2} | {lossless:.0} | {:.2} |", tables / peer, lossless / peer);
+    // Neighbours in time share the machine's mood, so ratios are taken within a round.
+    let [tables_ratio, lossless_ratio] =
+        [1, 2].map(|ours| median(times[0].iter().zip(&times[ours]).map(|(peer, ours)| peer / ours)));
+    let [peer, tables, lossless] = times.map(|times| (text.len() * repeats) as f64 / 1e6 / median(times));
+    println!("| {name} | {peer:.0} | {tables:.0} | {tables_ratio:.2} | {lossless:.0} | {lossless_ratio:.2} |");
     Ok(())
 }
 
-/// Reads a file in a process of its own, and gives the best of three times in ms and the peak MiB.
+/// Reads a file in a process of its own, and gives the time in ms and the peak MiB.
 fn measure_apart(file: &Path) -> Outcome<(f64, f64)> {
     let output = Command::new(std::env::current_exe()?).arg("--measure").arg(file).output()?;
     let output = String::from_utf8(output.stdout)?;
@@ -259,15 +265,12 @@ fn measure_apart(file: &Path) -> Outcome<(f64, f64)> {
 }
 
 fn measure_here(file: &str) -> Outcome<()> {
-    let mut best = Duration::MAX;
-    for _ in 0..3 {
-        let start = Instant::now();
-        read(std::fs::File::open(file)?, false)?;
-        best = best.min(start.elapsed());
-    }
+    let start = Instant::now();
+    read(std::fs::File::open(file)?, false)?;
+    let time = start.elapsed();
     let status = std::fs::read_to_string("/proc/self/status")?;
     let peak = status.lines().find_map(|line| line.strip_prefix("VmHWM:")).ok_or("no VmHWM")?;
-    println!("{} {}", best.as_secs_f64() * 1e3, peak.trim_end_matches("kB").trim());
+    println!("{} {}", time.as_secs_f64() * 1e3, peak.trim_end_matches("kB").trim());
     Ok(())
 }
 
@@ -309,13 +312,15 @@ fn main() -> Outcome<()> {
     let folder = tempfile::tempdir()?;
     let inputs = generators.into_iter().map(|(name, generator)| (name, generator, false));
     for (name, generator, array) in inputs.chain([("atif, one array", atif as Generator, true)]) {
-        let file = folder.path().join("corpus");
-        let measure = |size| {
-            generate(generator, size, array, std::io::BufWriter::new(std::fs::File::create(&file)?))?;
-            measure_apart(&file)
-        };
-        let (small, large) = (measure(SIZE)?, measure(10 * SIZE)?);
-        let (time, memory) = (large.0 / small.0, large.1 / small.1);
+        let files = ["small", "large"].map(|name| folder.path().join(name));
+        for (file, size) in files.iter().zip([SIZE, 10 * SIZE]) {
+            generate(generator, size, array, std::io::BufWriter::new(std::fs::File::create(file)?))?;
+        }
+        let pairs =
+            (0..7).map(|_| Ok([measure_apart(&files[0])?, measure_apart(&files[1])?])).collect::<Outcome<Vec<_>>>()?;
+        let [small, large] = [0, 1]
+            .map(|size| (median(pairs.iter().map(|pair| pair[size].0)), median(pairs.iter().map(|pair| pair[size].1))));
+        let (time, memory) = (median(pairs.iter().map(|[small, large]| large.0 / small.0)), large.1 / small.1);
         println!(
             "| {name} | {:.0} | {:.0} | {time:.1} | {:.1} | {:.1} | {memory:.1} |",
             small.0, large.0, small.1, large.1

@@ -161,14 +161,23 @@ impl<'a> Node<'a> {
     #[inline]
     pub fn split<const N: usize>(self, keys: [&str; N], mut rest: impl FnMut(&'a str, Self)) -> [Self; N] {
         let mut found = [usize::MAX; N];
-        for (key, value) in self.entries() {
-            match keys.iter().position(|wanted| same_key(wanted.as_bytes(), key.as_bytes())) {
+        let mut at = self.at.wrapping_add(1);
+        for _ in 0..if self.kind() == Kind::Object { self.len() } else { 0 } {
+            let (key, value) = (self.moved(at), self.moved(at + 1));
+            at = value.after();
+            // Keys are compared as bytes, which spares the checks that a `str` needs.
+            let token = &self.tape.tokens[key.at];
+            let name = match token.escaped {
+                true => key.as_str().unwrap_or_default().as_bytes(),
+                false => &self.text.as_bytes()[token.start as usize + 1..token.end as usize - 1],
+            };
+            match keys.iter().position(|wanted| same_key(wanted.as_bytes(), name)) {
                 Some(slot) => {
                     if std::mem::replace(&mut found[slot], value.at) != usize::MAX {
                         self.tape.repeated_key.store(value.token().map_or(0, |token| token.start), Ordering::Relaxed);
                     }
                 }
-                None => rest(key, value),
+                None => rest(key.as_str().unwrap_or_default(), value),
             }
         }
         found.map(|at| self.moved(at))

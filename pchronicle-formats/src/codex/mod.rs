@@ -40,11 +40,6 @@ impl SourceFormat for Codex {
         input.expect_growth();
         let mut thread = thread::Thread::new(out);
         while let Some(record) = input.next(out)? {
-            if thread.is_followed_by(record.value) {
-                thread.finish(out);
-                out.end_group();
-                thread = thread::Thread::new(out);
-            }
             thread.line(record.value, out);
         }
         thread.finish(out);

@@ -92,13 +92,10 @@ impl Thread {
         }
     }
 
-    /// Whether this record opens another rollout, as when files were concatenated. An ancestor's
+    /// Whether this header opens another rollout, as when files were concatenated. An ancestor's
     /// header in a fork first comes before any step, or is one that the fork has announced.
-    pub(super) fn is_followed_by(&self, record: Node<'_>) -> bool {
-        if record.get("type").as_str() != Some("session_meta") {
-            return false;
-        }
-        let (run, id) = (&self.log.run, record.get("payload").get("id").scalar());
+    fn is_followed_by(&self, header: Node<'_>) -> bool {
+        let (run, id) = (&self.log.run, header.get("id").scalar());
         let announced = run
             .links
             .parent
@@ -110,6 +107,11 @@ impl Thread {
 
     pub(super) fn line(&mut self, record: Node<'_>, out: &mut Output<'_>) {
         let [time, kind, payload, ordinal] = record.pick(["timestamp", "type", "payload", "ordinal"]);
+        if kind.as_str() == Some("session_meta") && self.is_followed_by(payload) {
+            let next = Self::new(out);
+            std::mem::replace(self, next).finish(out);
+            out.end_group();
+        }
         let ordinal = ordinal.as_i64().map_or(self.lines, |ordinal| ordinal as u64);
         self.lines += 1;
         let copying = self.own_from.is_some_and(|own| ordinal < own);
