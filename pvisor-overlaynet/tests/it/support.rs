@@ -189,7 +189,7 @@ pub(crate) struct Inside {
     pub(crate) attempt: Attempt,
     pub(crate) control: Control,
     pub(crate) resolver: Arc<FakeResolver>,
-    pub(crate) folder: TempDir,
+    _folder: TempDir,
 }
 
 #[derive(Debug)]
@@ -210,7 +210,7 @@ impl Inside {
         let (resolver, folder) = (Arc::<FakeResolver>::default(), tempfile::tempdir().unwrap());
         let (control, driver) = (driver.control(), driver.resolver(Arc::clone(&resolver)));
         let attempt = adjust(Run::builder(folder.path().join("bundle")).network(driver)).start().await.unwrap();
-        Self { attempt, control, resolver, folder }
+        Self { attempt, control, resolver, _folder: folder }
     }
 
     pub(crate) async fn bash(&self, script: &str) -> Ran {
