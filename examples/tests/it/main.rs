@@ -1,4 +1,6 @@
 //! The example programs, driven as a user would, and the rules that span the crates.
 
 mod agents;
+mod main_job;
 mod programs;
+mod rules;

@@ -38,3 +38,12 @@ pub(crate) fn run(workspace: &Path, bundle: &Path) -> Command {
 pub(crate) fn query(dataset: &Path, sql: &str) -> Vec<Value> {
     serde_json::from_str(&stdout(example("query").arg(dataset).args([sql, "--json"]))).unwrap()
 }
+
+/// A temporary folder, and in it a project with one file.
+pub(crate) fn workspace() -> (tempfile::TempDir, std::path::PathBuf) {
+    let folder = tempfile::tempdir().unwrap();
+    let project = folder.path().join("project");
+    std::fs::create_dir(&project).unwrap();
+    std::fs::write(project.join("file"), "base\n").unwrap();
+    (folder, project)
+}
