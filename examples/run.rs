@@ -12,6 +12,7 @@ use pvisor_core::{
 use pvisor_gateway::{Budget, Gateway};
 use pvisor_overlayfs::{OverlayFs, Stage};
 use pvisor_overlaynet::{NetworkPolicy, OverlayNet};
+use rustix::process::{Resource, getrlimit, setrlimit};
 use tokio::signal::unix::{SignalKind, signal};
 
 /// Runs a command on a staged workspace, with no network unless it is allowed, and leaves a Run Bundle to review.
@@ -159,6 +160,11 @@ async fn main() -> ExitCode {
 }
 
 async fn run(arguments: Arguments) -> Result<u8> {
+    // Each relayed connection takes descriptors of this program's, and the usual soft limit is low.
+    let mut descriptors = getrlimit(Resource::Nofile);
+    descriptors.current = descriptors.current.max(descriptors.maximum.map(|most| most.min(1 << 16)));
+    setrlimit(Resource::Nofile, descriptors)?;
+
     let mut run = arguments.describe()?;
     let mut dataset = None;
     if let Some(location) = &arguments.capture {

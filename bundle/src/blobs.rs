@@ -1,6 +1,9 @@
 //! Artifacts, and the content-addressed blobs that hold them.
 
-use std::io::{self, Read, Write};
+use std::{
+    ffi::OsString,
+    io::{self, Read, Write},
+};
 
 use cap_std::fs::Dir;
 use serde::{Deserialize, Serialize};
@@ -59,13 +62,26 @@ pub(crate) fn put(blobs: &Dir, mut contents: impl Read) -> io::Result<(Digest, u
 
 /// Makes every blob durable, and removes what a crash left half written.
 pub(crate) fn sync(blobs: &Dir) -> io::Result<()> {
-    for entry in blobs.entries()? {
-        let name = entry?.file_name();
-        if name.to_string_lossy().starts_with(folder::SCRATCH_PREFIX) {
-            blobs.remove_file(name)?;
-        } else {
-            folder::open_regular(blobs, name)?.sync_all()?;
-        }
-    }
+    const PER_THREAD: usize = 8;
+    const MOST_THREADS: usize = 16;
+    let names = blobs.entries()?.map(|entry| Ok(entry?.file_name())).collect::<io::Result<Vec<_>>>()?;
+    let settle = |names: &[OsString]| {
+        names.iter().try_for_each(|name| {
+            if name.to_string_lossy().starts_with(folder::SCRATCH_PREFIX) {
+                blobs.remove_file(name)
+            } else {
+                folder::open_regular(blobs, name)?.sync_all()
+            }
+        })
+    };
+    // Syncs that wait at the same time share one commit of the filesystem's journal.
+    let mut shares = names.chunks(names.len().div_ceil(MOST_THREADS).max(PER_THREAD));
+    std::thread::scope(|scope| {
+        let own = shares.next().unwrap_or_default();
+        let others: Vec<_> =
+            shares.map(|share| std::thread::Builder::new().spawn_scoped(scope, || settle(share))).collect();
+        settle(own)?;
+        others.into_iter().try_for_each(|other| other?.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
+    })?;
     folder::sync(blobs)
 }
