@@ -167,7 +167,9 @@ async fn run(arguments: Arguments) -> Result<u8> {
 
     let mut run = arguments.describe()?;
     let mut dataset = None;
-    if let Some(location) = &arguments.capture {
+    // Without its workspace the Run fails below, and should not leave a new Dataset behind.
+    let doomed = arguments.workspace.as_ref().is_some_and(|workspace| !workspace.is_dir());
+    if let Some(location) = arguments.capture.as_ref().filter(|_| !doomed) {
         run = run.capture(dataset.insert(Dataset::open_or_create(location.as_str()).await?).event_sink());
     }
     let attempt = run.start().await?;
@@ -212,7 +214,13 @@ async fn supervise(spawn: impl Future<Output = Result<Child, Error>>) -> Result<
 async fn conclude(bundle: &Bundle, dataset: Option<Dataset>, status: u8) -> Result<u8> {
     if let Some(dataset) = dataset {
         // This program is about to exit, so it waits for all that is pending.
-        match bundle.deliver(&dataset.event_sink()).await {
+        let (sink, mut terminate) = (dataset.event_sink(), signal(SignalKind::terminate())?);
+        let delivery: Result<_> = tokio::select! {
+            delivery = bundle.deliver(&sink) => delivery.map_err(Into::into),
+            _ = tokio::signal::ctrl_c() => Err("capture was interrupted".into()),
+            _ = terminate.recv() => Err("capture was interrupted".into()),
+        };
+        match delivery {
             Ok(delivery) if delivery.rejected.is_empty() => {}
             Ok(delivery) => message(format_args!("warning: the Dataset rejected {:?}", delivery.rejected)),
             Err(error) => message(format_args!("warning: {error}; `ingest` the Bundle to catch up")),

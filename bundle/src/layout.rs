@@ -21,6 +21,8 @@ pub(crate) const VERSION: u64 = 1;
 pub(crate) const MANIFEST: &str = "manifest.json";
 pub(crate) const JOURNAL: &str = "events.jsonl";
 pub(crate) const RUN_RECORD: &str = "run.jsonl";
+/// It exists until the seal, and tells a crash from a manifest that was removed.
+pub(crate) const UNSEALED: &str = "unsealed";
 pub(crate) const BLOBS: &str = "blobs";
 pub(crate) const STATE: &str = "state";
 

@@ -9,7 +9,7 @@ use crate::{
     Artifact, Delivery, Digest, Error, Event, EventSink, Evidence, Manifest, Outcome, Record, Result, RunId, delivery,
     error::During,
     journal::{self, Reader},
-    layout::{BLOBS, JOURNAL, Layout, MANIFEST},
+    layout::{BLOBS, JOURNAL, Layout, MANIFEST, UNSEALED},
     run_record,
 };
 
@@ -29,7 +29,8 @@ impl Bundle {
         match layout.load(MANIFEST)? {
             Some(manifest) => Ok(Self { layout: Arc::new(layout), manifest }),
             None if live => Err(Error::InUse { path: layout.path }),
-            None if layout.dir.exists(JOURNAL) => Err(Error::Unsealed { path: layout.path }),
+            None if layout.dir.exists(UNSEALED) => Err(Error::Unsealed { path: layout.path }),
+            None if layout.dir.exists(JOURNAL) => Err(layout.damaged(MANIFEST, "it was removed")),
             None => Err(Error::NotABundle { path: layout.path }),
         }
     }

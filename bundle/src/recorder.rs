@@ -16,7 +16,7 @@ use crate::{
     error::During,
     event, folder,
     journal::{Tip, Writer},
-    layout::{BLOBS, JOURNAL, Layout, MANIFEST},
+    layout::{BLOBS, JOURNAL, Layout, MANIFEST, UNSEALED},
     lifecycle::{Finished, Started},
     manifest::Summary,
     run_record::{self, Decision},
@@ -104,6 +104,7 @@ impl Recorder {
         let summary = Summary::new(run_id, AttemptId::generate(), identity, now());
         let mut journal = Writer::new(file, run_id, summary.attempt_id, Tip::EMPTY);
         let begun = make_run_record(&layout).and_then(|()| {
+            layout.dir.create(UNSEALED).during("creating", layout.at(UNSEALED))?;
             journal.append(summary.started_at, Identity::KIND, &payload).during("writing", layout.at(JOURNAL))
         });
         if let Err(cause) = begun {
@@ -213,6 +214,7 @@ impl Recorder {
         }
         state.journal.file.sync_all().during("syncing", layout.at(JOURNAL))?;
         layout.store(MANIFEST, &manifest)?;
+        layout.dir.remove_file(UNSEALED).during("removing", layout.at(UNSEALED))?;
         // A parent that cannot be read cannot be synced, and that is no reason to fail a sealed Bundle.
         if let Some(Ok(parent)) = layout.path.parent().filter(|_| cfg!(unix)).map(std::fs::File::open) {
             parent.sync_all().during("syncing the parent of", &layout.path)?;

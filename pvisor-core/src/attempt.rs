@@ -3,9 +3,9 @@
 use std::{
     ffi::OsStr,
     io::Read,
-    ops::Deref,
     path::{Path, PathBuf},
     sync::Arc,
+    time::Duration,
 };
 
 use bundle::{
@@ -16,9 +16,9 @@ use cap_std::fs::Dir;
 use tokio::task::JoinSet;
 
 use crate::{
-    Command, Error, Result, admission,
+    Command, Error, Files, Result, admission,
     capture::Capture,
-    driver::{CheckpointId, Effects, Presence},
+    driver::{CheckpointId, Effects},
     error::blocking,
     live::Parts,
     run,
@@ -36,6 +36,8 @@ pub struct Attempt {
     evidence: Evidence,
     /// The folders that were created for the Bundle.
     created: Vec<PathBuf>,
+    /// What the boundaries before a rewind used.
+    cpu_time_used: Duration,
     watchdog: JoinSet<()>,
     pub(crate) capture: Option<Capture>,
 }
@@ -43,24 +45,6 @@ pub struct Attempt {
 impl std::fmt::Debug for Attempt {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         f.debug_struct("Attempt").field("bundle", &self.recorder().path()).finish_non_exhaustive()
-    }
-}
-
-/// The workspace as commands see it: staged, and with the same paths hidden or read-only.
-///
-/// It is a [`Dir`], so no path and no link leads out of it. Keep it only for the length of a tool call,
-/// since file changes are attributed to whoever could have made them.
-#[derive(Debug)]
-pub struct Files<'a> {
-    dir: &'a Dir,
-    _presence: Presence,
-}
-
-impl Deref for Files<'_> {
-    type Target = Dir;
-
-    fn deref(&self) -> &Dir {
-        self.dir
     }
 }
 
@@ -72,6 +56,7 @@ impl Attempt {
             directory: PathBuf::new(),
             evidence: Evidence::default(),
             created,
+            cpu_time_used: Duration::ZERO,
             watchdog: JoinSet::new(),
             capture: None,
         };
@@ -81,7 +66,7 @@ impl Attempt {
     }
 
     async fn start_boundary(&mut self) -> Result<()> {
-        let (live, files, evidence) = self.session.parts.start().await?;
+        let (live, files, evidence) = self.session.parts.start(self.cpu_time_used).await?;
         if evidence != self.evidence {
             self.recorder().admit(&evidence)?;
         }
@@ -132,7 +117,8 @@ impl Attempt {
     fn open_files(&self, tool_call: Option<String>) -> Result<Files<'_>> {
         self.session.live()?;
         let dir = self.files.as_ref().ok_or(Error::Ended)?;
-        Ok(Files { dir, _presence: self.session.parts.context.enter(None, tool_call) })
+        let parts = &self.session.parts;
+        Ok(Files::new(dir, parts.view.mounts_in_workspace(), parts.context.enter(None, tool_call)))
     }
 
     /// Every command and connection from now on, as it happens.
@@ -169,6 +155,9 @@ impl Attempt {
         let staging = session.staging()?;
         if let Some(limit) = session.enforce_limits().await {
             return Err(Error::LimitExceeded(limit));
+        }
+        if let (Some(_), Ok(live)) = (session.parts.policy.limits.cpu_time, session.live()) {
+            self.cpu_time_used += live.boundary.cpu_time();
         }
         self.files = None;
         let stopped = session.stop().await;

@@ -22,6 +22,7 @@ pub use streams::{ChildInput, ChildOutput};
 use crate::{Error, Result, executor::Launch, session::Session};
 use stdio::Wiring;
 use streams::Keep;
+pub(crate) use streams::OpenStreams;
 use supervisor::Supervisor;
 
 /// A command for an Attempt's boundary, in the manner of `tokio::process::Command`.
@@ -165,7 +166,12 @@ impl Command {
                 None => env.remove(name),
             };
         }
-        let keep = Keep::new(self.session.parts.context.recorder(), self.tool_call.clone(), self.output_limit);
+        let keep = Keep::new(
+            self.session.parts.context.recorder(),
+            &self.session.streams,
+            self.tool_call.clone(),
+            self.output_limit,
+        );
         let wiring = match self.terminal {
             Some(size) => live.boundary.open_terminal().and_then(|terminal| Wiring::terminal(terminal, size, &keep)),
             None => Wiring::streams(&self.stdio, &keep),

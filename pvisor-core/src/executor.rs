@@ -3,7 +3,7 @@
 //! A Run describes its boundary as a [`Plan`]. An [`Executor`] launches that, drivers attach to its
 //! network, and once it is sealed, commands run in it.
 
-use std::{ffi::OsString, io, os::fd::OwnedFd, path::PathBuf, process::ExitStatus, sync::Arc};
+use std::{ffi::OsString, io, os::fd::OwnedFd, path::PathBuf, process::ExitStatus, sync::Arc, time::Duration};
 
 use async_trait::async_trait;
 use bundle::{Evidence, Limit};
@@ -43,6 +43,9 @@ pub trait Boundary: Send + Sync {
 
     /// The limit on memory, processes or processor time that has been reached, if any.
     fn exceeded(&self) -> Option<Limit>;
+
+    /// The processor time used so far. It is asked only if the plan limits it.
+    fn cpu_time(&self) -> Duration;
 
     /// Ends every process, and returns when they are gone. It may be called again.
     async fn shut_down(&self) -> Result<()>;

@@ -32,6 +32,7 @@ pub mod conformance;
 pub mod driver;
 mod error;
 pub mod executor;
+mod files;
 mod linux;
 mod live;
 pub mod policy;
@@ -43,8 +44,9 @@ mod view;
 pub use bundle::{self, Bundle, Dimension, Level, Limit, Outcome};
 pub use cap_std;
 
-pub use attempt::{Attempt, Files};
+pub use attempt::Attempt;
 pub use command::{Child, ChildInput, ChildOutput, Command, Exit, Output, Signal, Stdio};
 pub use error::{Error, Result};
+pub use files::Files;
 pub use probe::{Probe, probe};
 pub use run::{Run, recover};

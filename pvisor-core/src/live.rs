@@ -1,6 +1,6 @@
 //! A boundary with its drivers attached.
 
-use std::{ffi::OsString, path::PathBuf};
+use std::{ffi::OsString, path::PathBuf, time::Duration};
 
 use bundle::Evidence;
 use cap_std::fs::Dir;
@@ -42,21 +42,23 @@ pub(crate) struct Live {
 }
 
 impl Parts {
-    async fn launch(&self, abilities: Abilities) -> Result<Box<dyn Boundary>> {
+    async fn launch(&self, abilities: Abilities, cpu_time_used: Duration) -> Result<Box<dyn Boundary>> {
         let staged = match &self.staging {
             Some(staging) => staging.layers(abilities).await.map_err(Error::driver("filesystem"))?,
             None => Vec::new(),
         };
-        self.executor.launch(self.view.plan(staged, self.context.recorder().path().join(SCRATCH))).await
+        let mut plan = self.view.plan(staged, self.context.recorder().path().join(SCRATCH));
+        plan.limits.cpu_time = plan.limits.cpu_time.map(|most| most.saturating_sub(cpu_time_used));
+        self.executor.launch(plan).await
     }
 
     /// Starts a boundary and admits it. It also returns the workspace as commands see it, and the Evidence.
-    pub(crate) async fn start(&self) -> Result<(Live, Dir, Evidence)> {
+    pub(crate) async fn start(&self, cpu_time_used: Duration) -> Result<(Live, Dir, Evidence)> {
         let abilities = self.executor.abilities();
-        let mut boundary = match self.launch(abilities).await {
+        let mut boundary = match self.launch(abilities, cpu_time_used).await {
             Err(refusal @ Error::Overlay { .. }) => {
                 tracing::info!(%refusal, "staging without an overlay");
-                self.launch(Abilities { overlay: false, ..abilities }).await?
+                self.launch(Abilities { overlay: false, ..abilities }, cpu_time_used).await?
             }
             launched => launched?,
         };

@@ -70,9 +70,14 @@ impl Run {
     }
 
     fn inheriting(earlier: &Bundle, bundle_dir: PathBuf) -> Result<Self> {
-        let policy = Policy::of(earlier)?;
+        let mut policy = Policy::of(earlier)?;
         let identity = earlier.manifest().identity.clone();
-        Ok(Self { identity, inherited: Some(policy.clone()), policy, ..Self::builder(bundle_dir) })
+        let inherited = Some(policy.clone());
+        if earlier.is_imported() {
+            // Another machine's Bundle does not get to open this one's files.
+            (policy.read, policy.write_through, policy.limits.cgroup) = Default::default();
+        }
+        Ok(Self { identity, inherited, policy, ..Self::builder(bundle_dir) })
     }
 
     /// A new Run that descends from `parent`. It inherits the task and the policy, which it may only narrow.
@@ -173,24 +178,26 @@ impl Run {
 
     /// Builds the boundary and admits the Run. After an error no Bundle, process or mount is left.
     pub async fn start(self) -> Result<Attempt> {
-        let (run, view, recorder, created) = blocking(move || self.claim()).await?;
+        let (run, view, recorder, mut claim) = blocking(move || self.claim()).await?;
         let capture = run.sink.clone().map(|sink| (sink, run.capture_grace));
-        match run.assemble(view, recorder.clone(), created.clone()).await {
+        match run.assemble(view, recorder.clone(), claim.created.clone()).await {
             Ok(mut attempt) => {
+                claim.recorder = None;
                 attempt.capture = capture.map(|(sink, grace)| Capture::start(recorder, sink, grace));
                 Ok(attempt)
             }
             Err(cause) => {
-                if let Err(cause) = blocking(move || erase(recorder, &created)).await {
-                    tracing::warn!(%cause, "the folder of a Run that never started was left behind");
-                }
-                Err(cause)
+                let erased = blocking(move || {
+                    drop(claim);
+                    Ok(())
+                });
+                erased.await.and(Err(cause))
             }
         }
     }
 
-    /// Checks the request, then takes the Bundle's folder. It also returns the folders that it had to create.
-    fn claim(mut self) -> Result<(Self, View, Recorder, Vec<PathBuf>)> {
+    /// Checks the request, then takes the Bundle's folder.
+    fn claim(mut self) -> Result<(Self, View, Recorder, FolderClaim)> {
         let abilities = self.executor.abilities();
         self.policy.network = self.network.as_ref().map(|driver| driver.policy());
         admission::check_request(&self.policy, self.inherited.as_ref(), abilities)?;
@@ -213,7 +220,7 @@ impl Run {
             Some(earlier) => Recorder::retry(&self.folder, earlier)?,
             None => Recorder::create(&self.folder, self.identity.clone())?,
         };
-        Ok((self, view, recorder, created))
+        Ok((self, view, recorder.clone(), FolderClaim { recorder: Some(recorder), created }))
     }
 
     async fn assemble(self, view: View, recorder: Recorder, created: Vec<PathBuf>) -> Result<Attempt> {
@@ -232,6 +239,21 @@ impl Run {
             created,
         )
         .await
+    }
+}
+
+/// Erases the Bundle of a Run that fails to start, or whose start is cancelled.
+struct FolderClaim {
+    recorder: Option<Recorder>,
+    /// The folders that were created for it.
+    created: Vec<PathBuf>,
+}
+
+impl Drop for FolderClaim {
+    fn drop(&mut self) {
+        if let Some(Err(cause)) = self.recorder.take().map(|recorder| erase(recorder, &self.created)) {
+            tracing::warn!(%cause, "the folder of a Run that never started was left behind");
+        }
     }
 }
 

@@ -10,6 +10,7 @@ use tokio::{task::JoinSet, time::Instant};
 
 use crate::{
     Error, Result,
+    command::OpenStreams,
     driver::{CheckpointId, Staging},
     live::{Live, Parts},
     policy::Limits,
@@ -21,8 +22,9 @@ pub(crate) struct Session {
     deadline: Option<Instant>,
     /// The limit that ended the Run.
     exceeded: OnceLock<Limit>,
-    /// Held while a checkpoint is taken.
-    checkpointing: tokio::sync::Mutex<()>,
+    /// Held while a checkpoint is taken. No command starts meanwhile, or its files would be credited to another.
+    pub(crate) checkpointing: tokio::sync::Mutex<()>,
+    pub(crate) streams: OpenStreams,
 }
 
 #[derive(Default)]
@@ -35,7 +37,14 @@ struct State {
 impl Session {
     pub(crate) fn new(parts: Parts) -> Self {
         let deadline = parts.policy.limits.time.and_then(|most| Instant::now().checked_add(most));
-        Self { parts, state: Mutex::default(), deadline, exceeded: OnceLock::new(), checkpointing: Default::default() }
+        Self {
+            parts,
+            state: Mutex::default(),
+            deadline,
+            exceeded: OnceLock::new(),
+            checkpointing: Default::default(),
+            streams: OpenStreams::default(),
+        }
     }
 
     fn state(&self) -> MutexGuard<'_, State> {
@@ -77,7 +86,8 @@ impl Session {
         if tokio::time::timeout(STRAGGLERS, async { while tasks.join_next().await.is_some() {} }).await.is_err() {
             tasks.shutdown().await;
         }
-        ended.and(live.stop_services().await)
+        let kept = self.streams.keep_all().map_err(Error::during("keeping the output of a command"));
+        ended.and(kept).and(live.stop_services().await)
     }
 
     /// Ends the boundary without recording anything more.

@@ -69,10 +69,22 @@ impl View {
         }
         for path in &policy.write_through {
             let real = view.named(path)?;
+            if view.roots.contains(&real) {
+                let cause = io::Error::other("it is staged, and cannot be written through as well");
+                return Err(Error::PolicyPath { path: path.clone(), cause });
+            }
             view.paths.insert((real, Access::WriteThrough));
         }
         for folder in toolchains::find(env, &view.home, &view.roots, &mut view.links) {
-            if view.access(&folder).is_none() {
+            let wanted = match view.access(&folder) {
+                None => true,
+                // It is shown already, and needs a layer only if the host could write there.
+                Some(Access::System | Access::Read) => {
+                    rustix::fs::access(&folder, rustix::fs::Access::WRITE_OK).is_ok()
+                }
+                Some(_) => false,
+            };
+            if wanted {
                 view.paths.insert((folder, Access::Toolchain));
             }
         }
@@ -118,8 +130,13 @@ impl View {
             return Ok(());
         }
         // Tools expect to write in their home and in /tmp, also when the real ones are shown.
-        let private = real.is_dir() && (self.home.starts_with(&real) || real == Path::new("/tmp"));
-        self.paths.insert((real, if private { Access::Toolchain } else { Access::Read }));
+        if self.home.starts_with(&real) && self.home.is_dir() {
+            self.paths.insert((self.home.clone(), Access::Toolchain));
+        }
+        if real != self.home {
+            let access = if real == Path::new("/tmp") { Access::Toolchain } else { Access::Read };
+            self.paths.insert((real, access));
+        }
         Ok(())
     }
 
@@ -133,6 +150,9 @@ impl View {
                 None => return Err(refuse(io::Error::other("it is relative, and the Run has no workspace"))),
             };
             let real = Links::default().follow_loosely(&full);
+            if real.starts_with("/proc") || real.starts_with("/sys") || real == Path::new("/dev") {
+                return Err(refuse(io::Error::other("the boundary has its own")));
+            }
             if access == Access::Hidden {
                 if real == Path::new("/") || self.roots.contains(&real) {
                     return Err(refuse(io::Error::other("hiding it would leave the Run nowhere to work")));
@@ -179,10 +199,16 @@ impl View {
         guarded.map(|(path, _)| path.clone()).collect()
     }
 
+    /// The paths within the workspace that have a mount on them, relative to it.
+    pub(crate) fn mounts_in_workspace(&self) -> Vec<PathBuf> {
+        let mounts = self.paths.iter().filter(|(_, access)| *access >= Access::WriteThrough);
+        mounts.filter_map(|(path, _)| Some(path.strip_prefix(self.roots.first()?).ok()?.to_owned())).collect()
+    }
+
     /// Gives the private home the host's name and address for commits, and none of its other git settings.
     pub(crate) fn lend_git_identity(&mut self, real_home: &Path) {
         let settings = self.home.join(".gitconfig");
-        if !self.shows(&settings) {
+        if !self.is_staged(&settings) && self.access(&settings).is_none_or(|access| access == Access::System) {
             self.files.extend(git_identity::settings(real_home).map(|contents| (settings, contents.into_bytes())));
         }
     }

@@ -75,6 +75,8 @@ fn opening_says_what_a_folder_is_instead() {
     assert!(matches!(Bundle::open(&path), Err(Error::NewerVersion { found: 2, supported: 1, .. })));
     fs::write(path.join("manifest.json"), r#"{"version": 1, "run"#).unwrap();
     assert!(matches!(Bundle::recover(&path), Err(Error::Damaged { .. })));
+    fs::remove_file(path.join("manifest.json")).unwrap();
+    assert!(Bundle::recover(&path).unwrap_err().to_string().ends_with("manifest.json is damaged: it was removed"));
 }
 
 #[test]
@@ -88,6 +90,7 @@ fn a_crash_at_any_byte_of_the_journal_is_recovered_without_loss() {
         fs::create_dir(&path).unwrap();
         fs::write(path.join("events.jsonl"), &journal[..cut]).unwrap();
         fs::write(path.join("run.jsonl"), "").unwrap();
+        fs::write(path.join("unsealed"), "").unwrap();
 
         let bundle = Bundle::recover(&path).unwrap();
         assert!(bundle.verify().unwrap().is_intact() && bundle.outcome() == Outcome::Interrupted);
@@ -103,7 +106,7 @@ fn a_crash_while_sealing_keeps_the_result_that_was_decided() {
     for lines in [6, 7] {
         let folder = tempfile::tempdir().unwrap();
         sealed(folder.path());
-        fs::remove_file(folder.path().join("manifest.json")).unwrap();
+        fs::rename(folder.path().join("manifest.json"), folder.path().join("unsealed")).unwrap();
         edit(&folder.path().join("events.jsonl"), |text| text.split_inclusive('\n').take(lines).collect());
         let bundle = Bundle::recover(folder.path()).unwrap();
         assert_eq!(
@@ -119,7 +122,7 @@ fn recovery_does_not_seal_over_damage_or_a_newer_journal() {
     for (from, to, newer) in [("command 3", "command 9", false), ("\"version\":1", "\"version\":2", true)] {
         let folder = tempfile::tempdir().unwrap();
         sealed(folder.path());
-        fs::remove_file(folder.path().join("manifest.json")).unwrap();
+        fs::rename(folder.path().join("manifest.json"), folder.path().join("unsealed")).unwrap();
         edit(&folder.path().join("events.jsonl"), |text| text.replace(from, to));
         let before = fs::read(folder.path().join("events.jsonl")).unwrap();
         let error = Bundle::recover(folder.path()).unwrap_err();

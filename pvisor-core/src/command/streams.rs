@@ -4,7 +4,8 @@ use std::{
     io,
     os::fd::OwnedFd,
     pin::Pin,
-    task::{Context, Poll, ready},
+    sync::{Arc, Mutex, MutexGuard, PoisonError, Weak},
+    task::{Context, Poll, Waker, ready},
 };
 
 use bundle::Recorder;
@@ -50,19 +51,40 @@ impl AsyncWrite for ChildInput {
 #[derive(Clone, Debug)]
 pub(super) struct Keep {
     recorder: Recorder,
+    open: OpenStreams,
     tool_call: Option<String>,
     limit: usize,
 }
 
 impl Keep {
-    pub(super) fn new(recorder: &Recorder, tool_call: Option<String>, limit: usize) -> Self {
-        Self { recorder: recorder.clone(), tool_call, limit }
+    pub(super) fn new(recorder: &Recorder, open: &OpenStreams, tool_call: Option<String>, limit: usize) -> Self {
+        Self { recorder: recorder.clone(), open: open.clone(), tool_call, limit }
     }
 }
 
 /// One of a command's output streams. What passes through it becomes an Artifact, up to the output limit,
 /// when the stream ends or is dropped.
-pub struct ChildOutput {
+pub struct ChildOutput(Arc<Mutex<Stream>>);
+
+/// The output streams that the host may still hold when the boundary ends.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct OpenStreams(Arc<Mutex<Vec<Weak<Mutex<Stream>>>>>);
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+impl OpenStreams {
+    /// Stores what each has left, while the Bundle still takes it. The host can read it afterwards.
+    pub(crate) fn keep_all(&self) -> io::Result<()> {
+        let open = std::mem::take(&mut *lock(&self.0));
+        open.iter().filter_map(Weak::upgrade).try_for_each(|stream| lock(&stream).cut().map(drop))
+    }
+}
+
+struct Stream {
+    /// Whoever waits to read.
+    reader: Option<Waker>,
     /// `None` once the stream has ended.
     fd: Option<Receiver>,
     name: &'static str,
@@ -75,7 +97,7 @@ pub struct ChildOutput {
 
 impl std::fmt::Debug for ChildOutput {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.debug_struct("ChildOutput").field("name", &self.name).finish_non_exhaustive()
+        f.debug_struct("ChildOutput").field("name", &lock(&self.0).name).finish_non_exhaustive()
     }
 }
 
@@ -93,9 +115,40 @@ impl ChildOutput {
     }
 
     fn over(fd: Receiver, name: &'static str, keep: Keep) -> Self {
-        Self { fd: Some(fd), name, keep, kept: Vec::new(), omitted: 0, served: 0 }
+        let open = keep.open.clone();
+        let stream = Stream { reader: None, fd: Some(fd), name, keep, kept: Vec::new(), omitted: 0, served: 0 };
+        let (stream, mut open) = (Arc::new(Mutex::new(stream)), lock(&open.0));
+        open.retain(|other| other.strong_count() > 0);
+        open.push(Arc::downgrade(&stream));
+        Self(stream)
     }
 
+    /// Reads to the end on the host's behalf. It may be cancelled.
+    pub(super) async fn drain(&mut self) -> io::Result<()> {
+        std::future::poll_fn(|context| {
+            let (mut stream, mut buffer) = (lock(&self.0), [0; CHUNK]);
+            while ready!(stream.poll_chunk(context, &mut buffer))? > 0 {}
+            Poll::Ready(Ok(()))
+        })
+        .await
+    }
+
+    /// The command has exited: takes what it left in the pipe, and ends the stream there. If background
+    /// processes hold the pipe open, their output goes on in the stream that is returned.
+    pub(super) fn cut(&mut self) -> io::Result<Option<Self>> {
+        let mut stream = lock(&self.0);
+        Ok(stream.cut()?.map(|fd| Self::over(fd, "background output", stream.keep.clone())))
+    }
+
+    /// The kept bytes that the host has not read, and how many were not kept.
+    pub(super) fn into_rest(self) -> (Vec<u8>, u64) {
+        let stream = &mut *lock(&self.0);
+        stream.kept.drain(..stream.served);
+        (std::mem::take(&mut stream.kept), stream.omitted)
+    }
+}
+
+impl Stream {
     fn note(&mut self, bytes: &[u8]) {
         let room = bytes.len().min(self.keep.limit - self.kept.len());
         self.kept.extend_from_slice(&bytes[..room]);
@@ -105,6 +158,7 @@ impl ChildOutput {
     /// Ends the stream and stores its Artifact. It returns the descriptor, unless the stream had ended before.
     fn end(&mut self) -> io::Result<Option<Receiver>> {
         let fd = self.fd.take();
+        self.reader.take().into_iter().for_each(Waker::wake);
         if fd.is_some() && !self.kept.is_empty() {
             let name = match self.omitted {
                 0 => self.name.to_owned(),
@@ -120,6 +174,7 @@ impl ChildOutput {
 
     fn poll_chunk(&mut self, context: &mut Context<'_>, buffer: &mut [u8]) -> Poll<io::Result<usize>> {
         let Some(fd) = &self.fd else { return Poll::Ready(Ok(0)) };
+        self.reader = Some(context.waker().clone());
         let length = loop {
             ready!(fd.poll_read_ready(context))?;
             match fd.try_io(|| read(fd, buffer)) {
@@ -134,19 +189,8 @@ impl ChildOutput {
         Poll::Ready(Ok(length))
     }
 
-    /// Reads to the end on the host's behalf. It may be cancelled.
-    pub(super) async fn drain(&mut self) -> io::Result<()> {
-        std::future::poll_fn(|context| {
-            let mut buffer = [0; CHUNK];
-            while ready!(self.poll_chunk(context, &mut buffer))? > 0 {}
-            Poll::Ready(Ok(()))
-        })
-        .await
-    }
-
-    /// The command has exited: takes what it left in the pipe, and ends the stream there. If background
-    /// processes hold the pipe open, their output goes on in the stream that is returned.
-    pub(super) fn cut(&mut self) -> io::Result<Option<Self>> {
+    /// Takes what is in the pipe now, and ends the stream. It returns the descriptor if the pipe is still open.
+    fn cut(&mut self) -> io::Result<Option<Receiver>> {
         const LARGEST_PIPE: usize = 1 << 20;
         let mut buffer = [0; CHUNK];
         let mut taken = 0;
@@ -161,37 +205,28 @@ impl ChildOutput {
                 Err(cause) => return Err(cause),
             }
         }
-        Ok(self.end()?.map(|fd| Self::over(fd, "background output", self.keep.clone())))
-    }
-
-    /// The kept bytes that the host has not read, and how many were not kept.
-    pub(super) fn into_rest(mut self) -> (Vec<u8>, u64) {
-        self.kept.drain(..self.served);
-        (std::mem::take(&mut self.kept), self.omitted)
+        self.end()
     }
 }
 
 impl AsyncRead for ChildOutput {
-    fn poll_read(
-        mut self: Pin<&mut Self>,
-        context: &mut Context<'_>,
-        buffer: &mut ReadBuf<'_>,
-    ) -> Poll<io::Result<()>> {
-        let waiting = &self.kept[self.served..];
+    fn poll_read(self: Pin<&mut Self>, context: &mut Context<'_>, buffer: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
+        let stream = &mut *lock(&self.0);
+        let waiting = &stream.kept[stream.served..];
         if !waiting.is_empty() || buffer.remaining() == 0 {
             let length = waiting.len().min(buffer.remaining());
             buffer.put_slice(&waiting[..length]);
-            self.served += length;
+            stream.served += length;
             return Poll::Ready(Ok(()));
         }
-        let length = ready!(self.poll_chunk(context, buffer.initialize_unfilled()))?;
+        let length = ready!(stream.poll_chunk(context, buffer.initialize_unfilled()))?;
         buffer.advance(length);
-        self.served = self.kept.len();
+        stream.served = stream.kept.len();
         Poll::Ready(Ok(()))
     }
 }
 
-impl Drop for ChildOutput {
+impl Drop for Stream {
     fn drop(&mut self) {
         if let Err(cause) = self.end() {
             tracing::warn!(%cause, "a command's output was not kept");

@@ -99,7 +99,10 @@ impl Supervisor {
         let command = command_line(&launch.argv);
         let directory = launch.directory.to_string_lossy();
         context.recorder().record(&Starting { command: &command, directory, tool_call: tool_call.as_deref() })?;
-        let presence = context.enter(Some(command.clone()), tool_call);
+        let presence = {
+            let _between_checkpoints = session.checkpointing.lock().await;
+            context.enter(Some(command.clone()), tool_call)
+        };
         let (inbox, started) = (presence.inbox(), Instant::now());
         let deadline = timeout.and_then(|timeout| started.checked_add(timeout));
         let spawned = tokio::select! {

@@ -101,10 +101,10 @@ impl Rules {
     }
 
     /// Lets a command that inherits the host's stdout or stderr open it again as `/dev/stdout`. Pipes need no rule.
-    pub(super) fn allow_host_output(&mut self) {
+    pub(super) fn allow_host_output(&mut self, files_too: bool) {
         for output in [rustix::stdio::stdout(), rustix::stdio::stderr()] {
             let is_file = fstat(output).is_ok_and(|found| FileType::from_raw_mode(found.st_mode).is_file());
-            if is_file || rustix::termios::isatty(output) {
+            if (files_too && is_file) || rustix::termios::isatty(output) {
                 // It fails for a file that has no place in any tree, and such a file needs no rule either.
                 let _ = self.allow(output, true);
             }

@@ -6,6 +6,7 @@ use std::{
     os::fd::{AsFd, OwnedFd},
     path::{Path, PathBuf},
     sync::{Arc, Mutex, PoisonError},
+    time::Duration,
 };
 
 use async_trait::async_trait;
@@ -114,15 +115,23 @@ fn admit(plan: &Plan) -> Result<Vec<(PathBuf, PathBuf)>> {
             "build it with CONFIG_PROC_CHILDREN",
         ));
     }
-    let through = plan.paths.iter().filter(|(_, access)| *access == Access::WriteThrough).map(|(path, _)| path);
-    let writable: Vec<&PathBuf> = through.chain(plan.staged.iter().map(|root| &root.path)).collect();
-    for (path, _) in plan.paths.iter().filter(|(_, access)| *access >= Access::WriteThrough) {
-        if let Some(above) =
-            writable.iter().find(|above| path.starts_with(above) && !(path == **above && is_through(plan, path)))
-        {
-            let cause =
-                format!("Landlock cannot treat {} differently from the rest of {}", path.display(), above.display());
-            return Err(Error::refused(cause, USE_NAMESPACES));
+    // A Landlock rule only grants, so nothing within a writable folder can be held to less.
+    let refuse = |path: &Path, above: &Path| {
+        let cause =
+            format!("Landlock cannot treat {} differently from the rest of {}", path.display(), above.display());
+        Err(Error::refused(cause, USE_NAMESPACES))
+    };
+    let with =
+        |wanted: fn(Access) -> bool| plan.paths.iter().filter(move |(_, access)| wanted(*access)).map(|(path, _)| path);
+    for root in plan.staged.iter().map(|root| &root.path) {
+        if let Some(path) = with(|access| access >= Access::WriteThrough).find(|path| path.starts_with(root)) {
+            return refuse(path, root);
+        }
+    }
+    for through in with(|access| access == Access::WriteThrough) {
+        let mut guarded = with(|access| access > Access::WriteThrough).chain(plan.staged.iter().map(|root| &root.path));
+        if let Some(path) = guarded.find(|path| path.starts_with(through)) {
+            return refuse(path, through);
         }
     }
     let copies = plan.staged.iter().map(|root| match &root.backing {
@@ -130,11 +139,6 @@ fn admit(plan: &Plan) -> Result<Vec<(PathBuf, PathBuf)>> {
         Backing::Overlay { .. } => Err(Error::refused("an overlay needs a mount namespace", USE_NAMESPACES)),
     });
     copies.collect()
-}
-
-fn is_through(plan: &Plan, path: &Path) -> bool {
-    plan.paths.iter().filter(|(other, _)| other == path).all(|(_, access)| *access <= Access::WriteThrough)
-        && plan.staged.iter().all(|root| root.path != path)
 }
 
 impl Shared {
@@ -170,6 +174,8 @@ impl Shared {
         for path in own.chain(DEVICES.iter().map(Path::new)) {
             rules.allow_except(path, true, &[])?;
         }
+        // Only a terminal: a file would be open by its path to commands that do not inherit it.
+        rules.allow_host_output(false);
         rules.into_fd()
     }
 
@@ -181,6 +187,14 @@ impl Shared {
             }
         }
         for (path, _) in self.plan.paths.iter().filter(|(_, access)| *access == Access::Toolchain) {
+            if *path == self.plan.home {
+                // The whole home is shown. Its cache stays private, since tools must write there.
+                for name in std::fs::read_dir(path)?.flatten().map(|entry| entry.file_name()) {
+                    if name != ".cache" && home.join(&name).symlink_metadata().is_err() {
+                        std::os::unix::fs::symlink(path.join(&name), home.join(name))?;
+                    }
+                }
+            }
             let Some(link) = path.strip_prefix(&self.plan.home).ok().map(|within| home.join(within)) else { continue };
             if let Some(parent) = link.parent().filter(|_| !link.exists()) {
                 std::fs::create_dir_all(parent)?;
@@ -273,6 +287,10 @@ impl Boundary for Shared {
 
     fn exceeded(&self) -> Option<Limit> {
         self.running.exceeded()
+    }
+
+    fn cpu_time(&self) -> Duration {
+        self.running.cpu_time()
     }
 
     async fn shut_down(&self) -> Result<()> {

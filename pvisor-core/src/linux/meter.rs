@@ -1,6 +1,6 @@
 //! Holding a boundary to its limits on memory, processes and processor time.
 
-use std::{fs, time::Duration};
+use std::{fs, os::fd::OwnedFd, time::Duration};
 
 use bundle::Limit;
 
@@ -23,6 +23,8 @@ pub(super) struct Meter {
     memory: Option<usize>,
     processes: Option<usize>,
     cpu_time: Option<usize>,
+    /// Filesystems whose contents count as memory.
+    pub(super) in_memory: Vec<OwnedFd>,
     /// How each limit is held, for the Evidence.
     pub(super) notes: Vec<String>,
 }
@@ -41,8 +43,17 @@ impl Meter {
         let limits = &plan.limits;
         let own_processes = OWN_PROCESSES + u64::from(!in_namespaces);
         let (memory, processes, cpu_time, notes) = (None, None, None, Vec::new());
-        let mut meter =
-            Self { limits: limits.clone(), init, own_processes, groups: None, memory, processes, cpu_time, notes };
+        let mut meter = Self {
+            limits: limits.clone(),
+            init,
+            own_processes,
+            groups: None,
+            in_memory: Vec::new(),
+            memory,
+            processes,
+            cpu_time,
+            notes,
+        };
         if limits.memory.or(limits.processes).is_none() && limits.cpu_time.is_none() && limits.cpus.is_none() {
             return Ok(meter);
         }
@@ -102,6 +113,16 @@ impl Meter {
         self.notes.push(format!("limit on {limit}: {}", if group.is_some() { "held by a cgroup" } else { otherwise }));
     }
 
+    pub(super) fn samples_memory(&self) -> bool {
+        self.limits.memory.is_some() && self.memory.is_none()
+    }
+
+    pub(super) fn cpu_time(&self) -> Duration {
+        let counted =
+            self.groups.as_ref().zip(self.cpu_time).and_then(|(groups, index)| time_used(groups.get(index)).ok());
+        counted.unwrap_or_else(|| usage(self.init).cpu_time)
+    }
+
     pub(super) fn exceeded(&self) -> Option<Limit> {
         let groups = self.groups.as_ref()?;
         let sample = std::cell::LazyCell::new(|| usage(self.init));
@@ -111,16 +132,17 @@ impl Meter {
         };
         let memory = self.limits.memory.is_some_and(|most| match self.memory {
             Some(group) => counted(group, "memory.oom_control", "memory.events", "oom_kill "),
-            None => sample.memory > most,
+            None => {
+                let filesystems = self.in_memory.iter().filter_map(|folder| rustix::fs::fstatvfs(folder).ok());
+                sample.memory + filesystems.map(|found| (found.f_blocks - found.f_bfree) * found.f_frsize).sum::<u64>()
+                    > most
+            }
         });
         let processes = self.limits.processes.is_some_and(|most| match self.processes {
             Some(group) => counted(group, "pids.events", "pids.events", "max "),
             None => sample.tasks.saturating_sub(self.own_processes) > most,
         });
-        let time = self.limits.cpu_time.is_some_and(|most| match self.cpu_time {
-            Some(group) => time_used(groups.get(group)).is_ok_and(|used| used > most),
-            None => sample.cpu_time > most,
-        });
+        let time = self.limits.cpu_time.is_some_and(|most| self.cpu_time() > most);
         let limits = [(memory, Limit::Memory), (processes, Limit::Processes), (time, Limit::CpuTime)];
         limits.into_iter().find_map(|(exceeded, limit)| exceeded.then_some(limit))
     }
@@ -168,8 +190,9 @@ fn usage(top: u32) -> Usage {
         };
         let stat = read("stat");
         ticks += numbers(stat.rsplit(')').next().unwrap_or_default()).iter().skip(11).take(4).sum::<u64>();
-        if let [_, resident, of_files, ..] = numbers(&read("statm"))[..] {
-            usage.memory += resident.saturating_sub(of_files) * rustix::param::page_size() as u64;
+        for line in read("status").lines().filter(|line| line.starts_with("RssAnon:") || line.starts_with("RssShmem:"))
+        {
+            usage.memory += numbers(line).iter().sum::<u64>() * 1024;
         }
         for task in fs::read_dir(format!("/proc/{pid}/task")).into_iter().flatten().flatten() {
             usage.tasks += 1;

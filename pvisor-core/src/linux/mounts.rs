@@ -43,7 +43,8 @@ const MASKED_PROC: &str = "a container masks parts of its /proc, and the kernel 
 #[derive(Clone, Copy, Debug)]
 enum Node<'a> {
     Link(&'a Path),
-    Private,
+    /// A tmpfs, with its options.
+    Private(&'static str),
     Host(Access),
     Staged(&'a Backing),
     File(&'a [u8]),
@@ -53,7 +54,7 @@ impl Node<'_> {
     fn rank(self) -> u8 {
         match self {
             Self::Link(_) => 0,
-            Self::Private => 1,
+            Self::Private(_) => 1,
             Self::Host(access) if access < Access::ReadOnly => 2 + access as u8,
             Self::Staged(_) => 10,
             Self::Host(access) => 11 + access as u8,
@@ -63,7 +64,7 @@ impl Node<'_> {
 
     /// Whether it is a tmpfs, in which mount points have to be made.
     fn is_ours(self) -> bool {
-        matches!(self, Self::Private | Self::Host(Access::KeyStore | Access::Hidden))
+        matches!(self, Self::Private(_) | Self::Host(Access::KeyStore | Access::Hidden))
     }
 }
 
@@ -72,23 +73,25 @@ impl Node<'_> {
 pub(super) struct Tree {
     /// Where commands can write.
     pub(super) writable: Vec<PathBuf>,
+    /// Those of them that are a tmpfs.
+    pub(super) temporary: Vec<PathBuf>,
     /// Shown folders that got no overlay. Their sockets and FIFOs are the host's.
     pub(super) bound: Vec<(PathBuf, Access)>,
     /// Paths to hide that do not exist.
     pub(super) absent: Vec<PathBuf>,
 }
 
-pub(super) struct Builder<'s, 'fd> {
+struct Builder<'s, 'fd> {
     script: &'s mut Script<'fd>,
     made: HashSet<PathBuf>,
-    writable: Vec<PathBuf>,
-    overlays: Vec<(PathBuf, Access, Call)>,
-    guards: Vec<(PathBuf, Call)>,
+    built: Built,
 }
 
 /// The calls whose results say how the tree came out.
+#[derive(Default)]
 pub(super) struct Built {
     writable: Vec<PathBuf>,
+    temporary: Vec<PathBuf>,
     overlays: Vec<(PathBuf, Access, Call)>,
     guards: Vec<(PathBuf, Call)>,
 }
@@ -99,16 +102,19 @@ fn inside(path: &Path) -> &Path {
 
 /// Adds the calls that build the tree of `plan` and make it the root.
 pub(super) fn build(script: &mut Script<'_>, plan: &Plan) -> Built {
-    let mut nodes: Vec<(&Path, Node<'_>)> = PRIVATE.iter().map(|path| (Path::new(path), Node::Private)).collect();
-    nodes.push((&plan.home, Node::Private));
+    // Where the plan has one of them as a link, the private folder goes at the link's end.
+    let linked = |path: &Path| plan.links.iter().any(|(link, _)| link == path).then(|| path.canonicalize().ok())?;
+    let shared: Vec<PathBuf> =
+        PRIVATE.iter().map(|path| linked(Path::new(path)).unwrap_or_else(|| path.into())).collect();
+    let mut nodes: Vec<(&Path, Node<'_>)> = shared.iter().map(|path| (&**path, Node::Private("mode=1777"))).collect();
+    nodes.push((&plan.home, Node::Private("mode=700")));
     nodes.extend(plan.links.iter().map(|(path, target)| (&**path, Node::Link(target))));
     nodes.extend(plan.paths.iter().map(|(path, access)| (&**path, Node::Host(*access))));
     nodes.extend(plan.staged.iter().map(|root| (&*root.path, Node::Staged(&root.backing))));
     nodes.extend(plan.files.iter().map(|(path, contents)| (&**path, Node::File(contents))));
     nodes.sort_by_key(|(path, node)| (*path, node.rank()));
 
-    let mut builder =
-        Builder { script, made: HashSet::new(), writable: Vec::new(), overlays: Vec::new(), guards: Vec::new() };
+    let mut builder = Builder { script, made: HashSet::new(), built: Built::default() };
     builder.begin();
     let mut above: Vec<(&Path, Node<'_>)> = Vec::new();
     let mut covers = Vec::new();
@@ -124,8 +130,8 @@ pub(super) fn build(script: &mut Script<'_>, plan: &Plan) -> Built {
             (Node::Link(_), _) if !ours => false,
             (Node::Host(Access::System), Some(Node::Host(Access::System))) => false,
             (Node::Host(Access::Read), Some(Node::Host(Access::Read | Access::Toolchain))) => false,
-            (Node::Private, Some(Node::Staged(_) | Node::Host(Access::Toolchain | Access::WriteThrough))) => false,
-            (Node::Private, Some(Node::Host(Access::Read))) if !path.exists() => false,
+            (Node::Private(_), Some(Node::Staged(_) | Node::Host(Access::Toolchain | Access::WriteThrough))) => false,
+            (Node::Private(_), Some(Node::Host(Access::Read))) if !path.exists() => false,
             // Nothing of the host's is there to guard or to replace.
             (Node::Host(Access::ReadOnly | Access::KeyStore | Access::Hidden), _) if ours => false,
             (Node::File(_), _) if !ours && !path.exists() => false,
@@ -141,7 +147,12 @@ pub(super) fn build(script: &mut Script<'_>, plan: &Plan) -> Built {
             Node::File(contents) if ours => builder.write(inside(path), contents),
             _ => builder.place(path, node, index, stays_bare),
         }
-        if node.is_ours() && !stays_bare && !matches!(node, Node::Private) {
+        if let (Node::Host(access), Some((top, Node::Staged(_) | Node::Host(Access::WriteThrough)))) = (node, parent)
+            && access >= Access::WriteThrough
+        {
+            builder.pin_ancestors(top, path, index);
+        }
+        if node.is_ours() && !stays_bare && !matches!(node, Node::Private(_)) {
             covers.push(path);
         }
         if !matches!(node, Node::Link(_)) {
@@ -153,16 +164,16 @@ pub(super) fn build(script: &mut Script<'_>, plan: &Plan) -> Built {
         builder.script.optional(closed);
     }
     builder.finish();
-    Built { writable: builder.writable, overlays: builder.overlays, guards: builder.guards }
+    builder.built
 }
 
 impl Built {
     pub(super) fn into_tree(self, results: &Results) -> Result<Tree> {
-        let mut tree = Tree { writable: self.writable, ..Tree::default() };
+        let mut tree = Tree { writable: self.writable, temporary: self.temporary, ..Tree::default() };
         for (path, access, overlay) in self.overlays {
             match (results.succeeded(overlay), access) {
                 (true, Access::Toolchain) => tree.writable.push(path),
-                (true, _) => {}
+                (true, _) | (false, Access::System) => {}
                 (false, _) => tree.bound.push((path, access)),
             }
         }
@@ -204,7 +215,7 @@ impl Builder<'_, '_> {
         }
         let flags = libc::MS_NOSUID | libc::MS_NOEXEC;
         call!(self.script, SYS_mount, "devpts", "dev/pts", "devpts", flags, "ptmxmode=0666,mode=0620");
-        self.writable.extend(["/dev", "/proc"].map(PathBuf::from));
+        self.built.writable.extend(["/dev", "/proc"].map(PathBuf::from));
     }
 
     fn finish(&mut self) {
@@ -260,11 +271,10 @@ impl Builder<'_, '_> {
                 let link = call!(self.script, SYS_symlinkat, target, AT_FDCWD, inside(path));
                 self.script.optional(link);
             }
-            Node::Private => {
-                let mode =
-                    if PRIVATE.iter().any(|shared| path == Path::new(shared)) { "mode=1777" } else { "mode=700" };
+            Node::Private(mode) => {
+                self.built.temporary.push(path.to_owned());
                 call!(self.script, SYS_mount, "tmpfs", inside(path), "tmpfs", libc::MS_NOSUID | libc::MS_NODEV, mode);
-                self.writable.push(path.to_owned());
+                self.built.writable.push(path.to_owned());
             }
             Node::File(contents) => {
                 let source = backstage("file");
@@ -273,22 +283,25 @@ impl Builder<'_, '_> {
             }
             Node::Staged(Backing::Folder(folder)) => {
                 self.bind(folder, path, WRITABLE, None);
-                self.writable.push(path.to_owned());
+                self.built.writable.push(path.to_owned());
             }
             Node::Staged(Backing::Overlay { lower, upper, work }) => {
                 self.script.overlay_step(path);
                 self.overlay(&lower.iter().map(PathBuf::as_path).collect::<Vec<_>>(), Some((upper, work)), path);
-                self.writable.push(path.to_owned());
+                self.built.writable.push(path.to_owned());
             }
             Node::Host(Access::WriteThrough) => {
                 self.bind(path, path, MOUNT_ATTR_NOSUID, None);
-                self.writable.push(path.to_owned());
+                self.built.writable.push(path.to_owned());
             }
             // An overlay has inodes of its own, so the host's sockets and FIFOs in it lead nowhere.
-            Node::Host(access @ (Access::Read | Access::Toolchain)) if path.is_dir() => {
+            // And a mount on one of its files stays when the host replaces that file, as it does in /etc.
+            Node::Host(access @ (Access::System | Access::Read | Access::Toolchain))
+                if path.is_dir() && (access != Access::System || path == Path::new("/etc")) =>
+            {
                 let (upper, work) = (backstage("upper"), backstage("work"));
                 self.script.lenient = true;
-                let overlay = if access == Access::Read {
+                let overlay = if access != Access::Toolchain {
                     self.overlay(&[path, Path::new("proc/empty")], None, path)
                 } else {
                     self.folder(&upper);
@@ -297,7 +310,7 @@ impl Builder<'_, '_> {
                 };
                 self.script.lenient = false;
                 self.bind(path, path, READ_ONLY, Some(overlay));
-                self.overlays.push((path.to_owned(), access, overlay));
+                self.built.overlays.push((path.to_owned(), access, overlay));
             }
             Node::Host(Access::System | Access::Read | Access::Toolchain) => self.bind(path, path, READ_ONLY, None),
             Node::Host(Access::ReadOnly) => {
@@ -320,7 +333,7 @@ impl Builder<'_, '_> {
         let (file, mode) = if access == Access::KeyStore { ("proc/blank", "555") } else { ("proc/sealed", "111") };
         let target = self.open_target(path);
         self.script.optional(target);
-        self.guards.push((path.to_owned(), target));
+        self.built.guards.push((path.to_owned(), target));
         let (first, second) = if path.is_dir() { (None, Some(file)) } else { (Some(file), None) };
         let mut tried = None;
         for source in [first, second] {
@@ -341,6 +354,28 @@ impl Builder<'_, '_> {
             }
         }
         self.close(target);
+    }
+
+    /// Keeps the folders between a writable mount and a guarded path from being renamed, which would carry
+    /// the guard away. The kernel renames no mount point, even one that is mounted on only in a copy of the
+    /// tree. So each gets a mount backstage, where it is in nobody's way.
+    fn pin_ancestors(&mut self, top: &Path, path: &Path, index: usize) {
+        let Some(folder) = path.strip_prefix(top).ok().and_then(Path::parent) else { return };
+        if folder.as_os_str().is_empty() {
+            return;
+        }
+        let copy = PathBuf::from(format!("{BACKSTAGE}/pin{index}"));
+        self.folder(&copy);
+        self.bind(inside(top), &copy, READ_ONLY, None);
+        for ancestor in folder.ancestors().filter(|ancestor| !ancestor.as_os_str().is_empty()) {
+            let target = self.open_target(&copy.join(ancestor));
+            // It is missing only if the guarded path is too, and that is dealt with.
+            self.script.optional(target);
+            let pin = self.clone_tree(Path::new("proc/empty"), READ_ONLY);
+            self.attach_at(pin, target);
+            self.close(pin);
+            self.close(target);
+        }
     }
 
     fn folder(&mut self, path: &Path) {

@@ -5,6 +5,7 @@ use std::{
     os::fd::{AsFd, OwnedFd},
     path::{Path, PathBuf},
     sync::Arc,
+    time::Duration,
 };
 
 use async_trait::async_trait;
@@ -80,7 +81,13 @@ impl Namespaced {
 
         let mut results = running.init.run(script)?;
         let root = Arc::new(results.take_fd(root).map_err(Error::during("opening the boundary's root"))?);
-        Ok(Self { running, tree: built.into_tree(&results)?, plan, root })
+        let boundary = Self { running, tree: built.into_tree(&results)?, plan, root };
+        if let Some(meter) = boundary.running.remains().meter.as_mut().filter(|meter| meter.samples_memory()) {
+            // The root holds the toolchains' private layers.
+            let folders = boundary.tree.temporary.iter().map(PathBuf::as_path).chain([Path::new("/")]);
+            meter.in_memory = folders.map(|folder| boundary.open(folder)).collect::<Result<_>>()?;
+        }
+        Ok(boundary)
     }
 
     fn open(&self, path: &Path) -> Result<OwnedFd> {
@@ -94,13 +101,20 @@ impl Namespaced {
         for path in &self.tree.writable {
             rules.allow(self.open(path)?, true)?;
         }
-        rules.allow_host_output();
+        rules.allow_host_output(true);
         rules.into_fd().map(Some)
     }
 
     fn overlays(&self) -> Vec<renames::Overlay> {
         let overlays = self.plan.staged.iter().filter_map(|root| match &root.backing {
-            Backing::Overlay { lower, .. } => Some(renames::Overlay { path: root.path.clone(), lower: lower.clone() }),
+            Backing::Overlay { lower, .. } => {
+                let mounts = self.plan.paths.iter().map(|(path, _)| path).filter(|path| path.starts_with(&root.path));
+                Some(renames::Overlay {
+                    path: root.path.clone(),
+                    lower: lower.clone(),
+                    mounts: mounts.cloned().collect(),
+                })
+            }
             Backing::Folder(_) => None,
         });
         overlays.collect()
@@ -190,6 +204,10 @@ impl Boundary for Namespaced {
 
     fn exceeded(&self) -> Option<Limit> {
         self.running.exceeded()
+    }
+
+    fn cpu_time(&self) -> Duration {
+        self.running.cpu_time()
     }
 
     async fn shut_down(&self) -> Result<()> {

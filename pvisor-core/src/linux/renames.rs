@@ -31,6 +31,8 @@ use super::seccomp::RENAME;
 pub(super) struct Overlay {
     pub(super) path: PathBuf,
     pub(super) lower: Vec<PathBuf>,
+    /// The paths in it that have a mount on them.
+    pub(super) mounts: Vec<PathBuf>,
 }
 
 /// Serves a boundary's renames until it has no process left.
@@ -110,7 +112,9 @@ fn prepare(root: &OwnedFd, overlays: &[Overlay], pid: u32, from: i32, address: u
         return Ok(());
     };
     let (Some(parent), Some(name)) = (within.parent(), within.file_name()) else { return Ok(()) };
-    if !overlay.lower.iter().any(|layer| layer.join(within).is_dir()) {
+    // The host is in another mount namespace, so the kernel would let it move a hidden file out from under its cover.
+    let holds_a_mount = overlay.mounts.iter().any(|mount| mount.starts_with(&real));
+    if holds_a_mount || !overlay.lower.iter().any(|layer| layer.join(within).is_dir()) {
         return Ok(());
     }
     // From the overlay's own root and never across a mount, so that nothing but the stage is touched.

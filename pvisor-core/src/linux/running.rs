@@ -5,6 +5,7 @@ use std::{
     path::PathBuf,
     sync::{Arc, Mutex, MutexGuard, PoisonError},
     thread::JoinHandle,
+    time::Duration,
 };
 
 use bundle::Limit;
@@ -77,6 +78,10 @@ impl Running {
 
     pub(super) fn exceeded(&self) -> Option<Limit> {
         self.remains().meter.as_ref()?.exceeded()
+    }
+
+    pub(super) fn cpu_time(&self) -> Duration {
+        self.remains().meter.as_ref().map(Meter::cpu_time).unwrap_or_default()
     }
 
     pub(super) async fn shut_down(&self) -> Result<()> {

@@ -17,6 +17,18 @@ impl Links {
         Ok(self.follow_loosely(path))
     }
 
+    /// The real path of something that exists, unless the way there leads through a staged root. An agent may
+    /// have written what lies in one, so nothing there may widen the view.
+    pub(super) fn follow_outside(&mut self, path: &Path, staged: &[PathBuf]) -> Option<PathBuf> {
+        let mut met = Self::default();
+        let real = met.follow(path).ok()?;
+        if met.0.keys().chain([&real]).any(|step| staged.iter().any(|root| step.starts_with(root))) {
+            return None;
+        }
+        self.0.append(&mut met.0);
+        Some(real)
+    }
+
     /// The real path as far as it exists, and the rest as it is spelt.
     pub(super) fn follow_loosely(&mut self, path: &Path) -> PathBuf {
         const MOST_LINKS: u32 = 40;

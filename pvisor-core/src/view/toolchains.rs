@@ -24,6 +24,8 @@ pub(crate) const TOOLCHAIN_VARIABLES: &[&str] = &[
     "JAVA_HOME",
 ];
 
+const SYSTEM_PROGRAMS: &[&str] = &["/bin", "/sbin", "/usr/bin", "/usr/sbin", "/usr/local/bin", "/usr/local/sbin"];
+
 /// Files that mark a folder as one toolchain: a virtual or conda environment, a JDK, Go, Rust, Node.
 const MARKERS: &[&str] = &["pyvenv.cfg", "conda-meta", "lib/modules", "pkg/tool", "lib/rustlib", "lib/node_modules"];
 
@@ -63,13 +65,8 @@ pub(super) fn find(env: &Env, home: &Path, staged: &[PathBuf], links: &mut Links
     let mut wanted: Vec<PathBuf> = ["PYENV_ROOT", "GOROOT", "JAVA_HOME"].into_iter().filter_map(variable).collect();
     let mut seen = Vec::new();
     while let Some(folder) = pending.pop() {
-        // An agent may have written what lies in a staged root, so nothing there widens the view.
-        let is_staged = |folder: &Path| staged.iter().any(|root| folder.starts_with(root));
-        if is_staged(&folder) {
-            continue;
-        }
-        let Ok(programs) = links.follow(&folder) else { continue };
-        if is_staged(&programs) || programs.starts_with("/usr") || seen.contains(&programs) {
+        let Some(programs) = links.follow_outside(&folder, staged) else { continue };
+        if SYSTEM_PROGRAMS.iter().any(|system| programs == Path::new(system)) || seen.contains(&programs) {
             continue;
         }
         seen.push(programs.clone());
@@ -78,7 +75,7 @@ pub(super) fn find(env: &Env, home: &Path, staged: &[PathBuf], links: &mut Links
             wanted.push(variable("RUSTUP_HOME").unwrap_or_else(|| home.join(".rustup")));
             wanted.push(variable("CARGO_HOME").unwrap_or_else(|| home.join(".cargo")));
         }
-        let mut managers = MANAGERS.iter().map(|manager| links.clone().follow_loosely(&home.join(manager)));
+        let mut managers = MANAGERS.iter().map(|manager| Links::default().follow_loosely(&home.join(manager)));
         wanted.extend(managers.find(|manager| programs.starts_with(manager)));
         let Some(prefix) = programs.parent().filter(|_| programs.ends_with("bin")) else { continue };
         if prefix == home.join(".local") {
@@ -91,7 +88,8 @@ pub(super) fn find(env: &Env, home: &Path, staged: &[PathBuf], links: &mut Links
         }
     }
     let too_wide = |folder: &Path| home.starts_with(folder) || super::OWN.iter().any(|own| folder == Path::new(own));
-    let real = wanted.iter().filter(|folder| folder.is_absolute()).filter_map(|folder| links.follow(folder).ok());
+    let real =
+        wanted.iter().filter(|folder| folder.is_absolute()).filter_map(|folder| links.follow_outside(folder, staged));
     let mut found: Vec<PathBuf> = real.filter(|folder| folder.is_dir() && !too_wide(folder)).collect();
     found.sort();
     found

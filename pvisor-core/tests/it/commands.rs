@@ -253,3 +253,16 @@ async fn a_rewind_ends_processes_and_mounts_afresh() {
     assert_eq!(works(&attempt, "test ! -e /tmp/old && cat file").await, "base\n");
     assert_eq!(attempt.files().unwrap().read_to_string("file").unwrap(), "base\n");
 }
+
+#[tokio::test]
+async fn the_output_of_a_command_that_still_runs_at_the_finish_is_kept() {
+    let site = Site::new();
+    let attempt = site.start().await;
+    let mut server = attempt.command("sh").args(["-c", "echo log; touch ready; sleep 1000"]).spawn().await.unwrap();
+    eventually("the server starts", || attempt.files().unwrap().exists("ready")).await;
+    let bundle = attempt.finish(Outcome::Succeeded).await.unwrap();
+    assert_eq!(bundle.read_artifact(&bundle.artifacts().unwrap()[0]).unwrap(), b"log\n");
+    let mut rest = String::new();
+    server.stdout.take().unwrap().read_to_string(&mut rest).await.unwrap();
+    assert_eq!(rest, "log\n");
+}

@@ -111,7 +111,9 @@ async fn a_virtual_environment_in_the_workspace_cannot_widen_the_view() {
     let secret = site.write("private/secret", "SECRET");
     site.write("workspace/venv/bin/python", "");
     site.write("workspace/venv/pyvenv.cfg", &format!("home = {}\n", secret.parent().unwrap().display()));
-    let path = format!("{}/venv/bin:/usr/bin:/bin", site.workspace.display());
+    symlink("../private", site.workspace.join("bin")).unwrap();
+    symlink("workspace", site.top.join("link")).unwrap();
+    let path = format!("{0}/workspace/venv/bin:{0}/link/bin:/usr/bin:/bin", site.top.display());
     fails(&site.run().env("PATH", path).start().await.unwrap(), "cat ../private/secret").await;
 }
 
@@ -142,8 +144,7 @@ async fn paths_in_the_workspace_can_be_hidden_or_made_read_only() {
     for script in attempts {
         fails(&attempt, script).await;
     }
-    // `mv` falls back on copying, which must not carry the hidden file along either.
-    assert_eq!(works(&attempt, "mv config moved; grep -rs SECRET .; cat tests/case").await, "kept");
+    assert_eq!(works(&attempt, "grep -rs SECRET .; cat tests/case").await, "kept");
     let notes = &attempt.evidence().get(Dimension::FileRead).unwrap().notes;
     assert!(notes.iter().any(|note| note.ends_with("absent did not exist, so it is not hidden")), "{notes:?}");
 
@@ -152,6 +153,43 @@ async fn paths_in_the_workspace_can_be_hidden_or_made_read_only() {
     assert!(files.read("config/keys/key").is_err());
     assert!(files.write("tests/case", "x").is_err() && files.write(".env", "x").is_err());
     files.write("new", "x").unwrap();
+    assert!(files.remove_file(".env").is_err() && files.remove_dir_all("config/../config").is_err());
+    assert!(files.rename(".env", "out").is_err() && files.rename("new", "./file").is_err());
+    files.rename("new", "config/new").unwrap();
+    files.remove_file("config/new").unwrap();
+}
+
+#[tokio::test]
+async fn a_guard_cannot_be_carried_off_by_renaming_a_folder_above_it() {
+    let site = Site::new();
+    site.write("workspace/a/b/key", "SECRET");
+    site.write("through/a/b/pinned", "kept");
+    let through = site.top.join("through");
+    let policy = Policy::new().hide("a/b/key").write_through(&through).read_only(through.join("a/b/pinned"));
+    let attempt = site.run().policy(policy).start().await.unwrap();
+    for script in ["mv a x", "mv a/b x", "mv ../through/a ../through/x", "mv ../through/a/b ../through/x"] {
+        fails(&attempt, script).await;
+    }
+    // Other files still move in and out by a plain rename, which git insists on.
+    works(&attempt, "git init -q . && git add file && git mv file a/b/file && ! grep -rs SECRET .").await;
+    let mut search = std::process::Command::new("grep");
+    assert!(search.args(["-rsl", "SECRET"]).arg(site.top.join("bundles/0/stage")).output().unwrap().stdout.is_empty());
+}
+
+#[tokio::test]
+async fn the_home_stays_writable_when_a_folder_above_it_is_shown() {
+    let site = Site::new();
+    site.write("users/me/notes", "mine\n");
+    let (users, home) = (site.top.join("users"), site.top.join("users/me"));
+    for (policy, seen) in
+        [(Policy::new().read(&users), "new\nnotes\n"), (Policy::new().read(&users).hide(&home), "new\n")]
+    {
+        let attempt = site.run().env("HOME", &home).policy(policy).start().await.unwrap();
+        assert_eq!(works(&attempt, "touch ~/new && ls ~").await, seen);
+        fails(&attempt, "touch ~/../new").await;
+    }
+    works(&site.run().policy(Policy::new().read("/")).start().await.unwrap(), "touch /tmp/x /var/tmp/x && ls /var")
+        .await;
 }
 
 #[tokio::test]

@@ -82,6 +82,7 @@ async fn admission_refuses_what_landlock_cannot_give() {
     let refused = [
         (run(&site).policy(Policy::new().hide("file")), "Landlock cannot treat"),
         (run(&site).policy(Policy::new().read_only("file")), "Landlock cannot treat"),
+        (run(&site).policy(Policy::new().write_through(&site.top)), "Landlock cannot treat"),
         (run(&site).policy(Policy::new().require_real_paths()), "real path"),
         (run(&site).model(Listening), "network must be enforced, and it would be mediated"),
     ];

@@ -93,3 +93,28 @@ async fn as_root_cgroups_hold_the_limits_and_are_removed() {
     attempt.finish(Outcome::Succeeded).await.unwrap();
     assert!(groups().is_empty());
 }
+
+#[tokio::test]
+async fn without_a_cgroup_temporary_files_count_as_memory() {
+    let site = Site::new();
+    let limits = Limits::new().memory(32 << 20).cgroup(site.top.join("no/such/cgroup"));
+    let attempt = site.run().policy(Policy::new().limits(limits)).start().await.unwrap();
+    works(&attempt, "head -c 1M /dev/zero > /tmp/small").await;
+    assert_eq!(sh(&attempt, "head -c 40M /dev/zero > /tmp/large").await.status.limit(), Some(Limit::Memory));
+}
+
+#[tokio::test]
+async fn a_rewind_does_not_give_processor_time_back() {
+    let site = Site::new();
+    let mut attempt = site
+        .run()
+        .policy(Policy::new().limits(Limits::new().cpu_time(Duration::from_secs(100))))
+        .start()
+        .await
+        .unwrap();
+    assert!(attempt.evidence().to_string().contains("processor time of 100s"));
+    let start = attempt.checkpoint().await.unwrap();
+    works(&attempt, "i=0; while [ $i -lt 100000 ]; do i=$((i+1)); done").await;
+    attempt.rewind(start).await.unwrap();
+    assert!(attempt.evidence().to_string().contains("processor time of 9"), "{}", attempt.evidence());
+}
