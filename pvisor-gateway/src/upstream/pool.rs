@@ -7,12 +7,16 @@
 use std::{
     future::poll_fn,
     pin::{Pin, pin},
-    sync::{Arc, Mutex},
-    task::{Context, Poll, Waker},
+    sync::{
+        Arc, Mutex,
+        atomic::{AtomicBool, Ordering},
+    },
+    task::{Context, Poll, Wake, Waker},
     time::{Duration, Instant},
 };
 
 use bytes::Bytes;
+use futures::task::AtomicWaker;
 use http::{Request, Response, Uri};
 use http_body::{Frame, SizeHint};
 use http_body_util::Full;
@@ -44,6 +48,25 @@ struct Connection {
     sender: http1::SendRequest<Full<Bytes>>,
     /// `None` once it has closed. An error reaches the reply by itself.
     driver: Option<Box<Driver>>,
+    gate: Arc<Gate>,
+}
+
+/// The waker of a connection and its reply, which wake each other at every step. A task that wakes
+/// itself is queued again and rouses another worker, so wakes are only noted while the task is here.
+#[derive(Default)]
+struct Gate {
+    polling: AtomicBool,
+    woken: AtomicBool,
+    task: AtomicWaker,
+}
+
+impl Wake for Gate {
+    fn wake(self: Arc<Self>) {
+        self.woken.store(true, Ordering::SeqCst);
+        if !self.polling.load(Ordering::SeqCst) {
+            self.task.wake();
+        }
+    }
 }
 
 impl Connection {
@@ -51,6 +74,28 @@ impl Connection {
         if self.driver.as_mut().is_some_and(|driver| Pin::new(&mut **driver).poll(context).is_ready()) {
             self.driver = None;
         }
+    }
+
+    /// Polls something that only this connection can move on. After `Ready` the caller has to come back.
+    fn poll_with<T>(&mut self, task: &Context<'_>, mut poll: impl FnMut(&mut Context<'_>) -> Poll<T>) -> Poll<T> {
+        let waker = Waker::from(Arc::clone(&self.gate));
+        let context = &mut Context::from_waker(&waker);
+        self.gate.task.register(task.waker());
+        for _ in 0..4 {
+            self.gate.polling.store(true, Ordering::SeqCst);
+            let mut polled = poll(context);
+            if polled.is_pending() {
+                self.gate.woken.store(false, Ordering::SeqCst);
+                self.drive(context);
+                polled = poll(context);
+            }
+            self.gate.polling.store(false, Ordering::SeqCst);
+            if polled.is_ready() || !self.gate.woken.load(Ordering::SeqCst) {
+                return polled;
+            }
+        }
+        task.waker().wake_by_ref();
+        Poll::Pending
     }
 
     /// Notices a close that came while it was idle.
@@ -90,7 +135,7 @@ impl Pool {
         let connecting = tokio::time::timeout(CONNECT_TIME, self.connector.clone().call(self.origin.clone()));
         let socket = connecting.await.map_err(|_| format!("no connection within {CONNECT_TIME:?}"))??;
         let (sender, driver) = http1::handshake(socket).await?;
-        Ok(Connection { sender, driver: Some(Box::new(driver)) })
+        Ok(Connection { sender, driver: Some(Box::new(driver)), gate: Arc::default() })
     }
 
     /// A request may be paid for, so it is sent a second time only if an old connection turns out to
@@ -112,10 +157,7 @@ impl Pool {
         request: Request<Bytes>,
     ) -> hyper::Result<Response<Body>> {
         let mut reply = pin!(connection.sender.send_request(request.map(Full::new)));
-        let reply = poll_fn(|context| {
-            connection.drive(context);
-            reply.as_mut().poll(context)
-        });
+        let reply = poll_fn(|task| connection.poll_with(task, |context| reply.as_mut().poll(context)));
         let reply = reply.await?;
         Ok(reply.map(|body| Body::new(Pooled { body, connection: Some(connection), pool: Arc::clone(self) })))
     }
@@ -134,14 +176,15 @@ impl http_body::Body for Pooled {
 
     fn poll_frame(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Option<hyper::Result<Frame<Bytes>>>> {
         let this = &mut *self;
-        let mut polled = Pin::new(&mut this.body).poll_frame(context);
-        if let (true, Some(connection)) = (polled.is_pending(), &mut this.connection) {
-            connection.drive(context);
-            polled = Pin::new(&mut this.body).poll_frame(context);
-        }
+        let mut poll = |context: &mut Context<'_>| Pin::new(&mut this.body).poll_frame(context);
+        let polled = match &mut this.connection {
+            Some(connection) => connection.poll_with(context, poll),
+            None => poll(context),
+        };
         if (matches!(polled, Poll::Ready(None)) || this.body.is_end_stream())
             && let Some(connection) = this.connection.take()
         {
+            connection.gate.task.take();
             let mut idle = lock(&this.pool.idle);
             if idle.len() >= IDLE_CONNECTIONS {
                 idle.remove(0);
