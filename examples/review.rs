@@ -142,7 +142,8 @@ fn write_file(path: &Path, write: impl FnOnce(BufWriter<&File>) -> Result) -> Re
         return write(BufWriter::new(&File::create(path)?));
     }
     let path = std::path::absolute(path)?;
-    let scratch = tempfile::NamedTempFile::new_in(path.parent().unwrap_or(&path))?;
+    let scratch = tempfile::NamedTempFile::new_in(path.parent().unwrap_or(&path));
+    let scratch = scratch.map_err(|cause| format!("creating {} failed: {}", path.display(), cause.kind()))?;
     write(BufWriter::new(scratch.as_file()))?;
     Ok(scratch.persist(path).map(drop)?)
 }

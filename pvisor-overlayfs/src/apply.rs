@@ -44,8 +44,8 @@ impl fmt::Display for Applied {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self.paths.len() {
             0 => writeln!(f, "nothing to write")?,
-            1 => writeln!(f, "wrote 1 change")?,
-            count => writeln!(f, "wrote {count} changes")?,
+            1 => writeln!(f, "changed 1 path")?,
+            count => writeln!(f, "changed {count} paths")?,
         }
         for path in &self.merged {
             writeln!(f, "merged {}", printable::path(path))?;

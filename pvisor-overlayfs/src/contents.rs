@@ -78,6 +78,20 @@ impl Contents {
         if blob.size <= PACKED { self.offsets.contains_key(&blob) } else { self.dir.exists(loose(blob)) }
     }
 
+    /// Forgets what a power cut has spoilt, so that it is stored anew.
+    pub(crate) fn forget_damaged(&mut self) -> Result<()> {
+        for blob in self.offsets.keys().copied().collect::<Vec<_>>() {
+            if Blob::of(&self.read_packed(blob)?) != blob {
+                self.offsets.remove(&blob);
+            }
+        }
+        let sound = |digest| {
+            let file = folder::open_regular(&self.dir, format!("{LOOSE}{digest}"));
+            file.and_then(hash).map_or(true, |blob| blob.digest == digest)
+        };
+        Self::prune(&self.dir, sound).during("checking", || &self.path)
+    }
+
     pub(crate) fn require(&self, blob: Blob) -> Result<()> {
         if self.has(blob) { Ok(()) } else { Err(self.missing(blob)) }
     }

@@ -78,9 +78,10 @@ impl OverlayFs {
         roots.extend(self.further_roots.iter().cloned());
         let mut real: Vec<PathBuf> = roots.iter().filter_map(|root| root.canonicalize().ok()).collect();
         for root in real.clone().iter().skip(settled).filter(|_| self.git_folder) {
-            if let Some(folder) = git::worktree::git_folder(root)?
-                && !real.iter().any(|root| folder.starts_with(root) || root.starts_with(&folder))
-            {
+            let Some(folder) = git::worktree::git_folder(root)? else { continue };
+            if real.iter().any(|root| root.starts_with(&folder) && *root != folder) {
+                tracing::warn!(?folder, "a git folder that holds a root cannot be staged too, so git will not work");
+            } else if !real.iter().any(|root| folder.starts_with(root)) {
                 real.push(folder.clone());
                 roots.push(folder);
             }

@@ -170,15 +170,19 @@ impl Log {
         })
     }
 
-    /// The state at the end, and whether that is final. Further lines go after the last whole one.
+    /// The state at the last sound line of a log that was never synced, and whether that is final. Further
+    /// lines go after it.
     pub(crate) fn resume(&mut self) -> Result<(State, bool)> {
-        let (bytes, mut state, mut ended) = (self.bytes()?, State::default(), false);
-        for line in self.lines(&bytes) {
-            let line = line?;
-            ended = line.occasion == Occasion::End;
+        let (bytes, mut state, mut ended, mut end) = (self.bytes()?, State::default(), false, 0);
+        for (line, raw) in self.lines(&bytes).zip(bytes.split_inclusive(|&byte| byte == b'\n')) {
+            let line = match line {
+                Err(Error::Damaged { .. }) => break,
+                other => other?,
+            };
+            (ended, end) = (line.occasion == Occasion::End, end + raw.len() as u64);
             line.advance(&mut state);
         }
-        self.end = bytes.iter().rposition(|&byte| byte == b'\n').map_or(0, |last| last as u64 + 1);
+        self.end = end;
         Ok((state, ended))
     }
 

@@ -204,12 +204,14 @@ impl Stage {
 
     /// Lays the pending changes out for one view of them.
     fn look<T>(&self, view: impl FnOnce(&Outline<'_>, Vec<Ignored>, &mut Sources<'_>) -> Result<T>) -> Result<T> {
-        let _lock = Lock::shared(self.bundle.path())?;
+        let lock = Lock::shared(self.bundle.path())?;
         let (survey, hosts) = if self.bundle.is_released(STAGE)? {
             (Survey::default(), Vec::new())
         } else {
             self.survey(&Ledger::open(&self.bundle)?, &self.folders())?
         };
+        // A view may wait for its reader, as a patch does in a pager, and must not hold up an apply.
+        drop(lock);
         let mut sources = Sources { stage: self, hosts };
         let mut outline = Outline::of(&self.setup, &survey, &self.contents)?;
         let ignored = ignored::fold(&mut outline.rows, &mut sources)?;

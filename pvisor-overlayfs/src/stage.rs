@@ -86,10 +86,10 @@ impl Stage {
             log,
             named,
         };
-        if dropped {
-            stage.free()?;
-        } else {
+        if !dropped {
             stage.recovery = stage.recover()?;
+        } else if let Err(cause) = stage.free() {
+            tracing::warn!(%cause, "an interrupted drop could not be finished");
         }
         Ok(stage)
     }

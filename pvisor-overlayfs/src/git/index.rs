@@ -97,3 +97,48 @@ impl Comparer {
         Ok(meaning.is_some() && meaning == self.meaning(other, contents)?)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use proptest::{prelude::*, test_runner::RngSeed};
+
+    use super::*;
+
+    /// A version 2 index of the one file `a`.
+    fn index(stat: u8, object: u8) -> Vec<u8> {
+        [
+            &b"DIRC\0\0\0\x02\0\0\0\x01"[..],
+            &[stat; 24],
+            &[0, 0, 0x81, 0xa4],
+            &[stat; 12],
+            &[object; 20],
+            b"\0\x01a\0",
+            &[0; 20],
+        ]
+        .concat()
+    }
+
+    #[test]
+    fn the_meaning_follows_the_entries_and_not_their_stat_data() {
+        let [one, refreshed, staged] =
+            [(1, 1), (2, 1), (1, 2)].map(|(stat, object)| Index::parse(&index(stat, object)).unwrap());
+        assert_eq!(one.paths, [b"a"]);
+        assert!(one == refreshed && one != staged);
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig { cases: 4000, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default() })]
+
+        #[test]
+        fn a_damaged_index_has_no_more_paths_than_bytes(
+            edits in prop::collection::vec((4..96usize, prop_oneof![0..5u8, any::<u8>()]), 0..6),
+            tail in prop::collection::vec(any::<u8>(), 0..40),
+            length in 0..140usize,
+        ) {
+            let mut bytes = [index(1, 1), tail].concat();
+            edits.into_iter().for_each(|(at, byte)| bytes[at] = byte);
+            bytes.truncate(length);
+            prop_assert!(Index::parse(&bytes).is_none_or(|index| index.paths.len() <= bytes.len() / 62));
+        }
+    }
+}

@@ -74,6 +74,7 @@ impl Capture {
         let ended;
         (capture.state, ended) = capture.log.resume()?;
         if !ended {
+            capture.contents.forget_damaged()?;
             // The layers of a Bundle from elsewhere never came with it.
             if let Some(layers) = journal.layers.as_ref().filter(|_| !bundle.is_imported()) {
                 for (root, choice) in layers.choices.iter().enumerate() {
@@ -169,7 +170,13 @@ impl Capture {
                         None => store(&mut tree, &key.path, &meta, base, is_end, &mut self.contents)?,
                     };
                     // It went away while it was being read.
-                    let Some(node) = node else { continue };
+                    let Some(mut node) = node else { continue };
+                    // Where commands work in the copy itself, that is the path by which they know the root.
+                    if let Node::Link { target } = &mut node
+                        && let Ok(inside) = target.as_path().strip_prefix(&layer.path)
+                    {
+                        *target = self.setup.root(root).join(inside).as_path().into();
+                    }
                     if known.is_none() && meta.is_file() && meta.stamp.predates(began) {
                         self.known.insert(key.clone(), (meta.stamp, node.clone()));
                     }

@@ -1,10 +1,11 @@
 use std::io::Cursor;
 
 use bundle::{
-    Bundle, BundleCodec,
+    Attachment, Bundle, BundleCodec, Digest, Identity,
     archive::{ArchiveError, TarZstd, conformance},
 };
 use pvisor_overlayfs::{Backend, ConflictKind, Error, Selection, Stage};
+use serde_json::json;
 
 use crate::site::{Site, changes, conflicts, shell, tree};
 
@@ -74,4 +75,35 @@ fn a_dropped_stage_stays_dropped_and_an_altered_one_does_not_leave() {
     assert!(matches!(travel(&site, &bundle), Err(ArchiveError::NotIntact(_))));
     Stage::open(&bundle).unwrap().drop().unwrap();
     assert!(Stage::open(&travel(&site, &bundle).unwrap()).unwrap().review().unwrap().dropped);
+}
+
+/// A Bundle whose seal is sound, and whose log is whatever its maker liked.
+fn forged(site: &Site, staged: serde_json::Value) -> Result<Stage, Error> {
+    let keys = staged.as_array().unwrap().iter().map(|pair| json!([pair[0], "absent"]));
+    let line =
+        json!({"version": 1, "occasion": "end", "bases": keys.collect::<Vec<_>>(), "staged": staged, "reverted": []});
+    let log = format!("{line}\n");
+    let bundle = crate::review::bundle_with(site, Identity::new(), |recorder| {
+        recorder.record(&Attachment::new("stage/changes.jsonl", Digest::of(log.as_bytes()), log.len() as u64)).unwrap();
+    });
+    bundle.dir().create_dir("stage").and_then(|()| bundle.dir().write("stage/changes.jsonl", log)).unwrap();
+    Stage::open_at(&travel(site, &bundle).unwrap(), [&site.workspace])
+}
+
+#[test]
+fn a_stage_that_names_something_outside_its_root_writes_nothing() {
+    let site = Site::new(Backend::Copy);
+    let fifo = |root: usize, path: &str| json!([{"root": root, "path": path}, {"node": {"fifo": {"mode": 0o644}}}]);
+    for change in [fifo(0, "../outside"), fifo(0, "/outside"), fifo(0, ""), fifo(1, "f")] {
+        assert!(matches!(forged(&site, json!([change])), Err(Error::Damaged { .. })));
+    }
+    let link = json!([{"root": 0, "path": "up"}, {"node": {"link": {"target": ".."}}}]);
+    let stage = forged(&site, json!([link, fifo(0, "up/outside")])).unwrap();
+    assert_eq!(
+        conflicts(stage.apply(Selection::all().with_flagged())),
+        [("up/outside".into(), ConflictKind::ParentGone)]
+    );
+    assert_eq!(site.host("ls -A; test ! -e ../outside"), "");
+    forged(&site, json!([fifo(0, "inside")])).unwrap().apply(Selection::all()).unwrap();
+    assert_eq!(site.host("ls -A"), "inside\n");
 }

@@ -221,7 +221,7 @@ fn the_stage_of_a_killed_host_is_reviewed_and_applied() {
         assert!(matches!(crate::archive::travel(&site, &bundle), Err(ArchiveError::UngatheredStage { .. })));
         shell(
             bundle.path(),
-            "printf '{\"version\":1,\"half' >> stage/changes.jsonl; printf 'half a frame' >> stage/contents.pack",
+            "sed -i s/early/EARLY/ stage/contents.pack; printf '\\0\\0\\n{\"version\":1,\"half' >> stage/changes.jsonl; printf 'half a frame' >> stage/contents.pack",
         );
         let expected = ["deleted d/g", "added early", "modified f", "added large"];
         let stage = Stage::open(&bundle).unwrap();

@@ -25,6 +25,8 @@ const WORKTREE: &str = "git init -qb main repository; cd repository; echo a > a;
     git worktree add -qb topic ../workspace";
 
 on_both_backends! {
+
+
     fn further_roots_are_applied_in_the_same_batch(site) {
         shell(&site.top, "mkdir other; echo a > other/f");
         let other = site.top.join("other");
@@ -82,6 +84,19 @@ fn a_git_folder_that_does_not_link_back_is_refused() {
         assert!(matches!(driver.roots().unwrap_err().downcast_ref(), Some(Error::Worktree { .. })));
         assert_eq!(driver.without_git_folder().roots().unwrap().len(), 1);
     }
+}
+
+#[tokio::test]
+async fn the_driver_conforms() {
+    pvisor_core::conformance::fs_driver(|workspace| OverlayFs::new(workspace)).await;
+    pvisor_core::conformance::fs_driver(|workspace| OverlayFs::new(workspace).backend(Backend::Copy)).await;
+}
+
+#[test]
+fn a_link_to_the_copy_by_its_own_path_leads_into_the_workspace() {
+    let site = Site::new(Backend::Copy);
+    Stage::open(&drive(&site, &[], "echo f > f; ln -s \"$PWD/f\" link")).unwrap().apply(Selection::all()).unwrap();
+    assert_eq!(site.workspace.join("link").read_link().unwrap(), site.workspace.join("f"));
 }
 
 #[test]
