@@ -81,7 +81,8 @@ impl Bundle {
                 .split_once('/')
                 .is_none_or(|(folder, _)| !released.iter().any(|released| released == folder))
         };
-        let all = recorded.into_iter().chain(late.into_iter().flatten()).filter(is_held);
+        // The last one of a path stands, and the journal, which the chain vouches for, must have the last word.
+let all = late.into_iter().flatten().chain(recorded).filter(is_held);
         let by_path: std::collections::BTreeMap<_, _> =
             all.map(|attachment| (attachment.path.clone(), attachment)).collect();
         Ok(by_path.into_values().collect())

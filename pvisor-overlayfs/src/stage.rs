@@ -61,12 +61,14 @@ impl Stage {
         if !journal.sealed && !dropped && bundle.late_attachments()?.is_none() {
             Capture::recover(bundle, &journal)?;
         }
-        let Journal { mut setup, layers, mut attachments, connections, .. } = journal;
+        let Journal { mut setup, layers, mut attachments, connections, sealed } = journal;
         // Review folds a git folder's files into a line, so a Bundle from elsewhere is not believed on this.
         for (root, folder) in setup.roots.iter_mut().zip(&named) {
             root.git &= git::is_git_folder(folder);
         }
-        attachments.extend(bundle.late_attachments()?.unwrap_or_default());
+        if !sealed {
+            attachments.extend(bundle.late_attachments()?.unwrap_or_default());
+        }
         let path = bundle.path().join(STAGE);
         let dir = found(bundle.dir().open_dir_nofollow(STAGE)).during("opening", || &path)?;
         if let Some(Err(cause)) = dir.as_ref().map(|dir| Capture::remove_layers(dir, None)) {
@@ -236,7 +238,7 @@ fn check_roots(
 /// The final state, from a log that is checked against the seal.
 fn load(log: &Log, attachments: &[Attachment], stage: &Path) -> Result<State> {
     let mut state = State::default();
-    let Some(sealed) = attachments.iter().rfind(|attachment| attachment.path == format!("{STAGE}/{LOG}")) else {
+    let Some(sealed) = attachments.iter().find(|attachment| attachment.path == format!("{STAGE}/{LOG}")) else {
         return Ok(state);
     };
     let bytes = log.bytes()?;

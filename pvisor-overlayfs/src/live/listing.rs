@@ -13,6 +13,7 @@ use std::{
         atomic::{AtomicBool, Ordering},
     },
     thread::JoinHandle,
+    time::Duration,
 };
 
 use rustix::fs::FileType;
@@ -109,15 +110,18 @@ impl Scanner {
     pub(crate) fn start(root: PathBuf, began: Nanos, listing: Arc<Listing>) -> Result<Self> {
         /// So many names are listed on the spot, which spares a small root the thread and the race.
         const AT_ONCE: usize = 128;
+        /// The rest waits so long, in order not to compete with the start of the boundary, or with a short Run.
+        const HEAD_START: Duration = Duration::from_millis(50);
         let mut scan = Scan { tree: Tree::observe(&root)?, listing, began, queue: [RelPath::default()].into() };
         let mut budget = 0..AT_ONCE;
         scan.run(|| budget.next().is_some());
         let stop = Arc::new(AtomicBool::new(false));
         let stopped = Arc::clone(&stop);
         let thread = (!scan.queue.is_empty()).then(|| {
-            std::thread::Builder::new()
-                .name("pvisor-listing".to_owned())
-                .spawn(move || scan.run(|| !stopped.load(Ordering::Relaxed)))
+            std::thread::Builder::new().name("pvisor-listing".to_owned()).spawn(move || {
+                std::thread::park_timeout(HEAD_START);
+                scan.run(|| !stopped.load(Ordering::Relaxed));
+            })
         });
         Ok(Self { stop, thread: crate::error::During::during(thread.transpose(), "starting to list", || root)? })
     }
@@ -127,6 +131,7 @@ impl Drop for Scanner {
     fn drop(&mut self) {
         self.stop.store(true, Ordering::Relaxed);
         if let Some(thread) = self.thread.take() {
+            thread.thread().unpark();
             let _ = thread.join();
         }
     }

@@ -106,7 +106,10 @@ on_both_backends! {
             let (path, item) = (bundle.path().join("stage").join(&name), Item::Attachment(format!("stage/{name}")));
             let mut bytes = fs::read(&path).unwrap();
             *bytes.iter_mut().nth_back(3).unwrap() ^= 1;
-            fs::write(&path, bytes).unwrap();
+            fs::write(&path, &bytes).unwrap();
+            // What lies beside the record does not outvote it.
+            let (digest, size) = (bundle::Digest::of(&bytes), bytes.len() as u64);
+            bundle.attach(vec![bundle::Attachment::new(format!("stage/{name}"), digest, size)]).unwrap();
             let apply = || Stage::open(&bundle).and_then(|stage| stage.apply(Selection::all()));
             assert_eq!(bundle.verify().unwrap().faults(), [Fault::Altered(item.clone())]);
             assert!(matches!(apply(), Err(Error::Damaged { .. })));
