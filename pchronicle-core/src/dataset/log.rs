@@ -112,13 +112,16 @@ impl Shared {
     /// The latest commit.
     pub(crate) fn head(&self) -> Result<Arc<Commit>> {
         let known = lock(&self.head).clone();
-        // Old commits are deleted oldest first. So if there is no next one, and the known one is
-        // then still there, the next one was never written.
-        if let Some(known) = known
-            && !self.store.exists(&path(known.sequence + 1))?
-            && self.store.exists(&path(known.sequence))?
-        {
-            return Ok(known);
+        // Old commits are deleted oldest first. So if a commit has no successor, and is then still
+        // there itself, its successor was never written.
+        if let Some(known) = known {
+            let last = self.last_in_a_row(known.sequence)?;
+            if last == known.sequence && self.store.exists(&path(last))? {
+                return Ok(known);
+            }
+            if let Some(bytes) = self.store.get(&path(last))? {
+                return Ok(self.advance(decode(last, &bytes)?));
+            }
         }
         let mut vanished = None;
         loop {
@@ -129,6 +132,19 @@ impl Shared {
                 Some(bytes) => return Ok(self.advance(decode(latest, &bytes)?)),
                 None if vanished == Some(latest) => return Err(DatasetError::missing(path(latest))),
                 None => vanished = Some(latest),
+            }
+        }
+    }
+
+    /// A number from `start` on whose successor does not exist. It takes a few probes, where
+    /// listing the log would take time in proportion to its length.
+    fn last_in_a_row(&self, start: u64) -> Result<u64> {
+        let (mut last, mut stride) = (start, 1);
+        loop {
+            match self.store.exists(&path(last + stride))? {
+                true => (last, stride) = (last + stride, stride * 2),
+                false if stride == 1 => return Ok(last),
+                false => stride /= 2,
             }
         }
     }

@@ -100,8 +100,11 @@ impl Read for Download<'_> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         if self.part.is_empty() && self.offset < self.object.size {
             let range = self.offset..self.object.size.min(self.offset + PART);
-            let options = GetOptions::new().with_range(Some(range)).with_if_match(self.object.e_tag.clone());
-            self.part = wait(wait(self.store.get_opts(&self.object.location, options))?.bytes())?;
+            let response = wait(self.store.get_opts(&self.object.location, GetOptions::new().with_range(Some(range))))?;
+            if version(&response.meta) != version(&self.object) {
+                return Err(io::Error::other("it was replaced while it was read"));
+            }
+            self.part = wait(response.bytes())?;
             self.offset += self.part.len() as u64;
         }
         (&mut self.part).reader().read(buffer)

@@ -3,6 +3,7 @@
 //! The session has no way to reach a file in the first place. These checks come before planning
 //! so that the error names the real cause, and the plan is checked once more afterwards.
 
+use datafusion::config::Dialect;
 use datafusion::execution::SessionState;
 use datafusion::execution::context::SQLOptions;
 use datafusion::logical_expr::LogicalPlan;
@@ -14,13 +15,15 @@ use crate::dataset::error::{DatasetError, Result};
 use crate::dataset::table::Table;
 
 pub(super) async fn plan(state: &SessionState, sql: &str) -> Result<LogicalPlan> {
-    let dialect = &state.config_options().sql_parser.dialect;
-    let statement = state.sql_to_statement(sql, dialect).map_err(|error| {
+    // Only PostgreSQL's dialect reads `a ->> 'b' = c` as people mean it. The other has more, such as `* EXCLUDE`.
+    let parse = |dialect| state.sql_to_statement(sql, &dialect);
+    let statement = parse(Dialect::PostgreSQL).or_else(|_| parse(Dialect::Generic)).map_err(|error| {
         // A statement that writes is refused as such, even in a syntax that is not understood.
-        let verb = sql.split_whitespace().next().unwrap_or_default().to_uppercase();
-        match WRITING_VERBS.contains(&verb.as_str()) {
-            true => DatasetError::NotReadOnly { statement: verb },
-            false => classify(error),
+        let mut verbs =
+            sql.split(';').filter_map(|statement| Some(statement.split_whitespace().next()?.to_uppercase()));
+        match verbs.find(|verb| WRITING_VERBS.contains(&verb.as_str())) {
+            Some(statement) => DatasetError::NotReadOnly { statement },
+            None => classify(error),
         }
     })?;
     check_statement(&statement)?;

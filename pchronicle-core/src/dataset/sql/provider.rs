@@ -119,16 +119,23 @@ fn sources_in(table: Table, filter: &Expr) -> Option<BTreeSet<SourceId>> {
         let texts = values.iter().map(|value| value.as_literal()?.try_as_str());
         Some(texts.collect::<Option<Vec<_>>>()?.into_iter().flatten().filter_map(source_of).collect())
     };
-    match filter {
-        Expr::InList(list) if !list.negated => among(&list.expr, &list.list.iter().collect::<Vec<_>>()),
-        Expr::BinaryExpr(BinaryExpr { left, op: Operator::Eq, right }) => {
-            among(left, &[right]).or_else(|| among(right, &[left]))
+    let passing = |test: &Expr| -> Option<BTreeSet<SourceId>> {
+        match test {
+            Expr::InList(list) if !list.negated => among(&list.expr, &list.list.iter().collect::<Vec<_>>()),
+            Expr::BinaryExpr(BinaryExpr { left, op: Operator::Eq, right }) => {
+                among(left, &[right]).or_else(|| among(right, &[left]))
+            }
+            _ => None,
         }
-        Expr::BinaryExpr(BinaryExpr { left, op: Operator::Or, right }) => {
-            Some(&sources_in(table, left)? | &sources_in(table, right)?)
+    };
+    let (mut alternatives, mut sources) = (vec![filter], BTreeSet::new());
+    while let Some(alternative) = alternatives.pop() {
+        match alternative {
+            Expr::BinaryExpr(BinaryExpr { left, op: Operator::Or, right }) => alternatives.extend([&**left, &**right]),
+            test => sources.extend(passing(test)?),
         }
-        _ => None,
     }
+    Some(sources)
 }
 
 #[derive(Debug)]

@@ -99,6 +99,8 @@ impl Lease {
                         continue;
                     };
                     match file.try_lock() {
+                        // It was released since it was listed.
+                        Ok(()) if !store.exists(&lease.path)? => continue,
                         Ok(()) => (true, Some(file)),
                         Err(TryLockError::WouldBlock) => (false, None),
                         Err(TryLockError::Error(error)) => return Err(store.failed(&lease.path)(error)),

@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use object_store::path::Path;
-use object_store::{GetOptions, GetRange, ObjectStore};
+use object_store::{GetOptions, GetRange, ObjectStore, ObjectStoreExt};
 
 use super::seal::{Seal, Tail};
 use crate::dataset::error::{DatasetError, Result};
@@ -29,7 +29,10 @@ impl VerifiedFile {
         let mut take = TAIL_GUESS;
         loop {
             let options = GetOptions::new().with_range(Some(GetRange::Suffix(take)));
-            let response = store.get_opts(&path, options).await.map_err(failed)?;
+            let response = match store.get_opts(&path, options).await {
+                Ok(response) => response,
+                Err(error) => return Err(diagnose(&*store, &path, 1, error).await),
+            };
             let size = response.meta.size;
             let end = response.bytes().await.map_err(failed)?;
             match Seal::read(path.as_ref(), size, &end) {
@@ -57,7 +60,10 @@ impl VerifiedFile {
             true => Ok(Vec::new()),
             false => self.store.get_ranges(&self.path, &wanted).await,
         };
-        let read = read.map_err(|error| DatasetError::reading(self.path.as_ref(), error))?;
+        let read = match read {
+            Ok(read) => read,
+            Err(error) => return Err(diagnose(&*self.store, &self.path, self.seal.size(), error).await),
+        };
         let read: HashMap<_, _> = wanted.into_iter().zip(read).collect();
         let check = |(range, blocks)| {
             let bytes = read.get(&blocks).cloned().unwrap_or_default();
@@ -77,5 +83,13 @@ impl VerifiedFile {
 impl fmt::Debug for VerifiedFile {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.path.fmt(f)
+    }
+}
+
+/// Why a read failed. Stores refuse a range past the end of a file in ways of their own, so the size is asked.
+async fn diagnose(store: &dyn ObjectStore, path: &Path, least_size: u64, error: object_store::Error) -> DatasetError {
+    match store.head(path).await {
+        Ok(file) if file.size < least_size => DatasetError::damaged(path, "it was cut short"),
+        _ => DatasetError::reading(path.as_ref(), error),
     }
 }

@@ -1,0 +1,178 @@
+//! The canonical event store, and Bundles.
+
+use bundle::transcript::{Message, Part, Role};
+use bundle::{
+    AttemptId, Bundle, Dimension, Effect, EffectState, Event, EventSink, Identity, Outcome, Recorder, lifecycle,
+};
+use futures::{StreamExt, TryStreamExt};
+use pchronicle_core::{Obstacle, RunFilter, Table};
+use serde_json::json;
+
+use crate::fixture::{Fixture, Script, noise, rows};
+
+on_every_store!(
+    events_are_stored_once_and_never_changed,
+    a_run_has_one_terminal_result,
+    many_runs_are_captured_at_once,
+    a_run_in_progress_is_followed_to_its_end,
+    the_tables_are_rebuilt_from_the_events,
+    a_bundle_fills_effects_and_its_run_counts_once,
+);
+
+async fn events_are_stored_once_and_never_changed(it: Fixture) {
+    let (sink, script) = (it.dataset.event_sink(), Script::new());
+    let events = [script.created("Tidy up"), script.said(4, "Hello")];
+    assert_eq!(sink.append(&events).await.unwrap(), []);
+    let id = it.dataset.snapshot().await.unwrap().id();
+    assert_eq!(it.reopen().await.event_sink().append(&[events[1].clone(), events[1].clone()]).await.unwrap(), []);
+    assert_eq!(it.reopen().await.event_sink().name(), sink.name());
+
+    let effect = Effect::new(Dimension::FileWrite, "added", "a.txt", EffectState::Staged);
+    let refused = [script.said(4, "Goodbye"), Event::new(script.run, script.attempt, 5, &effect).unwrap()];
+    let rejections = sink.append(&refused).await.unwrap();
+    assert_eq!(rejections.iter().map(|rejection| rejection.seq).collect::<Vec<_>>(), [4, 5]);
+    assert_eq!(it.dataset.snapshot().await.unwrap().id(), id);
+
+    let stored = format!("SELECT seq, kind, payload FROM events WHERE run_id = '{}' ORDER BY seq", script.run);
+    assert_eq!(it.rows(&stored).await, json!(events.map(|event| json!([event.seq, event.kind, event.payload.get()]))));
+    let view = "SELECT run_id, status, task, outcome, message FROM runs JOIN sources USING (source_id) JOIN steps USING (run_key)";
+    assert_eq!(it.rows(view).await, json!([[script.run, "in_progress", "Tidy up", null, "Hello"]]));
+}
+
+async fn a_run_has_one_terminal_result(it: Fixture) {
+    let first = Script::new();
+    it.dataset.event_sink().append(&[first.created("Retry"), first.finished(2, Outcome::Interrupted)]).await.unwrap();
+    let race = [Outcome::Succeeded, Outcome::Failed].map(async |outcome| {
+        let retry = Script { attempt: AttemptId::generate(), ..first };
+        it.reopen().await.event_sink().append(&[retry.created("Retry"), retry.finished(2, outcome)]).await.unwrap()
+    });
+    let rejections = futures::future::join_all(race).await.concat();
+    assert!(matches!(&rejections[..], [one] if one.reason.contains("terminal")), "{rejections:?}");
+    assert_eq!(it.rows("SELECT count(*) FROM events WHERE json_get_bool(payload, 'terminal')").await, json!([[1]]));
+}
+
+async fn many_runs_are_captured_at_once(it: Fixture) {
+    let sinks = [it.dataset.event_sink(), it.reopen().await.event_sink()];
+    let runs = (0..60).map(async |n| {
+        for event in Script::new().whole(&format!("task {n}")) {
+            assert_eq!(sinks[n % 2].append(&[event]).await.unwrap(), []);
+        }
+    });
+    futures::future::join_all(runs).await;
+    assert_eq!(
+        it.rows("SELECT count(*), count(DISTINCT task), min(outcome), sum(step_count) FROM runs").await,
+        json!([[60, 60, "succeeded", 60]])
+    );
+    assert_eq!(it.rows("SELECT count(*) FROM events").await, json!([[180]]));
+    assert!(it.dataset.history().await.unwrap().len() < 90, "batches that wait together should share a commit");
+}
+
+async fn a_run_in_progress_is_followed_to_its_end(it: Fixture) {
+    let (sink, script) = (it.dataset.event_sink(), Script::new());
+    let mut followed = it.reopen().await.follow(script.run);
+    // Enough commits for the files to be merged under the follower.
+    for seq in 1..12 {
+        let event = if seq == 1 { script.created("Watch") } else { script.said(seq, "Working") };
+        let (_, seen) = tokio::join!(sink.append(std::slice::from_ref(&event)), followed.try_next());
+        assert_eq!(json!(seen.unwrap()), json!(event));
+    }
+    sink.append(&Script::new().whole("another")).await.unwrap();
+    sink.append(&[script.finished(12, Outcome::Failed)]).await.unwrap();
+    assert_eq!(followed.map(|event| event.unwrap().seq).collect::<Vec<_>>().await, [12]);
+}
+
+async fn the_tables_are_rebuilt_from_the_events(it: Fixture) {
+    it.dataset.event_sink().append(&Script::new().whole("one")).await.unwrap();
+    let sql = "SELECT task, outcome, message, timestamp FROM runs JOIN steps USING (run_key)";
+    let expected = it.rows(sql).await;
+    for file in it.files().await.iter().filter(|file| file.starts_with("data/steps") || file.starts_with("data/runs")) {
+        it.replace_file(file, b"gone".to_vec()).await;
+    }
+    let rebuilt = it.reopen().await.rebuild().await.unwrap();
+    assert_eq!(rows(&rebuilt, sql).await, expected);
+    let run = rebuilt.runs(RunFilter::new()).await.unwrap().remove(0);
+    assert_eq!(rebuilt.trajectory(&run.run_key).await.unwrap().steps[0].message.text, "Doing one");
+}
+
+/// Records a Run whose one tool call writes a file and is denied a connection.
+pub(crate) fn record(it: &Fixture, name: &str) -> Recorder {
+    let recorder = Recorder::create(it.inputs.join(name), Identity::new().task(name)).unwrap();
+    let call = Message::new(Role::Assistant, vec![Part::tool_call("call_7", "shell", "{}")]);
+    recorder.record(&lifecycle::Step::from(Message::text(Role::User, "Fix it"))).unwrap();
+    recorder.record(&lifecycle::Step::from(call)).unwrap();
+    for mut effect in [
+        Effect::new(Dimension::FileWrite, "modified", "src/lib.rs", EffectState::Staged),
+        Effect::new(Dimension::Network, "connect", "example.com:443", EffectState::Denied),
+    ] {
+        effect.tool_call = Some("call_7".into());
+        recorder.record(&effect).unwrap();
+    }
+    recorder
+}
+
+async fn a_bundle_fills_effects_and_its_run_counts_once(it: Fixture) {
+    let bundle = record(&it, "fix").seal(Outcome::Succeeded).unwrap();
+    bundle.deliver(&it.dataset.event_sink()).await.unwrap();
+    let counts = "SELECT count(*), (SELECT count(*) AS n FROM events), (SELECT count(*) AS m FROM effects) FROM runs";
+    assert_eq!(it.rows(counts).await, json!([[1, 4, 0]]), "capture alone sends no Effects");
+
+    assert_eq!(it.ingest().await.added, 1);
+    assert_eq!(it.rows(counts).await, json!([[1, 4, 2]]));
+    let blame = "SELECT step_id, function_name, target, state FROM effects JOIN tool_calls USING (attempt_id, tool_call_id) ORDER BY target";
+    assert_eq!(
+        it.rows(blame).await,
+        json!([[2, "shell", "example.com:443", "denied"], [2, "shell", "src/lib.rs", "staged"]])
+    );
+
+    std::fs::rename(bundle.path(), it.inputs.join("moved")).unwrap();
+    assert_eq!(it.ingest().await.unchanged, 1);
+    Bundle::open(it.inputs.join("moved")).unwrap().settle(EffectState::Applied, ["src/lib.rs".to_owned()]).unwrap();
+    assert_eq!(it.ingest().await.updated, 1);
+    assert_eq!(it.rows(blame).await[1][3], "applied");
+    assert_eq!(it.rows(counts).await, json!([[1, 4, 2]]));
+}
+
+#[tokio::test]
+async fn a_live_or_altered_bundle_is_set_aside() {
+    let it = Fixture::folder().await;
+    let live = record(&it, "live");
+    let journal = record(&it, "altered").seal(Outcome::Failed).unwrap().path().join("events.jsonl");
+    let text = std::fs::read_to_string(&journal).unwrap().replace("Fix it", "Fix me");
+    std::fs::remove_file(&journal).unwrap();
+    std::fs::write(&journal, text).unwrap();
+    let obstacles: Vec<_> = it.ingest().await.set_aside.iter().map(|source| source.obstacle).collect();
+    assert_eq!(obstacles, [Obstacle::Malformed, Obstacle::Unsteady]);
+    assert_eq!(it.rows("SELECT count(*) FROM events").await, json!([[0]]));
+
+    live.seal(Outcome::Succeeded).unwrap();
+    it.ingest().await;
+    let sources = it.rows("SELECT format, status FROM sources ORDER BY 1").await;
+    assert_eq!(sources, json!([["bundle", "ok"], ["events", "ok"], [null, "set_aside"]]));
+}
+
+#[tokio::test]
+async fn hundreds_of_small_commits_leave_few_files() {
+    let it = Fixture::memory().await;
+    for n in 0..150 {
+        it.dataset.event_sink().append(&Script::new().whole(&n.to_string())).await.unwrap();
+    }
+    let snapshot = it.dataset.snapshot().await.unwrap();
+    assert!(
+        [Table::Events, Table::Runs, Table::Steps, Table::Sources]
+            .iter()
+            .all(|table| snapshot.files(*table).len() < 16)
+    );
+    assert_eq!(rows(&snapshot, "SELECT count(DISTINCT message), count(*) FROM steps").await, json!([[150, 150]]));
+}
+
+#[tokio::test]
+async fn a_very_long_runs_steps_may_lag_until_it_ends() {
+    let it = Fixture::memory().await;
+    let (sink, script) = (it.dataset.event_sink(), Script::new());
+    sink.append(&[script.created("Long"), script.said(2, &noise("", 1 << 10).repeat(17 << 10))]).await.unwrap();
+    sink.append(&[script.said(3, "More")]).await.unwrap();
+    let counts = "SELECT step_count, (SELECT count(*) FROM events) FROM runs";
+    assert_eq!(it.rows(counts).await, json!([[1, 3]]));
+    sink.append(&[script.finished(4, Outcome::Interrupted)]).await.unwrap();
+    assert_eq!(it.rows(counts).await, json!([[2, 4]]));
+}

@@ -1,0 +1,135 @@
+//! Recipes, lineage and exports.
+
+use bundle::EventSink;
+use pchronicle_core::format::ReadOptions;
+use pchronicle_core::model::Json;
+use pchronicle_core::{DatasetError, Recipe, Tables};
+use serde_json::{Value, json};
+
+use crate::fixture::{Fixture, Script, atif, rows};
+
+on_every_store!(a_recipe_is_applied_recorded_and_traced, redaction_reaches_every_table_and_export);
+
+async fn export(tables: &Tables, format: &str) -> String {
+    String::from_utf8(tables.export(format).to(Vec::new()).await.unwrap().out).unwrap()
+}
+
+async fn a_recipe_is_applied_recorded_and_traced(it: Fixture) {
+    let mut idle = atif("idle", 5);
+    idle["steps"].as_array_mut().unwrap().pop();
+    for (name, run) in
+        [("a", atif("a", 1)), ("again", atif("a", 2)), ("b", atif("b", 3)), ("costly", atif("c", 99)), ("idle", idle)]
+    {
+        it.write(&format!("{name}.json"), run);
+    }
+    let snapshot = it.ingest().await.snapshot;
+    let recipe = Recipe::new()
+        .filter("prompt_tokens IS DISTINCT FROM 99 -- too dear")
+        .drop_empty_runs()
+        .drop_duplicate_runs()
+        .augment("tools", "SELECT run_key, array_agg(function_name) FROM tool_calls GROUP BY 1");
+    let revision = snapshot.revise(recipe.clone()).await.unwrap();
+    let changes =
+        json!({"augmented.tools": 2, "dropped.duplicate_runs": 1, "dropped.empty_runs": 1, "dropped.filtered": 1});
+    assert_eq!(json!(revision.info().changes), changes);
+    let view = "SELECT session_id, prompt_tokens, extra->'tools'->>0 FROM runs ORDER BY 1";
+    assert_eq!(rows(&revision, view).await, json!([["a", 1, "bash"], ["b", 3, "bash"]]));
+    assert_eq!(snapshot.revise(recipe).await.unwrap().id(), revision.id());
+
+    let child = revision.revise(Recipe::new().edit("only-b", Json::NULL, |it| {
+        it.steps.truncate(1);
+        Ok(it.run.session_id.as_deref() == Some("b"))
+    }));
+    let child = it.reopen().await.revision(child.await.unwrap().id()).await.unwrap();
+    assert_eq!(rows(&child, view).await, json!([["b", null, "bash"]]));
+    let lineage = child.lineage().await.unwrap();
+    assert_eq!(lineage.revisions.iter().map(|info| info.id).collect::<Vec<_>>(), [child.id(), revision.id()]);
+    let original =
+        it.dataset.snapshot_at(lineage.snapshot_id).await.unwrap().original(lineage.sources[0].id, Vec::new()).await;
+    assert_eq!(original.unwrap(), atif("b", 3).to_string().as_bytes());
+
+    assert_eq!(
+        it.rows("SELECT revision_id, parents, snapshot_id, kind, recipe->0->>'step' FROM revisions ORDER BY kind DESC")
+            .await,
+        json!([
+            [revision.id(), "[]", snapshot.id(), "filter,clean,augment", "filter"],
+            [child.id(), format!("[\"{}\"]", revision.id()), snapshot.id(), "edit", "edit"],
+        ])
+    );
+    assert!(matches!(it.dataset.remove_revision(revision.id()).await, Err(DatasetError::Invalid { .. })));
+    assert_eq!(it.dataset.snapshot().await.unwrap().id(), snapshot.id());
+}
+
+async fn redaction_reaches_every_table_and_export(it: Fixture) {
+    let mut run = atif("sk-live-1", 1);
+    run["extra"] = json!({"deep": [{"sk-live-2": "x"}], "pin": 4_111_111, "inner": r#"{"key": "sk\u002dlive-1"}"#});
+    run["steps"][1]["reasoning_content"] = "hunter2 is the password".into();
+    run["steps"][0]["message"] = json!([{"type": "text", "text": "Use sk-live-2"}, {"type": "image", "source": {"media_type": "image/png", "path": "sk-live-1.png"}}]);
+    it.write("a.json", run);
+    let captured = it.dataset.event_sink().append(&Script::new().whole("sk-live-1")).await;
+    assert_eq!(captured.unwrap(), []);
+    let recipe = Recipe::new().redact("key", r"sk-live-\d").redact_text("password", "hunter2").redact("pin", "4111111");
+    let revision = it.ingest().await.snapshot.revise(recipe).await.unwrap();
+
+    let mut all = Vec::new();
+    for table in ["sources", "runs", "steps", "tool_calls", "events", "revisions"] {
+        all.push(
+            rows(&revision, &format!("SELECT * FROM {table}"))
+                .await
+                .to_string()
+                .replace(r#"sk-live-\\\\d"#, "")
+                .replace(r#"\"pattern\":\"4111111"#, ""),
+        );
+    }
+    for format in ["atif", "actf", "openai-messages", "storyline"] {
+        all.push(export(&revision, format).await);
+    }
+    for text in all {
+        assert!(["live-", "hunter2", "4111111"].iter().all(|secret| !text.contains(secret)), "{text}");
+    }
+    let same = "SELECT session_id, arguments->>'command' AS command FROM runs JOIN tool_calls USING (run_key)";
+    assert_eq!(rows(&revision, same).await, json!([["[key-1]", "ls [key-1]"]]));
+    let source = revision.sources().await.unwrap()[0].id;
+    assert!(matches!(revision.original(source, Vec::new()).await, Err(DatasetError::NotFound { .. })));
+}
+
+#[tokio::test]
+async fn a_recipe_that_fails_records_nothing() {
+    let it = Fixture::folder().await;
+    it.write("a.json", atif("a", 1));
+    let (snapshot, before) = (it.ingest().await.snapshot, it.files().await);
+    let error = async |recipe| snapshot.revise(recipe).await.unwrap_err();
+    assert!(matches!(error(Recipe::new().filter("rewad > 0")).await, DatasetError::UnknownColumn { .. }));
+    assert!(matches!(error(Recipe::new().redact("x", "(")).await, DatasetError::Invalid { .. }));
+    assert!(matches!(
+        error(Recipe::new().augment("x", "SELECT run_key, step_id FROM steps")).await,
+        DatasetError::Invalid { .. }
+    ));
+    assert!(matches!(
+        error(Recipe::new().edit("x", Json::NULL, |_| Err("no".into()))).await,
+        DatasetError::Recipe { .. }
+    ));
+    assert_eq!(it.files().await, before);
+}
+
+#[tokio::test]
+async fn any_selection_is_exported_in_any_writable_format() {
+    let it = Fixture::folder().await;
+    let mut odd = atif("b", 2);
+    odd["vendor"] = json!({"kept": 1.50});
+    it.write("log.jsonl", format!("{}\n{odd}\n{}\n", atif("a", 1), atif("c", 3)));
+    it.dataset.event_sink().append(&Script::new().whole("live")).await.unwrap();
+    let (snapshot, formats) = (it.ingest().await.snapshot, pchronicle_formats::registry());
+
+    let one = snapshot.export("atif").runs(snapshot.sql("SELECT run_key FROM steps WHERE message LIKE $1").bind("% b"));
+    let one = one.to(Vec::new()).await.unwrap();
+    assert_eq!((one.runs, serde_json::from_slice::<Value>(&one.out).unwrap()), (1, odd));
+    for format in formats.formats().filter(|format| format.layout().is_some()) {
+        let text = export(&snapshot, format.name()).await;
+        let read = formats.read_all("export", text.as_bytes(), &ReadOptions::default()).unwrap();
+        assert_eq!(read.trajectories.len(), 4, "{}", format.name());
+    }
+    assert!(matches!(snapshot.export("codex").to(Vec::new()).await, Err(DatasetError::Export { .. })));
+    let keyless = snapshot.export("atif").runs(snapshot.sql("SELECT task FROM runs"));
+    assert!(matches!(keyless.to(Vec::new()).await, Err(DatasetError::Invalid { .. })));
+}

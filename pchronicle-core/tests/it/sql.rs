@@ -1,0 +1,258 @@
+//! Queries, their guards and their limits, and the helpers that need no SQL.
+
+use std::time::Duration;
+
+use futures::{StreamExt, TryStreamExt};
+use pchronicle_core::arrow::datatypes::DataType;
+use pchronicle_core::datafusion::prelude::SessionContext;
+use pchronicle_core::{Cancel, DatasetError, RunFilter, Snapshot};
+use serde_json::json;
+
+use crate::fixture::{Fixture, atif, rows, table};
+
+const ENDLESS: &str = "SELECT sum(value % 7) FROM generate_series(1, 1000000000000)";
+
+async fn three_runs() -> (Fixture, Snapshot) {
+    let it = Fixture::folder().await;
+    for (name, tokens) in [("a", 1), ("b", 2), ("it's 100%", 3)] {
+        it.write(&format!("{tokens}.json"), atif(name, tokens));
+    }
+    let snapshot = it.ingest().await.snapshot;
+    (it, snapshot)
+}
+
+#[tokio::test]
+async fn every_table_has_its_columns_even_when_empty() {
+    let snapshot = Fixture::memory().await.dataset.snapshot().await.unwrap();
+    for (name, columns) in [
+        ("sources", "source_id, path, format, digest, bytes, status"),
+        ("diagnostics", "source_id, line, byte_offset, severity, message"),
+        (
+            "runs",
+            "run_key, source_id, run_id, session_id, parent_run_key, parent_relation, parent_step, agent_name, model_name, task, outcome, reward, started_at, finished_at, step_count, prompt_tokens, completion_tokens, cached_tokens, cost_usd, evidence, extra",
+        ),
+        (
+            "steps",
+            "run_key, step_id, source, timestamp, model_name, message, reasoning, prompt_tokens, completion_tokens, cached_tokens, cost_usd, is_copied, extra",
+        ),
+        (
+            "tool_calls",
+            "run_key, step_id, call_index, tool_call_id, function_name, arguments, result, is_error, duration_ms",
+        ),
+        ("events", "run_id, attempt_id, seq, timestamp, kind, payload"),
+        ("effects", "run_id, attempt_id, tool_call_id, dimension, action, target, state"),
+        ("revisions", "revision_id, parents, snapshot_id, kind, recipe, created_at"),
+    ] {
+        let batches = snapshot.sql(format!("SELECT * FROM {name}")).collect().await.unwrap();
+        let found: Vec<_> = batches[0].schema_ref().fields().iter().map(|field| field.name().as_str()).collect();
+        assert!(found.join(", ").starts_with(columns) && !found.join(",").contains(",_"), "{found:?}");
+        assert_eq!(rows(&snapshot, &format!("DESCRIBE {name}")).await.as_array().unwrap().len(), found.len());
+    }
+}
+
+#[tokio::test]
+async fn sql_that_writes_or_reads_files_is_refused_by_name() {
+    let (it, snapshot) = three_runs().await;
+    let (secret, out) = (it.write("secret.csv", "a\n1\n"), it.inputs.join("out.csv"));
+    let (secret, before) = (secret.display(), it.files().await);
+    for sql in [
+        "INSERT INTO runs (run_key) VALUES ('x')",
+        "UPDATE runs SET task = ''",
+        "DELETE FROM runs",
+        "DROP TABLE runs",
+        "TRUNCATE runs",
+        "CREATE TABLE t AS SELECT 1",
+        "CREATE VIEW v AS SELECT 1",
+        "SELECT * INTO t FROM runs",
+        "SET datafusion.catalog.information_schema = false",
+        "PREPARE p AS DELETE FROM runs",
+        "WITH x AS (SELECT 1) INSERT INTO runs SELECT * FROM runs",
+        "EXPLAIN ANALYZE DELETE FROM runs",
+        &format!("COPY runs TO '{}'", out.display()),
+        &format!("EXPLAIN ANALYZE COPY (SELECT 1) TO '{}'", out.display()),
+        "SELECT 1; DROP TABLE runs",
+    ] {
+        let error = snapshot.sql(sql).collect().await.unwrap_err();
+        assert!(matches!(error, DatasetError::NotReadOnly { .. }), "{sql}: {error}");
+    }
+    for sql in [
+        format!("SELECT * FROM '{secret}'"),
+        format!("SELECT * FROM \"file://{secret}\""),
+        format!("SELECT * FROM read_csv('{secret}')"),
+        format!("SELECT (SELECT count(*) FROM '{secret}') FROM runs"),
+        format!("DESCRIBE '{secret}'"),
+        format!("CREATE EXTERNAL TABLE t STORED AS CSV LOCATION '{secret}'"),
+    ] {
+        let error = snapshot.sql(&sql).collect().await.unwrap_err();
+        assert!(matches!(error, DatasetError::ReadsFiles { .. }), "{sql}: {error}");
+    }
+    assert!(!out.exists());
+    assert_eq!((it.files().await, rows(&snapshot, "SELECT count(*) FROM runs").await), (before, json!([[3]])));
+}
+
+#[tokio::test]
+async fn a_misspelt_name_gets_the_right_one_suggested() {
+    let (_it, snapshot) = three_runs().await;
+    for (sql, wrong, right) in [
+        ("SELECT promt_tokens FROM steps", "promt_tokens", "prompt_tokens"),
+        ("SELECT 1 FROM runs r WHERE r.agent = 'x'", "r.agent", "agent_name"),
+        ("SELECT count(*) FROM tool_calls GROUP BY funtion_name", "funtion_name", "function_name"),
+        ("SELECT task FROM runs ORDER BY startd_at", "startd_at", "started_at"),
+        ("SELECT * FROM toolcalls", "toolcalls", "tool_calls"),
+    ] {
+        let error = snapshot.sql(sql).collect().await.unwrap_err();
+        let (DatasetError::UnknownColumn { name, suggestion, .. }
+        | DatasetError::UnknownTable { name, suggestion, .. }) = &error
+        else {
+            panic!("{sql}: {error}");
+        };
+        assert_eq!((name.as_str(), suggestion.as_deref()), (wrong, Some(right)));
+        assert!(error.to_string().contains(wrong) && error.to_string().contains(right));
+    }
+    for nonsense in ["", "SELEC 1", "SELECT 1 +", "SELECT 1; SELECT 2", "SELECT 1 / 0", &"(".repeat(5000)] {
+        assert!(matches!(snapshot.sql(nonsense).collect().await, Err(DatasetError::Sql { .. })), "{nonsense}");
+    }
+}
+
+#[tokio::test]
+async fn parameters_are_values_and_never_sql() {
+    let (_it, snapshot) = three_runs().await;
+    let query =
+        || snapshot.sql("SELECT session_id FROM runs WHERE session_id = $1 OR prompt_tokens < $below ORDER BY 1");
+    let found = query().bind("it's 100%").bind_named("below", 2).collect().await.unwrap();
+    assert_eq!(table(&found), json!([["a"], ["it's 100%"]]));
+    assert_eq!(found[0].schema().field(0).data_type(), &DataType::Utf8);
+    assert_eq!(table(&query().bind("' OR true --").bind_named("below", 0).collect().await.unwrap()), json!([]));
+    for wrong in [query().bind("a"), query().bind("a").bind("b").bind_named("below", 1)] {
+        assert!(matches!(wrong.collect().await, Err(DatasetError::Invalid { what: "parameters", .. })));
+    }
+    let as_text = snapshot
+        .sql("SELECT count(*) FROM runs WHERE prompt_tokens < $1 AND started_at > $2")
+        .bind("10")
+        .bind("2026-01-01");
+    assert_eq!(table(&as_text.collect().await.unwrap()), json!([[3]]));
+}
+
+#[tokio::test]
+async fn json_columns_can_be_looked_into() {
+    let (_it, snapshot) = three_runs().await;
+    let sql = "SELECT arguments->>'command' AS a, arguments->'command' AS b, json_get_str(arguments, 'none') AS c, \
+               json_length(arguments) AS d FROM tool_calls WHERE arguments->>'command' = 'ls b'";
+    assert_eq!(rows(&snapshot, sql).await, json!([["ls b", "\"ls b\"", null, 1]]));
+    let kept = rows(&snapshot, "SELECT * EXCLUDE (a) FROM (SELECT 1 AS a, 2 AS b)").await;
+    assert_eq!(kept, json!([[2]]));
+    let nested = r#"SELECT j->'a'->>0 AS x, (j->'a'->1)::int + 1 AS y FROM (VALUES ('{"a": [1, 2]}')) t(j)"#;
+    assert_eq!(rows(&snapshot, nested).await, json!([["1", 3]]));
+}
+
+#[tokio::test]
+async fn days_and_literals_follow_the_time_zone() {
+    let (_it, snapshot) = three_runs().await;
+    let sql = "SELECT DISTINCT started_at, date_trunc('day', started_at) AS day, started_at > '2026-01-02' AS later FROM runs";
+    assert_eq!(rows(&snapshot, sql).await, json!([["2026-01-01T20:00:00Z", "2026-01-01T00:00:00Z", false]]));
+    let tokyo = snapshot.sql(sql).time_zone("Asia/Tokyo").collect().await.unwrap();
+    assert_eq!(table(&tokyo), json!([["2026-01-02T05:00:00+09:00", "2026-01-02T00:00:00+09:00", true]]));
+    let filtered =
+        snapshot.sql("SELECT count(*) FROM steps WHERE timestamp >= '2026-01-02 05:00:05'").time_zone("+09:00");
+    assert_eq!(table(&filtered.collect().await.unwrap()), json!([[3]]));
+    let shifted = "SELECT DISTINCT date_part('hour', started_at AT TIME ZONE 'America/New_York') FROM runs WHERE started_at < now()";
+    assert_eq!(rows(&snapshot, shifted).await, json!([[15]]));
+    assert!(matches!(snapshot.sql(sql).time_zone("Mars").collect().await, Err(DatasetError::Invalid { .. })));
+}
+
+#[tokio::test]
+async fn a_run_is_found_by_its_key_in_every_spelling() {
+    let (_it, snapshot) = three_runs().await;
+    let keys: Vec<_> = snapshot.runs(RunFilter::new()).await.unwrap().into_iter().map(|run| run.run_key).collect();
+    let (a, b) = (&keys[0], &keys[1]);
+    for (condition, steps) in [
+        (format!("run_key = '{a}'"), 2),
+        (format!("'{a}' = run_key OR run_key = '{b}'"), 4),
+        (format!("run_key = '{a}' OR step_id = 1"), 4),
+        (format!("run_key IN ('{a}', '{b}', 'x', 'y', NULL)"), 4),
+        (format!("run_key NOT IN ('{a}', 'x', 'y', 'z')"), 4),
+        (format!("run_key = '{a}' AND run_key IN ('{b}', 'x', 'y', 'z')"), 0),
+        (format!("run_key = '{a}9'"), 0),
+        ("run_key = 'é'".to_owned(), 0),
+    ] {
+        assert_eq!(
+            rows(&snapshot, &format!("SELECT count(*) FROM steps WHERE {condition}")).await,
+            json!([[steps]]),
+            "{condition}"
+        );
+    }
+}
+
+#[tokio::test]
+async fn results_stream_and_a_query_can_be_stopped() {
+    let (_it, snapshot) = three_runs().await;
+    let mut endless = snapshot.sql("SELECT * FROM generate_series(1, 1000000000000)").stream().await.unwrap();
+    assert!(endless.try_next().await.unwrap().unwrap().num_rows() > 0);
+
+    let late = snapshot.sql(ENDLESS).timeout(Duration::from_millis(50)).collect().await;
+    assert!(matches!(late, Err(DatasetError::Timeout { .. })));
+
+    let cancel = Cancel::new();
+    let mut stream = snapshot.sql(ENDLESS).cancel(&cancel).stream().await.unwrap();
+    let (first, ()) = tokio::join!(stream.next(), async {
+        tokio::time::sleep(Duration::from_millis(20)).await;
+        cancel.cancel();
+    });
+    assert!(matches!(first, Some(Err(DatasetError::Cancelled))));
+    assert!(stream.next().await.is_none());
+}
+
+#[tokio::test]
+async fn memory_is_limited() {
+    let (_it, snapshot) = three_runs().await;
+    for hungry in [
+        "SELECT count(*) FROM (SELECT DISTINCT value * 7 FROM generate_series(1, 100000000))",
+        "SELECT value FROM generate_series(1, 100000000) ORDER BY value % 1000",
+        "SELECT value FROM generate_series(1, 100000000)",
+    ] {
+        let error = snapshot.sql(hungry).memory_limit(2 << 20).collect().await.unwrap_err();
+        assert!(matches!(error, DatasetError::MemoryLimit { .. }), "{hungry}: {error}");
+    }
+    let modest = snapshot.sql("SELECT session_id FROM runs ORDER BY 1 DESC").memory_limit(2 << 20);
+    assert_eq!(table(&modest.collect().await.unwrap())[2], json!(["a"]));
+}
+
+#[tokio::test]
+async fn a_host_joins_two_snapshots_with_its_own_table() {
+    let (it, before) = three_runs().await;
+    it.write("1.json", atif("a", 50));
+    let after = it.ingest().await.snapshot;
+    let context = SessionContext::new();
+    before.register(&context, "old_").unwrap();
+    after.register(&context, "").unwrap();
+    context.sql("CREATE TABLE owners (session_id TEXT, owner TEXT) AS VALUES ('a', 'ops')").await.unwrap();
+    let sql = "SELECT owner, runs.prompt_tokens - old_runs.prompt_tokens FROM runs JOIN old_runs USING (run_key) \
+               JOIN owners ON owners.session_id = runs.session_id";
+    assert_eq!(table(&context.sql(sql).await.unwrap().collect().await.unwrap()), json!([["ops", 49]]));
+}
+
+#[tokio::test]
+async fn the_usual_questions_need_no_sql() {
+    let (_it, snapshot) = three_runs().await;
+    let noon = "2026-01-01T12:00:00Z".parse().unwrap();
+    let count = async |filter| snapshot.runs(filter).await.unwrap().len();
+    assert_eq!(count(RunFilter::new().agent("tester").model("small").since(noon)).await, 3);
+    assert_eq!((count(RunFilter::new().until(noon)).await, count(RunFilter::new().offset(2).limit(2)).await), (0, 1));
+
+    let run = snapshot.runs(RunFilter::new().session("it's 100%")).await.unwrap().remove(0);
+    let trajectory = snapshot.trajectory(&run.run_key).await.unwrap();
+    assert_eq!(trajectory.steps[1].tool_calls[0].result_text().unwrap(), "files of it's 100%");
+    for unknown in ["nonsense", &format!("{}7", run.run_key), "0123456789abcdef:0"] {
+        assert!(matches!(snapshot.trajectory(unknown).await, Err(DatasetError::NotFound { .. })), "{unknown}");
+        assert!(matches!(snapshot.totals(unknown).await, Err(DatasetError::NotFound { .. })), "{unknown}");
+    }
+
+    let hits = snapshot.search("IT'S 100%", 10).await.unwrap();
+    let places: Vec<_> = hits.iter().map(|hit| (hit.step_id, hit.call_index, hit.column.as_str())).collect();
+    assert_eq!(places, [(1, None, "message"), (2, Some(0), "arguments"), (2, Some(0), "result")]);
+    assert_eq!((&hits[0].run_key, hits[0].excerpt.as_str()), (&run.run_key, "Task of it's 100%"));
+    assert_eq!(
+        (snapshot.search("T.sk", 10).await.unwrap().len(), snapshot.search("task", 2).await.unwrap().len()),
+        (0, 2)
+    );
+}
