@@ -113,6 +113,7 @@ async fn act(Arguments { dataset, action }: Arguments) -> Result<u8> {
             lines.extend(
                 done.copies.iter().map(|copy| format!("the same bytes are still in {} ({})", copy.path, copy.id)),
             );
+            lines.extend(done.augmented.iter().map(|id| format!("Revision {id} may still quote it: derive it again")));
             faults
                 .extend(dataset.check_erasure(&done.tombstone).await?.iter().map(|file| format!("remains in {file}")));
         }

@@ -170,7 +170,14 @@ impl Shared {
             Some(checkpoint) => self.store.document(&checkpoint.path)?,
             None => Vec::new(),
         };
-        let sequences: Vec<u64> = (head.horizon()..head.sequence).collect();
+        versions.extend(self.versions_from(head, head.horizon())?);
+        Ok(versions)
+    }
+
+    /// The Snapshots of the commits from number `first` to `head`.
+    pub(crate) fn versions_from(&self, head: &Commit, first: u64) -> Result<Vec<Version>> {
+        let mut versions = Vec::new();
+        let sequences: Vec<u64> = (first..head.sequence).collect();
         for sequences in sequences.chunks(256) {
             let paths: Vec<_> = sequences.iter().copied().map(path).collect();
             for (sequence, bytes) in sequences.iter().zip(self.store.get_all(&paths)?) {

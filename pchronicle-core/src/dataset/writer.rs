@@ -94,7 +94,9 @@ impl Writer {
                 }
                 Err(error) => return Err(error),
             }
-            next.snapshot.committed_at = Utc::now();
+            if (next.snapshot.id, &next.snapshot.tables) != (head.snapshot.id, &head.snapshot.tables) {
+                next.snapshot.committed_at = Utc::now();
+            }
             if self.publish(&next)? {
                 return Ok(self.shared.advance(next));
             }

@@ -44,7 +44,7 @@ impl Limits {
 /// How to read a Source.
 #[derive(Debug, Clone)]
 pub struct ReadOptions {
-    pub(super) format: Option<String>,
+    pub(crate) format: Option<String>,
     pub(super) lossless: bool,
     pub(super) limits: Limits,
 }

@@ -133,6 +133,28 @@ async fn a_bundle_fills_effects_and_its_run_counts_once(it: Fixture) {
 }
 
 #[tokio::test]
+async fn of_a_bundles_copies_the_latest_sound_one_stands() {
+    let it = Fixture::folder().await;
+    let original = record(&it, "b").seal(Outcome::Succeeded).unwrap();
+    for name in ["a", "c"] {
+        let copied = std::process::Command::new("cp").arg("-r").arg(original.path()).arg(it.inputs.join(name)).status();
+        assert!(copied.unwrap().success());
+    }
+    let journal = it.inputs.join("a/events.jsonl");
+    let text = std::fs::read_to_string(&journal).unwrap().replace("Fix it", "Fix me");
+    std::fs::remove_file(&journal).unwrap();
+    std::fs::write(&journal, text).unwrap();
+    let report = it.ingest().await;
+    assert_eq!((report.added, report.unchanged, report.set_aside.len()), (1, 1, 1));
+
+    original.settle(EffectState::Applied, ["src/lib.rs".to_owned()]).unwrap();
+    let applied = it.ingest().await.snapshot.id();
+    assert_eq!(it.ingest().await.snapshot.id(), applied);
+    it.dataset.ingest().path(it.inputs.join("c")).await.unwrap();
+    assert_eq!(it.rows("SELECT state FROM effects WHERE target = 'src/lib.rs'").await, json!([["applied"]]));
+}
+
+#[tokio::test]
 async fn a_live_or_altered_bundle_is_set_aside() {
     let it = Fixture::folder().await;
     let live = record(&it, "live");

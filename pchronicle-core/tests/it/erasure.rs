@@ -110,6 +110,25 @@ async fn a_copy_that_was_ingested_earlier_is_pointed_out() {
     let it = Fixture::folder().await;
     ["a.json", "copy.json"].iter().for_each(|name| drop(it.write(name, atif("a", 1))));
     it.ingest().await;
+    // Only an older Snapshot now has the copy's bytes.
+    it.write("copy.json", atif("changed", 1));
+    it.ingest().await;
+    let erased = source(&it, "/a.json").await;
+    for _ in 0..2 {
+        let erasure = it.dataset.erase_source(erased, "").await.unwrap();
+        assert!(matches!(&erasure.copies[..], [copy] if copy.path.ends_with("copy.json")));
+    }
+}
+
+#[tokio::test]
+async fn a_revision_that_may_quote_the_source_is_pointed_out() {
+    let it = Fixture::folder().await;
+    ["a", "b"].iter().for_each(|name| drop(it.write(&format!("{name}.json"), atif(name, 1))));
+    let snapshot = it.ingest().await.snapshot;
+    snapshot.revise(Recipe::new().drop_empty_runs()).await.unwrap();
+    let quoting = Recipe::new().augment("first", "SELECT run_key, min(task) OVER () FROM runs");
+    let parent = snapshot.revise(quoting).await.unwrap();
+    let child = parent.revise(Recipe::new()).await.unwrap();
     let erasure = it.dataset.erase_source(source(&it, "/a.json").await, "").await.unwrap();
-    assert!(matches!(&erasure.copies[..], [copy] if copy.path.ends_with("copy.json")));
+    assert_eq!(erasure.augmented, [parent.id(), child.id()].map(|id| erasure.revisions[&id]));
 }

@@ -1,8 +1,10 @@
 //! Old Snapshots, several writers, and garbage collection.
 
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
 
-use pchronicle_core::{DatasetError, Operation, Recipe, Retention};
+use pchronicle_core::{DatasetError, Operation, Progress, Recipe, Retention};
 use serde_json::json;
 
 use crate::fixture::{Fixture, atif, heavy, rows, ruthless};
@@ -115,4 +117,68 @@ async fn upkeep_runs_beside_writers_and_readers(it: Fixture) {
         json!([[20, 2 * (6 + 7 + 8 + 9 + 10)]])
     );
     assert!(it.dataset.verify().await.unwrap().is_empty());
+}
+
+/// An observer that has another handle do `rival` just before the first commit is tried.
+fn interrupting<F: Future<Output = ()>>(
+    rival: impl Fn() -> F + Send + Sync + 'static,
+) -> impl Fn(Progress) + Send + Sync + 'static {
+    let once = AtomicBool::new(false);
+    move |progress| {
+        if progress.done > 0 && !once.swap(true, Ordering::SeqCst) {
+            tokio::runtime::Handle::current().block_on(rival());
+        }
+    }
+}
+
+#[tokio::test]
+async fn a_slow_ingest_does_not_undo_a_later_one() {
+    let it = Fixture::memory().await;
+    let (log, other) = (it.write("log.jsonl", format!("{}\n", atif("a", 1))), it.reopen().await);
+    let rival = interrupting(move || {
+        let (log, other) = (log.clone(), other.clone());
+        async move {
+            std::fs::write(&log, format!("{}\n{}\n", atif("a", 1), atif("b", 1))).unwrap();
+            other.ingest().path(&log).await.unwrap();
+            std::fs::remove_file(log).unwrap();
+        }
+    });
+    it.dataset.ingest().path(&it.inputs).on_progress(rival).await.unwrap();
+    assert_eq!(it.rows("SELECT count(*) FROM runs").await, json!([[2]]));
+}
+
+#[tokio::test]
+async fn an_erasure_that_loses_a_race_handles_only_the_commits_since() {
+    let it = Fixture::memory().await;
+    for n in 0..10 {
+        it.write(&format!("{n}.json"), atif("a", n));
+        it.ingest().await;
+    }
+    let first = it.dataset.snapshot().await.unwrap().sources().await.unwrap()[0].id;
+    let (late, other) = (it.write("late.json", atif("late", 100)), it.reopen().await);
+    let rival = interrupting(move || {
+        let (late, other) = (late.clone(), other.clone());
+        async move { drop(other.ingest().path(late).await.unwrap()) }
+    });
+    let totals = Arc::new(Mutex::new(Vec::new()));
+    let seen = Arc::clone(&totals);
+    let erasure = it.dataset.erase_source(first, "").on_progress(move |progress| {
+        seen.lock().unwrap().push(progress.total);
+        rival(progress);
+    });
+    assert_eq!(erasure.await.unwrap().snapshots.len(), 11);
+    assert_eq!(totals.lock().unwrap().last(), Some(&1));
+    assert_eq!(it.rows("SELECT count(*), sum(prompt_tokens) FROM runs").await, json!([[10, 145]]));
+    assert!(it.dataset.verify().await.unwrap().is_empty());
+}
+
+#[tokio::test]
+async fn collecting_often_does_not_keep_a_snapshot_young() {
+    let it = Fixture::folder().await;
+    it.write("a.json", atif("a", 1));
+    it.ingest().await;
+    tokio::time::sleep(Duration::from_millis(300)).await;
+    assert_eq!(it.dataset.collect_garbage(Retention::new()).await.unwrap().snapshots, 0);
+    let short = Retention::new().grace(Duration::from_millis(300));
+    assert_eq!(it.dataset.collect_garbage(short).await.unwrap().snapshots, 1);
 }

@@ -293,3 +293,33 @@ async fn progress_grows_to_the_total() {
     assert!(seen.is_sorted() && seen.len() > 5, "{seen:?}");
     assert_eq!((seen[0], seen[seen.len() - 1]), ((0, total), (total, total)));
 }
+
+#[tokio::test]
+async fn a_folder_that_only_looks_like_a_dataset_is_read() {
+    let it = Fixture::folder().await;
+    ["own/dataset.json", "own/log/1.json"].iter().for_each(|name| drop(it.write(name, atif(name, 1))));
+    assert_eq!(it.ingest().await.added, 2);
+}
+
+#[tokio::test]
+async fn a_bad_file_that_is_deleted_leaves_no_row() {
+    let it = Fixture::folder().await;
+    let (gone, _) = (it.write("a/gone.json", "{"), it.write("ab/still.json", "{"));
+    it.ingest().await;
+    std::fs::remove_file(gone).unwrap();
+    it.dataset.ingest().path(it.inputs.join("a")).await.unwrap();
+    let left = "SELECT path LIKE '%still.json' FROM sources FULL JOIN diagnostics USING (source_id)";
+    assert_eq!(it.rows(left).await, json!([[true]]));
+}
+
+#[tokio::test]
+async fn naming_another_format_reads_an_unchanged_file_again() {
+    let it = Fixture::folder().await;
+    let mut both = atif("a", 1);
+    both["messages"] = json!([{"role": "user", "content": "Hello"}]);
+    it.write("a.json", both);
+    for format in ["atif", "openai-messages"] {
+        it.dataset.ingest().path(&it.inputs).read_options(ReadOptions::default().format(format)).await.unwrap();
+        assert_eq!(it.rows("SELECT format FROM sources").await, json!([[format]]));
+    }
+}

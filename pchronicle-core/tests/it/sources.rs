@@ -42,6 +42,11 @@ async fn objects_conform_and_are_ingested(it: Fixture) {
     let report = it.dataset.ingest().source(under("logs")).source(under("logs/1.json")).await.unwrap();
     assert_eq!((report.added, report.updated, report.unchanged), (0, 1, 20));
     assert_eq!(it.rows("SELECT sum(prompt_tokens) FROM runs").await, json!([[400]]));
+    for name in ["own/dataset.json", "own/log/1.json", "own/train_dataset.json", "own/train_more.json"] {
+        it.replace_file(name, atif(name, 1).to_string().into()).await;
+    }
+    crate::fixture::open(Location::object_store("store://test", Arc::clone(&it.raw), "own/real")).await;
+    assert_eq!(it.dataset.ingest().source(under("own")).strict().await.unwrap().added, 4);
     assert!(it.dataset.ingest().source(under("typo")).await.is_err());
 }
 

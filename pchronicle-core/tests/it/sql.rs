@@ -155,6 +155,11 @@ async fn days_and_literals_follow_the_time_zone() {
     let filtered =
         snapshot.sql("SELECT count(*) FROM steps WHERE timestamp >= '2026-01-02 05:00:05'").time_zone("+09:00");
     assert_eq!(table(&filtered.collect().await.unwrap()), json!([[3]]));
+    let dates = "SELECT DISTINCT started_at >= DATE '2026-01-02' AS a, date_trunc('day', started_at) IN (DATE '2026-01-02') AS b, \
+                 started_at BETWEEN DATE '2026-01-01' AND DATE '2026-01-02' AS c FROM runs";
+    assert_eq!(rows(&snapshot, dates).await, json!([[false, false, true]]));
+    let tokyo = snapshot.sql(dates).time_zone("Asia/Tokyo").collect().await.unwrap();
+    assert_eq!(table(&tokyo), json!([[true, true, false]]));
     let shifted = "SELECT DISTINCT date_part('hour', started_at AT TIME ZONE 'America/New_York') FROM runs WHERE started_at < now()";
     assert_eq!(rows(&snapshot, shifted).await, json!([[15]]));
     assert!(matches!(snapshot.sql(sql).time_zone("Mars").collect().await, Err(DatasetError::Invalid { .. })));

@@ -1,6 +1,6 @@
 //! Ingesting Run Bundles: their canonical events join the event store, and their Effects fill `effects`.
 
-use std::collections::{BTreeSet, HashSet};
+use std::collections::BTreeSet;
 use std::path::PathBuf;
 use std::sync::Arc;
 
@@ -56,10 +56,15 @@ fn id(bundle: &Bundle) -> SourceId {
     SourceId::of_path(&format!("bundle:{}", bundle.manifest().attempt_id))
 }
 
-/// The record is sealed, and only the ledger of what was applied or dropped changes.
+/// The record is sealed, and only what was applied or dropped changes. The count is padded, so
+/// that of two copies the one that was settled more often has the greater version.
 fn version(bundle: &Bundle) -> Option<String> {
-    let ledger = crate::dataset::store::present(bundle.dir().read("state/effects.json")).ok()?;
-    Some(format!("{:.32}-{:.32}", bundle.manifest().head, Digest::of(&ledger.unwrap_or_default())))
+    Some(format!("{:020}", bundle.settlements().ok()?))
+}
+
+/// Whether `prior` has all that a copy of its Bundle at `version` could add.
+fn covers(prior: &Entry, version: &Option<String>) -> bool {
+    version.is_some() && prior.version >= *version
 }
 
 pub(super) fn choose(
@@ -70,7 +75,7 @@ pub(super) fn choose(
 ) -> Vec<Candidate> {
     paths.sort();
     paths.dedup();
-    let (mut candidates, mut seen) = (Vec::new(), HashSet::new());
+    let mut candidates = Vec::new();
     for folder in paths {
         let (path, bundle) = (spell(&folder), Bundle::open(&folder));
         let version = bundle.as_ref().ok().and_then(version);
@@ -78,9 +83,7 @@ pub(super) fn choose(
         let prior = bundle.as_ref().ok().and_then(|bundle| catalog.get(id(bundle)));
         if is_erased || graveyard.holds_source(SourceId::of_path(&path)) {
             report.erased.push(path);
-        } else if version.is_some()
-            && (prior.is_some_and(|prior| prior.version == version) || !seen.insert(version.clone()))
-        {
+        } else if prior.is_some_and(|prior| covers(prior, &version)) {
             report.unchanged += 1;
         } else {
             let bytes = folder.join("events.jsonl").metadata().map_or(0, |journal| journal.len());
@@ -166,9 +169,15 @@ pub(super) fn ingest(
         let (mut group, mut bytes) = (Vec::<Contents>::new(), 0);
         while let Some(candidate) = candidates.next_if(|_| bytes < COMMIT_BYTES) {
             let contents = candidate.read();
-            // Of two copies that were settled differently, the last one stands.
-            group.retain(|other| other.entry.info.id != contents.entry.info.id);
-            group.push(contents);
+            match group.iter_mut().find(|other| other.entry.info.id == contents.entry.info.id) {
+                Some(copy) => {
+                    report.unchanged += 1;
+                    if !covers(&copy.entry, &contents.entry.version) {
+                        *copy = contents;
+                    }
+                }
+                None => group.push(contents),
+            }
             bytes += candidate.bytes;
             meter.advance(candidate.bytes)?;
         }
@@ -197,7 +206,7 @@ fn add(
         let (info, prior) = (&contents.entry.info, catalog.get(contents.entry.info.id).map(Arc::as_ref));
         if info.run_id.is_some_and(|run| graveyard.holds_run(run)) {
             report.erased.push(info.path.clone());
-        } else if prior == Some(&contents.entry) {
+        } else if prior.is_some_and(|prior| *prior == contents.entry || covers(prior, &contents.entry.version)) {
             report.count(&contents.entry, prior, false);
         } else {
             report.count(&contents.write(&mut encoder, rejections)?, prior, true);

@@ -1,6 +1,7 @@
 //! The course of an ingest: list, choose, read, commit.
 
 use std::collections::{BTreeSet, HashMap};
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use super::report::{IngestReport, SetAside};
@@ -14,7 +15,7 @@ use crate::dataset::log::{Commit, Operation};
 use crate::dataset::manifest::Manifest;
 use crate::dataset::progress::{Meter, Phase};
 use crate::dataset::snapshot::Snapshot;
-use crate::dataset::source::{Files, Source, SourceItem};
+use crate::dataset::source::{Files, Source, SourceItem, spell};
 use crate::dataset::store::seal::name_hash;
 use crate::dataset::table::Table;
 use crate::dataset::upkeep::Graveyard;
@@ -29,8 +30,10 @@ pub(super) fn run(ingest: &Ingest, meter: &Meter) -> Result<IngestReport> {
     let unlistable = |source: &dyn Source, error| DatasetError::Source { name: source.name(), cause: cause(error) };
     let folders: Vec<_> = ingest.paths.iter().map(Files::new).collect();
     let (mut listings, mut bundles, mut ignored) = (Vec::<(&dyn Source, _)>::new(), Vec::new(), Vec::new());
+    let mut roots = Vec::new();
     for files in &folders {
         let walk = files.walk().map_err(|error| unlistable(files, error))?;
+        roots.push(walk.root);
         listings.push((files, walk.items));
         bundles.extend(walk.bundles);
         ignored.extend(walk.ignored);
@@ -60,6 +63,7 @@ pub(super) fn run(ingest: &Ingest, meter: &Meter) -> Result<IngestReport> {
     let attempt = name_hash(format!("{READER} {:?} {:?}", dataset.formats, ingest.options).as_bytes());
     let options = ingest.options.clone().lossless(false);
     let settings = Settings { writer: &writer, formats: &dataset.formats, options, attempt, rebuilding: false, meter };
+    let obsolete = obsolete_failures(&catalog, &roots, &listings, &bundles);
     let tasks = choose(listings, &settings, &catalog, &graveyard, &mut report)?;
     let bundles = bundles::choose(bundles, &catalog, &graveyard, &mut report);
     meter.start(Phase::Reading, total_bytes(&tasks).saturating_add(bundles.iter().map(|bundle| bundle.bytes).sum()));
@@ -75,7 +79,14 @@ pub(super) fn run(ingest: &Ingest, meter: &Meter) -> Result<IngestReport> {
     meter.advance(0)?;
     let mut erased = BTreeSet::new();
     let mut head = writer.commit(|head, next| {
-        let changed = merge(&settings, head, next, &files, &tasks, &outcomes, &mut erased)?;
+        let mut changed = merge(&settings, head, next, &files, &tasks, &outcomes, &mut erased)?;
+        if !obsolete.is_empty() {
+            let catalog = shared.catalog(&next.snapshot.tables)?;
+            let standing = obsolete.iter().filter(|entry| catalog.get(entry.info.id) == Some(entry));
+            let standing: BTreeSet<_> = standing.map(|entry| entry.info.id).collect();
+            shared.supersede(&mut next.snapshot.tables, &Table::ALL, &standing)?;
+            changed |= !standing.is_empty();
+        }
         if changed {
             writer.tidy(&mut next.snapshot.tables, TIDY_BYTES + files.bytes() / 2)?;
             shared.identify(&mut next.snapshot, Operation::Ingest)?;
@@ -124,6 +135,25 @@ impl IngestReport {
     }
 }
 
+/// What was set aside under `roots`, and is no longer there to fail. It never had rows to keep.
+fn obsolete_failures(
+    catalog: &Catalog,
+    roots: &[String],
+    listings: &[(&dyn Source, Vec<SourceItem>)],
+    bundles: &[PathBuf],
+) -> Vec<Arc<Entry>> {
+    let failed = catalog.iter().filter(|entry| entry.info.status == SourceStatus::SetAside);
+    let walked = failed.filter(|entry| roots.iter().any(|root| Path::new(&entry.info.path).starts_with(root)));
+    let mut obsolete: HashMap<_, _> = walked.map(|entry| (entry.info.path.as_str(), entry)).collect();
+    if !obsolete.is_empty() {
+        let items = listings.iter().flat_map(|(_, items)| items).map(|item| item.path.clone());
+        for path in items.chain(bundles.iter().map(|folder| spell(folder))) {
+            obsolete.remove(path.as_str());
+        }
+    }
+    obsolete.into_values().cloned().collect()
+}
+
 /// Picks the items that must be read, and reports the others.
 fn choose<'a>(
     listings: Vec<(&'a dyn Source, Vec<SourceItem>)>,
@@ -146,7 +176,7 @@ fn choose<'a>(
             }
             let is_known = |prior: &&Arc<Entry>| match (&item.version, &prior.info.reason) {
                 (None, _) => false,
-                (Some(version), None) => prior.version.as_ref() == Some(version),
+                (Some(version), None) => prior.version.as_ref() == Some(version) && settings.would_agree(prior),
                 (Some(version), Some(_)) => prior.version == Some(settings.failed_version(version)),
             };
             match prior.filter(is_known) {
@@ -160,6 +190,22 @@ fn choose<'a>(
     // The largest go first, so that no thread is left with one at the end.
     tasks.sort_by_key(|task| std::cmp::Reverse(task.item.bytes.unwrap_or_default() >> 22));
     Ok(tasks)
+}
+
+/// Whether what was read for `task` is a later state than the one that another writer committed meanwhile.
+fn is_later(task: &Task<'_>, ours: &Entry, theirs: &Entry) -> bool {
+    if theirs.info == ours.info {
+        return false;
+    }
+    if theirs.info.digest == task.prior.as_ref().and_then(|prior| prior.info.digest) {
+        return true;
+    }
+    match task.source.version(&task.item.path) {
+        Ok(now @ Some(_)) if now == ours.version => true,
+        Ok(now @ Some(_)) if now == theirs.version => false,
+        // It has moved on from both, or is gone. Logs only grow.
+        _ => ours.info.bytes > theirs.info.bytes,
+    }
 }
 
 /// Adds what was read to `next`, given what other writers did meanwhile. Says whether anything
@@ -181,9 +227,7 @@ pub(super) fn merge(
         let theirs = catalog.get(task.id).filter(|now| Some(*now) != task.prior.as_ref());
         let is_read = matches!(outcome, Outcome::Read(_));
         let is_better = |theirs: &Arc<Entry>| {
-            let is_latest =
-                || task.source.version(&task.item.path).is_ok_and(|now| now.is_some() && now == theirs.version);
-            !is_read || !entry.is_pinned() || settings.rebuilding || theirs.info == entry.info || is_latest()
+            !is_read || !entry.is_pinned() || settings.rebuilding || !is_later(task, entry, theirs)
         };
         let is_new_content = is_read && !settings.rebuilding;
         let set = match theirs {

@@ -109,7 +109,7 @@ impl<'a> Worker<'a> {
 
     /// The prior entry under a new version, if it is of these very bytes.
     fn unchanged(&self, task: &Task<'_>, digest: Digest, version: &Option<String>) -> Option<Outcome> {
-        let prior = task.prior.as_deref().filter(|_| !self.settings.rebuilding)?;
+        let prior = task.prior.as_deref().filter(|prior| !self.settings.rebuilding && self.settings.would_agree(prior))?;
         let same = prior.info.digest == Some(digest) && prior.info.status != SourceStatus::Stale;
         same.then(|| Outcome::Noted(Entry { version: version.clone(), ..prior.clone() }))
     }
@@ -236,6 +236,11 @@ impl<'a> Worker<'a> {
 }
 
 impl Settings<'_> {
+    /// Whether the same bytes would again be read in the format that `prior` has.
+    pub(super) fn would_agree(&self, prior: &Entry) -> bool {
+        self.options.format.is_none() || self.options.format == prior.info.format
+    }
+
     /// The version that is noted for bytes that could not be read.
     pub(super) fn failed_version(&self, version: &str) -> String {
         format!("{version} {}", self.attempt)

@@ -9,7 +9,9 @@ use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use super::{Source, SourceItem};
 use crate::dataset::background::lock;
+use crate::dataset::log;
 use crate::dataset::open::MARKER;
+use crate::dataset::store::LOG;
 
 /// A file, or the trajectory files anywhere under a folder.
 ///
@@ -25,6 +27,8 @@ pub struct Files {
 /// What is under a path.
 #[derive(Default)]
 pub(crate) struct Walk {
+    /// The path, as its items' paths spell it.
+    pub(crate) root: String,
     pub(crate) items: Vec<SourceItem>,
     pub(crate) bundles: Vec<PathBuf>,
     pub(crate) ignored: Vec<String>,
@@ -46,7 +50,7 @@ impl Files {
     pub(crate) fn walk(&self) -> io::Result<Walk> {
         let root = self.root.canonicalize()?;
         let metadata = root.metadata()?;
-        let mut walk = Walk::default();
+        let mut walk = Walk { root: spell(&root), ..Walk::default() };
         if metadata.is_file() {
             walk.items.push(self.item(&root, Some(&metadata)));
             return Ok(walk);
@@ -120,7 +124,11 @@ impl Files {
 }
 
 fn is_dataset(folder: &Path) -> bool {
-    folder.join(MARKER).is_file() && folder.join(crate::dataset::store::LOG).is_dir()
+    let is_commit = |entry: fs::DirEntry| {
+        let path = format!("{LOG}/{}", entry.file_name().display());
+        log::sequence_of(&path).is_some_and(|sequence| log::path(sequence) == path)
+    };
+    folder.join(MARKER).is_file() && fs::read_dir(folder.join(LOG)).is_ok_and(|log| log.flatten().any(is_commit))
 }
 
 /// A Bundle that is damaged or unsealed is still one, and its journal is no trajectory file.

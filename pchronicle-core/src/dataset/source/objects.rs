@@ -1,5 +1,6 @@
 //! Objects in S3 or any other object store.
 
+use std::collections::HashSet;
 use std::io::{self, Read};
 
 use bytes::{Buf, Bytes};
@@ -10,6 +11,7 @@ use object_store::{GetOptions, ObjectMeta, ObjectStore, ObjectStoreExt};
 use super::files::is_candidate;
 use super::{Source, SourceItem};
 use crate::dataset::background::wait;
+use crate::dataset::log;
 use crate::dataset::open::MARKER;
 use crate::dataset::store::location::{Location, Place};
 
@@ -43,6 +45,12 @@ fn version(object: &ObjectMeta) -> Option<String> {
     Some(format!("{:x}-{}", object.size, object.e_tag.as_ref()?.trim_matches('"')))
 }
 
+/// If `key` is named as a Dataset's commit is, that Dataset's prefix.
+fn above_commit(key: &str) -> Option<&str> {
+    let (folder, commit) = key.split_at_checked(key.len().checked_sub(log::path(0).len())?)?;
+    log::sequence_of(commit).filter(|_| folder.is_empty() || folder.ends_with('/')).map(|_| folder)
+}
+
 impl Source for Objects {
     fn name(&self) -> String {
         self.0.to_string()
@@ -54,8 +62,10 @@ impl Source for Objects {
         if objects.is_empty() && !prefix.as_ref().is_empty() {
             objects.push(wait(store.head(prefix))?);
         }
-        let folder = |object: &ObjectMeta| object.location.as_ref().strip_suffix(MARKER).map(str::to_owned);
-        let datasets: Vec<String> = objects.iter().filter_map(folder).collect();
+        let keys: HashSet<_> = objects.iter().map(|object| object.location.as_ref()).collect();
+        let with_commits: HashSet<_> = keys.iter().filter_map(|key| above_commit(key)).collect();
+        let datasets = with_commits.into_iter().filter(|folder| keys.contains(&*format!("{folder}{MARKER}")));
+        let datasets: Vec<String> = datasets.map(str::to_owned).collect();
         objects.retain(|object| {
             let key = object.location.as_ref();
             object.location == *prefix

@@ -1,5 +1,6 @@
 //! Read-only SQL over the tables, through DataFusion.
 
+mod dates;
 mod failure;
 mod guard;
 mod provider;

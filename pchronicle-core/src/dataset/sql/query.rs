@@ -15,7 +15,7 @@ use futures::TryStreamExt;
 
 use super::failure::classify;
 use super::stream::{Limits, QueryStream};
-use super::{guard, session};
+use super::{dates, guard, session};
 use crate::dataset::error::{DatasetError, Result};
 use crate::dataset::progress::Cancel;
 use crate::dataset::tables::Tables;
@@ -156,6 +156,9 @@ impl Query {
         }
         if !wanted.is_empty() {
             plan = plan.with_param_values(self.parameters.clone()).map_err(classify)?;
+        }
+        if self.zone != session::UTC {
+            plan = dates::in_zone(plan, state.config_options()).map_err(classify)?;
         }
         spell_json(plan)
     }

@@ -8,17 +8,19 @@ use chrono::{DateTime, Utc};
 use serde::{Deserialize, Serialize};
 
 use super::garbage::PATIENCE;
+use super::succession::Succession;
 use crate::dataset::background::wait;
 use crate::dataset::catalog::{Catalog, Entry, SourceInfo};
 use crate::dataset::error::{DatasetError, Result};
 use crate::dataset::id::{RevisionId, SnapshotId, SourceId};
-use crate::dataset::links::Family;
-use crate::dataset::log::{Commit, Erasures, Operation};
+use crate::dataset::log::{Commit, Erasures};
+use crate::dataset::manifest::Manifest;
 use crate::dataset::open::Dataset;
 use crate::dataset::progress::{Job, Meter, Phase};
-use crate::dataset::rewrite::Purged;
+use crate::dataset::shared::Shared;
 use crate::dataset::store::verified::VerifiedFile;
 use crate::dataset::store::{DATA, fail_point};
+use crate::dataset::table::Table;
 use crate::dataset::writer::Writer;
 
 /// The record that something was erased. It holds hashes and ids, and none of the erased text,
@@ -50,6 +52,9 @@ pub struct Erasure {
     pub revisions: BTreeMap<RevisionId, RevisionId>,
     /// Other Sources with the very same bytes. They are still there, and may need erasing too.
     pub copies: Vec<SourceInfo>,
+    /// Successor Revisions that an `augment` or an `edit` step shaped. Such a step may have put
+    /// erased text into another run, where it still is: remove them, and derive them again.
+    pub augmented: Vec<RevisionId>,
 }
 
 /// All that the tombstones keep out.
@@ -95,7 +100,7 @@ impl Dataset {
         let (shared, reason) = (Arc::clone(&self.shared), reason.into());
         Job::new(move |meter| {
             let writer = Writer::begin(&shared)?;
-            let (mut purged, mut erasure) = (Purged::new(), None);
+            let (mut succession, mut erasure) = (Succession::default(), None);
             writer.commit(|head, next| {
                 let erasures = shared.erasures(head)?;
                 let done = erasures.tombstones.iter().find(|tombstone| tombstone.sources.contains(&source));
@@ -103,18 +108,21 @@ impl Dataset {
                     Some(tombstone) => tombstone.clone(),
                     None => Tombstone::new(source, &shared.catalog(&head.snapshot.tables)?, &reason)?,
                 };
-                let (snapshots, revisions, copies) = Default::default();
-                let erasure = erasure.insert(Erasure { tombstone, snapshots, revisions, copies });
+                let (snapshots, revisions, copies, augmented) = Default::default();
+                let erasure = erasure.insert(Erasure { tombstone, snapshots, revisions, copies, augmented });
                 if done.is_none() {
-                    writer.erase(head, next, erasure, &mut purged, meter)?;
+                    succession.erase(&writer, head, next, erasure, meter)?;
                 }
                 Ok(done.is_none())
             })?;
             fail_point("erased")?;
             shared.files.clear();
             // From here on, a caller that stops waiting must not leave the bytes behind.
-            writer.sweep(PATIENCE, &purged.into_keys().collect(), &Meter::new(None))?;
-            erasure.ok_or_else(|| DatasetError::internal("an erasure had no result"))
+            writer.sweep(PATIENCE, &succession.replaced_files(), &Meter::new(None))?;
+            let mut erasure = erasure.ok_or_else(|| DatasetError::internal("an erasure had no result"))?;
+            erasure.copies = shared.at_head(|head| shared.copies(head, &erasure.tombstone))?;
+            erasure.augmented = shared.at_head(|head| shared.augmented_successors(head))?;
+            Ok(erasure)
         })
     }
 
@@ -164,65 +172,33 @@ impl Tombstone {
     }
 }
 
-impl Writer {
-    fn erase(
-        &self,
-        head: &Commit,
-        next: &mut Commit,
-        erasure: &mut Erasure,
-        purged: &mut Purged,
-        meter: &Meter,
-    ) -> Result<()> {
-        let (shared, tombstone) = (&self.shared, &mut erasure.tombstone);
-        let (mut versions, mut revisions) = (shared.versions(head)?, shared.revisions(head)?);
-        let family = if tombstone.run_id.is_some() { Family::Captured } else { Family::Files };
-        let unwatched = Meter::new(None);
-        meter.start(Phase::Erasing, (versions.len() + revisions.len()) as u64);
-        for version in &mut versions {
-            let catalog = shared.catalog(&version.tables)?;
-            let held: Vec<_> = tombstone.sources.iter().filter_map(|source| catalog.get(*source)).collect();
-            tombstone
-                .digests
-                .extend(held.iter().filter(|entry| entry.is_pinned()).filter_map(|entry| entry.info.digest));
-            self.purge(&mut version.tables, &tombstone.sources, purged, &unwatched)?;
-            if !held.is_empty() {
-                self.relink(&mut version.tables, family)?;
-                let successor = shared.catalog(&version.tables)?.snapshot_id();
-                erasure.snapshots.insert(std::mem::replace(&mut version.id, successor), successor);
+impl Shared {
+    /// The Sources, in any Snapshot, that have bytes which `tombstone` names.
+    fn copies(&self, head: &Commit, tombstone: &Tombstone) -> Result<Vec<SourceInfo>> {
+        let (mut seen, mut copies) = (HashSet::new(), BTreeMap::new());
+        for version in self.versions(head)? {
+            let mut unseen = Manifest::default();
+            let files = version.tables.files(Table::Sources).iter();
+            let files = files.filter(|file| seen.insert((file.path.clone(), file.superseded.clone())));
+            unseen.files_mut(Table::Sources).extend(files.cloned());
+            for entry in self.catalog(&unseen)?.iter() {
+                if entry.info.digest.is_some_and(|digest| tombstone.digests.contains(&digest)) {
+                    copies.insert(entry.info.path.clone(), entry.info.clone());
+                }
             }
-            meter.advance(1)?;
         }
-        for revision in &mut revisions {
-            self.purge(&mut revision.tables, &tombstone.sources, purged, &unwatched)?;
-            let info = &mut revision.info;
-            // A parent is older than its children, so its successor is known by now.
-            info.snapshot_id = *erasure.snapshots.get(&info.snapshot_id).unwrap_or(&info.snapshot_id);
-            info.parents.iter_mut().for_each(|parent| *parent = *erasure.revisions.get(parent).unwrap_or(parent));
-            let retired = info.id;
-            revision.identify(shared)?;
-            if revision.info.id != retired {
-                erasure.revisions.insert(retired, revision.info.id);
-                next.revisions.remove(&retired);
-                next.revisions.insert(revision.info.id, revision.store(self)?);
-            }
-            meter.advance(1)?;
-        }
-        next.snapshot = versions.pop().unwrap_or_else(|| head.snapshot.clone());
-        (next.snapshot.created_at, next.snapshot.operation) = (tombstone.erased_at, Operation::Erase);
-        next.kept.values_mut().for_each(|id| *id = *erasure.snapshots.get(id).unwrap_or(id));
-        self.checkpoint(next, &versions)?;
+        Ok(copies.into_values().collect())
+    }
 
-        let catalog = shared.catalog(&next.snapshot.tables)?;
-        let is_copy = |entry: &&Arc<Entry>| entry.info.digest.is_some_and(|digest| tombstone.digests.contains(&digest));
-        erasure.copies = catalog.iter().filter(is_copy).map(|entry| entry.info.clone()).collect();
-        let snapshots = erasure.snapshots.iter().map(|(old, new)| (old.0, new.0));
-        let retired: BTreeMap<_, _> =
-            snapshots.chain(erasure.revisions.iter().map(|(old, new)| (old.0, new.0))).collect();
-        let mut erasures = Erasures::clone(&*shared.erasures(head)?);
-        erasures.retired.values_mut().for_each(|successor| *successor = *retired.get(successor).unwrap_or(successor));
-        erasures.retired.extend(retired);
-        erasures.tombstones.push(tombstone.clone());
-        next.erasures = Some(self.put_document("erasures", &erasures, Vec::new())?);
-        Ok(())
+    fn augmented_successors(&self, head: &Commit) -> Result<Vec<RevisionId>> {
+        let successors: HashSet<_> = self.erasures(head)?.retired.values().copied().collect();
+        let mut found = Vec::new();
+        for info in self.revisions(head)?.into_iter().map(|revision| revision.info) {
+            let mixes_runs = info.kind.split(',').any(|kind| ["augment", "edit"].contains(&kind));
+            if (mixes_runs && successors.contains(&info.id.0)) || info.parents.iter().any(|id| found.contains(id)) {
+                found.push(info.id);
+            }
+        }
+        Ok(found)
     }
 }

@@ -7,7 +7,7 @@ use chrono::Utc;
 
 use crate::dataset::error::Result;
 use crate::dataset::id::SnapshotId;
-use crate::dataset::log::{self, Version};
+use crate::dataset::log::{self, Checkpoint, Commit, Version};
 use crate::dataset::open::Dataset;
 use crate::dataset::progress::{Job, Meter, Phase};
 use crate::dataset::store::lease::writer_of;
@@ -95,19 +95,27 @@ impl Dataset {
         let shared = self.shared.clone();
         Job::new(move |meter| {
             let writer = Writer::begin(&shared)?;
-            let mut snapshots = 0;
+            let (mut snapshots, mut tried) = (0, None::<(Commit, Option<Checkpoint>)>);
             writer.commit(|head, next| {
+                // Commits that only added Snapshots since the last try leave its checkpoint good.
+                // Reading the history again would lose every race against a steady capture.
+                if let Some((base, checkpoint)) = &tried
+                    && (&base.checkpoint, &base.kept, &base.revisions) == (&head.checkpoint, &head.kept, &head.revisions)
+                {
+                    next.checkpoint.clone_from(checkpoint);
+                    return Ok(true);
+                }
                 let revised = shared.revisions(head)?.into_iter().map(|revision| revision.info.snapshot_id);
                 let wanted = revised.chain(head.kept.values().copied()).collect();
                 let count =
                     |versions: &[Version]| versions.iter().map(|version| version.id).collect::<HashSet<_>>().len();
                 let versions = shared.versions(head)?;
                 let before = count(&versions);
-                let mut spared = retention.apply(versions, wanted);
+                let spared = retention.apply(versions, wanted);
                 snapshots = (before - count(&spared)) as u64;
-                // The last one is the Snapshot of `next` itself.
-                spared.pop();
-                writer.checkpoint(next, &spared).map(|()| true)
+                writer.checkpoint(next, &spared)?;
+                tried = Some((head.clone(), next.checkpoint.clone()));
+                Ok(true)
             })?;
             Ok(Collection { snapshots, files: writer.sweep(retention.patience, &HashSet::new(), meter)? })
         })

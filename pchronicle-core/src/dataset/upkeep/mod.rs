@@ -3,6 +3,7 @@
 mod compact;
 mod erase;
 mod garbage;
+mod succession;
 mod verify;
 
 pub use compact::Compaction;
