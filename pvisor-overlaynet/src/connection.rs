@@ -14,6 +14,7 @@ use crate::{
     ledger::{Entry, INBOUND, Miss, OUTBOUND},
     lock,
     relay::{self, Break, Filter, Flow, Unfiltered},
+    seats::Seat,
     session::{ENDED, Session, printable},
 };
 
@@ -23,6 +24,7 @@ pub(crate) struct Connection {
     entry: Arc<Entry>,
     /// Ports that the host named are carried as they are.
     inspected: bool,
+    _seat: Seat,
 }
 
 impl Drop for Connection {
@@ -54,8 +56,9 @@ impl Connection {
 
     fn open(session: &Arc<Session>, entry: Arc<Entry>, inspected: bool) -> Result<Self, String> {
         let (shared, ledger) = (&session.shared, &session.ledger);
-        match shared.meter.exhausted().map_or_else(|| ledger.open(&entry, session.room), Err) {
-            Ok(()) => Ok(Self { session: Arc::clone(session), entry, inspected }),
+        let seat = shared.meter.exhausted().map_or_else(|| Seat::take(session.room), Err);
+        match seat.and_then(|seat| ledger.open(&entry).map(|()| seat)) {
+            Ok(_seat) => Ok(Self { session: Arc::clone(session), entry, inspected, _seat }),
             Err(rule) => {
                 ledger.count(entry.miss(rule.clone(), None));
                 Err(rule)
@@ -75,7 +78,10 @@ impl Connection {
                 INBOUND => self.dial_inside().await?,
                 _ => session.dialer.dial(&session.shared.policy(), &entry.host, entry.port).await?,
             };
-            lock(&entry.state).address = server.address;
+            let pinned = !session.shared.policy().pinned(&entry.host).is_empty();
+            let mut state = lock(&entry.state);
+            (state.address, state.pinned) = (server.address, pinned);
+            drop(state);
             objection().map_or(Ok(server), Err)
         };
         let cut = || Unmade::Denied(lock(&entry.state).ended.clone().unwrap_or_default());

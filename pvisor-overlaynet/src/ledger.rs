@@ -60,14 +60,11 @@ impl Ledger {
         &self.context
     }
 
-    /// Enters a connection, unless the host has `room` for no more. Nothing leaves once it could not be recorded.
-    pub(crate) fn open(&self, entry: &Arc<Entry>, room: u64) -> Result<(), String> {
+    /// Enters a connection. Nothing leaves once it could not be recorded.
+    pub(crate) fn open(&self, entry: &Arc<Entry>) -> Result<(), String> {
         let mut books = lock(&self.books);
         if books.closed || books.failure.is_some() {
             return Err("the Attempt's journal takes no more records".to_owned());
-        }
-        if books.open.len() as u64 >= room {
-            return Err(format!("the host's RLIMIT_NOFILE leaves room for only {room} open connections"));
         }
         books.open.insert(key(entry), Arc::clone(entry));
         Ok(())

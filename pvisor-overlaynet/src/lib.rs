@@ -35,6 +35,7 @@ mod meter;
 mod names;
 mod relay;
 mod resolver;
+mod seats;
 mod session;
 mod suggestion;
 mod upstream;

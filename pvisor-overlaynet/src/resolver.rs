@@ -3,7 +3,7 @@
 use std::{
     collections::HashMap,
     io,
-    net::IpAddr,
+    net::{IpAddr, ToSocketAddrs},
     sync::{Arc, Mutex},
     time::Duration,
 };
@@ -29,15 +29,28 @@ impl<R: Resolver + ?Sized> Resolver for Arc<R> {
     }
 }
 
-/// The host's own `getaddrinfo`. It is the default.
+/// The host's own `getaddrinfo`, without its search domains. It is the default.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct SystemResolver;
 
 #[async_trait]
 impl Resolver for SystemResolver {
     async fn resolve(&self, name: &str) -> io::Result<Vec<IpAddr>> {
-        Ok(tokio::net::lookup_host((name, 0)).await?.map(|address| address.ip()).collect())
+        let name = name.to_owned();
+        let look_up = move || {
+            let hosts = std::fs::read_to_string("/etc/hosts").unwrap_or_default();
+            Ok((absolute(&name, &hosts), 0).to_socket_addrs()?.map(|address| address.ip()).collect())
+        };
+        tokio::task::spawn_blocking(look_up).await?
     }
+}
+
+/// A search domain would turn an allowed name into one that the policy never saw. The final dot
+/// that rules them out also hides the `hosts` file, which is read before any search.
+fn absolute(name: &str, hosts: &str) -> String {
+    let mut listed = hosts.lines().flat_map(|line| line.split('#').next().unwrap_or_default().split_whitespace().skip(1));
+    let is_local = name == "localhost" || listed.any(|listed| listed.eq_ignore_ascii_case(name));
+    if is_local { name.to_owned() } else { format!("{name}.") }
 }
 
 /// A long Attempt must follow a service that moves.
@@ -83,5 +96,14 @@ impl Answers {
         let answer = Answer::default();
         known.insert(name.to_owned(), (Instant::now(), Arc::clone(&answer)));
         answer
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn only_names_of_the_hosts_file_go_without_a_final_dot() {
+        let hosts = "10.0.0.1 db.test DB # admin\n";
+        assert_eq!(["db", "admin"].map(|name| super::absolute(name, hosts)), ["db", "admin."]);
     }
 }

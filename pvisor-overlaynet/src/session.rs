@@ -9,12 +9,9 @@ use std::{
 
 use async_trait::async_trait;
 use pvisor_core::driver::{Context, DriverError, InnerNetwork, Service};
-use rustix::{
-    event::{PollFd, PollFlags, Timespec, poll},
-    process::{Resource, getrlimit},
-};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use tokio::{
-    net::TcpListener,
+    net::{TcpListener, TcpStream},
     task::JoinHandle,
     time::{Instant, sleep},
 };
@@ -27,7 +24,8 @@ use crate::{
     ledger::{Entry, Ledger},
     lock,
     names::Names,
-    relay::{MOST_PIPES, Pipes},
+    relay::Pipes,
+    seats,
 };
 
 /// Why the connections that were open at the end were closed.
@@ -35,10 +33,10 @@ pub(crate) const ENDED: &str = "the boundary ended";
 
 /// How long a command's result waits for the relay to catch up with it.
 const CATCH_UP: Duration = Duration::from_millis(500);
-/// After the boundary's end, what it sent is still delivered: while some of it moves within
-/// `STALLED`, and for `LINGER` at most.
-const STALLED: Duration = Duration::from_secs(1);
+/// After the boundary's end, what it sent is still delivered for this long.
 const LINGER: Duration = Duration::from_secs(10);
+/// The same, where nothing is waiting to go: the server has not answered, or the client lives on.
+const IDLE: Duration = Duration::from_secs(1);
 const GLANCE: Duration = Duration::from_millis(1);
 
 /// A task that lasts as long as the boundary, or as the rule that it serves.
@@ -79,8 +77,6 @@ impl Session {
         dialer: Dialer,
         routed: Vec<std::net::IpAddr>,
     ) -> Arc<Self> {
-        // A connection takes two descriptors, and the host keeps a quarter of its own.
-        let descriptors = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
         let session = Arc::new(Self {
             shared,
             network,
@@ -88,7 +84,7 @@ impl Session {
             ledger: Ledger::new(context),
             names: Mutex::default(),
             pipes: Pipes::shared(),
-            room: (descriptors / 4 * 3 / 2).saturating_sub(MOST_PIPES as u64).max(1),
+            room: seats::room(),
             routed,
             transparent: OnceLock::new(),
             listeners: Mutex::default(),
@@ -178,19 +174,15 @@ impl Session {
 
     /// A process that writes and exits expects its bytes to arrive, as a kernel would see to.
     async fn deliver_the_rest(&self) {
-        let (start, mut moved_at, mut moved) = (Instant::now(), Instant::now(), 0);
-        while start.elapsed() < LINGER && moved_at.elapsed() < STALLED {
-            let mut sending = self.ledger.entries();
-            // A client that was held in `connect` has sent nothing.
-            let held = |entry: &Entry| self.transparent.get().is_some() && !lock(&entry.state).established;
-            sending.retain(|entry| !entry.sent.finished.load(Relaxed) && !held(entry));
-            if sending.is_empty() {
-                return;
-            }
-            let sent = sending.iter().map(|entry| entry.bytes().0).sum();
-            if std::mem::replace(&mut moved, sent) != sent {
-                moved_at = Instant::now();
-            }
+        let start = Instant::now();
+        let is_worth_waiting = |entry: &Arc<Entry>| {
+            let state = lock(&entry.state);
+            // Under interception, a client that was held in `connect` has sent nothing.
+            let is_due = state.established || self.transparent.get().is_none();
+            let is_draining = state.inner.as_ref().and_then(Weak::upgrade).is_some_and(|inner| has_unread(&inner));
+            is_due && !entry.sent.finished.load(Relaxed) && (is_draining || start.elapsed() < IDLE)
+        };
+        while start.elapsed() < LINGER && self.ledger.entries().iter().any(is_worth_waiting) {
             sleep(GLANCE).await;
         }
     }
@@ -199,6 +191,11 @@ impl Session {
         lock(&self.jobs).take().into_iter().flatten().for_each(|(_, task)| task.abort());
         self.ledger.close(ENDED)
     }
+}
+
+/// Whether bytes, or the end of the stream, wait behind a slow write.
+fn has_unread(socket: &TcpStream) -> bool {
+    poll(&mut [PollFd::new(socket, PollFlags::IN)], Some(&Timespec::default())).is_ok_and(|ready| ready > 0)
 }
 
 /// Ends the session when it is dropped.

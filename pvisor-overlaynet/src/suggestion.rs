@@ -46,7 +46,8 @@ impl Suggestion {
                     let host: Host = connection.host.parse()?;
                     let address =
                         effect.detail.get("address").and_then(|address| address.as_str()?.parse::<IpAddr>().ok());
-                    dialled.extend(address.map(|address| (host.clone(), address, port)));
+                    let pinned = effect.detail.contains_key("pinned");
+                    dialled.extend(address.map(|address| (host.clone(), address, port, pinned)));
                     reached.entry(host).or_default().insert(port);
                 }
                 // What a client asked for need not be a name that a rule could allow.
@@ -61,9 +62,10 @@ impl Suggestion {
             }
         }
         policy = rules(&reached).try_fold(policy, NetworkPolicy::allow)?;
-        for (host, address, port) in dialled {
+        for (host, address, port, pinned) in dialled {
             if host.name().is_some_and(|name| name != "localhost")
-                && !policy.decide_answer(&host, address, port).is_allowed()
+                && (pinned || !policy.decide_answer(&host, address, port).is_allowed())
+                && !pins.contains(&(host.clone(), address))
             {
                 policy = policy.resolve(host.to_string(), address)?;
                 pins.insert((host, address));
@@ -74,7 +76,7 @@ impl Suggestion {
         Ok(Self { policy, pins, refused })
     }
 
-    /// Allows what the Run reached. A name that led to an address that is not public is pinned to it.
+    /// Allows what the Run reached. A name that was pinned, or led to an address that is not public, is pinned.
     pub fn policy(&self) -> &NetworkPolicy {
         &self.policy
     }

@@ -21,6 +21,7 @@ use crate::{
     connection::Connection,
     dial::{LOCALHOST, Unmade},
     relay::Filter,
+    seats::Seat,
     session::{Job, Session},
 };
 
@@ -59,7 +60,7 @@ async fn hear(session: Arc<Session>, mut client: TcpStream) -> io::Result<()> {
         }
     };
     let is_loopback = request.host.name() == Some("localhost") || request.host.address() == Some(LOCALHOST[0]);
-    if is_loopback && session.network.is_served(request.port) {
+    if is_loopback && session.network.is_served(request.port) && request.port != client.local_addr()?.port() {
         return to_another_driver(&session, client, request).await;
     }
     match Connection::outbound(&session, request.host.clone(), request.port) {
@@ -83,6 +84,10 @@ async fn serve(connection: Connection, mut client: TcpStream, request: Request) 
 
 /// The Gateway is part of the boundary, so reaching it is not the policy's business.
 async fn to_another_driver(session: &Session, mut client: TcpStream, request: Request) -> io::Result<()> {
+    let seat = match Seat::take(session.room) {
+        Ok(seat) => seat,
+        Err(cause) => return refuse(client, "503 Service Unavailable", &cause).await,
+    };
     let mut driver = session.network.connect((LOCALHOST[0], request.port).into()).await?;
     driver.set_nodelay(true)?;
     if request.tunnel {
@@ -90,7 +95,10 @@ async fn to_another_driver(session: &Session, mut client: TcpStream, request: Re
     }
     driver.write_all(&request.early).await?;
     // It ends when that driver closes its sockets, as it does with the boundary.
-    tokio::spawn(async move { tokio::io::copy_bidirectional(&mut client, &mut driver).await });
+    tokio::spawn(async move {
+        let _seat = seat;
+        tokio::io::copy_bidirectional(&mut client, &mut driver).await
+    });
     Ok(())
 }
 

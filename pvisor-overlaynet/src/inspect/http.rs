@@ -5,7 +5,6 @@ use std::mem::MaybeUninit;
 use super::{Asked, Inspector, LONGEST, Malformed, take};
 
 pub(crate) const MOST_HEADERS: usize = 256;
-const LONGEST_METHOD: usize = 32;
 const BROKEN: Malformed = Malformed("a malformed HTTP request");
 const TOO_LONG: Malformed = Malformed("an HTTP request whose head is over 64 KiB");
 const UNFRAMED: Malformed = Malformed("an HTTP request whose length is ambiguous");
@@ -131,7 +130,7 @@ fn may_be_request_line(line: &[u8], complete: bool, too_long: bool) -> bool {
     let is_token = |byte: &u8| byte.is_ascii_alphanumeric() || b"!#$%&'*+-.^_`|~".contains(byte);
     let mut words = line.split(u8::is_ascii_whitespace).filter(|word| !word.is_empty());
     let Some(method) = words.next() else { return true };
-    if method.len() > LONGEST_METHOD || !method.iter().all(is_token) {
+    if !method.iter().all(is_token) {
         return false;
     }
     if too_long {

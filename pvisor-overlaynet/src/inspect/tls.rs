@@ -4,6 +4,8 @@ use super::{Asked, Inspector, LONGEST, Malformed, take};
 
 const HANDSHAKE: u8 = 22;
 const CLIENT_HELLO: u8 = 1;
+/// Some servers take any record version below this.
+const NO_VERSION: u8 = 0x10;
 const SERVER_NAME: &[u8] = &[0, 0];
 const BROKEN: Malformed = Malformed("a malformed TLS ClientHello");
 
@@ -17,18 +19,25 @@ pub(crate) struct Hello {
     record_left: usize,
     in_handshake: bool,
     message: Vec<u8>,
+    /// A record had the version that real clients use, so this is no other protocol's look-alike.
+    is_certain: bool,
 }
 
 impl Hello {
     /// Consumes some of `bytes`, and returns what takes over, if anything does.
     pub(super) fn step(&mut self, bytes: &mut &[u8], asked: &mut Vec<Asked>) -> Result<Option<Inspector>, Malformed> {
+        self.read(bytes, asked).or_else(|fault| if self.is_certain { Err(fault) } else { Ok(Some(Inspector::Opaque)) })
+    }
+
+    fn read(&mut self, bytes: &mut &[u8], asked: &mut Vec<Asked>) -> Result<Option<Inspector>, Malformed> {
         if self.record_left == 0 {
             self.header.extend_from_slice(take(bytes, 5 - self.header.len()));
             match self.header[..] {
-                [kind, major, ..] if !is_record_type(kind) || major != 3 => {
+                [kind, major, ..] if !is_record_type(kind) || major >= NO_VERSION => {
                     return if self.message.is_empty() { Ok(Some(Inspector::Opaque)) } else { Err(BROKEN) };
                 }
-                [kind, _, _, high, low] => {
+                [kind, major, _, high, low] => {
+                    self.is_certain |= major == 3;
                     self.record_left = u16::from_be_bytes([high, low]).into();
                     self.in_handshake = kind == HANDSHAKE;
                     self.header.clear();

@@ -37,6 +37,8 @@ pub(crate) struct State {
     pub(crate) established: bool,
     /// The address that was dialled, unless a proxy chose it.
     pub(crate) address: Option<IpAddr>,
+    /// The address came from a pin, and not from the resolver.
+    pub(crate) pinned: bool,
     /// The socket whose peer is inside, once there is one.
     pub(crate) inner: Option<Weak<TcpStream>>,
     /// The name that the client of an address last asked for.
@@ -121,6 +123,9 @@ impl Entry {
         let mut effect = network_effect(self.action, EffectState::Performed, connection);
         if let Some(address) = state.address {
             effect = effect.with("address", address.to_string());
+        }
+        if state.pinned {
+            effect = effect.with("pinned", true);
         }
         if let Some(reason) = &state.ended {
             effect = effect.with("ended", reason.as_str());

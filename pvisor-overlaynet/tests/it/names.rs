@@ -75,6 +75,10 @@ async fn another_tls_server_name_is_refused_however_the_hello_is_cut() {
         assert!(passes(&driver, ("a.test", port), &client_hello("A.test.", record), piece).await);
         assert!(!passes(&driver, ("a.test", port), &client_hello("b.test", record), piece).await);
     }
+    let mut odd_version = client_hello("b.test", 4096);
+    odd_version[1] = 2;
+    assert!(!passes(&driver, ("a.test", port), &odd_version, 4096).await);
+    assert!(passes(&driver, ("a.test", port), &[22, 0, 0, 0, 5, 1, 0, 0, 1, 9], 4096).await, "no TLS at all");
     let expected = format!("denied b.test:{port} (the TLS server name differs from a.test)");
     assert!(lines(&driver.finish().await).contains(&expected));
 }
@@ -96,6 +100,7 @@ async fn every_http_request_of_a_connection_must_be_for_the_allowed_name() {
         ("GET key\r\n".to_owned(), true),
         (format!("SSH-2.0-client\r\n{bad}"), true),
         (bad.to_owned(), false),
+        (format!("{}{good}{bad}", "X".repeat(100)), false),
         (format!("\r\n{bad}"), false),
         (format!("{good}{bad}"), false),
         (format!("{sized}{bad}"), false),

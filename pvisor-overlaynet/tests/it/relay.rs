@@ -206,3 +206,34 @@ async fn the_suggestion_allows_what_was_reached_and_no_more() {
     echo(&mut again.connect("b.test", port).await.unwrap(), b"!").await.unwrap();
     again.connect("d.test", port).await.unwrap_err();
 }
+
+#[test]
+fn the_suggestion_keeps_a_pin_to_a_public_address() {
+    use bundle::{Connection, Dimension, Effect, EffectState};
+    let reached = |host: &str| {
+        let mut effect = Effect::new(Dimension::Network, "connect", host, EffectState::Performed);
+        effect.connection = Some(Connection::new(host, Some(443), true, "allow *"));
+        effect.with("address", "11.1.1.1")
+    };
+    let suggestion = Suggestion::from_effects(&[reached("a.test"), reached("b.test").with("pinned", true)]).unwrap();
+    assert_eq!(suggestion.to_string(), "allow a.test:443\nallow b.test:443\nresolve b.test=11.1.1.1\n");
+}
+
+#[tokio::test]
+async fn what_was_sent_before_the_end_reaches_a_server_that_pauses() {
+    let (listener, port) = listener().await;
+    let driver = Alone::new(a_test(&[port])).await;
+    let mut client = driver.connect("a.test", port).await.unwrap();
+    let mut server = listener.accept().await.unwrap().0;
+    // It fills every buffer on the way, so that the relay is stuck in a write.
+    let (mut sent, block) = (0, vec![0; 1 << 16]);
+    while let Ok(written) = tokio::time::timeout(Duration::from_millis(200), client.write(&block)).await {
+        sent += written.unwrap() as u64;
+    }
+    client.shutdown().await.unwrap();
+    let late = async {
+        tokio::time::sleep(Duration::from_millis(2500)).await;
+        tokio::io::copy(&mut server, &mut tokio::io::sink()).await.unwrap()
+    };
+    assert_eq!(tokio::join!(driver.finish(), late).1, sent);
+}
