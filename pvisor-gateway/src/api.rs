@@ -8,6 +8,7 @@ mod gemini;
 pub(crate) mod render;
 mod request;
 mod responses;
+mod unseen;
 
 use bundle::{
     exchange::Api,

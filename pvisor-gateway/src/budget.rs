@@ -23,6 +23,8 @@ const LONGEST_INPUT: u64 = 1 << 20;
 const TOOL_PREAMBLE: u64 = 512;
 /// About what an image takes, whatever its size in bytes.
 const MEDIA_TOKENS: u64 = 2000;
+/// The most that an image is taken to cost.
+const LARGEST_IMAGE: u64 = 50_000;
 /// How long a call waits for others to settle. The Anthropic SDK gives up after 300 s.
 const PATIENCE: Duration = Duration::from_secs(240);
 
@@ -78,6 +80,8 @@ pub(crate) struct Demand {
     pub(crate) input_bound: u64,
     /// What its input probably is.
     pub(crate) input_guess: u64,
+    /// It is all text, so an error of the guess says something about the next one.
+    is_plain: bool,
     pub(crate) cap: Option<u64>,
     pub(crate) lowest_cap: u64,
     pub(crate) copies: u64,
@@ -89,9 +93,14 @@ impl Demand {
     pub(crate) fn of(request: &Request, stored: u64) -> Self {
         // A token is at least one byte, and a message's JSON is longer than the tokens that frame it.
         let shown = request.text.len() as u64 + if request.tools().is_some() { TOOL_PREAMBLE } else { 0 };
+        let media = request.media();
+        let hides_input = media.files > 0 || request.hides_input();
+        let unseen = if hides_input { LONGEST_INPUT } else { LONGEST_INPUT.min(media.images * LARGEST_IMAGE) };
+        let text = guess_tokens(request.text.len().saturating_sub(media.bytes));
         Self {
-            input_bound: shown + if request.hides_input() { LONGEST_INPUT } else { 0 },
-            input_guess: guess_tokens(&request.text).saturating_add(stored),
+            input_bound: shown + unseen,
+            input_guess: (text + (media.images + media.files) * MEDIA_TOKENS).saturating_add(stored),
+            is_plain: unseen == 0,
             cap: request.cap(),
             lowest_cap: request.lowest_cap(),
             copies: request.copies,
@@ -112,15 +121,9 @@ impl Demand {
     }
 }
 
-/// A token for every three bytes, which is more than prose or code takes, and a flat rate for encoded media.
-pub(crate) fn guess_tokens(text: &str) -> u64 {
-    let (mut run, mut media) = (0, 0);
-    for block in text.as_bytes().chunks(256) {
-        let is_encoded = block.iter().all(|byte| byte.is_ascii_alphanumeric() || b"+/-_".contains(byte));
-        run = if is_encoded { run + block.len() } else { 0 };
-        media += if run > 3 * MEDIA_TOKENS as usize { block.len() } else { 0 };
-    }
-    (text.len() - media).div_ceil(3) as u64
+/// A token for every three bytes, which is more than prose or code takes.
+pub(crate) fn guess_tokens(bytes: usize) -> u64 {
+    bytes.div_ceil(3) as u64
 }
 
 impl Default for Budget {
@@ -290,7 +293,7 @@ impl Reservation {
 
     pub(crate) fn settle(mut self, charge: Charge, prompt_tokens: Option<u64>) {
         self.charge = charge;
-        if let Some(reported) = prompt_tokens.filter(|_| self.cap.is_some() && self.demand.input_bound < LONGEST_INPUT)
+        if let Some(reported) = prompt_tokens.filter(|_| self.cap.is_some() && self.demand.is_plain)
         {
             lock(&self.ledger.state).last_prompt = (self.demand.input_guess, reported);
         }

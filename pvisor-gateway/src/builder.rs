@@ -73,6 +73,7 @@ pub struct GatewayBuilder {
     pub(crate) recording: Recording,
     pub(crate) limits: Limits,
     pub(crate) leave_usage_alone: bool,
+    pub(crate) self_contained: bool,
     pub(crate) recorder: Option<Recorder>,
 }
 
@@ -127,6 +128,13 @@ impl GatewayBuilder {
     /// switch it off for a server that rejects `stream_options`.
     pub fn ask_for_usage(self, ask: bool) -> Self {
         Self { leave_usage_alone: !ask, ..self }
+    }
+
+    /// Refuses requests that have the provider reach for anything that they do not hold: its own
+    /// tools such as search or MCP, links, stored files and prompts, or a response from outside this
+    /// Attempt. Without this, an agent can contact through the provider what the network policy denies.
+    pub fn self_contained(self) -> Self {
+        Self { self_contained: true, ..self }
     }
 
     /// Records into a Bundle of the host's own, with no Run. [`Gateway::close`] it before sealing.

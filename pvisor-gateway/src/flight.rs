@@ -181,7 +181,7 @@ impl Flight {
         });
         match begun {
             Some(Ok(())) => {}
-            Some(Err(cause)) => return self.refuse(Reason::Unreachable.because(format!("the reply: {cause}")), api),
+            Some(Err(cause)) => return self.refuse(Reason::Broken.because(format!("the reply: {cause}")), api),
             None => return self.refuse(Reason::Ended.because(ENDED), api),
         }
         (head.version, head.extensions) = Default::default();

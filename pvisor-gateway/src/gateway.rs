@@ -34,6 +34,7 @@ pub(crate) struct Shared {
     pub(crate) recording: Recording,
     pub(crate) limits: Limits,
     pub(crate) ask_for_usage: bool,
+    pub(crate) self_contained: bool,
     pub(crate) token: String,
     /// For what the model and the client say.
     pub(crate) mask: Mask,
@@ -68,6 +69,7 @@ impl Gateway {
             recording: settings.recording,
             limits: settings.limits,
             ask_for_usage: !settings.leave_usage_alone,
+            self_contained: settings.self_contained,
             token: format!("pvisor-{}", uuid::Uuid::new_v4().simple()),
             mask: Mask::new(&keys, mask::SHORTEST),
             strict_mask: Mask::new(&keys, mask::SHORTEST / 2),

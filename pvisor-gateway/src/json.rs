@@ -134,6 +134,24 @@ impl<'a> Json<'a> {
     }
 }
 
+/// Whether `text` has more than `most` values, told without building any.
+pub(crate) fn has_more_values(text: &[u8], most: usize) -> bool {
+    let (mut values, mut rest) = (0, text);
+    while values <= most && values + rest.len() > most {
+        let end = memchr::memchr(b'"', rest).unwrap_or(rest.len());
+        values += rest[..end].iter().filter(|byte| b",[{".contains(byte)).count();
+        rest = rest.get(end + 1..).unwrap_or_default();
+        while let Some(at) = memchr::memchr2(b'"', b'\\', rest) {
+            let is_end = rest[at] == b'"';
+            rest = rest.get(at + if is_end { 1 } else { 2 }..).unwrap_or_default();
+            if is_end {
+                break;
+            }
+        }
+    }
+    values > most
+}
+
 struct Members<F>(F);
 
 impl<'a, F: FnMut(Cow<'a, [u8]>, Json<'a>)> Visitor<'a> for Members<F> {

@@ -84,7 +84,8 @@ impl Price {
     }
 
     /// Dollars for each use of a tool that the provider runs: a key of Anthropic's `server_tool_use`, or
-    /// a Responses item type such as `web_search_call`. A use without a price makes the call's cost unknown.
+    /// a Responses item type such as `web_search_call`. A use without a price makes the call's cost unknown,
+    /// and a cost budget refuses a request that offers such a tool.
     #[must_use]
     pub fn per_use(mut self, name: impl Into<String>, dollars: f64) -> Self {
         self.uses.insert(name.into(), dollars);
@@ -111,6 +112,16 @@ impl Price {
         rates.reduce(Rates::max)
     }
 
+    pub(crate) fn has_fee(&self, name: &str) -> bool {
+        self.uses.contains_key(name)
+    }
+
+    /// For each tool that was used, its fees if they are known.
+    pub(crate) fn fees(&self, bill: &Bill) -> impl Iterator<Item = Option<f64>> {
+        let used = bill.uses.iter().filter(|(_, count)| **count > 0);
+        used.map(|(name, &count)| Some(self.uses.get(name)? * count as f64))
+    }
+
     pub(crate) fn cost(&self, bill: &Bill) -> Option<f64> {
         let usage = bill.usage?;
         let (prompt, output) = (usage.prompt_tokens?, usage.completion_tokens?);
@@ -125,8 +136,7 @@ impl Price {
             (long, price.cache_write_hour.unwrap_or(write_price)),
             (output, price.output),
         ];
-        let used = bill.uses.iter().filter(|(_, count)| **count > 0);
-        let uses: Option<f64> = used.map(|(name, &count)| Some(self.uses.get(name)? * count as f64)).sum();
+        let uses: Option<f64> = self.fees(bill).sum();
         Some(tokens.iter().map(|&(count, price)| count as f64 * price).sum::<f64>() / 1e6 + uses?)
     }
 }

@@ -14,10 +14,15 @@ use crate::{
     coding::Decoder,
     error::explain,
     flight::Flight,
-    headers, listing,
+    headers,
+    json::has_more_values,
+    listing,
     price::Rates,
     refusal::{Reason, Refusal},
 };
+
+/// A value of two bytes takes hundreds to record, so the size of a body does not bound that work.
+const MOST_VALUES: usize = 500_000;
 
 /// Where a request comes from.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -86,6 +91,9 @@ impl Gateway {
         let (mut bytes, mut request) = (Bytes::new(), None);
         if endpoint.has_body() {
             bytes = self.read(&head, body).await?;
+            if has_more_values(&bytes, MOST_VALUES) {
+                return Err(Reason::TooLarge.because(format!("the body is over the limit of {MOST_VALUES} JSON values")));
+            }
             let text = String::from_utf8(self.0.mask.bytes(&bytes).into_owned());
             let text = text.map_err(|cause| Reason::Invalid.because(format!("the body is not UTF-8: {cause}")))?;
             request = Some(Arc::new(Request::parse(endpoint, text).map_err(|cause| Reason::Invalid.because(cause))?));
@@ -107,6 +115,12 @@ impl Gateway {
         }
         let head = with_target(head, &target)?;
         flight.update(|live| live.routed(plan.model.as_ref()));
+        if let Some(request) = request.as_ref().filter(|_| self.0.self_contained) {
+            let foreign = request.continues.as_ref().filter(|id| flight.stored(id).is_none());
+            if let Some(what) = request.reach().or(foreign.map(|id| format!("`{id:.64}`, which it did not make"))) {
+                return Err(Reason::Invalid.because(format!("requests must be self-contained, and this one uses {what}")));
+            }
+        }
 
         if let Some(request) = request.as_ref().filter(|_| endpoint.is_metered()) {
             let reservation = self.0.budget.reserve(self.demand(flight, endpoint, request, &plan)?).await?;
@@ -124,7 +138,11 @@ impl Gateway {
         let silence = self.0.limits.silence;
         match tokio::time::timeout(silence, upstream.send(call)).await {
             Ok(Ok(reply)) => Ok(reply),
-            Ok(Err(cause)) => Err(Reason::Unreachable.because(format!("the upstream failed: {}", explain(&*cause)))),
+            Ok(Err(cause)) => {
+                // Only a connection that was made can fail in HTTP.
+                let reason = if cause.is::<hyper::Error>() { Reason::Broken } else { Reason::Unreachable };
+                Err(reason.because(format!("the upstream failed: {}", explain(&*cause))))
+            }
             Err(_) => Err(Reason::Silent.because(format!("the upstream sent nothing for {silence:?}"))),
         }
     }
@@ -219,6 +237,10 @@ impl Gateway {
                     .because(format!("the model `{model}` has no price{at}, so the cost budget cannot cover it"))
             })?;
             demand.rates = Rates::max(demand.rates, rates);
+        }
+        let price = plan.model.as_ref().filter(|_| budget.limits_cost()).and_then(|model| self.0.routing.prices.get(model));
+        if let Some(fee) = price.and_then(|price| request.fees().find(|fee| !price.has_fee(fee))) {
+            return Err(Reason::Budget.because(format!("`{fee}` has no price, so the cost budget cannot cover it")));
         }
         Ok(demand)
     }

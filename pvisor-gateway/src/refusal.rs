@@ -24,6 +24,8 @@ pub(crate) enum Reason {
     Unrecordable,
     Ended,
     Unreachable,
+    /// The provider got the request, and may charge for it.
+    Broken,
     Silent,
 }
 
@@ -42,7 +44,7 @@ impl Reason {
             Self::Busy => (StatusCode::TOO_MANY_REQUESTS, "rate_limit_exceeded"),
             Self::Unrecordable => (StatusCode::BAD_REQUEST, "journal_unwritable"),
             Self::Ended => (StatusCode::BAD_REQUEST, "attempt_ended"),
-            Self::Unreachable => (StatusCode::BAD_GATEWAY, "upstream_failed"),
+            Self::Unreachable | Self::Broken => (StatusCode::BAD_GATEWAY, "upstream_failed"),
             Self::Silent => (StatusCode::GATEWAY_TIMEOUT, "upstream_timeout"),
         }
     }
@@ -103,7 +105,7 @@ impl Refusal {
         let headers = response.headers_mut();
         headers.insert(header::CONTENT_TYPE, HeaderValue::from_static("application/json"));
         headers.insert(REASON_HEADER, HeaderValue::from_static(code));
-        if !matches!(self.reason, Reason::Busy | Reason::Unreachable | Reason::Silent) {
+        if !matches!(self.reason, Reason::Busy | Reason::Unreachable | Reason::Broken | Reason::Silent) {
             headers.insert("x-should-retry", HeaderValue::from_static("false"));
         }
         response

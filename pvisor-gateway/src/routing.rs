@@ -67,6 +67,20 @@ impl Routing {
         Ok((model, upstream.ok_or_else(|| Reason::Model.because(format!("no route serves the model `{model}`")))?))
     }
 
+    /// The price of a call that `replied` answered. Providers answer under a dated name, which a
+    /// broader pattern may match than the name that was asked for: the earlier entry then decides.
+    pub(crate) fn price<'a>(
+        &self,
+        called: Option<&'a String>,
+        others: impl Iterator<Item = &'a String>,
+        replied: Option<&'a String>,
+    ) -> Option<&Price> {
+        let stems = others.chain(called).filter(|name| replied.is_some_and(|replied| replied.starts_with(*name)));
+        let names = replied.into_iter().chain(stems.max_by_key(|name| name.len()));
+        let at = names.filter_map(|name| self.prices.position(name)).min();
+        at.map(|at| &self.prices.0[at].1).or_else(|| self.prices.get(called?))
+    }
+
     /// Whether every name goes as it is to one upstream.
     pub(crate) fn is_plain(&self) -> bool {
         self.allowed.is_none() && self.aliases.0.is_empty() && matches!(self.routes.0.as_slice(), [(None, _)])

@@ -3,7 +3,11 @@
 use std::{
     convert::Infallible,
     net::{Ipv4Addr, SocketAddr},
-    sync::Arc,
+    pin::pin,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering},
+    },
     time::Duration,
 };
 
@@ -13,14 +17,16 @@ use hyper::{server::conn::http1, service::service_fn};
 use hyper_util::rt::TokioIo;
 use pvisor_core::driver::{Attached, Context, DriverError, InnerNetwork, ModelDriver, Service};
 use tokio::{
-    net::TcpListener,
+    net::{TcpListener, TcpStream},
     task::{AbortHandle, JoinSet},
 };
 
-use crate::{Body, Error, Gateway, Result, flight::Session, mask, proxy::Caller};
+use crate::{Body, Error, Gateway, Result, flight::Session, headers, mask, proxy::Caller};
 
 /// Each connection takes a descriptor of the host's. Further ones wait until one closes.
 const CONNECTIONS: usize = 512;
+/// How long a connection may hold its place without showing the token.
+const UNPROVEN: Duration = Duration::from_secs(10);
 
 const ANY_PORT: SocketAddr = SocketAddr::new(std::net::IpAddr::V4(Ipv4Addr::LOCALHOST), 0);
 
@@ -85,16 +91,26 @@ async fn accept(gateway: Gateway, listener: TcpListener, caller: Caller) {
             continue;
         };
         let _ = socket.set_nodelay(true);
-        let gateway = gateway.clone();
-        connections.spawn(async move {
-            let gateway = &gateway;
-            let service = service_fn(|request: http::Request<_>| async move {
-                Ok::<_, Infallible>(gateway.handle(request.map(Body::new), caller).await)
-            });
-            if let Err(cause) = http1::Builder::new().serve_connection(TokioIo::new(socket), service).await {
-                tracing::debug!(%cause, "a connection to the Gateway broke");
-            }
-        });
+        connections.spawn(serve(gateway.clone(), socket, caller));
+    }
+}
+
+async fn serve(gateway: Gateway, socket: TcpStream, caller: Caller) {
+    let (gateway, proven) = (&gateway, &AtomicBool::new(false));
+    let service = service_fn(|request: http::Request<_>| async move {
+        if !proven.load(Ordering::Relaxed) {
+            proven.store(headers::has_token(request.headers(), request.uri(), gateway.token()), Ordering::Relaxed);
+        }
+        Ok::<_, Infallible>(gateway.handle(request.map(Body::new), caller).await)
+    });
+    let mut serving = pin!(http1::Builder::new().serve_connection(TokioIo::new(socket), service));
+    let served = match tokio::time::timeout(UNPROVEN, &mut serving).await {
+        Ok(served) => served,
+        Err(_) if proven.load(Ordering::Relaxed) => serving.await,
+        Err(_) => return,
+    };
+    if let Err(cause) = served {
+        tracing::debug!(%cause, "a connection to the Gateway broke");
     }
 }
 
@@ -114,6 +130,10 @@ impl Gateway {
         if let Some(limits) = self.0.budget.describe() {
             claim = claim.note(format!("budget: {limits}"));
         }
+        claim = claim.note(match self.0.self_contained {
+            true => "requests with the provider's known tools, links or stored data are refused",
+            false => "the provider's own tools and the links in a request are outside the network policy",
+        });
         if self.0.has_short_key {
             claim = claim.note(format!("a key of under {} bytes is not masked in what the model says", mask::SHORTEST));
         }
@@ -137,12 +157,12 @@ struct Serving {
     session: Arc<Session>,
     server: Server,
     /// A rewind opens the session again, and this must not close it a second time.
-    stopped: std::sync::atomic::AtomicBool,
+    stopped: AtomicBool,
 }
 
 impl Serving {
     fn close(&self) -> Result<()> {
-        if self.stopped.swap(true, std::sync::atomic::Ordering::AcqRel) {
+        if self.stopped.swap(true, Ordering::AcqRel) {
             return Ok(());
         }
         let closed = self.session.close();

@@ -7,7 +7,7 @@ use bundle::{
     transcript::Message,
 };
 
-use super::{Endpoint, draft::special_tier};
+use super::{Endpoint, draft::special_tier, unseen::is_run_by_provider};
 use crate::json::Json;
 
 /// Text to put in place of a range of the body.
@@ -68,8 +68,10 @@ pub(crate) struct Request {
     caps: Vec<(Place, Option<u64>)>,
     /// Anthropic's thinking budget, which has to stay below the cap.
     thinking: Option<(Place, u64)>,
-    /// The provider adds input of its own: a stored prompt, a cache, a search.
-    adds_input: bool,
+    /// It names a cache or a prompt that the provider keeps.
+    pub(super) names_stored_prompt: bool,
+    /// The types of the tools that the provider would run itself.
+    pub(super) provider_tools: Vec<String>,
 }
 
 /// An object whose members are looked up strictly, so that the provider cannot read another value than we did.
@@ -153,7 +155,8 @@ impl Request {
             ask_for_usage: None,
             caps: Vec::new(),
             thinking: None,
-            adds_input: false,
+            names_stored_prompt: false,
+            provider_tools: Vec::new(),
         };
         let top = Object::parse(Json::new(&text))?;
         request.read_models(&top, &text)?;
@@ -182,11 +185,29 @@ impl Request {
             let own = Some(fallback.get("max_tokens")?).filter(|own| own.exists());
             self.caps.extend(own.map(|own| (Place::of(own, body), cap(own))));
         }
+        named.extend(self.read_tools(top)?);
         for model in named.into_iter().filter(|model| model.exists()) {
             let name = model.name().filter(|name| name.len() <= 256);
             self.models.push((name.ok_or("a `model` must be a string of 1 to 256 bytes")?, model.span(body)));
         }
         Ok(())
+    }
+
+    /// Notes the provider's own tools, and gives the models that they name.
+    fn read_tools<'a>(&mut self, top: &Object<'a>) -> Result<Vec<Json<'a>>, String> {
+        let (tools, mut named) = (top.get("tools")?, Vec::new());
+        for tool in tools.items().into_iter().chain([tools]).filter(|tool| tool.is_object()) {
+            let tool = Object::parse(tool)?;
+            named.push(tool.get("model")?);
+            if self.api == Api::Gemini {
+                let kinds = tool.members.iter().filter(|(_, value)| value.exists());
+                let kinds = kinds.map(|(kind, _)| String::from_utf8_lossy(kind).into_owned());
+                self.provider_tools.extend(kinds.filter(|kind| snake_case(kind) != "function_declarations"));
+            } else {
+                self.provider_tools.extend(tool.get("type")?.name().filter(|kind| is_run_by_provider(kind)));
+            }
+        }
+        Ok(named)
     }
 
     fn read_settings(&mut self, top: &Object<'_>, body: &str, operation: Operation) -> Result<(), String> {
@@ -198,7 +219,7 @@ impl Request {
                 let (place, value) = top.inner_place("generationConfig", "maxOutputTokens", body)?;
                 self.caps.push((place, cap(value)));
                 copies = top.inner_place("generationConfig", "candidateCount", body)?.1;
-                self.adds_input = top.get("cachedContent")?.exists();
+                self.names_stored_prompt = top.get("cachedContent")?.exists();
                 &[]
             }
             Api::Anthropic => {
@@ -206,14 +227,14 @@ impl Request {
                     let budget = thinking.get("budget_tokens")?;
                     self.thinking = budget.count().map(|count| (Place::of(budget, body), count));
                 }
-                self.adds_input = top.get("mcp_servers")?.exists();
+                self.provider_tools.extend(top.get("mcp_servers")?.exists().then(|| "mcp_servers".to_owned()));
                 &["max_tokens"]
             }
             Api::Responses => {
                 let conversation = top.get("conversation")?;
                 self.continues = top.get("previous_response_id")?.or(conversation.get("id")).or(conversation).name();
                 self.background = !matches!(top.get("background")?.raw(), "" | "null" | "false");
-                self.adds_input = self.continues.is_some() || top.get("prompt")?.exists();
+                self.names_stored_prompt = top.get("prompt")?.exists();
                 &["max_output_tokens"]
             }
             _ => {
@@ -222,7 +243,7 @@ impl Request {
                     let (place, asked) = top.inner_place("stream_options", "include_usage", body)?;
                     self.ask_for_usage = (!asked.is_true()).then(|| place.set(true));
                 }
-                self.adds_input = top.get("web_search_options")?.exists();
+                self.provider_tools.extend(top.get("web_search_options")?.exists().then(|| "web_search".to_owned()));
                 &["max_completion_tokens", "max_tokens"]
             }
         };
@@ -310,26 +331,5 @@ impl Request {
             self.caps.iter().filter(|(_, cap)| cap.is_none_or(|cap| cap > limit)).map(|(place, _)| place.set(limit));
         let thinking = self.thinking.iter().filter(|(_, budget)| *budget >= limit);
         caps.chain(thinking.map(|(place, _)| place.set((limit / 2).max(1024)))).collect()
-    }
-
-    /// Whether the prompt holds more than the body shows: stored history, linked files, or results of the provider's tools.
-    pub(crate) fn hides_input(&self) -> bool {
-        let links = |key: &str| {
-            memchr::memmem::find_iter(self.text.as_bytes(), key).any(|at| {
-                let value = self.text[at + key.len()..].trim_ascii_start().strip_prefix(':').unwrap_or_default();
-                value.trim_ascii_start().strip_prefix('"').is_some_and(|link| !link.starts_with("data:"))
-            })
-        };
-        let run_by_provider = |tool: Json<'_>| {
-            let [kind, functions, functions_] = tool.pick(["type", "functionDeclarations", "function_declarations"]);
-            let kind = kind.text();
-            (self.api == Api::Gemini && !functions.or(functions_).exists())
-                || ["search", "fetch", "code_", "mcp"].iter().any(|word| kind.contains(word))
-        };
-        self.adds_input
-            || ["url\"", "\"file_id\"", "\"fileUri\"", "\"file_uri\""].into_iter().any(links)
-            || self
-                .tools()
-                .is_some_and(|(_, tools)| Json::new(self.value(tools)).items().into_iter().any(run_by_provider))
     }
 }

@@ -17,7 +17,7 @@ use super::{Session, Stored};
 use crate::{
     Body, Gateway, Recording, Reply,
     api::Request,
-    budget::{Charge, Reservation, guess_tokens},
+    budget::{Charge, Demand, Reservation, guess_tokens},
     capture::Bodies,
     coding::Decoder,
     headers, lock,
@@ -27,6 +27,8 @@ use crate::{
 
 /// What a reply that was cut short is charged for output that nobody saw.
 const UNSEEN_OUTPUT: u64 = 1024;
+/// How fast a model is taken to write, or to reason out of sight.
+const TOKENS_PER_SECOND: u64 = 200;
 
 pub(super) enum End {
     /// The Gateway answered in the provider's place.
@@ -147,10 +149,10 @@ impl Live {
             (exchange.ending, exchange.error) = match end {
                 End::Refused(refusal) => {
                     exchange.status = Some(refusal.reason.describe().0.as_u16());
-                    (sent, billable) =
-                        (refusal.json(exchange.api).to_string().into(), refusal.reason == Reason::Silent);
+                    sent = refusal.json(exchange.api).to_string().into();
+                    billable = matches!(refusal.reason, Reason::Broken | Reason::Silent);
                     self.content_type = Some("application/json".to_owned());
-                    let tried = matches!(refusal.reason, Reason::Unreachable | Reason::Silent);
+                    let tried = billable || refusal.reason == Reason::Unreachable;
                     (if tried { Ending::Failed } else { Ending::Refused }, Some(refusal.message))
                 }
                 End::Cancelled(cause) => (Ending::Incomplete, Some(cause.to_owned())),
@@ -199,9 +201,10 @@ impl Live {
     }
 
     fn charge(&mut self, reply: &Reply, billable: bool) {
-        let (exchange, prices) = (&mut self.exchange, &self.gateway.0.routing.prices);
+        let exchange = &mut self.exchange;
         let called = exchange.upstream_model.as_ref().or(exchange.model.as_ref());
-        let price = [exchange.reply_model.as_ref(), called].into_iter().flatten().find_map(|model| prices.get(model));
+        let named = self.request.iter().flat_map(|request| &request.models).map(|(model, _)| model);
+        let price = self.gateway.0.routing.price(called, named, exchange.reply_model.as_ref());
         let usage = exchange.usage.unwrap_or_default();
         // A count from before the end of the reply is not what the provider will charge.
         let is_final = exchange.ending == Ending::Complete || reply.bill.is_final;
@@ -216,17 +219,20 @@ impl Live {
             return;
         };
         let guess = || {
-            reservation.demand.input_guess.max(self.request.as_ref().map_or(0, |request| guess_tokens(&request.text)))
+            reservation.demand.input_guess.max(self.request.as_ref().map_or(0, |request| Demand::of(request, 0).input_guess))
         };
         let input = usage.prompt_tokens.unwrap_or_else(guess);
         let output = usage.completion_tokens.filter(|_| is_final).unwrap_or_else(|| {
             let seen = reply.messages.iter().flat_map(|message| &message.parts).map(|part| match part {
                 Part::Text { text } | Part::Reasoning { text } | Part::ToolCall { arguments: text, .. } => {
-                    guess_tokens(text)
+                    guess_tokens(text.len())
                 }
                 _ => 0,
             });
-            let guess = seen.sum::<u64>() + if exchange.ending == Ending::Incomplete { UNSEEN_OUTPUT } else { 0 };
+            let guess = match seen.sum::<u64>() {
+                seen if exchange.ending == Ending::Complete => seen,
+                seen => (seen + UNSEEN_OUTPUT).max(exchange.duration_us / 1_000_000 * TOKENS_PER_SECOND),
+            };
             let request = self.request.as_ref();
             let cap = reservation.cap.or_else(|| request?.cap()).unwrap_or(u64::MAX);
             guess
@@ -240,7 +246,8 @@ impl Live {
         let at_most = || {
             let known =
                 price.and_then(|price| price.highest(bill.tier.as_deref(), input).or(price.highest(None, input)));
-            known.unwrap_or_default().max(reservation.demand.rates).cost(input, output)
+            let fees = price.map_or(0.0, |price| price.fees(&bill).flatten().sum());
+            known.unwrap_or_default().max(reservation.demand.rates).cost(input, output) + fees
         };
         let usd = exchange.cost_usd.unwrap_or_else(at_most);
         reservation.settle(Charge { tokens, usd }, usage.prompt_tokens);

@@ -117,9 +117,53 @@ async fn the_cap_is_lowered_in_each_apis_own_field_and_only_when_it_must_be() {
 #[tokio::test]
 async fn an_inline_image_is_not_taken_for_a_million_tokens() {
     let rig = Rig::new(Gateway::builder().upstream(always("A cat.")).budget(Budget::new().tokens(10_000))).await;
-    let asking = |content: String| json!({"model": "m", "messages": [{"role": "user", "content": content}]});
-    rig.post(CHAT, asking("word ".repeat(20_000))).await.assert_refused(400, "10000 tokens has 10000 left");
-    assert_eq!(rig.post(CHAT, asking(format!("data:image/png;base64,{}", "iVBO".repeat(50_000)))).await.status, 200);
+    let asking = |content: Value| json!({"model": "m", "messages": [{"role": "user", "content": content}]});
+    rig.post(CHAT, asking("word ".repeat(20_000).into())).await.assert_refused(400, "10000 tokens has 10000 left");
+    let url = format!("data:image/png;base64,{}", "iVBO".repeat(50_000));
+    let image = json!([{"type": "image_url", "image_url": {"url": url}}]);
+    rig.post(CHAT, asking(image.to_string().into())).await.assert_refused(400, "10000 tokens has 10000 left");
+    assert_eq!(rig.post(CHAT, asking(image)).await.status, 200);
+}
+
+#[tokio::test]
+async fn a_file_that_was_larger_than_guessed_does_not_shut_out_plain_calls() {
+    let (rig, provider) = Rig::steered(Gateway::builder().budget(Budget::new().tokens(200_000))).await;
+    let asking = |content: Value| json!({"model": "m", "messages": [{"role": "user", "content": content}]});
+    let file = json!([{"type": "file", "file": {"file_data": "JVBE".repeat(5000)}}]);
+    join!(rig.post(CHAT, asking(file)), provider.answer(chat_reply("Read.", 150_000, 1)));
+    let plain = asking("word ".repeat(1200).into());
+    assert_eq!(join!(rig.post(CHAT, plain), provider.answer(chat_reply("Yes.", 1200, 1))).0.status, 200);
+}
+
+#[tokio::test]
+async fn a_dated_name_in_the_reply_keeps_the_price_of_the_model_that_was_called() {
+    let builder = Gateway::builder().price("m-pro", Price::per_million(10.0, 0.0)).price("m*", Price::per_million(1.0, 0.0));
+    let (rig, provider) = Rig::steered(builder).await;
+    for model in ["m-pro-2026", "m-fallback"] {
+        let mut reply = chat_reply("x", 1_000_000, 0);
+        reply["model"] = model.into();
+        join!(rig.post(CHAT, json!({"model": "m-pro"})), provider.answer(reply));
+    }
+    assert_eq!(rig.exchanges().iter().map(|exchange| exchange.cost_usd).collect::<Vec<_>>(), [Some(10.0), Some(1.0)]);
+}
+
+#[tokio::test]
+async fn a_request_that_the_provider_got_is_charged_though_no_reply_came() {
+    let (rig, provider) = Rig::steered(Gateway::builder()).await;
+    let (answer, ()) = join!(rig.post(CHAT, hi()), async { drop(provider.next().await) });
+    assert!(answer.status == 502 && rig.gateway.spent().tokens > 1024);
+    let spent = rig.gateway.spent().tokens;
+    drop(provider);
+    assert_eq!((rig.post(CHAT, hi()).await.status, rig.gateway.spent().tokens), (502, spent));
+}
+
+#[tokio::test]
+async fn a_cost_budget_refuses_a_providers_tool_that_has_no_price() {
+    let price = Price::per_million(1.0, 1.0).per_use("web_search_call", 0.01);
+    let rig = Rig::new(Gateway::builder().upstream(always("x")).price("m", price).budget(Budget::new().usd(5.0))).await;
+    let offering = |tool: &str| json!({"model": "m", "input": "Hi", "tools": [{"type": tool}]});
+    assert_eq!(rig.post("/v1/responses", offering("web_search_preview")).await.status, 200);
+    rig.post("/v1/responses", offering("image_generation")).await.assert_refused(400, "`image_generation_call` has no price");
 }
 
 #[tokio::test]

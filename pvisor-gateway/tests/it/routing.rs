@@ -132,3 +132,50 @@ fn bad_settings_are_named() {
         assert!(builder.build().unwrap_err().to_string().contains(what));
     }
 }
+
+#[tokio::test]
+async fn the_allow_list_covers_a_model_that_a_tool_names() {
+    let rig = Rig::new(Gateway::builder().upstream(always("x")).allow_models(["m"])).await;
+    let painting = json!({"model": "m", "input": "Hi", "tools": [{"type": "image_generation", "model": "painter"}]});
+    rig.post("/v1/responses", painting).await.assert_refused(400, "`painter` is not allowed");
+}
+
+#[tokio::test]
+async fn a_self_contained_gateway_refuses_what_would_make_the_provider_reach_out() {
+    let builder = Gateway::builder().upstream(always("x"));
+    let (open, closed) = (Rig::new(builder.clone()).await, Rig::new(builder.self_contained()).await);
+    let linked = json!([{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "https://a.test/"}}]}]);
+    for (path, body) in [
+        (CHAT, json!({"model": "m", "messages": linked})),
+        ("/v1/messages", json!({"model": "m", "tools": [{"type": "web_fetch_20250910"}]})),
+        ("/v1/messages", json!({"model": "m", "mcp_servers": [{}]})),
+        ("/v1/responses", json!({"model": "m", "previous_response_id": "resp_foreign"})),
+        ("/v1/responses", json!({"model": "m", "input": [{"type": "item_reference", "id": "msg_1"}]})),
+        ("/v1/models/m:generateContent", json!({"tools": [{"functionDeclarations": [], "googleSearch": {}}]})),
+    ] {
+        assert_eq!(open.post(path, &body).await.status, 200);
+        closed.post(path, &body).await.assert_refused(400, "self-contained");
+    }
+    let own_tool = json!([{"role": "assistant", "content": [{"type": "tool_use", "input": {"url": "https://a.test/"}}]}]);
+    assert_eq!(closed.post("/v1/messages", json!({"model": "m", "messages": own_tool})).await.status, 200);
+    for (path, body) in APIS.map(|api| call_of(api, false)) {
+        assert_eq!(closed.post(path, body).await.status, 200);
+    }
+}
+
+#[tokio::test]
+async fn a_body_of_very_many_values_is_refused_and_as_many_commas_in_a_text_are_not() {
+    let rig = Rig::new(Gateway::builder().upstream(always("x"))).await;
+    let values = format!("[{}0]", "0,".repeat(500_000));
+    rig.post(CHAT, format!(r#"{{"model":"m","messages":{values}}}"#)).await.assert_refused(413, "500000 JSON values");
+    let text = json!({"model": "m", "messages": [{"role": "user", "content": format!("\"{values}")}]});
+    assert_eq!(rig.post(CHAT, text).await.status, 200);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_connection_that_never_shows_the_token_is_closed() {
+    use tokio::io::AsyncReadExt;
+    let server = Gateway::new(always("x")).listen().await.unwrap();
+    let mut idle = tokio::net::TcpStream::connect(server.address()).await.unwrap();
+    assert_eq!(idle.read(&mut [0]).await.unwrap(), 0);
+}

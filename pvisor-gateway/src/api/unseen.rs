@@ -1,0 +1,99 @@
+//! What a request has the provider read or do, beyond the text that it shows.
+
+use bundle::exchange::Api;
+
+use super::Request;
+use crate::json::Json;
+
+/// A tool whose type has one of these words runs at the provider.
+const PROVIDER_TOOLS: [&str; 6] = ["search", "fetch", "code_", "mcp", "image_generation", "advisor"];
+/// The starts of PNG, JPEG, GIF and WebP, in base64.
+const IMAGES: [&str; 4] = ["iVBO", "/9j/", "R0lG", "UklG"];
+
+pub(super) fn is_run_by_provider(tool_type: &str) -> bool {
+    PROVIDER_TOOLS.iter().any(|word| tool_type.contains(word))
+}
+
+/// The images and files that a request holds in base64.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Media {
+    pub(crate) images: u64,
+    pub(crate) files: u64,
+    pub(crate) bytes: usize,
+}
+
+/// The strings of the members whose key ends as `key` does. JSON within a string has its quotes
+/// escaped, and so does not match.
+fn strings<'a>(body: &'a str, key: &'a str) -> impl Iterator<Item = &'a str> {
+    memchr::memmem::find_iter(body.as_bytes(), key).filter_map(move |at| {
+        let value = body[at + key.len()..].trim_ascii_start().strip_prefix(':')?.trim_ascii_start().strip_prefix('"')?;
+        Some(&value[..memchr::memchr(b'"', value.as_bytes())?])
+    })
+}
+
+fn has_link(value: Json<'_>, depth: usize) -> bool {
+    let Some(depth) = depth.checked_sub(1) else { return false };
+    let mut found = value.items().into_iter().any(|item| has_link(item, depth));
+    let _ = value.members(|key, value| {
+        found |= match &*key.to_ascii_lowercase() {
+            // A tool call's arguments and a function's result are only text to the provider.
+            b"input" | b"args" | b"response" => false,
+            b"type" => value.text() == "item_reference",
+            b"file_id" | b"fileuri" | b"file_uri" => value.exists(),
+            key => match value.str() {
+                Some(link) => key.ends_with(b"url") && !link.starts_with("data:"),
+                None => has_link(value, depth),
+            },
+        };
+    });
+    found
+}
+
+impl Request {
+    pub(crate) fn media(&self) -> Media {
+        let urls = strings(&self.text, "url\"").filter(|url| url.starts_with("data:"));
+        let mut media = Media::default();
+        for value in urls.chain(strings(&self.text, "data\"")) {
+            let encoded = value.strip_prefix("data:").and_then(|url| url.split_once(',')).map_or(value, |url| url.1);
+            let is_base64 = |byte: &u8| byte.is_ascii_alphanumeric() || b"+/-_=\\".contains(byte);
+            if encoded.as_bytes().get(..64).is_some_and(|start| start.iter().all(is_base64)) {
+                let is_image = IMAGES.iter().any(|start| encoded.starts_with(start));
+                *(if is_image { &mut media.images } else { &mut media.files }) += 1;
+                media.bytes += value.len();
+            }
+        }
+        media
+    }
+
+    /// A quick guess, which errs towards yes, at whether the prompt holds more than the body shows.
+    pub(crate) fn hides_input(&self) -> bool {
+        let links = |key| strings(&self.text, key).any(|link| !link.starts_with("data:"));
+        self.names_stored_prompt
+            || self.continues.is_some()
+            || !self.provider_tools.is_empty()
+            || ["url\"", "\"file_id\"", "\"fileUri\"", "\"file_uri\""].into_iter().any(links)
+            || (self.api == Api::Responses && self.text.contains("\"item_reference\""))
+    }
+
+    /// What the provider would reach for that the body does not hold, other than an earlier response.
+    pub(crate) fn reach(&self) -> Option<String> {
+        if let Some(tool) = self.provider_tools.first() {
+            return Some(format!("the provider's tool `{tool:.64}`"));
+        }
+        let linked = self.history().any(|(_, piece)| has_link(Json::new(self.value(piece)), 8));
+        (linked || self.names_stored_prompt).then(|| "a link, or data that the provider keeps".to_owned())
+    }
+
+    /// For each of the provider's tools that has a fee, the name under which replies count its uses.
+    pub(crate) fn fees(&self) -> impl Iterator<Item = &'static str> {
+        let names: &[_] = match self.api {
+            Api::Responses => super::responses::CHARGED,
+            Api::Anthropic => &["web_search_requests"],
+            _ => &[],
+        };
+        names.iter().copied().filter(|name| {
+            let stem = name.rsplit_once('_').map_or(*name, |(stem, _)| stem);
+            self.provider_tools.iter().any(|tool| tool.starts_with(stem))
+        })
+    }
+}
