@@ -47,7 +47,10 @@ async fn ingest_here(dataset: &str, corpus: &str) -> Result {
     let dataset = Dataset::open_or_create(dataset).await?.with_formats(pchronicle_formats::registry());
     let report = dataset.ingest().path(corpus).strict().await?;
     let seconds = start.elapsed().as_secs_f64();
-    println!("{}", json!({"seconds": seconds, "peak_mib": memory_mib("VmHWM")?, "read": report.added + report.updated}));
+    println!(
+        "{}",
+        json!({"seconds": seconds, "peak_mib": memory_mib("VmHWM")?, "read": report.added + report.updated})
+    );
     Ok(())
 }
 
@@ -144,7 +147,11 @@ async fn compare(runs: usize) -> Result {
         (ours_total, theirs_total) = (ours_total + best, theirs_total + theirs(name, 1e3).1);
     }
     line("five queries", "ms", ours_total, ("DuckDB", theirs_total), Target::AtMost(1.0));
-    check("steps", sum(&snapshot.sql("SELECT count(message) FROM steps").collect().await?, 0), number(&truth, "steps"))?;
+    check(
+        "steps",
+        sum(&snapshot.sql("SELECT count(message) FROM steps").collect().await?, 0),
+        number(&truth, "steps"),
+    )?;
 
     if !std::env::args().any(|argument| argument == "--duckdb-only") {
         let (old, program) = (scratch.path().join("old"), peer("pchronicle")?);
@@ -163,13 +170,16 @@ async fn compare(runs: usize) -> Result {
 async fn query(snapshot: &Snapshot, name: &str, session: &str) -> Result<Vec<RecordBatch>> {
     let query = match name {
         "runs_by_agent" => snapshot.sql("SELECT agent_name, count(*) FROM runs GROUP BY 1"),
-        "tokens_by_model" => snapshot.sql("SELECT model_name, sum(prompt_tokens), sum(completion_tokens) FROM steps GROUP BY 1"),
+        "tokens_by_model" => {
+            snapshot.sql("SELECT model_name, sum(prompt_tokens), sum(completion_tokens) FROM steps GROUP BY 1")
+        }
         "top_tools" => snapshot.sql("SELECT function_name, count(*) FROM tool_calls GROUP BY 1 ORDER BY 2 DESC"),
         "search" => snapshot.sql("SELECT count(*) FROM tool_calls WHERE result LIKE '%Segmentation fault%'"),
         _ => {
             // DuckDB starts from a session id, so finding the run's key is part of our time.
             let keys = snapshot.sql("SELECT run_key FROM runs WHERE session_id = $1").bind(session).collect().await?;
-            let sql = "SELECT * FROM steps LEFT JOIN tool_calls USING (run_key, step_id) WHERE run_key = $1 ORDER BY step_id";
+            let sql =
+                "SELECT * FROM steps LEFT JOIN tool_calls USING (run_key, step_id) WHERE run_key = $1 ORDER BY step_id";
             snapshot.sql(sql).bind(keys[0].column(0).as_string::<i32>().value(0))
         }
     };

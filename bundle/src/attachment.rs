@@ -82,7 +82,7 @@ impl Bundle {
                 .is_none_or(|(folder, _)| !released.iter().any(|released| released == folder))
         };
         // The last one of a path stands, and the journal, which the chain vouches for, must have the last word.
-let all = late.into_iter().flatten().chain(recorded).filter(is_held);
+        let all = late.into_iter().flatten().chain(recorded).filter(is_held);
         let by_path: std::collections::BTreeMap<_, _> =
             all.map(|attachment| (attachment.path.clone(), attachment)).collect();
         Ok(by_path.into_values().collect())

@@ -293,8 +293,7 @@ impl Reservation {
 
     pub(crate) fn settle(mut self, charge: Charge, prompt_tokens: Option<u64>) {
         self.charge = charge;
-        if let Some(reported) = prompt_tokens.filter(|_| self.cap.is_some() && self.demand.is_plain)
-        {
+        if let Some(reported) = prompt_tokens.filter(|_| self.cap.is_some() && self.demand.is_plain) {
             lock(&self.ledger.state).last_prompt = (self.demand.input_guess, reported);
         }
     }

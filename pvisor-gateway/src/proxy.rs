@@ -92,7 +92,9 @@ impl Gateway {
         if endpoint.has_body() {
             bytes = self.read(&head, body).await?;
             if has_more_values(&bytes, MOST_VALUES) {
-                return Err(Reason::TooLarge.because(format!("the body is over the limit of {MOST_VALUES} JSON values")));
+                return Err(
+                    Reason::TooLarge.because(format!("the body is over the limit of {MOST_VALUES} JSON values"))
+                );
             }
             let text = String::from_utf8(self.0.mask.bytes(&bytes).into_owned());
             let text = text.map_err(|cause| Reason::Invalid.because(format!("the body is not UTF-8: {cause}")))?;
@@ -118,7 +120,9 @@ impl Gateway {
         if let Some(request) = request.as_ref().filter(|_| self.0.self_contained) {
             let foreign = request.continues.as_ref().filter(|id| flight.stored(id).is_none());
             if let Some(what) = request.reach().or(foreign.map(|id| format!("`{id:.64}`, which it did not make"))) {
-                return Err(Reason::Invalid.because(format!("requests must be self-contained, and this one uses {what}")));
+                return Err(
+                    Reason::Invalid.because(format!("requests must be self-contained, and this one uses {what}"))
+                );
             }
         }
 
@@ -238,7 +242,8 @@ impl Gateway {
             })?;
             demand.rates = Rates::max(demand.rates, rates);
         }
-        let price = plan.model.as_ref().filter(|_| budget.limits_cost()).and_then(|model| self.0.routing.prices.get(model));
+        let price =
+            plan.model.as_ref().filter(|_| budget.limits_cost()).and_then(|model| self.0.routing.prices.get(model));
         if let Some(fee) = price.and_then(|price| request.fees().find(|fee| !price.has_fee(fee))) {
             return Err(Reason::Budget.because(format!("`{fee}` has no price, so the cost budget cannot cover it")));
         }

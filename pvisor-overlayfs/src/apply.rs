@@ -140,7 +140,7 @@ impl Stage {
         if let Err(cause) = written {
             hosts.clear();
             // If this fails as well, the journal stays, and the next opening tries again.
-            return match self.recover_locked(ledger) {
+            return match self.recover_locked(ledger, false) {
                 Ok(Some(Recovery { completed: true, .. })) => Ok(report),
                 Ok(_) => ledger.prune().and(Err(cause)),
                 Err(_) if ledger.unfinished().is_ok_and(|found| matches!(found, Some((Phase::Committed, _)))) => {
@@ -182,7 +182,7 @@ impl Stage {
     pub(crate) fn recover(&self) -> Result<Option<Recovery>> {
         let Some((_, batch)) = Ledger::unfinished_in(&self.bundle)? else { return Ok(None) };
         let _locks = Lock::all(self.folders_of(&batch).iter().flatten().flatten())?;
-        self.recover_locked(&mut Ledger::open(&self.bundle)?)
+        self.recover_locked(&mut Ledger::open(&self.bundle)?, true)
     }
 
     /// Where a batch was writing, or `None` if some of that is not to be found.
@@ -194,7 +194,8 @@ impl Stage {
         batch.folders().into_iter().enumerate().map(find).collect()
     }
 
-    fn recover_locked(&self, ledger: &mut Ledger) -> Result<Option<Recovery>> {
+    /// `is_later` says that the scratch files have lain unattended.
+    fn recover_locked(&self, ledger: &mut Ledger, is_later: bool) -> Result<Option<Recovery>> {
         let Some((phase, batch)) = ledger.unfinished()? else { return Ok(None) };
         batch.validate(self.setup.roots.len(), self.bundle.path())?;
         // The journal waits for a workspace that is away, and a drop removes it.
@@ -207,7 +208,8 @@ impl Stage {
         let mut writer = Writer::new(&batch, &self.setup, &mut hosts);
         let mut kept = Vec::new();
         if phase == Phase::Swapping {
-            kept = writer.swap_back()?;
+            let saved = ledger.contents()?.filter(|_| is_later);
+            kept = writer.swap_back(saved.as_ref().map(|saved| [&self.contents, saved]))?;
             ledger.advance(Phase::Swapping, Phase::Preparing)?;
         }
         writer.abandon()?;

@@ -2,6 +2,7 @@
 
 pub(crate) mod index;
 pub(crate) mod summary;
+pub(crate) mod tracked;
 pub(crate) mod upkeep;
 pub(crate) mod worktree;
 

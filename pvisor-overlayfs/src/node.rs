@@ -62,6 +62,13 @@ impl Node {
         if let Self::File { blob, .. } = self { Some(*blob) } else { None }
     }
 
+    pub(crate) fn mode_mut(&mut self) -> Option<&mut u32> {
+        match self {
+            Self::File { mode, .. } | Self::Folder { mode } | Self::Fifo { mode } | Self::Socket { mode } => Some(mode),
+            Self::Link { .. } | Self::Device => None,
+        }
+    }
+
     pub(crate) fn mode(&self) -> Option<u32> {
         match self {
             Self::File { mode, .. } | Self::Folder { mode } | Self::Fifo { mode } | Self::Socket { mode } => {

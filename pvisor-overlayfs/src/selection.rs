@@ -56,7 +56,7 @@ impl Selection {
     }
 
     /// Leaves out the changes at and below these paths or globs, such as build output that the host has
-    /// rebuilt too. Leaving out any of git's own files leaves out that repository's.
+    /// rebuilt too. Leaving out one end of a rename leaves out both, and any of git's own files, that repository's.
     pub fn except(mut self, paths: impl IntoIterator<Item = impl Into<PathBuf>>) -> Self {
         self.except.extend(paths.into_iter().map(Into::into));
         self
@@ -76,9 +76,13 @@ impl Selection {
             |at: usize| items[at].flag.is_none_or(|flag| flag != Flag::Protected && (named[at] || self.flagged));
         let mut taken: Vec<bool> = (0..items.len()).map(|at| selected(at) && allowed(at)).collect();
         if taken.contains(&false) {
-            complete(stage, survey, &mut taken, &excepted)?;
+            complete(stage, survey, &mut taken, &mut excepted.clone())?;
         }
-        let held = (0..items.len()).filter(|&at| selected(at) && !allowed(at)).collect();
+        let held: Vec<_> = (0..items.len()).filter(|&at| selected(at) && !allowed(at)).collect();
+        // A folder is not emptied for the sake of a replacement that does not come.
+        for item in held.iter().map(|&at| &items[at]).filter(|item| item.removes_folder() && item.after.is_some()) {
+            taken[survey.within(&item.key)].fill(false);
+        }
         Ok(Chosen { taken, held })
     }
 }
@@ -155,18 +159,19 @@ fn glob<'a>(stage: &'a Stage, pattern: &Path) -> Result<Vec<&'a Key>> {
 }
 
 /// Adds to a partial batch what makes it whole.
-fn complete(stage: &Stage, survey: &Survey, taken: &mut [bool], excepted: &[bool]) -> Result<()> {
+fn complete(stage: &Stage, survey: &Survey, taken: &mut [bool], excepted: &mut [bool]) -> Result<()> {
     let items = &survey.items;
     let plain = |item: &Item| item.flag.is_none();
     for (new, old) in renames::find(&stage.setup, items, &stage.contents)? {
         (taken[new], taken[old]) = (taken[new] || taken[old], taken[new] || taken[old]);
+        (excepted[new], excepted[old]) = (excepted[new] || excepted[old], excepted[new] || excepted[old]);
     }
     let file = |item: &Item| Key::new(item.key.root, item.link_of.as_ref().unwrap_or(&item.key.path).clone());
     let files: BTreeSet<Key> =
         items.iter().zip(&*taken).filter(|(_, taken)| **taken).map(|(item, _)| file(item)).collect();
     items.iter().zip(&mut *taken).for_each(|(item, taken)| *taken |= plain(item) && files.contains(&file(item)));
     spread_in_repositories(stage, survey, taken);
-    taken.iter_mut().zip(excepted).for_each(|(taken, excepted)| *taken &= !excepted);
+    taken.iter_mut().zip(&*excepted).for_each(|(taken, excepted)| *taken &= !excepted);
     for at in (0..items.len()).rev() {
         let item = &items[at];
         if !item.creates_folder() && !item.removes_folder() {

@@ -59,12 +59,12 @@ impl Stage {
         let _lock = Lock::exclusive(bundle.path())?;
         let dropped = bundle.is_released(STAGE)?;
         if !journal.sealed && !dropped && bundle.late_attachments()?.is_none() {
-            Capture::recover(bundle, &journal)?;
+            Capture::recover(bundle, &journal, &named)?;
         }
         let Journal { mut setup, layers, mut attachments, connections, sealed } = journal;
         // Review folds a git folder's files into a line, so a Bundle from elsewhere is not believed on this.
         for (root, folder) in setup.roots.iter_mut().zip(&named) {
-            root.git &= git::is_git_folder(folder);
+            root.git = git::is_git_folder(folder);
         }
         if !sealed {
             attachments.extend(bundle.late_attachments()?.unwrap_or_default());
@@ -168,7 +168,7 @@ impl Stage {
         let mut hosts = open_hosts(folders)?;
         let applied = ledger.applied(folders);
         let wanted = Item::all_of(&self.state).filter(|item| !applied.contains_key(&item.key));
-        let mut survey = Survey::take(self, wanted, &mut hosts)?;
+        let mut survey = Survey::take(self, &self.state.bases, wanted, &mut hosts)?;
         flags::raise(&self.setup, &self.state, &mut hosts, &mut survey.items);
         Ok((survey, hosts))
     }

@@ -75,6 +75,8 @@ impl fmt::Display for Conflict {
 /// The host's folders, by root. One that is not to be had is `None`.
 pub(crate) type Hosts = Vec<Option<Tree>>;
 
+pub(crate) type Bases = BTreeMap<Key, Base>;
+
 /// One change that is still to be made.
 #[derive(Clone, Debug)]
 pub(crate) struct Item {
@@ -123,6 +125,20 @@ impl Item {
         if self.base == Base::Lost { self.now.as_ref() } else { self.base.node() }
     }
 
+    /// Another checkout has the permissions for group and others that its umask gave. They stay,
+    /// unless the Attempt changed the mode.
+    fn adopt_umask(&mut self) {
+        let (Base::Known { node: base, .. }, Some(now)) = (&mut self.base, self.now.as_ref().and_then(Node::mode))
+        else {
+            return;
+        };
+        let Some(mode) = base.mode_mut().filter(|mode| (**mode ^ now) & !0o077 == 0) else { return };
+        let old = std::mem::replace(mode, now);
+        if let Some(after) = self.after.as_mut().and_then(Node::mode_mut).filter(|after| **after == old) {
+            *after = now;
+        }
+    }
+
     pub(crate) fn creates_folder(&self) -> bool {
         node::is_folder(self.after.as_ref()) && !node::is_folder(self.now.as_ref())
     }
@@ -141,17 +157,24 @@ pub(crate) struct Survey {
 }
 
 impl Survey {
-    /// Holds `wanted`, which is in path order, against the hosts.
-    pub(crate) fn take(stage: &Stage, wanted: impl Iterator<Item = Item>, hosts: &mut Hosts) -> Result<Self> {
+    /// Holds `wanted`, which is in path order, against the hosts. `bases` has that of each `packed-refs`.
+    pub(crate) fn take(
+        stage: &Stage,
+        bases: &Bases,
+        wanted: impl Iterator<Item = Item>,
+        hosts: &mut Hosts,
+    ) -> Result<Self> {
         let (setup, mut survey) = (&stage.setup, Self::default());
+        let is_imported = stage.bundle.is_imported();
         for mut item in wanted {
-            let pending = match hosts[item.key.root].as_mut().map(|host| compare(stage, &mut item, host)) {
-                Some(Err(cause)) if cause.is_denied() => {
-                    item.conflict = Some(ConflictKind::Unreadable);
-                    true
-                }
-                other => other.transpose()?.unwrap_or(true),
-            };
+            let pending =
+                match hosts[item.key.root].as_mut().map(|host| compare(stage, bases, is_imported, &mut item, host)) {
+                    Some(Err(cause)) if cause.is_denied() => {
+                        item.conflict = Some(ConflictKind::Unreadable);
+                        true
+                    }
+                    other => other.transpose()?.unwrap_or(true),
+                };
             if pending { survey.items.push(item) } else { survey.done.push(item.key) }
         }
         survey.check_parents(setup, hosts)?;
@@ -243,7 +266,7 @@ impl Survey {
 }
 
 /// Fills in what the host has. Returns whether the change is still to be made.
-fn compare(stage: &Stage, item: &mut Item, host: &mut Tree) -> Result<bool> {
+fn compare(stage: &Stage, bases: &Bases, is_imported: bool, item: &mut Item, host: &mut Tree) -> Result<bool> {
     let (setup, contents, path) = (&stage.setup, &stage.contents, &item.key.path);
     item.meta = host.stat(path)?;
     item.now = match (&item.meta, &item.base) {
@@ -251,12 +274,15 @@ fn compare(stage: &Stage, item: &mut Item, host: &mut Tree) -> Result<bool> {
         (Some(meta), _) => host.node(path, meta)?,
         (None, _) => None,
     };
+    if is_imported {
+        item.adopt_umask();
+    }
     if node::same(item.now.as_ref(), item.after.as_ref()) {
         return Ok(false);
     }
     if item.base.is(item.now.as_ref()) {
         if let Some(place) = Place::of(setup, &item.key).filter(|_| item.now.is_none())
-            && upkeep::moved_while_packed(&place, &stage.state.bases, host, contents)?
+            && upkeep::moved_while_packed(&place, bases, host, contents)?
         {
             item.conflict = Some(ConflictKind::Modified);
         }

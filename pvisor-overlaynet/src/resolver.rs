@@ -48,7 +48,8 @@ impl Resolver for SystemResolver {
 /// A search domain would turn an allowed name into one that the policy never saw. The final dot
 /// that rules them out also hides the `hosts` file, which is read before any search.
 fn absolute(name: &str, hosts: &str) -> String {
-    let mut listed = hosts.lines().flat_map(|line| line.split('#').next().unwrap_or_default().split_whitespace().skip(1));
+    let mut listed =
+        hosts.lines().flat_map(|line| line.split('#').next().unwrap_or_default().split_whitespace().skip(1));
     let is_local = name == "localhost" || listed.any(|listed| listed.eq_ignore_ascii_case(name));
     if is_local { name.to_owned() } else { format!("{name}.") }
 }

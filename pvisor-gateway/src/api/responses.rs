@@ -9,7 +9,8 @@ use crate::json::Json;
 const CONTENT: u64 = 1 << 32;
 
 /// Items that stand for a use of a tool that the provider runs and charges for.
-pub(super) const CHARGED: &[&str] = &["web_search_call", "file_search_call", "code_interpreter_call", "image_generation_call"];
+pub(super) const CHARGED: &[&str] =
+    &["web_search_call", "file_search_call", "code_interpreter_call", "image_generation_call"];
 
 pub(super) fn message(item: Json<'_>) -> Message {
     let [kind, from, body, call_id, name, arguments, input, action, operation, output, summary, sealed] = item.pick([

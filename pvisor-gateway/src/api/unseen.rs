@@ -26,7 +26,8 @@ pub(crate) struct Media {
 /// escaped, and so does not match.
 fn strings<'a>(body: &'a str, key: &'a str) -> impl Iterator<Item = &'a str> {
     memchr::memmem::find_iter(body.as_bytes(), key).filter_map(move |at| {
-        let value = body[at + key.len()..].trim_ascii_start().strip_prefix(':')?.trim_ascii_start().strip_prefix('"')?;
+        let value =
+            body[at + key.len()..].trim_ascii_start().strip_prefix(':')?.trim_ascii_start().strip_prefix('"')?;
         Some(&value[..memchr::memchr(b'"', value.as_bytes())?])
     })
 }

@@ -219,7 +219,10 @@ impl Live {
             return;
         };
         let guess = || {
-            reservation.demand.input_guess.max(self.request.as_ref().map_or(0, |request| Demand::of(request, 0).input_guess))
+            reservation
+                .demand
+                .input_guess
+                .max(self.request.as_ref().map_or(0, |request| Demand::of(request, 0).input_guess))
         };
         let input = usage.prompt_tokens.unwrap_or_else(guess);
         let output = usage.completion_tokens.filter(|_| is_final).unwrap_or_else(|| {

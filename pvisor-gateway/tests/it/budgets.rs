@@ -137,7 +137,8 @@ async fn a_file_that_was_larger_than_guessed_does_not_shut_out_plain_calls() {
 
 #[tokio::test]
 async fn a_dated_name_in_the_reply_keeps_the_price_of_the_model_that_was_called() {
-    let builder = Gateway::builder().price("m-pro", Price::per_million(10.0, 0.0)).price("m*", Price::per_million(1.0, 0.0));
+    let builder =
+        Gateway::builder().price("m-pro", Price::per_million(10.0, 0.0)).price("m*", Price::per_million(1.0, 0.0));
     let (rig, provider) = Rig::steered(builder).await;
     for model in ["m-pro-2026", "m-fallback"] {
         let mut reply = chat_reply("x", 1_000_000, 0);
@@ -163,7 +164,9 @@ async fn a_cost_budget_refuses_a_providers_tool_that_has_no_price() {
     let rig = Rig::new(Gateway::builder().upstream(always("x")).price("m", price).budget(Budget::new().usd(5.0))).await;
     let offering = |tool: &str| json!({"model": "m", "input": "Hi", "tools": [{"type": tool}]});
     assert_eq!(rig.post("/v1/responses", offering("web_search_preview")).await.status, 200);
-    rig.post("/v1/responses", offering("image_generation")).await.assert_refused(400, "`image_generation_call` has no price");
+    rig.post("/v1/responses", offering("image_generation"))
+        .await
+        .assert_refused(400, "`image_generation_call` has no price");
 }
 
 #[tokio::test]

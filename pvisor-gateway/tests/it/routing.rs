@@ -156,7 +156,8 @@ async fn a_self_contained_gateway_refuses_what_would_make_the_provider_reach_out
         assert_eq!(open.post(path, &body).await.status, 200);
         closed.post(path, &body).await.assert_refused(400, "self-contained");
     }
-    let own_tool = json!([{"role": "assistant", "content": [{"type": "tool_use", "input": {"url": "https://a.test/"}}]}]);
+    let own_tool =
+        json!([{"role": "assistant", "content": [{"type": "tool_use", "input": {"url": "https://a.test/"}}]}]);
     assert_eq!(closed.post("/v1/messages", json!({"model": "m", "messages": own_tool})).await.status, 200);
     for (path, body) in APIS.map(|api| call_of(api, false)) {
         assert_eq!(closed.post(path, body).await.status, 200);

@@ -80,7 +80,9 @@ pub(super) fn apply(
 pub(super) fn undo(stage: &Stage, last: &Batch, hosts: &mut Hosts) -> Result<Plan> {
     last.validate(stage.setup.roots.len(), stage.bundle.path())?;
     let reverse = |one: &Move| Item::new(one.key.clone(), Base::of(one.to.clone()), one.from.clone());
-    let Survey { mut items, mut done } = Survey::take(stage, last.moves.iter().map(reverse), hosts)?;
+    let mut bases = stage.state.bases.clone();
+    bases.extend(last.moves.iter().map(|one| (one.key.clone(), Base::of(one.to.clone()))));
+    let Survey { mut items, mut done } = Survey::take(stage, &bases, last.moves.iter().map(reverse), hosts)?;
     // The lines that the host has added to a reflog are worth more than those that the apply removed.
     done.extend(items.extract_if(.., |item| item.joined.is_some()).map(|item| item.key));
     done.extend(spare_objects(&stage.setup, &mut items, hosts, last.id)?);

@@ -187,8 +187,9 @@ impl<'a> Writer<'a> {
     }
 
     /// Reverses however much of [`swap`](Self::swap) has happened. Returns the paths that the host has
-    /// changed since, which stay as they are.
-    pub(super) fn swap_back(&mut self) -> Result<Vec<PathBuf>> {
+    /// changed since, which stay as they are. With `stores`, an original is made again if its scratch
+    /// file is gone, as after a `git clean`.
+    pub(super) fn swap_back(&mut self, stores: Option<[&Contents; 2]>) -> Result<Vec<PathBuf>> {
         let mut kept = BTreeSet::new();
         for group in &self.groups {
             let host = host(self.hosts, self.setup, &group.top().key)?;
@@ -198,6 +199,9 @@ impl<'a> Writer<'a> {
             for (at, one) in group.moves() {
                 if !restore(host, group, at, one)? {
                     kept.insert(&one.key);
+                }
+                if let Some(stores) = stores {
+                    recreate(host, group, at, one, stores)?;
                 }
             }
         }
@@ -383,6 +387,19 @@ fn restore(host: &mut Tree, group: &Group<'_>, at: usize, one: &Move) -> Result<
         Some(_) if host.stat(&group.displaced(at))?.is_some() => put_back(host, group, &group.displaced(at), one),
         _ => Ok(true),
     }
+}
+
+/// Makes the original of a move again, if nothing is in its place.
+fn recreate(host: &mut Tree, group: &Group<'_>, at: usize, one: &Move, stores: [&Contents; 2]) -> Result<()> {
+    let path = &one.key.path;
+    let Some(node) = one.from.as_ref().filter(|node| one.displaces() && **node != Node::Device) else { return Ok(()) };
+    if host.stat(path)?.is_some() || host.folder(&path.parent().unwrap_or_default())?.is_none() {
+        return Ok(());
+    }
+    let draft = group.scratch(at, "again");
+    remove(host, &draft)?;
+    create(host, &draft, one, node, stores, true)?;
+    put_back(host, group, &draft, one).map(drop)
 }
 
 /// Returns a displaced file to its place, or if that is taken, gives it a lasting name nearby.

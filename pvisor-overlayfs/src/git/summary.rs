@@ -71,7 +71,13 @@ impl Repository {
         for item in items {
             let name = item.key.path.after(&top.path).unwrap_or_default().to_string_lossy().into_owned();
             let names: Vec<&str> = name.split('/').collect();
-            let own = if names[0] == "worktrees" { names.get(2..).unwrap_or_default() } else { &names };
+            // The name of a submodule can have slashes.
+            let is_own = |at: &usize| ["HEAD", "index", "logs", "refs"].contains(&names[*at]);
+            let own = match names[0] {
+                "worktrees" => names.get(2..).unwrap_or_default(),
+                "modules" => (2..names.len()).find(is_own).map_or(&[][..], |at| &names[at..]),
+                _ => &names,
+            };
             index |= own == ["index"];
             if !matches!(own, ["HEAD" | "packed-refs"] | ["refs", ..] | ["logs", "HEAD"]) {
                 continue;

@@ -36,6 +36,8 @@ type Difference = (Key, Option<Node>, Option<RelPath>);
 #[derive(Debug)]
 pub(crate) struct Capture {
     pub(super) setup: Setup,
+    /// Where the first roots are now, if they have moved.
+    moved: Vec<PathBuf>,
     pub(super) dir: Dir,
     pub(super) path: PathBuf,
     pub(super) contents: Contents,
@@ -56,6 +58,7 @@ impl Capture {
         Ok(Self {
             contents: Contents::open(&dir, path.clone())?,
             log: Log::new(&dir, &path, setup.roots.len())?,
+            moved: Vec::new(),
             state: State::default(),
             layers: Vec::new(),
             listings: setup.roots.iter().map(|_| Arc::default()).collect(),
@@ -69,8 +72,9 @@ impl Capture {
     }
 
     /// Makes final the stage of an Attempt that never finished it. It can be interrupted and run again.
-    pub(crate) fn recover(bundle: &Bundle, journal: &Journal) -> Result<()> {
-        let mut capture = Self::open(bundle.dir(), bundle.path(), journal.setup.clone())?;
+    pub(crate) fn recover(bundle: &Bundle, journal: &Journal, roots: &[PathBuf]) -> Result<()> {
+        let mut capture =
+            Self { moved: roots.to_vec(), ..Self::open(bundle.dir(), bundle.path(), journal.setup.clone())? };
         let ended;
         (capture.state, ended) = capture.log.resume()?;
         if !ended {
@@ -127,7 +131,9 @@ impl Capture {
         };
         // If the host's folder is gone, the Attempt's work is still worth keeping.
         let nowhere = self.path.join(format!("{}nothing", layer::PREFIX));
-        let host = Tree::open(self.setup.root(root)).or_else(|_| {
+        let host = Tree::open(self.moved.get(root).map_or(self.setup.root(root), PathBuf::as_path));
+        let is_gone = host.is_err();
+        let host = host.or_else(|_| {
             std::fs::create_dir_all(&nowhere).during("creating", || &nowhere).and_then(|()| Tree::open(&nowhere))
         })?;
         let mut baseline = Baseline { host, since: self.setup.since, witness, pinned: &self.pinned[root] };
@@ -156,7 +162,16 @@ impl Capture {
                         () if is_index => Keep::Index,
                         () => Keep::Text,
                     };
-                    let base = baseline.base(&key.path, hint, keep, &mut self.contents)?;
+                    let removed = |folder: Key| {
+                        self.state.changes.get(&folder).is_some_and(|staged| !node::is_folder(staged.node.as_ref()))
+                    };
+                    let base = match baseline.base(&key.path, hint, keep, &mut self.contents)? {
+                        // A deletion must not pass for no change.
+                        Base::Absent if is_gone && meta.is_none() => Base::Lost,
+                        // All that the folder held when it was removed has a base by now, so the host added this.
+                        Base::Known { .. } if key.ancestors().any(removed) => Base::Lost,
+                        base => base,
+                    };
                     bases.entry(key.clone()).or_insert(base)
                 }
             };

@@ -1,7 +1,8 @@
 //! Folding what git would ignore into a line.
 //!
-//! An agent must not be able to hide its work this way. So the host's rules decide for whatever existed,
-//! a tracked file is never folded, and neither is an edit to a lone ignored file such as `.env`.
+//! An agent must not be able to hide its work this way. So its own rules can only fold a new folder,
+//! under that folder's name. A tracked file is never folded, and neither is an edit to a lone ignored
+//! file such as `.env`.
 
 use std::{
     collections::{BTreeMap, HashMap, HashSet},
@@ -18,10 +19,12 @@ use super::{Sources, outline::Row};
 use crate::{
     ChangeKind, Result,
     contents::PACKED,
-    git::{self, index::Index},
+    git::{self, index::Index, tracked::Tracked},
+    history::Base,
     node,
     path::{Key, RelPath},
     printable,
+    survey::Item,
 };
 
 const LISTED_CONFLICTS: usize = 10;
@@ -117,14 +120,30 @@ impl Rules {
         Ok(self.folders[&folder].clone())
     }
 
+    fn is_ignored(&mut self, item: &Item, sources: &mut Sources<'_>) -> Result<bool> {
+        let Some(parent) = item.key.parent() else { return Ok(false) };
+        Ok(self.ignored_folder(parent, sources)?.is_some()
+            || self.pattern(&item.key, node::is_folder(item.after.as_ref()), sources)?.is_some())
+    }
+
     /// The name of the line that would stand for a change of `item`.
-    fn group(&mut self, item: &crate::survey::Item, sources: &mut Sources<'_>) -> Result<Option<String>> {
+    fn group(&mut self, item: &Item, sources: &mut Sources<'_>) -> Result<Option<String>> {
         let is_folder = node::is_folder(item.after.as_ref().or(item.before()));
         let folder = if is_folder { item.key.clone() } else { item.key.parent().unwrap_or_else(|| item.key.clone()) };
+        let staged = self.staged;
+        let line_for = |folder: &Key, sources: &Sources<'_>| {
+            let name = format!("{}/", printable::unicode(&sources.stage.setup.shown(folder)));
+            (!staged || *sources.stage.state.base(folder) == Base::Absent).then_some(name)
+        };
         match self.ignored_folder(folder, sources)? {
-            Some(folder) => Ok(Some(format!("{}/", printable::unicode(&sources.stage.setup.shown(&folder))))),
-            None if self.staged && !is_folder => self.pattern(&item.key, false, sources),
-            None => Ok(None),
+            Some(folder) => Ok(line_for(&folder, sources)),
+            None if is_folder || item.base != Base::Absent => Ok(None),
+            None if !self.staged => self.pattern(&item.key, false, sources),
+            // A virtual environment or a cache ignores itself.
+            None => match (self.pattern(&item.key, false, sources)?.as_deref(), item.key.parent()) {
+                (Some("*"), Some(folder)) => Ok(line_for(&folder, sources)),
+                _ => Ok(None),
+            },
         }
     }
 }
@@ -135,7 +154,12 @@ pub(super) fn fold(rows: &mut Vec<Row<'_>>, sources: &mut Sources<'_>) -> Result
     let mut groups: BTreeMap<String, Vec<usize>> = BTreeMap::new();
     for (at, row) in rows.iter().enumerate().filter(|(_, row)| row.item.flag.is_none()) {
         let name = match row.kind() {
-            ChangeKind::Added => staged.group(row.item, sources)?,
+            ChangeKind::Added => match staged.is_ignored(row.item, sources)? {
+                true => hosts
+                    .group(row.item, sources)?
+                    .map_or_else(|| staged.group(row.item, sources), |name| Ok(Some(name)))?,
+                false => None,
+            },
             ChangeKind::Renamed if hosts.group(row.old(), sources)?.is_none() => None,
             _ => hosts.group(row.item, sources)?,
         };
@@ -149,9 +173,14 @@ pub(super) fn fold(rows: &mut Vec<Row<'_>>, sources: &mut Sources<'_>) -> Result
         tracked.extend(Index::parse(&index).into_iter().flat_map(|index| index.paths));
     }
     let (mut folded, mut lines) = (vec![false; rows.len()], Vec::new());
+    let mut on_host = Tracked::default();
+    let mut is_tracked = |item: &Item| {
+        let host = sources.hosts[item.key.root].as_ref().filter(|_| item.now.is_some());
+        (item.key.root == 0 && tracked.contains(item.key.path.bytes()))
+            || host.is_some_and(|host| on_host.may_hold(&host.at(&item.key.path)))
+    };
     for (name, mut members) in groups {
-        members
-            .retain(|&at| ![rows[at].item, rows[at].old()].iter().any(|item| tracked.contains(item.key.path.bytes())));
+        members.retain(|&at| !is_tracked(rows[at].item) && !is_tracked(rows[at].old()));
         let conflicting = |at: &usize| rows[*at].conflict().is_some();
         if members.iter().filter(|at| conflicting(at)).count() <= LISTED_CONFLICTS {
             members.retain(|at| !conflicting(at));

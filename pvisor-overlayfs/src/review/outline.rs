@@ -64,7 +64,8 @@ impl<'a> Outline<'a> {
                     Some(before) => before.is_folder() && item.after.is_none(),
                 };
             let flagged = |place: &Place<'_>| {
-                item.flag.is_some() || item.after.as_ref().is_some_and(|node| place.flag(node).is_some())
+                item.flag.is_some()
+                    || item.after.as_ref().or(item.before()).is_some_and(|node| place.flag(node).is_some())
             };
             if let Some(place) = Place::of(setup, &item.key).filter(|place| !flagged(place)) {
                 outline.repositories.entry(place.repository).or_default().push(item);

@@ -13,10 +13,11 @@ use super::{
     outline::Row,
 };
 use crate::{
-    Error, Result, Stage,
+    ConflictKind, Error, Result, Stage,
     contents::{self, TEXT_LIMIT},
     error::During,
     git::Place,
+    history::Base,
     node::{Blob, Node},
     printable,
     survey::Item,
@@ -59,7 +60,7 @@ struct Patch<'a, 's, W> {
 impl Stage {
     /// Writes what is left to apply as a patch that `git apply` accepts, in bounded memory.
     ///
-    /// What a patch cannot or should not carry is there as `#` comments: flagged changes, other roots,
+    /// What a patch cannot or should not carry is there as `#` comments: flagged changes, lost bases, other roots,
     /// git's own files and ignored output. Text with control characters is written in git's binary form,
     /// after a comment with its escaped diff, so the patch is safe to print.
     pub fn write_patch(&self, out: impl Write) -> Result<()> {
@@ -87,7 +88,11 @@ impl<W: Write> Patch<'_, '_, W> {
         let name = printable::path(&setup.shown(&row.item.key));
         let reason = match row.item.flag {
             Some(flag) => Some(flag.to_string()),
-            None if Place::of(setup, &row.item.key).is_some() => return Ok(()),
+            None if Place::of(setup, &row.item.key).is_some() => Some("it is one of git's own files".to_owned()),
+            // Its old side would be the host's edit, which the patch would then take out.
+            None if [row.item, row.old()].iter().any(|item| item.base == Base::Lost) => {
+                Some(format!("CONFLICT: {}", ConflictKind::BaseLost))
+            }
             None if row.item.key.root != 0 => Some("it is outside the workspace".to_owned()),
             None if old.is_none() && new.is_none() => Some("a patch holds only files and links".to_owned()),
             None => None,
@@ -95,6 +100,9 @@ impl<W: Write> Patch<'_, '_, W> {
         if let Some(reason) = reason {
             self.line(format_args!("# Not in this patch: {} {name} ({reason})", row.kind()))?;
             return self.preview(row);
+        }
+        if let Some(conflict) = row.conflict() {
+            self.line(format_args!("# CONFLICT in {name}: {conflict}"))?;
         }
         match (old, new) {
             (Some(old), Some(new)) if (old.mode ^ new.mode) & 0o170_000 != 0 => {

@@ -37,6 +37,14 @@ on_both_backends! {
         assert_eq!(shell(&edited, "sed -n '1p; $p' f"), "one\n21\n");
     }
 
+    fn a_checkout_with_another_umask_keeps_its_modes(site) {
+        site.host("mkdir d; echo a > d/a; echo f > f");
+        let other = site.direct("chmod -R g+w .");
+        let imported = travel(&site, &site.run("rm -r d; echo more >> f")).unwrap();
+        Stage::open_at(&imported, [&other]).unwrap().apply(Selection::all()).unwrap();
+        assert_eq!(shell(&other, "stat -c '%n %a %s' *"), "f 664 7\n");
+    }
+
     fn a_commit_is_applied_to_another_clone(site) {
         site.host("git init -qb main; echo a > a; git add a; git commit -qm base; git clone -q . ../clone");
         let imported = travel(&site, &site.run("echo b > a; git commit -qam work")).unwrap();

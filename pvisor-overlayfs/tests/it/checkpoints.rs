@@ -93,3 +93,9 @@ fn a_run_of_a_thousand_checkpoints_works() {
     assert!(stage.usage().unwrap().allocated_bytes < 1 << 20);
     assert_eq!(site.fork(&bundle, Some(checkpoints[998])).sh("cat f8 f9"), "998989");
 }
+
+#[tokio::test(flavor = "multi_thread")]
+async fn both_backends_conform() {
+    pvisor_core::conformance::fs_driver(|workspace| OverlayFs::new(workspace)).await;
+    pvisor_core::conformance::fs_driver(|workspace| OverlayFs::new(workspace).backend(Backend::Copy)).await;
+}

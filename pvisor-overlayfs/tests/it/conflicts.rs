@@ -3,6 +3,31 @@ use pvisor_overlayfs::{ConflictKind::*, Error, Selection, Stage};
 use crate::site::{changes, conflicts, shell};
 
 on_both_backends! {
+    fn a_fork_does_not_delete_what_the_host_moved_into_a_folder_that_its_parent_deleted(site) {
+        site.host("mkdir d ../notes; echo a > d/a; echo mine > ../notes/mine");
+        let parent = site.run("rm -r d");
+        site.host("mv ../notes d");
+        assert!(!conflicts(site.fork(&parent, None).stage().apply(Selection::all())).is_empty());
+        assert_eq!(site.read("d/notes/mine"), "mine\n");
+    }
+
+    fn leaving_out_one_end_of_a_rename_leaves_out_both(site) {
+        site.host("seq 20 > old");
+        let stage = site.stage("mv old new; echo o > other");
+        site.host("echo mine > new");
+        stage.apply(Selection::all().except(["new"])).unwrap();
+        assert_eq!(site.host("ls; cat new"), "new\nold\nother\nmine\n");
+    }
+
+    fn a_folder_keeps_its_files_while_the_link_in_its_place_is_held_back(site) {
+        site.host("mkdir data; echo d > data/d");
+        let stage = site.stage("rm -r data; ln -s /tmp/data data");
+        assert_eq!(stage.apply(Selection::all()).unwrap().held.len(), 1);
+        assert_eq!(site.read("data/d"), "d\n");
+        stage.apply(Selection::paths(["data"])).unwrap();
+        assert_eq!(site.host("readlink data"), "/tmp/data\n");
+    }
+
     fn the_second_of_two_stages_conflicts_and_writes_nothing(site) {
         site.host("echo base > f");
         let (a, b) = (site.stage("echo a > f; echo a > only-a"), site.stage("echo b > f; echo b > only-b"));

@@ -190,6 +190,18 @@ fn recovery_keeps_what_the_host_wrote_after_the_kill_and_other_bundles_wait_for_
 }
 
 #[test]
+fn recovery_needs_no_scratch_file() {
+    let scene = Scene::new();
+    for step in 0.. {
+        assert_eq!(attempt(&scene.bundle, "apply", "kill", step), None);
+        scene.site.host("find . -name '.pvisor-*' -prune -exec rm -rf {} +");
+        if scene.recover(&format!("cleaned after step {step}")) {
+            return assert!(step > 20);
+        }
+    }
+}
+
+#[test]
 fn the_stage_of_a_killed_host_is_reviewed_and_applied() {
     if let Ok(role) = std::env::var("TEST_ROLE") {
         let (backend, top) = role.split_once(' ').unwrap();
@@ -224,6 +236,9 @@ fn the_stage_of_a_killed_host_is_reviewed_and_applied() {
             "sed -i s/early/EARLY/ stage/contents.pack; printf '\\0\\0\\n{\"version\":1,\"half' >> stage/changes.jsonl; printf 'half a frame' >> stage/contents.pack",
         );
         let expected = ["deleted d/g", "added early", "modified f", "added large"];
+        shell(&site.top, "mv workspace moved");
+        Stage::open_at(&bundle, [site.top.join("moved")]).unwrap();
+        shell(&site.top, "mv moved workspace");
         let stage = Stage::open(&bundle).unwrap();
         assert_eq!(changes(&stage), expected);
         assert_eq!(stage.review().unwrap().changes[1].tool_call.as_deref(), Some("call_1"));

@@ -102,5 +102,14 @@ on_both_backends! {
         assert_eq!(refs, [("refs/heads/doomed", true, false), ("refs/tags/v1", false, true)]);
         stage.apply(Selection::all()).unwrap();
         assert_eq!(site.host("git fsck --strict; git tag"), "v1\n");
+        stage.undo().unwrap();
+        assert_eq!(site.host("git fsck --strict; git for-each-ref --format='%(refname:short)'"), "doomed\nmain\n");
+    }
+
+    fn a_commit_in_a_submodule_is_summed_up(site) {
+        site.host(format!("git init -q ../lib; git -C ../lib commit -q --allow-empty -m lib; {BASE}
+                           git -c protocol.file.allow=always submodule add -q \"$PWD/../lib\" deps/lib"));
+        let review = site.stage("git -C deps/lib commit -q --allow-empty -m inner").review().unwrap();
+        assert_eq!(review.repositories[0].commits[0].subject, "inner");
     }
 }

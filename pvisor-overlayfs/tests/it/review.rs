@@ -78,9 +78,38 @@ on_both_backends! {
         );
         assert_eq!(changes(&stage), ["modified .env", "modified .gitignore", "modified src/a", "modified target/tracked"]);
         let ignored: Vec<_> = stage.review().unwrap().ignored.iter().map(ToString::to_string).collect();
-        assert_eq!(ignored, ["src/: 3 added, 6 B", "target/: 3 added, 6 B"]);
+        assert_eq!(ignored, ["*.o: 3 added, 6 B", "target/: 3 added, 6 B"]);
         stage.apply(Selection::all()).unwrap();
         assert_eq!(site.read("target/debug/3"), "3\n");
+    }
+
+    fn an_agents_own_rules_fold_only_a_new_folder_under_its_name(site) {
+        site.host("git init -q; mkdir tests; echo a > tests/a");
+        let stage = site.stage("mkdir cache; for d in tests cache; do echo '*' > $d/.gitignore; echo $d > $d/new; done");
+        assert_eq!(changes(&stage), ["added tests/.gitignore", "added tests/new"]);
+        assert_eq!(stage.review().unwrap().ignored[0].to_string(), "cache/: 2 added, 8 B");
+    }
+
+    fn a_tracked_file_of_a_worktree_is_never_folded(site) {
+        shell(&site.top, "git init -q main; cd main; mkdir dist; echo dist > .gitignore; echo a > dist/tracked; git add -f .
+                          git commit -qm base; git worktree add -q ../workspace; echo b > ../workspace/dist/built");
+        let stage = site.stage("echo more | tee -a dist/tracked dist/built");
+        assert_eq!(changes(&stage), ["modified dist/tracked"]);
+        assert_eq!(stage.review().unwrap().ignored[0].modified, 1);
+    }
+
+    fn a_deleted_hook_is_listed(site) {
+        site.host("git init -q; mkdir -p .git/hooks; echo false > .git/hooks/pre-commit");
+        assert_eq!(changes(&site.stage("rm .git/hooks/pre-commit")), ["deleted .git/hooks/pre-commit"]);
+    }
+
+    fn a_patch_never_takes_out_the_hosts_edit(site) {
+        site.host("echo base > f; echo base > g");
+        let live = site.start();
+        site.host("echo mine >> f");
+        live.sh("echo agent > f; echo agent > g");
+        live.stage().write_patch(fs::File::create(site.top.join("patch")).unwrap()).unwrap();
+        assert_eq!(site.host("git apply ../patch; cat f g; grep -c CONFLICT ../patch"), "base\nmine\nagent\n1\n");
     }
 
     fn what_would_run_on_the_host_is_applied_only_when_named(site) {

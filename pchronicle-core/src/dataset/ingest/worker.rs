@@ -109,7 +109,8 @@ impl<'a> Worker<'a> {
 
     /// The prior entry under a new version, if it is of these very bytes.
     fn unchanged(&self, task: &Task<'_>, digest: Digest, version: &Option<String>) -> Option<Outcome> {
-        let prior = task.prior.as_deref().filter(|prior| !self.settings.rebuilding && self.settings.would_agree(prior))?;
+        let prior =
+            task.prior.as_deref().filter(|prior| !self.settings.rebuilding && self.settings.would_agree(prior))?;
         let same = prior.info.digest == Some(digest) && prior.info.status != SourceStatus::Stale;
         same.then(|| Outcome::Noted(Entry { version: version.clone(), ..prior.clone() }))
     }

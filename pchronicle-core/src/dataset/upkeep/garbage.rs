@@ -100,7 +100,8 @@ impl Dataset {
                 // Commits that only added Snapshots since the last try leave its checkpoint good.
                 // Reading the history again would lose every race against a steady capture.
                 if let Some((base, checkpoint)) = &tried
-                    && (&base.checkpoint, &base.kept, &base.revisions) == (&head.checkpoint, &head.kept, &head.revisions)
+                    && (&base.checkpoint, &base.kept, &base.revisions)
+                        == (&head.checkpoint, &head.kept, &head.revisions)
                 {
                     next.checkpoint.clone_from(checkpoint);
                     return Ok(true);
