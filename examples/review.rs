@@ -7,7 +7,7 @@ use std::{
     process::ExitCode,
 };
 
-use bundle::{Bundle, BundleCodec, archive::TarZstd};
+use bundle::{BundleCodec, archive::TarZstd};
 use clap::{Parser, Subcommand};
 use examples::{Result, message, print};
 use pvisor_overlayfs::{Error, Selection, Stage};

@@ -25,10 +25,11 @@ async fn objects_conform_and_are_ingested(it: Fixture) {
             pchronicle_core::object_store::path::Path::parse(format!("checked/{name}")).unwrap(),
             tokio::runtime::Handle::current(),
         );
-        Ok(match bytes {
+        match bytes {
             Some(bytes) => runtime.block_on(store.put(&path, bytes.to_vec().into())).map(drop)?,
             None => runtime.block_on(store.delete(&path))?,
-        })
+        }
+        Ok(())
     };
     conformance::check(under("checked"), set).await.unwrap();
 

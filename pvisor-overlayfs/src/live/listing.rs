@@ -40,8 +40,10 @@ pub(crate) trait Witness {
 #[derive(Debug, Default)]
 pub(crate) struct Listing {
     hasher: RandomState,
-    folders: Mutex<HashMap<u64, (Seen, Box<[u64]>)>>,
+    folders: Mutex<HashMap<u64, (Seen, Names)>>,
 }
+
+type Names = Box<[u64]>;
 
 impl Witness for Listing {
     fn had(&self, path: &RelPath) -> Option<bool> {
