@@ -82,7 +82,7 @@ fn run(args: &Args) -> Result<bool, Box<dyn std::error::Error>> {
         writer = writer.strict();
     }
     let (mut collector, mut written) = (Collector::default(), Ok(()));
-    let report = formats.read(&name, file, &options, |item| {
+    let report = formats.read(&name, file, &options.target(to), |item| {
         match item {
             Item::Diagnostic(diagnostic) => say(diagnostic),
             item => written = collector.push(item).map_or(Ok(()), |runs| writer.write(&runs)),

@@ -3,7 +3,7 @@
 use std::borrow::Cow;
 
 use chrono::SecondsFormat;
-use pchronicle_core::format::Encoder;
+use pchronicle_core::format::{Encoder, UniqueIds};
 use pchronicle_core::json::{Fields, Json};
 use pchronicle_core::model::{
     Content, Link, LinkedRun, Role, Run, Step, Target, Timestamp, ToolResult, Trajectory, resolve,
@@ -19,12 +19,13 @@ pub(crate) struct Family {
 }
 
 impl Family {
-    pub(crate) fn of(runs: &[Trajectory], out: &mut Encoder) -> Self {
+    pub(crate) fn of(runs: &[Trajectory], out: &mut Encoder<'_>) -> Self {
         let linked: Vec<_> =
             runs.iter().map(|Trajectory { run, .. }| LinkedRun::new("", run.index, &run.links)).collect();
         let mut family = Self { ids: Vec::new(), parents: Vec::new(), children: vec![Vec::new(); runs.len()] };
-        for (at, (Trajectory { run, .. }, resolution)) in runs.iter().zip(resolve(&linked)).enumerate() {
-            family.ids.push(out.unique_id(&own_id(run)));
+        for (at, (Trajectory { run, steps, .. }, resolution)) in runs.iter().zip(resolve(&linked)).enumerate() {
+            lose_identities(run, steps, out);
+            family.ids.push(out.ids().claim(&own_id(run)));
             family.parents.push(match (resolution.parent, &run.links.parent) {
                 (Some(parent), _) => {
                     family.children[parent.run].push(at);
@@ -49,6 +50,13 @@ impl Family {
             Target::Name(name) => Some((name, link)),
             _ => None,
         }
+    }
+}
+
+/// No target has a place for the ids by which a fork's copy of a step is recognized.
+pub(crate) fn lose_identities(run: &Run, steps: &[Step], out: &mut Encoder<'_>) {
+    if steps.iter().any(|step| step.identity.is_some() && !step.is_copied) {
+        out.lose(run, "the ids that reveal copied steps: a fork that is converted apart counts them again");
     }
 }
 
@@ -121,11 +129,11 @@ pub(crate) fn usage(step: &Step) -> Fields {
 
 /// Makes call ids unique within a scope, as `<id>#2`, `<id>#3` and so on.
 #[derive(Default)]
-pub(crate) struct CallIds(Encoder);
+pub(crate) struct CallIds(UniqueIds);
 
 impl CallIds {
-    pub(crate) fn claim(&mut self, id: &str, run: &Run, out: &mut Encoder) -> String {
-        let unique = self.0.unique_id(if id.trim().is_empty() { "call" } else { id });
+    pub(crate) fn claim(&mut self, id: &str, run: &Run, out: &mut Encoder<'_>) -> String {
+        let unique = self.0.claim(if id.trim().is_empty() { "call" } else { id });
         if unique != id {
             out.lose(run, "a call id that is blank or repeats: it was renamed");
         }
@@ -134,7 +142,7 @@ impl CallIds {
 }
 
 /// A tool's name, for a format that requires one.
-pub(crate) fn tool_name<'a>(name: &'a str, run: &Run, out: &mut Encoder) -> &'a str {
+pub(crate) fn tool_name<'a>(name: &'a str, run: &Run, out: &mut Encoder<'_>) -> &'a str {
     if name.trim().is_empty() {
         out.lose(run, "a call has no tool name: wrote \"unknown\"");
         return "unknown";

@@ -21,7 +21,7 @@ pub use original::Collector;
 pub(crate) use original::Original;
 pub use output::{Item, Output};
 pub use registry::{Contents, Registry, Report};
-pub use writer::{Encoder, Layout, Loss, WriteError, Writer};
+pub use writer::{Encoder, Layout, Loss, UniqueIds, WriteError, Writer};
 
 use crate::model::Trajectory;
 
@@ -58,7 +58,7 @@ pub trait SourceFormat: Send + Sync + 'static {
 
     /// Encodes related runs as valid records, and tells `out` what they cannot carry.
     /// Called only if there is a [`layout`](Self::layout).
-    fn write(&self, runs: &[Trajectory], out: &mut Encoder) {
+    fn write(&self, runs: &[Trajectory], out: &mut Encoder<'_>) {
         for trajectory in runs {
             out.lose(&trajectory.run, "the whole run: the format has no writer");
         }

@@ -46,12 +46,13 @@ impl Limits {
 pub struct ReadOptions {
     pub(crate) format: Option<String>,
     pub(super) lossless: bool,
+    pub(super) target: Option<String>,
     pub(super) limits: Limits,
 }
 
 impl Default for ReadOptions {
     fn default() -> Self {
-        Self { format: None, lossless: true, limits: Limits::default() }
+        Self { format: None, lossless: true, target: None, limits: Limits::default() }
     }
 }
 
@@ -67,6 +68,13 @@ impl ReadOptions {
     #[must_use]
     pub fn lossless(self, lossless: bool) -> Self {
         Self { lossless, ..self }
+    }
+
+    /// Names the only format that the runs will be written in. Original records that it cannot use are
+    /// then not kept, which saves time, and for a row corpus much memory.
+    #[must_use]
+    pub fn target(self, name: impl Into<String>) -> Self {
+        Self { target: Some(name.into()), ..self }
     }
 
     /// Replaces the default limits.

@@ -9,7 +9,8 @@ use crate::model::{Step, Trajectory};
 
 #[derive(Debug)]
 pub(super) struct Kept {
-    pub(super) format: &'static str,
+    /// The formats in which the records are valid output.
+    pub(super) formats: Vec<&'static str>,
     pub(super) records: Vec<Json>,
     /// How many runs the records hold.
     runs: usize,
@@ -50,9 +51,9 @@ fn fingerprint(trajectory: &Trajectory) -> Option<blake3::Hash> {
 }
 
 /// The records that the first of `runs` came from and the number of runs in them, if `runs` opens with
-/// all of those runs, unchanged.
-pub(super) fn intact(runs: &[Trajectory]) -> Option<(&Kept, usize)> {
-    let kept = &runs.first()?.run.original.0.as_ref()?.kept;
+/// all of those runs, unchanged, and the records are `usable`.
+pub(super) fn intact(runs: &[Trajectory], usable: impl Fn(&Kept) -> bool) -> Option<(&Kept, usize)> {
+    let kept = Some(&runs.first()?.run.original.0.as_ref()?.kept).filter(|kept| usable(kept))?;
     let unchanged = runs.get(..kept.runs)?.iter().enumerate().all(|(position, trajectory)| {
         trajectory.run.original.0.as_ref().is_some_and(|original| {
             Arc::ptr_eq(&original.kept, kept)
@@ -67,26 +68,33 @@ impl Output<'_> {
     /// Hands out all the runs of one record, in the order of their indexes. While they are unchanged,
     /// writing them in the same format gives the record back.
     pub fn document(&mut self, record: &Record<'_>, runs: Vec<Trajectory>) {
-        let records = if self.is_lossless() { vec![record.to_json()] } else { Vec::new() };
+        let records = if self.may_be_written_as(self.format) { vec![record.to_json()] } else { Vec::new() };
         let layout = matches!(record.place, Place::Item { .. }).then_some(Layout::Array);
-        self.hand_out(Kept { format: self.format, records, runs: runs.len(), layout, envelope: None }, runs);
+        self.hand_out(Kept { formats: vec![self.format], records, runs: runs.len(), layout, envelope: None }, runs);
     }
 
     /// As [`document`](Self::document), for a record that is a root array, and came item by item.
     pub fn array_document(&mut self, items: &[Json], runs: Vec<Trajectory>) {
-        let records = vec![Json::array(items)];
-        self.hand_out(Kept { format: self.format, records, runs: runs.len(), layout: None, envelope: None }, runs);
+        let (formats, records) = (vec![self.format], vec![Json::array(items)]);
+        self.hand_out(Kept { formats, records, runs: runs.len(), layout: None, envelope: None }, runs);
     }
 
     /// As [`document`](Self::document), for runs that are spread over all the records of a Source.
-    /// `envelope` holds the members beside a wrapper key.
-    pub fn spread_document(&mut self, records: Vec<Json>, layout: Layout, envelope: Fields, runs: Vec<Trajectory>) {
+    /// Each of `formats` gives the records back. `envelope` holds the members beside a wrapper key.
+    pub fn spread_document(
+        &mut self,
+        formats: &[&'static str],
+        records: Vec<Json>,
+        layout: Layout,
+        envelope: Fields,
+        runs: Vec<Trajectory>,
+    ) {
         let (layout, envelope) = (Some(layout), Some(envelope));
-        self.hand_out(Kept { format: self.format, records, runs: runs.len(), layout, envelope }, runs);
+        self.hand_out(Kept { formats: formats.to_vec(), records, runs: runs.len(), layout, envelope }, runs);
     }
 
     fn hand_out(&mut self, kept: Kept, runs: Vec<Trajectory>) {
-        let kept = self.is_lossless().then(|| Arc::new(kept));
+        let kept = kept.formats.iter().any(|format| self.may_be_written_as(format)).then(|| Arc::new(kept));
         for (position, mut trajectory) in runs.into_iter().enumerate() {
             trajectory.run.original.0 = kept.clone().map(|kept| Share { kept, position, fingerprint: None });
             self.trajectory(trajectory);

@@ -77,6 +77,11 @@ impl<'a> Output<'a> {
         self.options.lossless
     }
 
+    /// Whether the runs may yet be written in this format, so that their records are worth keeping.
+    pub fn may_be_written_as(&self, format: &str) -> bool {
+        self.is_lossless() && self.options.target.as_ref().is_none_or(|target| target == format)
+    }
+
     /// A new run, with the next [`index`](Run::index).
     pub fn new_run(&mut self) -> Run {
         self.next_index += 1;

@@ -50,12 +50,16 @@ fn epoch(text: &str) -> Result<Timestamp, &'static str> {
         _ => 0,
     };
     let nanos = scaled(unit).and_then(|nanos| i64::try_from(nanos).ok());
-    nanos.map(DateTime::from_timestamp_nanos).ok_or(RANGE)
+    match nanos.ok_or(RANGE)? {
+        ..=0 => Err("stands for a time that was not set"),
+        nanos => Ok(DateTime::from_timestamp_nanos(nanos)),
+    }
 }
 
 /// The other spellings, taken apart into a date, a clock time and an offset.
 fn words(text: &str) -> Result<Timestamp, &'static str> {
-    let spaced = spread(text.split(['[', '(']).next().unwrap_or(text));
+    let (text, zone_name) = text.split_once(['[', '(']).unwrap_or((text, "UTC"));
+    let spaced = spread(text);
     let (mut numbers, mut month, mut clock, mut offset, mut afternoon) = (Vec::new(), None, None, None, None);
     let mut dotted = false;
     for word in spaced.split([' ', ',']).filter(|word| !word.is_empty()) {
@@ -87,7 +91,8 @@ fn words(text: &str) -> Result<Timestamp, &'static str> {
     }
     let date = date(&numbers, month, dotted)?;
     let clock = clock.map_or(Some(NaiveTime::MIN), |clock| time_of_day(clock, afternoon)).ok_or(UNKNOWN)?;
-    let zone = FixedOffset::east_opt(offset.unwrap_or(0)).ok_or(UNKNOWN)?;
+    let is_utc = matches!(zone_name.trim_end_matches([']', ')']), "UTC" | "GMT" | "Etc/UTC");
+    let zone = offset.or(is_utc.then_some(0)).and_then(FixedOffset::east_opt).ok_or(UNKNOWN)?;
     Ok(date.and_time(clock).and_local_timezone(zone).single().ok_or(RANGE)?.to_utc())
 }
 
@@ -202,6 +207,9 @@ mod tests {
     fn doubtful_spellings_are_refused_with_their_cause() {
         assert_eq!(parse("01/02/2026 10:00"), Err(DAY_OR_MONTH));
         assert_eq!(parse("0001-01-01T00:00:00Z"), Err(RANGE));
+        for text in ["2026-01-31 15:04:05 (IST)", "2026-01-31T15:04:05[Asia/Kolkata]", "0", "-1"] {
+            assert!(parse(text).is_err(), "{text}");
+        }
         for text in ["2026-01-31 15:04:05 IST", "2026-02-30", "yesterday", "15:04", "NaN", "inf", "true", "é-é"] {
             assert!(parse(text).is_err(), "{text}");
         }

@@ -61,17 +61,16 @@ pub enum WriteError {
 }
 
 /// Where a [`SourceFormat`] puts the records that it encodes, and what they cannot carry.
-#[derive(Debug, Default)]
-pub struct Encoder {
-    records: Vec<Json>,
-    losses: Vec<Loss>,
-    ids: HashMap<String, u64>,
+pub struct Encoder<'a> {
+    sink: &'a mut dyn FnMut(Json),
+    losses: &'a mut Vec<Loss>,
+    ids: &'a mut UniqueIds,
 }
 
-impl Encoder {
+impl Encoder<'_> {
     /// Adds a record to the file.
     pub fn record(&mut self, record: impl Into<Json>) {
-        self.records.push(record.into());
+        (self.sink)(record.into());
     }
 
     /// Notes a loss. Equal descriptions are counted together, so leave values out of them.
@@ -82,15 +81,26 @@ impl Encoder {
         }
     }
 
-    /// `id` the first time that it is asked for in this file, then `id#2`, `id#3` and so on.
-    pub fn unique_id(&mut self, id: &str) -> String {
+    /// The ids that this file has used so far.
+    pub fn ids(&mut self) -> &mut UniqueIds {
+        self.ids
+    }
+}
+
+/// Ids that must not repeat.
+#[derive(Debug, Default)]
+pub struct UniqueIds(HashMap<String, u64>);
+
+impl UniqueIds {
+    /// `id` the first time that it is asked for, then `id#2`, `id#3` and so on.
+    pub fn claim(&mut self, id: &str) -> String {
         let mut unique = id.to_owned();
-        while self.ids.contains_key(&unique) {
-            let uses = self.ids.entry(id.to_owned()).or_default();
+        while self.0.contains_key(&unique) {
+            let uses = self.0.entry(id.to_owned()).or_default();
             *uses += 1;
             unique = format!("{id}#{uses}");
         }
-        self.ids.insert(unique.clone(), 1);
+        self.0.insert(unique.clone(), 1);
         unique
     }
 }
@@ -102,7 +112,8 @@ impl Encoder {
 #[must_use = "the file is complete only after `finish`"]
 pub struct Writer<W: Write> {
     format: Arc<dyn SourceFormat>,
-    encoder: Encoder,
+    losses: Vec<Loss>,
+    ids: UniqueIds,
     frame: Frame<W>,
     layout_is_fixed: bool,
     strict: bool,
@@ -112,7 +123,8 @@ pub struct Writer<W: Write> {
 impl<W: Write> Writer<W> {
     pub(super) fn new(format: Arc<dyn SourceFormat>, layout: Layout, out: W) -> Self {
         let frame = Frame { out: io::BufWriter::new(out), layout, envelope: Fields::new(), held: None, records: 0 };
-        Self { format, encoder: Encoder::default(), frame, layout_is_fixed: false, strict: false, started: false }
+        let (losses, ids) = Default::default();
+        Self { format, losses, ids, frame, layout_is_fixed: false, strict: false, started: false }
     }
 
     /// Fixes the layout. Otherwise it is the format's own, unless the first runs are written as they
@@ -136,10 +148,10 @@ impl<W: Write> Writer<W> {
         while at < runs.len() {
             let first = !self.started && at == 0;
             let usable = |kept: &Kept| {
-                kept.format == self.format.name() && (kept.envelope.is_none() || (first && !self.layout_is_fixed))
+                let fits = kept.envelope.is_none() || (first && !self.layout_is_fixed);
+                fits && !self.strict && kept.formats.contains(&self.format.name())
             };
-            let same_format = !self.strict && runs[at].run.format.as_deref() == Some(self.format.name());
-            match same_format.then(|| intact(&runs[at..])).flatten().filter(|(kept, _)| usable(kept)) {
+            match intact(&runs[at..], usable) {
                 Some((kept, count)) => {
                     self.encode(&runs[done..at])?;
                     self.copy(kept)?;
@@ -156,7 +168,7 @@ impl<W: Write> Writer<W> {
     pub fn finish(mut self) -> Result<Vec<Loss>, WriteError> {
         self.frame.close()?;
         self.frame.out.flush()?;
-        Ok(self.encoder.losses)
+        Ok(self.losses)
     }
 
     fn encode(&mut self, runs: &[Trajectory]) -> io::Result<()> {
@@ -164,8 +176,14 @@ impl<W: Write> Writer<W> {
             return Ok(());
         }
         self.started = true;
-        self.format.write(runs, &mut self.encoder);
-        self.encoder.records.drain(..).try_for_each(|record| self.frame.push(&record))
+        let mut written = Ok(());
+        let mut sink = |record: Json| {
+            if written.is_ok() {
+                written = self.frame.push(&record);
+            }
+        };
+        self.format.write(runs, &mut Encoder { sink: &mut sink, losses: &mut self.losses, ids: &mut self.ids });
+        written
     }
 
     fn copy(&mut self, kept: &Kept) -> io::Result<()> {

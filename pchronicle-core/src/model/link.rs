@@ -1,6 +1,6 @@
 use serde::{Deserialize, Serialize};
 
-use super::{Step, Usage};
+use super::Step;
 
 /// How a run descends from its parent: the `parent_relation` column.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -131,7 +131,6 @@ pub(crate) struct StepMark {
     pub(crate) identity: StepIdentity,
     pub(crate) step_id: i64,
     pub(crate) micros: Option<i64>,
-    pub(crate) usage: Usage,
 }
 
 impl StepMark {
@@ -140,7 +139,6 @@ impl StepMark {
             identity: step.identity?,
             step_id: step.step_id,
             micros: step.timestamp.map(|time| time.timestamp_micros()),
-            usage: step.usage,
         })
     }
 }

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 
 use super::link::StepMark;
-use super::{CopyScope, Link, Links, Relation, StepIdentity, Target, Trajectory, Usage};
+use super::{CopyScope, Link, Links, Relation, StepIdentity, Target, Trajectory};
 
 /// A run, as [`resolve`] sees it.
 #[derive(Debug, Clone, Copy)]
@@ -42,8 +42,6 @@ pub struct Resolution {
     pub parent: Option<Parent>,
     /// Steps that are copies of another run's, beyond those that the Source itself flags.
     pub copied_steps: Vec<i64>,
-    /// What those steps add to the run's totals as they were read: subtract it.
-    pub copied_usage: Usage,
 }
 
 impl Resolution {
@@ -61,7 +59,8 @@ impl Resolution {
 ///
 /// This is a pure function of the set of runs: their order changes nothing but the positions.
 ///
-/// 1. A run's own statement of its parent wins over a parent's list of children. Where several runs
+/// 1. A run's own statement of its parent wins over a parent's list of children, unless it names no
+///    step and one of that parent's subagents lists it. A path wins over a name. Where several runs
 ///    share a name, the one whose path is nearest wins, and a tie links nothing. No cycle is made.
 /// 2. Of the runs that hold a step with one [`StepIdentity`], one owns it, and in the others it is
 ///    a copy. An ancestor comes before its descendants; otherwise the run that began first, then the
@@ -79,11 +78,12 @@ pub fn resolve(runs: &[LinkedRun<'_>]) -> Vec<Resolution> {
             forest.adopt(run, parent, link);
         }
     }
-    for &run in &order {
-        for link in &runs[run].links.children {
-            if let Some(child) = directory.find(run, &link.target) {
-                forest.adopt(child, run, link);
-            }
+    let mut listed: Vec<_> =
+        order.iter().flat_map(|&run| runs[run].links.children.iter().map(move |link| (run, link))).collect();
+    listed.sort_by_key(|(_, link)| matches!(link.target, Target::Name(_)));
+    for (run, link) in listed {
+        if let Some(child) = directory.find(run, &link.target) {
+            forest.adopt(child, run, link);
         }
     }
     forest.mark_copies(runs, order);
@@ -198,6 +198,9 @@ impl Forest {
 
     fn adopt(&mut self, child: usize, parent: usize, link: &Link) {
         let root = self.root(parent);
+        if link.relation == Relation::Subagent && self.is_delegated_below(child, parent) {
+            self.resolved[child].parent = None;
+        }
         match &mut self.resolved[child].parent {
             Some(known) if known.run == parent => {
                 known.step_id = known.step_id.or(link.step_id);
@@ -210,6 +213,16 @@ impl Forest {
             }
             _ => {}
         }
+    }
+
+    /// Whether `child` only names the session that it worked for, and `spawner` is another subagent there.
+    fn is_delegated_below(&self, child: usize, spawner: usize) -> bool {
+        let delegator = |run: usize| self.resolved[run].parent.as_ref().filter(|it| it.relation == Relation::Subagent);
+        let Some(stated) = delegator(child).filter(|it| it.step_id.is_none() && it.run != spawner) else {
+            return false;
+        };
+        let above = std::iter::successors(Some(spawner), |&run| Some(delegator(run)?.run));
+        above.take_while(|&run| run != child).any(|run| run == stated.run)
     }
 
     fn depths(&self) -> Vec<usize> {
@@ -254,7 +267,6 @@ impl Forest {
                 }
                 if leading || (owner.is_some() && scope == Scope::Global) {
                     self.resolved[run].copied_steps.push(mark.step_id);
-                    self.resolved[run].copied_usage.add(&mark.usage);
                 }
             }
             if let Some((owner, step_id)) = branch

@@ -1,6 +1,6 @@
 //! Cutting the tree of turns into conversations, and finding how those are related.
 
-use std::{cell::OnceCell, collections::HashMap};
+use std::{cell::OnceCell, cmp::Reverse, collections::HashMap};
 
 use bundle::transcript::Role;
 use serde_json::Value;
@@ -116,12 +116,16 @@ impl<'a> Origins<'a> {
         let labelled = turn.exchange.agent.is_some();
 
         let same_agent = |at: &usize| self.turns[*at].exchange.agent == turn.exchange.agent;
-        let quoted = others().filter(|at| if labelled { !same_agent(at) } else { still_open(at) }).find_map(|at| {
-            let quotes = |text: &str| text == prompt.trim() || (text.len() >= QUOTE && prompt.contains(text));
-            let (id, _) =
-                self.arguments(at).iter().filter(|(_, text)| quotes(text)).max_by_key(|(_, text)| text.len())?;
-            Some(Origin { turn: at, relation: Relation::Subagent, call_id: (!id.is_empty()).then(|| (*id).to_owned()) })
-        });
+        let is_announced = |at: &usize| self.turns[*at].exchange.agent == turn.exchange.parent_agent;
+        let callers = others().filter(|at| if labelled { is_announced(at) } else { still_open(at) });
+        let quotes = callers.flat_map(|at| self.arguments(at).iter().map(move |(id, text)| (at, *id, text)));
+        let longest = quotes
+            .filter(|(.., text)| *text == prompt.trim() || (text.len() >= QUOTE && prompt.contains(*text)))
+            .min_by_key(|(.., text)| Reverse(text.len()));
+        let quoted = || {
+            let (turn, id, _) = longest?;
+            Some(Origin { turn, relation: Relation::Subagent, call_id: (!id.is_empty()).then(|| id.to_owned()) })
+        };
         let summarized = || {
             let alike =
                 |other: &Turn| other.system.1 == turn.system.1 || (turn.tools.is_some() && other.tools == turn.tools);
@@ -132,11 +136,14 @@ impl<'a> Origins<'a> {
             since.any(|at| self.is_summary_in(at, &prompt)).then_some(origin)
         };
         let announced = || {
-            let parent =
-                earlier().find(|&at| labelled && self.turns[at].exchange.agent == turn.exchange.parent_agent)?;
+            let parent = earlier().find(|at| labelled && is_announced(at))?;
             Some(Origin { turn: parent, relation: Relation::Subagent, call_id: None })
         };
-        if labelled { summarized().or(quoted).or_else(announced) } else { quoted.or_else(summarized) }
+        // A summary may mention a path that some call holds too, so only a quote of most of the prompt outweighs it.
+        match longest {
+            Some((.., text)) if !labelled && 2 * text.len() >= prompt.len() => quoted(),
+            _ => summarized().or_else(quoted).or_else(announced),
+        }
     }
 
     /// Whether the prompt quotes a turn's reply. Agents wrap and cut a summary, so one line is enough.

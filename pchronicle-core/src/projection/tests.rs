@@ -9,7 +9,7 @@ use proptest::{collection::vec, prelude::*, test_runner::RngSeed};
 use super::{Projection, project};
 use crate::model::{Relation, Target};
 
-/// `s:`, `u:` and `a:` are texts, `c:ID:ARGUMENT` is a call, and `r:ID:TEXT` its result.
+/// `s:`, `u:` and `a:` are texts, `i:` is an image, `c:ID:ARGUMENT` is a call, and `r:ID:TEXT` its result.
 fn message(code: &str) -> Message {
     let (kind, rest) = code.split_once(':').unwrap();
     let (id, text) = rest.split_once(':').unwrap_or_default();
@@ -18,6 +18,7 @@ fn message(code: &str) -> Message {
         "u" => Message::text(Role::User, rest),
         "a" => Message::text(Role::Assistant, rest),
         "c" => Message::new(Role::Assistant, vec![Part::tool_call(id, "f", serde_json::json!({"x": text}))]),
+        "i" => Message::new(Role::User, vec![Part::Other { data: serde_json::json!({"image": rest}) }]),
         _ => Message::new(Role::Tool, vec![Part::tool_result(id, text)]),
     }
 }
@@ -154,6 +155,24 @@ fn a_subagent_is_linked_to_the_call_that_holds_its_prompt() {
         Journal::new().calls(&calls).outline(),
         ["Go 7=Found Done", "(subagent of Index(0) at 2 7) Sub Task:  8=x Found"]
     );
+}
+
+#[test]
+fn a_subagent_that_mentions_what_its_sibling_read_is_still_the_main_agents() {
+    let calls = [
+        "u:Go > c:7:Check /repo/src/parser.rs for bugs",
+        "s:Sub|u:Other > c:8:/repo/src/parser.rs",
+        "s:Sub|u:Check /repo/src/parser.rs for bugs > a:None",
+    ];
+    assert_eq!(Journal::new().calls(&calls).outline()[2], "(subagent of Index(0) at 2 7) Sub Check  None");
+}
+
+#[test]
+fn calls_that_share_their_examples_or_differ_only_in_an_image_are_separate_runs() {
+    let examples = Journal::new().calls(&["u:ex|a:yes|u:Q1 > a:yes", "u:ex|a:yes|u:Q2 > a:no"]);
+    assert_eq!(examples.outline(), ["*ex *yes Q1 yes", "*ex *yes Q2 no"]);
+    let images = Journal::new().calls(&["u:What|i:A > a:cat", "u:What|i:B > a:dog"]);
+    assert_eq!(images.outline(), ["What  cat", "What  dog"]);
 }
 
 #[test]

@@ -4,7 +4,7 @@ use std::{collections::HashMap, sync::Arc};
 
 use bundle::{
     exchange::{Decoder, Ending, Exchange, Operation},
-    transcript::{Message, Role},
+    transcript::{Message, Part, Role},
 };
 
 use super::fingerprint::{Fingerprint, hash};
@@ -47,13 +47,15 @@ impl Turn {
 struct Prefix {
     settled: u64,
     open: Option<Fingerprint>,
+    /// The last message that is not the model's.
+    asked: Fingerprint,
 }
 
 impl Prefix {
     fn then(self, role: Role, print: Fingerprint) -> Self {
         match role {
             Role::Assistant => Self { open: Some(self.open.unwrap_or_default().then(print)), ..self },
-            _ => Self { settled: hash((self.key(), print)), open: None },
+            _ => Self { settled: hash((self.key(), print)), open: None, asked: print },
         }
     }
 
@@ -70,7 +72,8 @@ pub(super) struct Turns {
     /// By the address of a message, which is held here so that no other can take its place.
     prints: HashMap<*const Message, (Fingerprint, Arc<Message>)>,
     by_history: HashMap<u64, Vec<(usize, Fingerprint)>>,
-    by_reply: HashMap<Fingerprint, usize>,
+    /// With the message that the reply answered.
+    by_reply: HashMap<Fingerprint, (usize, Fingerprint)>,
     /// By the provider's id of a reply or a conversation.
     by_id: HashMap<String, usize>,
     /// The last turn of each session and subagent that was recorded without messages.
@@ -163,7 +166,7 @@ impl Turns {
         turn.system = (system.to_vec(), hash(system.iter().map(|said| self.print(said)).collect::<Vec<_>>()));
 
         let stored = turn.exchange.continues.as_ref();
-        let mut prefix = Prefix { settled: hash(stored), open: None };
+        let mut prefix = Prefix { settled: hash(stored), ..Prefix::default() };
         let mut ends = Vec::new();
         for (at, message) in history.iter().enumerate() {
             prefix = prefix.then(message.role, self.print(message));
@@ -171,8 +174,6 @@ impl Turns {
                 ends.push((at + 1, prefix));
             }
         }
-        turn.request = Some(hash((turn.system.1, prefix.key(), &turn.exchange.agent)));
-
         let anchor = ends.iter().rev().find_map(|&(end, prefix)| Some((end, self.recognize(turn, prefix)?)));
         let mut known = 0;
         turn.parent = stored.and_then(|id| self.by_id.get(id)).copied();
@@ -183,12 +184,17 @@ impl Turns {
             turn.opening = history.iter().take_while(|said| said.role != Role::Assistant).cloned().collect();
         }
         turn.fresh = history[known..].to_vec();
+        // Fingerprints leave out images and files, yet requests that differ only in those are no retries.
+        let parts = turn.fresh.iter().flat_map(|said| &said.parts);
+        let media =
+            parts.filter_map(|part| if let Part::Other { data } = part { Some(data.to_string()) } else { None });
+        turn.request = Some(hash((turn.system.1, prefix.key(), &turn.exchange.agent, media.collect::<Vec<_>>())));
 
         for reply in &turn.replies {
             let print = self.print(reply);
             let after = prefix.then(Role::Assistant, print);
             self.by_history.entry(after.key()).or_default().push((self.list.len(), print));
-            self.by_reply.insert(print, self.list.len());
+            self.by_reply.insert(print, (self.list.len(), prefix.asked));
         }
     }
 
@@ -203,8 +209,8 @@ impl Turns {
             });
             return best.map(|&(at, _)| (at, true));
         }
-        let &at = self.by_reply.get(&print)?;
-        let waiting = self.list[at].continued_by.is_none() && print != Fingerprint::default();
+        let &(at, asked) = self.by_reply.get(&print)?;
+        let waiting = self.list[at].continued_by.is_none() && print != Fingerprint::default() && asked == prefix.asked;
         (waiting || print.is_distinctive()).then_some((at, false))
     }
 }

@@ -11,6 +11,9 @@ use pchronicle_core::model::Trajectory;
 
 const VERSION: &str = "ACTF_v1.0";
 
+/// The key in an attempt's `extra` for an outcome that `correct` does not express.
+const TRUE_OUTCOME: &str = "pchronicle_outcome";
+
 /// ACTF v1.0, with its bare form and event-log attempts: read, validated and written. Its name is `actf`.
 #[derive(Debug, Clone, Copy, Default)]
 pub struct Actf;
@@ -55,7 +58,7 @@ impl SourceFormat for Actf {
         Some(Layout::Lines)
     }
 
-    fn write(&self, runs: &[Trajectory], out: &mut Encoder) {
+    fn write(&self, runs: &[Trajectory], out: &mut Encoder<'_>) {
         write::documents(runs, out);
     }
 }

@@ -61,10 +61,9 @@ fn verdicts(run: &mut Run, attempt: Node<'_>, out: &mut Output<'_>) {
     absorb(&mut run.extra, extra);
     let [correct, status, score] = attempt.pick(["correct", "status", "score"]);
     // Our writer has to give a verdict, and says beside it what the run's outcome really was.
-    run.outcome = match extra.get("outcome") {
-        _ if correct.as_bool() == Some(true) && extra.get("outcome").is_blank() => Some(facts::verdict(true)),
-        stated if stated.exists() && stated.is_null() => None,
-        stated if stated.as_str().is_some() => out.text(stated),
+    run.extra.remove(super::TRUE_OUTCOME);
+    run.outcome = match extra.get(super::TRUE_OUTCOME) {
+        stated if stated.exists() => out.text(stated),
         _ => out.flag(correct).map(facts::verdict).or_else(|| out.text(status)),
     };
     run.reward = facts::reward(score);

@@ -10,7 +10,7 @@ use crate::family::{self, CallIds};
 use crate::leftovers;
 
 /// Neighbouring attempts at one task share a document. Every other run gets its own.
-pub(super) fn documents(runs: &[Trajectory], out: &mut Encoder) {
+pub(super) fn documents(runs: &[Trajectory], out: &mut Encoder<'_>) {
     let mut rest = runs;
     while let Some(first) = rest.first() {
         let mut keys = HashSet::new();
@@ -30,14 +30,14 @@ fn attempt_key(run: &Run) -> Option<&str> {
     run.attempt_id.as_deref().filter(|key| !key.trim().is_empty())
 }
 
-fn time(time: Option<Timestamp>, run: &Run, out: &mut Encoder) -> Json {
+fn time(time: Option<Timestamp>, run: &Run, out: &mut Encoder<'_>) -> Json {
     if time.is_none() {
         out.lose(run, "a time is not known: wrote 1970-01-01");
     }
     Json::of(&time.unwrap_or(Timestamp::UNIX_EPOCH).format("%Y-%m-%d %H:%M:%S%.f+00:00").to_string())
 }
 
-fn task(runs: &[Trajectory], out: &mut Encoder) -> Json {
+fn task(runs: &[Trajectory], out: &mut Encoder<'_>) -> Json {
     let first = &runs[0].run;
     let (mut shared, mut attempts, mut restored) = (Fields::new(), Fields::new(), Vec::new());
     for trajectory in runs {
@@ -74,7 +74,7 @@ fn task(runs: &[Trajectory], out: &mut Encoder) -> Json {
                 .task_id
                 .clone()
                 .filter(|id| !id.trim().is_empty())
-                .unwrap_or_else(|| out.unique_id(&family::own_id(first))),
+                .unwrap_or_else(|| out.ids().claim(&family::own_id(first))),
         ),
     );
     task.keep("category", shared.get("category").unwrap_or_else(|| Json::of("unknown")));
@@ -96,14 +96,15 @@ fn succeeded(run: &Run) -> bool {
     matches!(run.outcome.as_deref(), Some("succeeded" | "success" | "passed" | "resolved"))
 }
 
-fn attempt(trajectory: &Trajectory, mut extra: Fields, out: &mut Encoder) -> Json {
+fn attempt(trajectory: &Trajectory, mut extra: Fields, out: &mut Encoder<'_>) -> Json {
     let run = &trajectory.run;
     let mut attempt = Fields::new();
+    family::lose_identities(run, &trajectory.steps, out);
     take_if(&mut extra, "correct", is_flag);
     attempt.keep("correct", Json::of(&succeeded(run)));
     if run.outcome != Some(facts::verdict(succeeded(run))) {
         out.lose(run, "the run has no verdict: `correct` is a default");
-        extra.set("outcome", Json::of(&run.outcome));
+        extra.set(super::TRUE_OUTCOME, Json::of(&run.outcome));
     }
     attempt.keep("status", take_if(&mut extra, "status", is_text).unwrap_or_else(|| Json::of("completed")));
     attempt.keep_some("error", take_if(&mut extra, "error", is_text));
@@ -144,7 +145,7 @@ fn attempt(trajectory: &Trajectory, mut extra: Fields, out: &mut Encoder) -> Jso
 }
 
 /// The steps, and the messages that no agent step follows.
-fn steps(trajectory: &Trajectory, out: &mut Encoder) -> (Vec<Json>, Vec<Json>) {
+fn steps(trajectory: &Trajectory, out: &mut Encoder<'_>) -> (Vec<Json>, Vec<Json>) {
     let run = &trajectory.run;
     let (mut written, mut waiting, mut last_id) = (Vec::new(), Vec::new(), 0);
     let keep_ids = trajectory.steps.is_sorted_by(|a, b| a.step_id < b.step_id)
@@ -171,14 +172,14 @@ fn steps(trajectory: &Trajectory, out: &mut Encoder) -> (Vec<Json>, Vec<Json>) {
     (written, trailing.collect())
 }
 
-fn text<'a>(content: &'a Content, run: &Run, out: &mut Encoder) -> &'a str {
+fn text<'a>(content: &'a Content, run: &Run, out: &mut Encoder<'_>) -> &'a str {
     if content.structured.is_some() {
         out.lose(run, "media and other structure in a message: only its text was written");
     }
     &content.text
 }
 
-fn step(step: &Step, id: i64, before: &[&Step], run: &Run, out: &mut Encoder) -> Json {
+fn step(step: &Step, id: i64, before: &[&Step], run: &Run, out: &mut Encoder<'_>) -> Json {
     let mut ids = CallIds::default();
     let (mut calls, mut observed) = (Vec::new(), Vec::new());
     for call in &step.tool_calls {

@@ -52,7 +52,7 @@ impl SourceFormat for Atif {
         Some(Layout::Lines)
     }
 
-    fn write(&self, runs: &[Trajectory], out: &mut Encoder) {
+    fn write(&self, runs: &[Trajectory], out: &mut Encoder<'_>) {
         write::documents(runs, out);
     }
 }

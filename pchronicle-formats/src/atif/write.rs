@@ -15,7 +15,7 @@ use crate::media::{self, Part};
 /// Deeper children become documents of their own, which keeps the output within readers' limits.
 const MAX_NESTING: usize = 16;
 
-pub(super) fn documents(runs: &[Trajectory], out: &mut Encoder) {
+pub(super) fn documents(runs: &[Trajectory], out: &mut Encoder<'_>) {
     let family = Family::of(runs, out);
     let embedded = |link: &Link| link.relation == Relation::Subagent && matches!(link.target, Target::Index(_));
     let mut roots: Vec<_> =
@@ -36,7 +36,7 @@ struct Nest<'a> {
 type Spawns<'a> = HashMap<i64, Vec<(Option<&'a str>, &'static str, &'a str)>>;
 
 impl<'a> Nest<'a> {
-    fn trajectory(&mut self, at: usize, depth: usize, out: &mut Encoder) -> Json {
+    fn trajectory(&mut self, at: usize, depth: usize, out: &mut Encoder<'_>) -> Json {
         let (trajectory, family) = (&self.runs[at], self.family);
         let run = &trajectory.run;
         let subagents: Vec<_> = family.children[at]
@@ -89,7 +89,7 @@ impl<'a> Nest<'a> {
         document.into()
     }
 
-    fn spawns(&self, at: usize, subagents: &[usize], out: &mut Encoder) -> Spawns<'a> {
+    fn spawns(&self, at: usize, subagents: &[usize], out: &mut Encoder<'_>) -> Spawns<'a> {
         let (run, family) = (&self.runs[at].run, self.family);
         let here: HashSet<_> = subagents.iter().flat_map(|&child| &self.runs[child].run.links.names).collect();
         let embedded = subagents
@@ -117,7 +117,7 @@ impl<'a> Nest<'a> {
     }
 }
 
-fn agent(run: &Run, out: &mut Encoder) -> Json {
+fn agent(run: &Run, out: &mut Encoder<'_>) -> Json {
     let (mut agent, mut extra) = (Fields::new(), run.agent.extra.clone());
     for (key, value) in [("name", &run.agent.name), ("version", &run.agent.version)] {
         if value.is_none() {
@@ -147,14 +147,14 @@ fn final_metrics(trajectory: &Trajectory, steps: usize) -> Json {
     totals.into()
 }
 
-struct StepWriter<'a> {
+struct StepWriter<'a, 'e> {
     run: &'a Run,
-    out: &'a mut Encoder,
+    out: &'a mut Encoder<'e>,
     /// The step's subagents: the call, and the key and value of the reference.
     spawned: Vec<(Option<&'a str>, &'static str, &'a str)>,
 }
 
-impl StepWriter<'_> {
+impl StepWriter<'_, '_> {
     fn step(mut self, step: &Step, id: i64, own: bool) -> Json {
         let (mut fields, mut extra) = (Fields::new(), step.extra.clone());
         extra.keep_some("source_step_id", (own && step.step_id != id).then_some(step.step_id));

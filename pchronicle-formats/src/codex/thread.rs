@@ -4,7 +4,7 @@ use std::collections::HashSet;
 
 use pchronicle_core::format::Output;
 use pchronicle_core::json::{Fields, Json, Node, Tree};
-use pchronicle_core::model::{Content, CopyScope, Link, Relation, Role, Step, StepIdentity, Target};
+use pchronicle_core::model::{Content, CopyScope, Link, Relation, Role, Step, StepIdentity, Target, Timestamp};
 
 use super::usage::{Meter, Tokens};
 use super::{is_bare_header, item};
@@ -64,6 +64,9 @@ pub(super) struct Thread {
     /// The last step that a person is known to have typed.
     typed: i64,
     meter: Meter,
+    /// The total of a usage record whose count has not come yet.
+    uncounted: Option<u64>,
+    replied_at: Option<Timestamp>,
     responses: HashSet<StepIdentity>,
 }
 
@@ -88,26 +91,34 @@ impl Thread {
             closed: None,
             typed: 0,
             meter: Meter::default(),
+            uncounted: None,
+            replied_at: None,
             responses: HashSet::new(),
         }
     }
 
     /// Whether this header opens another rollout, as when files were concatenated. An ancestor's
-    /// header in a fork first comes before any step, or is one that the fork has announced.
-    fn is_followed_by(&self, header: Node<'_>) -> bool {
+    /// header in a fork first comes before any step, or is one that the fork has announced, and is never
+    /// older than a reply before it.
+    fn is_followed_by(&self, header: Node<'_>, time: Node<'_>, out: &mut Output<'_>) -> bool {
         let (run, id) = (&self.log.run, header.get("id").scalar());
         let announced = run
             .links
             .parent
             .as_ref()
             .is_some_and(|link| matches!(&link.target, Target::Name(name) if Some(name.as_str()) == id));
-        let related = self.copying || announced || id.is_some_and(|id| self.ancestors.contains(id));
+        let mut is_older = || self.replied_at.is_some_and(|reply| out.time(time).is_some_and(|time| time < reply));
+        let related = self.copying || ((announced || id.is_some_and(|id| self.ancestors.contains(id))) && !is_older());
         self.log.last_id() > 0 && !related && run.trajectory_id.is_some() && id != run.trajectory_id.as_deref()
     }
 
     pub(super) fn line(&mut self, record: Node<'_>, out: &mut Output<'_>) {
         let [time, kind, payload, ordinal] = record.pick(["timestamp", "type", "payload", "ordinal"]);
-        if kind.as_str() == Some("session_meta") && self.is_followed_by(payload) {
+        let header = match kind.as_str() {
+            Some(kind) => (kind == "session_meta").then_some(payload),
+            None => is_bare_header(record).then_some(record),
+        };
+        if header.is_some_and(|header| self.is_followed_by(header, time, out)) {
             let next = Self::new(out);
             std::mem::replace(self, next).finish(out);
             out.end_group();
@@ -223,6 +234,9 @@ impl Thread {
         if step.timestamp.is_none() {
             step.extra.keep_node("timestamp", line.time);
         }
+        if step.source == Role::Agent {
+            self.replied_at = step.timestamp;
+        }
         (step.is_copied, step.system_prompt) = (self.copying, self.instructions.take());
         self.log.push(step, line.record.size(), out)
     }
@@ -256,8 +270,13 @@ impl Thread {
     }
 
     fn bill(&mut self, tokens: Tokens, by: Billed, line: Line<'_>, out: &mut Output<'_>) {
+        if !tokens.is_a_call() || (by == Billed::Count && self.uncounted.take() == Some(tokens.total())) {
+            return;
+        }
+        if by == Billed::Record && !matches!((self.open, self.closed), (None, Some((_, Some(Billed::Count))))) {
+            self.uncounted = Some(tokens.total());
+        }
         let id = match (self.open, self.closed) {
-            _ if !tokens.is_a_call() => return,
             // Recent versions report one call both ways. The record is the better one.
             (None, Some((_, Some(Billed::Record)))) if by == Billed::Count => return,
             (None, Some((id, Some(Billed::Count)))) if by == Billed::Record => id,

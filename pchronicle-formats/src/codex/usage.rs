@@ -22,7 +22,7 @@ impl Tokens {
     }
 
     /// Input plus output.
-    fn total(self) -> u64 {
+    pub(super) fn total(self) -> u64 {
         let [input, _, output, .., total] = self.0;
         total.unwrap_or(input.unwrap_or(0).saturating_add(output.unwrap_or(0)))
     }

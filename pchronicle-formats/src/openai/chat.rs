@@ -158,7 +158,7 @@ impl Spread {
         let runs = vec![chat.finish(out)];
         match array {
             Some(_) => out.array_document(&originals, runs),
-            None => out.spread_document(originals, Layout::Lines, Fields::new(), runs),
+            None => out.spread_document(&[super::CHATS_NAME], originals, Layout::Lines, Fields::new(), runs),
         }
         out.end_group();
     }

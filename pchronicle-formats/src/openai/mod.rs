@@ -14,6 +14,8 @@ use pchronicle_core::model::Trajectory;
 pub(crate) use message::role_named;
 
 const ROWS: &str = "session_steps";
+const CHATS_NAME: &str = "openai-messages";
+const ROWS_NAME: &str = "openai-rows";
 
 /// OpenAI chats and row corpora: read and validated. Runs from other formats are written as chats,
 /// one a line. Its name is `openai-messages`.
@@ -73,7 +75,7 @@ fn look_alike(node: Node<'_>) -> Option<&'static str> {
 
 impl SourceFormat for OpenAiMessages {
     fn name(&self) -> &'static str {
-        "openai-messages"
+        CHATS_NAME
     }
 
     fn detect(&self, record: &Record<'_>) -> Detection {
@@ -126,14 +128,14 @@ impl SourceFormat for OpenAiMessages {
         Some(Layout::Lines)
     }
 
-    fn write(&self, runs: &[Trajectory], out: &mut Encoder) {
+    fn write(&self, runs: &[Trajectory], out: &mut Encoder<'_>) {
         runs.iter().for_each(|trajectory| write::chat(trajectory, out));
     }
 }
 
 impl SourceFormat for OpenAiRows {
     fn name(&self) -> &'static str {
-        "openai-rows"
+        ROWS_NAME
     }
 
     fn detect(&self, _: &Record<'_>) -> Detection {
@@ -156,7 +158,7 @@ impl SourceFormat for OpenAiRows {
         Some(Layout::Wrapped(ROWS))
     }
 
-    fn write(&self, runs: &[Trajectory], out: &mut Encoder) {
+    fn write(&self, runs: &[Trajectory], out: &mut Encoder<'_>) {
         runs.iter().for_each(|trajectory| write::rows(trajectory, out));
     }
 }

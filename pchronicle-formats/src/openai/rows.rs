@@ -7,7 +7,7 @@ use pchronicle_core::json::{Fields, Json, Kind, Node, Tree};
 use pchronicle_core::model::{Role, ToolCall};
 
 use super::session::{Row, Session};
-use super::{ROWS, message};
+use super::{CHATS_NAME, ROWS, ROWS_NAME, message};
 use crate::facts;
 
 /// Labels of the environment. The run keeps the first value of each, and a step those that differ.
@@ -18,6 +18,8 @@ pub(super) struct Corpus {
     sessions: Vec<Session>,
     by_id: HashMap<String, usize>,
     originals: Vec<Json>,
+    /// Each wrapped row's session, by which an envelope's leftovers find their run.
+    row_sessions: Vec<Option<String>>,
     envelope: Fields,
     layout: Option<Layout>,
     rows: u64,
@@ -34,7 +36,12 @@ impl Corpus {
             return self.envelope.merge(&record.value.into());
         }
         self.rows += 1;
-        self.originals.extend(out.is_lossless().then(|| record.to_json()));
+        if out.may_be_written_as(CHATS_NAME) || out.may_be_written_as(ROWS_NAME) {
+            self.originals.push(record.to_json());
+        }
+        if out.is_lossless() && self.layout == Some(Layout::Wrapped(ROWS)) {
+            self.row_sessions.push(record.value.get("session_id").scalar().map(str::to_owned));
+        }
         self.row(record, out);
     }
 
@@ -59,7 +66,16 @@ impl Corpus {
         };
         // Tables that are exported as JSON often keep their nested columns as strings.
         let (messages_tree, response_tree) = (decoded(messages), decoded(response));
-        let (messages, response) = (within(&messages_tree, messages), within(&response_tree, response));
+        let (messages, given) = (within(&messages_tree, messages), response);
+        let response = within(&response_tree, given);
+        let response = response.get("choices").items().next().map_or(response, |choice| choice.get("message"));
+        let is_message = response.is_blank() || response.get("role").exists() || message::says_something(response);
+        if !is_message && given.as_str().is_none() {
+            return out.error(given, "`response` is neither a message, a completion nor text; skipped the row");
+        }
+        let spoken = (!is_message).then(|| spoken(given));
+        let spoken = spoken.as_ref().map(Json::tree);
+        let response = within(&spoken, response);
         let history: Vec<_> =
             messages.items().map(|message| (message.get("role").as_str().unwrap_or_default(), message)).collect();
         let last_reply =
@@ -129,9 +145,9 @@ impl Corpus {
         let carrier = carrier.tree();
         let carried: HashMap<_, _> = carrier.root().get(facts::LEFTOVERS).get("by_trajectory").entries().collect();
         let mut by_session = HashMap::new();
-        for (index, original) in self.originals.iter().enumerate().filter(|_| !carried.is_empty()) {
+        for (index, session) in self.row_sessions.into_iter().enumerate().filter(|_| !carried.is_empty()) {
             if let Some(leftovers) = carried.get(format!("/{ROWS}/{index}").as_str()) {
-                by_session.insert(original.tree().root().get("session_id").scalar().map(str::to_owned), *leftovers);
+                by_session.insert(session, *leftovers);
             }
         }
         let mut runs = Vec::new();
@@ -146,9 +162,17 @@ impl Corpus {
                 false => out.trajectory(trajectory),
             }
         }
-        out.spread_document(self.originals, layout, self.envelope, runs);
+        out.spread_document(&[CHATS_NAME, ROWS_NAME], self.originals, layout, self.envelope, runs);
         out.end_group();
     }
+}
+
+/// The message that a reply given as bare text stands for.
+fn spoken(text: Node<'_>) -> Json {
+    let mut message = Fields::new();
+    message.keep("role", Json::of("assistant"));
+    message.keep_node("content", text);
+    message.into()
 }
 
 fn decoded(node: Node<'_>) -> Option<Tree<'_>> {

@@ -14,14 +14,14 @@ struct Turn {
     unlinked: Vec<Json>,
 }
 
-struct Messages<'a> {
+struct Messages<'a, 'e> {
     run: &'a Run,
-    out: &'a mut Encoder,
+    out: &'a mut Encoder<'e>,
     /// Rows find a call by its id alone, so there ids must be unique in the whole run.
     run_ids: Option<CallIds>,
 }
 
-impl Messages<'_> {
+impl Messages<'_, '_> {
     fn lose(&mut self, lost: bool, what: &str) {
         if lost {
             self.out.lose(self.run, what);
@@ -193,7 +193,7 @@ fn convert_part(node: Node<'_>, part: &Part<'_>, media_allowed: bool) -> Option<
     Some(fields.into())
 }
 
-pub(super) fn chat(trajectory: &Trajectory, out: &mut Encoder) {
+pub(super) fn chat(trajectory: &Trajectory, out: &mut Encoder<'_>) {
     let run = &trajectory.run;
     let mut writer = Messages { run, out, run_ids: None };
     let steps = family::with_prompts(&trajectory.steps);
@@ -241,10 +241,11 @@ pub(super) fn chat(trajectory: &Trajectory, out: &mut Encoder) {
     out.record(record);
 }
 
-pub(super) fn rows(trajectory: &Trajectory, out: &mut Encoder) {
+pub(super) fn rows(trajectory: &Trajectory, out: &mut Encoder<'_>) {
     let run = &trajectory.run;
     let session = out
-        .unique_id(&run.session_id.clone().filter(|id| !id.trim().is_empty()).unwrap_or_else(|| family::own_id(run)));
+        .ids()
+        .claim(&run.session_id.clone().filter(|id| !id.trim().is_empty()).unwrap_or_else(|| family::own_id(run)));
     let mut writer = Messages { run, out, run_ids: Some(CallIds::default()) };
     let steps = family::with_prompts(&trajectory.steps);
     let has_output =

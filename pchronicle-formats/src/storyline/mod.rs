@@ -62,7 +62,7 @@ impl SourceFormat for Storyline {
         Some(Layout::OneOrArray)
     }
 
-    fn write(&self, runs: &[Trajectory], out: &mut Encoder) {
+    fn write(&self, runs: &[Trajectory], out: &mut Encoder<'_>) {
         write::documents(runs, out);
     }
 }

@@ -18,7 +18,7 @@ pub(super) fn default_kind(source: Role, has_calls: bool) -> &'static str {
     }
 }
 
-pub(super) fn documents(runs: &[Trajectory], out: &mut Encoder) {
+pub(super) fn documents(runs: &[Trajectory], out: &mut Encoder<'_>) {
     let family = Family::of(runs, out);
     for at in 0..runs.len() {
         let document = document(runs, &family, at, out);
@@ -26,7 +26,7 @@ pub(super) fn documents(runs: &[Trajectory], out: &mut Encoder) {
     }
 }
 
-fn document(runs: &[Trajectory], family: &Family, at: usize, out: &mut Encoder) -> Json {
+fn document(runs: &[Trajectory], family: &Family, at: usize, out: &mut Encoder<'_>) -> Json {
     let (trajectory, id) = (&runs[at], &family.ids[at]);
     let run = &trajectory.run;
     let mut known = Run::default();
@@ -98,7 +98,7 @@ fn origin(run: &Run, extra: &mut Fields) -> Option<Json> {
     Some(origin.into())
 }
 
-fn agent(run: &Run, out: &mut Encoder) -> Json {
+fn agent(run: &Run, out: &mut Encoder<'_>) -> Json {
     let name = run.agent.name.as_deref().filter(|name| !name.is_empty());
     if name.is_none() {
         out.lose(run, "the agent's name is not known: wrote \"unknown\"");
@@ -149,14 +149,14 @@ fn write_prompt(prompt: [&str; 2], spell_empty: bool) -> Fields {
     fields
 }
 
-struct Turns<'a> {
+struct Turns<'a, 'e> {
     run: &'a Run,
-    out: &'a mut Encoder,
+    out: &'a mut Encoder<'e>,
     ids: CallIds,
     default_prompt: [&'a str; 2],
 }
 
-impl Turns<'_> {
+impl Turns<'_, '_> {
     fn turn(&mut self, step: &Step, id: i64) -> Json {
         let (mut turn, mut extra) = (Fields::new(), step.extra.clone());
         turn.keep("id", Json::of(&id));

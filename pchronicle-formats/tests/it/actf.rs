@@ -114,3 +114,12 @@ fn validation_gives_the_path_of_each_fault() {
         ]
     );
 }
+
+#[test]
+fn an_outcome_among_the_extra_data_does_not_overrule_the_verdict() {
+    let mut task = values(ACTF).remove(0);
+    for attempt in task["attempts"].as_object_mut().unwrap().values_mut() {
+        (attempt["correct"], attempt["extra"]) = (true.into(), serde_json::json!({"outcome": "submitted"}));
+    }
+    assert_eq!(read(task.to_string()).trajectories[0].run.outcome.as_deref(), Some("succeeded"));
+}

@@ -21,9 +21,7 @@ pub(crate) fn resolved(files: &[(&str, String)]) -> Vec<(u64, String)> {
         let mut outcome = BTreeMap::new();
         for (at, resolution) in resolve(&linked).into_iter().enumerate() {
             let tokens = |run: &pchronicle_formats::model::Trajectory| run.run.totals.usage.prompt_tokens.unwrap_or(0);
-            let before = tokens(&runs[at].1);
             resolution.apply(&mut runs[at].1);
-            assert_eq!(before - resolution.copied_usage.prompt_tokens.unwrap_or(0), tokens(&runs[at].1));
             let parent = resolution.parent.map(|parent| {
                 format!("{} {}@{}", parent.relation.as_str(), runs[parent.run].0, parent.step_id.unwrap_or(0))
             });
@@ -70,6 +68,37 @@ fn a_subagent_file_is_a_child_of_its_session() {
         expect([(10, ""), (90, "subagent s.jsonl@1")])
     );
     assert_eq!(resolved(&[("s.jsonl", call), child]), expect([(10, ""), (90, "subagent s.jsonl@0")]));
+}
+
+#[test]
+fn a_subagents_subagent_is_its_child() {
+    let within = |agent: &str| format!(r#","isSidechain":true,"agentId":"{agent}""#);
+    let call = claude_reply("s", "m2", 1, 20, &within("a"))
+        .replace(r#""type":"text""#, r#""type":"tool_use","id":"t","name":"Agent""#);
+    let result = r#"{"type":"user","sessionId":"s","isSidechain":true,"agentId":"a","toolUseResult":{"agentId":"b"},"message":{"content":[{"type":"tool_result","tool_use_id":"t"}]}}"#;
+    let files = [
+        ("a", call + result),
+        ("b", claude_reply("s", "m3", 2, 30, &within("b"))),
+        ("s", claude_reply("s", "m1", 0, 10, "")),
+    ];
+    assert_eq!(resolved(&files), expect([(20, "subagent s@0"), (30, "subagent a@1"), (10, "")]));
+}
+
+#[test]
+fn a_fork_that_is_concatenated_before_its_parent_stays_apart() {
+    let parent = codex_line("session_meta", r#"{"id":"p"}"#) + &turn("1", 70, 70);
+    let fork = codex_line("session_meta", r#"{"id":"f","forked_from_id":"p"}"#) + &parent + &turn("2", 30, 100);
+    let both = fork.replace("15:00:00", "16:00:00") + &parent;
+    assert_eq!(resolved(&[("both", both)]), expect([(30, "fork both@1"), (70, "")]));
+}
+
+#[test]
+fn a_path_wins_over_a_name_in_another_folder() {
+    let step = r#"{"step_id":1,"source":"system","message":"","observation":{"results":[{"subagent_trajectory_ref":[{"session_id":"sub","trajectory_path":"kid.json"}]}]}}"#;
+    let main = atif(step).replace("v1.7", "v1.6");
+    let kid = atif("").replacen('{', r#"{"session_id":"sub","#, 1);
+    let files = [("a/main.json", main.clone()), ("b/kid.json", kid), ("b/main.json", main)];
+    assert_eq!(resolved(&files), expect([(0, ""), (0, "subagent b/main.json@1"), (0, "")]));
 }
 
 fn turn(id: &str, last: u64, total: u64) -> String {

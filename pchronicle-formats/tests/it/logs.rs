@@ -162,6 +162,13 @@ fn a_usage_record_is_never_added_to_its_count() {
 }
 
 #[test]
+fn a_count_that_comes_a_turn_after_its_record_is_not_added() {
+    let record = codex_line("token_usage_record", r#"{"usage":{"input_tokens":100,"output_tokens":0}}"#);
+    let next_turn = codex_line("event_msg", r#"{"type":"task_started","turn_id":"2"}"#);
+    assert_eq!(billed(&[&codex_reply("a"), &record, &next_turn, &codex_count(100, 100)]), [100]);
+}
+
+#[test]
 fn a_rollout_from_before_the_envelope_is_read() {
     let run = &read(
         r#"{"id":"old","timestamp":"2025-06-01T10:00:00Z","instructions":null}

@@ -80,6 +80,24 @@ fn bad_rows_are_named_and_the_rest_are_read() {
 }
 
 #[test]
+fn a_response_may_be_text_or_a_whole_completion() {
+    let row = |response: &str| {
+        let history =
+            r#"[{"role":"user","content":"Q1"},{"role":"assistant","content":"A"},{"role":"user","content":"Q2"}]"#;
+        format!(r#"{{"session_id":"s","step_id":2,"messages":{history},"response":{response}}}"#)
+    };
+    for response in [r#""B""#, r#"{"choices":[{"message":{"role":"assistant","content":"B"}}]}"#] {
+        assert_eq!(dialogue(&read(row(response)).trajectories[0]).last().unwrap(), "agent: B");
+    }
+    assert!(refusal(row(r#"{"text":"B"}"#)).contains("neither a message"));
+}
+
+#[test]
+fn rows_come_back_as_they_were_under_either_name() {
+    assert!(["openai-rows", "openai-messages"].iter().all(|format| same_json(&convert(ROWS, format), ROWS)));
+}
+
+#[test]
 fn written_rows_carry_the_last_results_and_distinct_sessions() {
     let written = convert(ATIF, "openai-rows");
     let sessions: Vec<_> = read(&written).trajectories.iter().map(|run| run.run.session_id.clone().unwrap()).collect();
