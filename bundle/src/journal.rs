@@ -90,7 +90,9 @@ pub(crate) struct Link {
 /// The link of a line without its line break, or `None` if the line does not match its own hash.
 pub(crate) fn link(line: &[u8]) -> Option<Link> {
     let digest = |field: &[u8], key: &str, end: &str| -> Option<Digest> {
-        str::from_utf8(field).ok()?.strip_prefix(key)?.strip_suffix(end)?.parse().ok()
+        let hex = str::from_utf8(field).ok()?.strip_prefix(key)?.strip_suffix(end)?;
+        // A capital would read as the same digit, and no hash covers the last field.
+        hex.parse().ok().filter(|_| !hex.bytes().any(|digit| digit.is_ascii_uppercase()))
     };
     let (hashed, field) = line.split_at(line.len().checked_sub(HASH_FIELD)?);
     let hash = digest(field, HASH_KEY, "\"}")?;
