@@ -59,7 +59,7 @@ fn a_staged_commit_in_a_clone_of_this_repository_equals_a_direct_one() {
     let top = folder.path();
     let repository = Path::new(env!("CARGO_MANIFEST_DIR")).parent().unwrap();
     for clone in ["staged", "direct"] {
-        exits(0, Command::new("git").args(["clone", "-q", "--no-hardlinks"]).arg(repository).arg(top.join(clone)));
+        exits(0, Command::new("git").args(["clone", "-q", "--no-local"]).arg(repository).arg(top.join(clone)));
     }
     let script = "export GIT_AUTHOR_DATE='2026-01-01T00:00:00Z' GIT_COMMITTER_DATE='2026-01-01T00:00:00Z'
         echo edited >> README.md; rm -r benches Cargo.lock; git mv bundle renamed; chmod +x Cargo.toml; ln -s README.md link

@@ -10,6 +10,7 @@ use crate::programs::{example, exits, query, run, stdout, workspace};
 fn dependencies(package: &str) -> BTreeSet<String> {
     let mut tree = Command::new(env!("CARGO"));
     tree.args(["tree", "--offline", "--edges", "normal,build", "--prefix", "none", "--package", package]);
+    tree.env_remove("CARGO_RESOLVER_FEATURE_UNIFICATION");
     let listed = stdout(tree.current_dir(env!("CARGO_MANIFEST_DIR")));
     listed.lines().skip(1).filter_map(|line| line.split(' ').next()).map(str::to_owned).collect()
 }

@@ -85,7 +85,9 @@ impl Source for Objects {
         if response.meta.size <= PART {
             return Ok(Box::new(wait(response.bytes())?.reader()));
         }
-        Ok(Box::new(Download { store, object: response.meta, offset: 0, part: Bytes::new() }))
+        // A `PrefixStore` answers with the location that it passed on.
+        let object = ObjectMeta { location: key, ..response.meta };
+        Ok(Box::new(Download { store, object, offset: 0, part: Bytes::new() }))
     }
 
     fn version(&self, path: &str) -> io::Result<Option<String>> {

@@ -7,7 +7,9 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use object_store::path::Path;
-use object_store::{GetOptions, GetRange, ObjectStore, ObjectStoreExt};
+use object_store::{
+    GetOptions, GetRange, GetResultPayload, OBJECT_STORE_COALESCE_DEFAULT, ObjectStore, ObjectStoreExt,
+};
 
 use super::seal::{Seal, Tail};
 use crate::dataset::error::{DatasetError, Result};
@@ -20,6 +22,7 @@ pub(crate) struct VerifiedFile {
     store: Arc<dyn ObjectStore>,
     path: Path,
     seal: Seal,
+    is_local: bool,
 }
 
 impl VerifiedFile {
@@ -33,10 +36,10 @@ impl VerifiedFile {
                 Ok(response) => response,
                 Err(error) => return Err(diagnose(&*store, &path, 1, error).await),
             };
-            let size = response.meta.size;
+            let (size, is_local) = (response.meta.size, matches!(response.payload, GetResultPayload::File(..)));
             let end = response.bytes().await.map_err(failed)?;
             match Seal::read(path.as_ref(), size, &end) {
-                Tail::Sealed(seal) => return Ok(Self { store, path, seal }),
+                Tail::Sealed(seal) => return Ok(Self { store, path, seal, is_local }),
                 Tail::Longer(need) if need > take => take = need,
                 _ => return Err(damaged()),
             }
@@ -58,7 +61,11 @@ impl VerifiedFile {
         wanted.dedup();
         let read = match wanted.is_empty() {
             true => Ok(Vec::new()),
-            false => self.store.get_ranges(&self.path, &wanted).await,
+            false if self.is_local => self.store.get_ranges(&self.path, &wanted).await,
+            false => {
+                let fetch = |range| self.fetch_whole(range);
+                object_store::coalesce_ranges(&wanted, fetch, OBJECT_STORE_COALESCE_DEFAULT).await
+            }
         };
         let read = match read {
             Ok(read) => read,
@@ -73,6 +80,15 @@ impl VerifiedFile {
             })
         };
         ranges.iter().zip(blocks).map(check).collect()
+    }
+
+    /// A remote store's `get_ranges` panics if the file ends before one of the ranges begins.
+    async fn fetch_whole(&self, range: Range<u64>) -> object_store::Result<Bytes> {
+        let bytes = self.store.get_range(&self.path, range.clone()).await?;
+        match bytes.len() as u64 == range.end - range.start {
+            true => Ok(bytes),
+            false => Err(object_store::Error::Generic { store: "Dataset", source: "the answer was too short".into() }),
+        }
     }
 
     pub(crate) async fn read_one(&self, range: Range<u64>) -> Result<Bytes> {
