@@ -15,7 +15,7 @@ pub(crate) struct DriverClaims {
 pub(crate) fn check_request(policy: &Policy, parent: Option<&Policy>, abilities: Abilities) -> Result<()> {
     if let Some(widening) = parent.and_then(|parent| policy.wider_than(parent)) {
         return Err(Error::refused(
-            format!("a fork or a retry can only narrow the policy that it inherits, and {widening}"),
+            format!("a fork, a retry or a delegate can only narrow the policy that it inherits, and {widening}"),
             "start from `Policy::of` the earlier Bundle, or start a new Run",
         ));
     }

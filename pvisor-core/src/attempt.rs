@@ -20,6 +20,7 @@ use crate::{
     capture::Capture,
     driver::{CheckpointId, Effects},
     error::blocking,
+    governance::Gate,
     live::Parts,
     run,
     session::Session,
@@ -62,6 +63,10 @@ impl Attempt {
         };
         attempt.start_boundary().await?;
         attempt.watchdog.spawn(Arc::clone(&attempt.session).watch_limits());
+        if attempt.parts().oversight.has_governor() {
+            attempt.parts().oversight.admit().await?;
+            attempt.watchdog.spawn(Arc::clone(&attempt.session).watch_breaker());
+        }
         Ok(attempt)
     }
 
@@ -77,6 +82,15 @@ impl Attempt {
 
     fn recorder(&self) -> &Recorder {
         self.session.parts.context.recorder()
+    }
+
+    pub(crate) fn parts(&self) -> &Parts {
+        &self.session.parts
+    }
+
+    /// The Run's rules and governor, for the host to [`check`](Gate::check) its own tools with.
+    pub fn gate(&self) -> &Gate {
+        &self.parts().oversight.gate
     }
 
     /// The Run.
@@ -153,6 +167,9 @@ impl Attempt {
     pub async fn rewind(&mut self, checkpoint: CheckpointId) -> Result<()> {
         let session = Arc::clone(&self.session);
         let staging = session.staging()?;
+        if let Some(denial) = session.parts.oversight.stopped() {
+            return Err(denial.clone().into());
+        }
         if let Some(limit) = session.enforce_limits().await {
             return Err(Error::LimitExceeded(limit));
         }
@@ -170,12 +187,15 @@ impl Attempt {
 
     /// Ends every process, records the staged changes, and seals the Bundle.
     ///
-    /// If a limit ended the Run, that is the outcome, whatever is given here. If another Attempt has
-    /// ended the Run, the Bundle is sealed all the same, and the error is [`bundle::Error::AlreadyDecided`].
+    /// If a limit ended the Run, that is the outcome, whatever is given here, and if the breaker did, it is
+    /// [`Outcome::Cancelled`]. If another Attempt has ended the Run, the Bundle is sealed all the same, and the
+    /// error is [`bundle::Error::AlreadyDecided`].
     /// If a driver fails, the Bundle is sealed as interrupted with all that it holds, and the driver's error is returned.
     pub async fn finish(mut self, outcome: Outcome) -> Result<Bundle> {
         let session = Arc::clone(&self.session);
         self.watchdog.shutdown().await;
+        let outcome = session.parts.oversight.stopped().map_or(outcome, |_| Outcome::Cancelled);
+        session.parts.oversight.close();
         let outcome = session.enforce_limits().await.map_or(outcome, Outcome::LimitExceeded);
         self.files = None;
         let mut ended = session.stop().await;
@@ -191,6 +211,7 @@ impl Attempt {
         let outcome = if ended.is_ok() { outcome } else { Outcome::Interrupted };
         let recorder = self.recorder().clone();
         let bundle = blocking(move || Ok(recorder.seal(outcome)?)).await?;
+        session.parts.oversight.sign_off().await;
         if let Some(capture) = self.capture.take() {
             capture.finish(&bundle).await;
         }
@@ -208,6 +229,7 @@ impl Attempt {
         self.watchdog.shutdown().await;
         (self.files, self.capture) = (None, None);
         let stopped = self.session.stop().await;
+        self.parts().oversight.sign_off().await;
         let (recorder, created) = (self.recorder().clone(), std::mem::take(&mut self.created));
         drop(self);
         blocking(move || run::erase(recorder, &created)).await.and(stopped)
@@ -216,6 +238,7 @@ impl Attempt {
 
 impl Drop for Attempt {
     fn drop(&mut self) {
+        self.session.parts.oversight.close();
         self.session.abandon();
         self.session.parts.context.close();
     }

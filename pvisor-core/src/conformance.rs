@@ -144,7 +144,7 @@ pub async fn model_driver<D: ModelDriver>(make: impl Fn() -> D) {
     assert!(local, "no variable tells commands where the driver listens:\n{env}");
 }
 
-/// Checks an executor: it runs commands only once sealed, reports how they end, kills them, and holds
+/// Checks an executor: it runs commands only once sealed, reports how they end, pauses and kills them, and holds
 /// the host's files as strongly as its Evidence says.
 pub async fn executor(executor: impl Executor) {
     let site = Site::new();
@@ -170,8 +170,14 @@ pub async fn executor(executor: impl Executor) {
 
     let (killed, survivor) = (boundary.spawn(shell("sleep 1000")).await, boundary.spawn(shell("sleep 1000")).await);
     let (killed, survivor) = (killed.expect("spawning"), survivor.expect("spawning"));
+    let napping = boundary.spawn(shell("sleep 1 & wait")).await.expect("spawning");
+    boundary.set_paused(true).await.expect("pausing");
+    let woke = tokio::time::timeout(Duration::from_millis(1300), napping.wait()).await;
+    assert!(woke.is_err(), "no command may go on during a pause");
     killed.kill();
-    assert_eq!(killed.wait().await.signal(), Some(libc::SIGKILL), "a kill must end the command");
+    assert_eq!(killed.wait().await.signal(), Some(libc::SIGKILL), "a kill must end the command, also in a pause");
+    boundary.set_paused(false).await.expect("resuming");
+    assert!(napping.wait().await.success(), "commands must go on after a pause");
     boundary.shut_down().await.expect("shutting down");
     assert!(!survivor.wait().await.success(), "shutting down must end every command");
     boundary.shut_down().await.expect("shutting down again");

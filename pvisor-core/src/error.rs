@@ -44,6 +44,10 @@ pub enum Error {
     #[error("the {driver} driver failed: {cause}")]
     Driver { driver: &'static str, cause: DriverError },
     #[error(transparent)]
+    Denied(#[from] crate::governance::Denial),
+    #[error(transparent)]
+    Governance(#[from] crate::governance::Error),
+    #[error(transparent)]
     Bundle(#[from] bundle::Error),
 }
 

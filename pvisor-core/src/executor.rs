@@ -47,6 +47,12 @@ pub trait Boundary: Send + Sync {
     /// The processor time used so far. It is asked only if the plan limits it.
     fn cpu_time(&self) -> Duration;
 
+    /// Makes every process of every command stand still, or go on. A command can still be killed meanwhile.
+    ///
+    /// It is called again and again while a pause lasts, for processes that have started or woken since.
+    /// If it fails, the Run is ended.
+    async fn set_paused(&self, paused: bool) -> Result<()>;
+
     /// Ends every process, and returns when they are gone. It may be called again.
     async fn shut_down(&self) -> Result<()>;
 }

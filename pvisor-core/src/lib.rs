@@ -21,6 +21,7 @@
 //! ```
 //!
 //! - [`policy`]: what a Run may see, change and consume.
+//! - [`governance`]: rules on single actions, approvals, the breaker and the audit chain.
 //! - [`driver`] and [`executor`]: the traits to implement, which [`conformance`] checks.
 //! - [`probe`]: what this machine can enforce. [`recover`]: finishing after a crash.
 
@@ -33,6 +34,7 @@ pub mod driver;
 mod error;
 pub mod executor;
 mod files;
+pub mod governance;
 mod linux;
 mod live;
 pub mod policy;

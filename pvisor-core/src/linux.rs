@@ -12,6 +12,7 @@ mod meter;
 mod mounts;
 mod namespaces;
 mod network;
+mod pause;
 mod privileges;
 #[path = "../init/protocol.rs"]
 mod protocol;

@@ -10,6 +10,7 @@ use crate::{
     admission::{self, DriverClaims},
     driver::{Abilities, Attached, Context, ModelDriver, NetDriver, Service, Staging},
     executor::{Boundary, Executor},
+    governance::Oversight,
     policy::Policy,
     view::{Env, View},
 };
@@ -23,6 +24,7 @@ const DEFAULT_ENV: [(&str, &str); 2] =
 /// All that it takes to start an Attempt's boundary, and to start it again after a rewind.
 pub(crate) struct Parts {
     pub(crate) context: Context,
+    pub(crate) oversight: Oversight,
     pub(crate) executor: Box<dyn Executor>,
     pub(crate) staging: Option<Box<dyn Staging>>,
     pub(crate) network: Option<Box<dyn NetDriver>>,
@@ -81,7 +83,8 @@ impl Parts {
         }
 
         let sealed = boundary.seal().await?;
-        let evidence = admission::compose(&sealed.evidence, claims, &self.policy, &self.env);
+        let mut evidence = admission::compose(&sealed.evidence, claims, &self.policy, &self.env);
+        self.oversight.attest(&mut evidence, &self.context, self.network.is_some(), self.model.is_some())?;
         admission::check_evidence(&self.policy, &evidence)?;
         env.extend(self.env.clone().into_iter().chain(sealed.env));
         Ok((Live { boundary, services, directory: sealed.directory, env }, sealed.files, evidence))

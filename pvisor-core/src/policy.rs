@@ -1,9 +1,18 @@
 //! What a Run may do, as plain data.
 
+#[cfg(feature = "policy-file")]
+mod file;
 mod limits;
+mod matcher;
 mod network;
+mod rulebook;
+mod rules;
 mod run;
 
+#[cfg(feature = "policy-file")]
+pub use file::FileError;
 pub use limits::Limits;
 pub use network::{Decision, Host, NetworkLimits, NetworkPolicy, Rule, RuleError};
+pub use rulebook::{Rulebook, Ruling};
+pub use rules::{ActionRule, Verdict};
 pub use run::Policy;

@@ -15,6 +15,7 @@ use crate::{
     driver::{Context, FsDriver, ModelDriver, NetDriver, StageRequest},
     error::blocking,
     executor::{Executor, Namespaces},
+    governance::{Governor, Mandate},
     linux,
     live::{Parts, SCRATCH},
     policy::Policy,
@@ -31,6 +32,7 @@ pub struct Run {
     policy: Policy,
     /// The policy that this Run may not go beyond.
     inherited: Option<Policy>,
+    mandate: Mandate,
     env: Env,
     host_home: Option<PathBuf>,
     executor: Box<dyn Executor>,
@@ -57,6 +59,7 @@ impl Run {
             earlier: None,
             policy: Policy::new(),
             inherited: None,
+            mandate: Mandate::default(),
             env: Env::new(),
             host_home: None,
             executor: Box::new(Namespaces::new()),
@@ -77,13 +80,14 @@ impl Run {
             // Another machine's Bundle does not get to open this one's files.
             (policy.read, policy.write_through, policy.limits.cgroup) = Default::default();
         }
-        Ok(Self { identity, inherited, policy, ..Self::builder(bundle_dir) })
+        Ok(Self { identity, inherited, policy, mandate: Mandate::after(earlier)?, ..Self::builder(bundle_dir) })
     }
 
     /// A new Run that descends from `parent`. It inherits the task and the policy, which it may only narrow.
     ///
     /// Drivers and variables are the host's to give again: a filesystem driver that starts from the
-    /// parent's stage, and a network driver for [`Policy::network`], if any.
+    /// parent's stage, and a network driver for [`Policy::network`], if any. So is the
+    /// [`governor`](Self::governor), which it must have if the parent had one.
     pub fn fork(parent: &Bundle, bundle_dir: impl Into<PathBuf>) -> Result<Self> {
         let mut run = Self::inheriting(parent, bundle_dir.into())?;
         run.identity.retry_of = None;
@@ -93,6 +97,27 @@ impl Run {
     /// A further Attempt of a Run that was interrupted. It inherits as a [`fork`](Self::fork) does.
     pub fn retry(earlier: &Bundle, bundle_dir: impl Into<PathBuf>) -> Result<Self> {
         Ok(Self { earlier: Some(earlier.clone()), ..Self::inheriting(earlier, bundle_dir.into())? })
+    }
+
+    /// A new Run to which a live Attempt hands a part of its task.
+    ///
+    /// It inherits the policy, which it may only narrow, and the governor. A trip of the parent's breaker
+    /// stops it too. Drivers and variables are the host's to give.
+    pub fn delegate(parent: &Attempt, bundle_dir: impl Into<PathBuf>) -> Self {
+        let mut policy = parent.parts().policy.clone();
+        // The host may have changed the network since the parent started.
+        policy.network = parent.parts().network.as_ref().map(|driver| driver.policy());
+        let (inherited, mandate) = (Some(policy.clone()), Mandate::delegated(parent.gate()));
+        let run = Self { policy, inherited, mandate, ..Self::builder(bundle_dir) };
+        run.parent(Lineage::new(parent.run_id(), parent.id(), Relation::Subagent))
+    }
+
+    /// Puts every command, connection, model call and tool call to a governor, and obeys its breaker.
+    ///
+    /// Without one the policy's rules still hold, and *ask* is a denial.
+    pub fn governor(mut self, governor: impl Governor) -> Self {
+        self.mandate.governor = Some(Arc::new(governor));
+        self
     }
 
     /// Names the task.
@@ -199,8 +224,20 @@ impl Run {
     /// Checks the request, then takes the Bundle's folder.
     fn claim(mut self) -> Result<(Self, View, Recorder, FolderClaim)> {
         let abilities = self.executor.abilities();
-        self.policy.network = self.network.as_ref().map(|driver| driver.policy());
+        let stated = std::mem::replace(&mut self.policy.network, self.network.as_ref().map(|driver| driver.policy()));
         admission::check_request(&self.policy, self.inherited.as_ref(), abilities)?;
+        if stated
+            .zip(self.policy.network.as_ref())
+            .is_some_and(|(stated, real)| *real != stated && !real.is_within(&stated))
+        {
+            return Err(Error::refused(
+                "its network driver reaches further than the network that its policy states",
+                "build the driver from `Policy::network`",
+            ));
+        }
+        if let Some(parent) = &self.inherited {
+            self.policy.inherit_rules(parent);
+        }
         if self.checkpoint_commands && self.filesystem.is_none() {
             return Err(Error::NoStage);
         }
@@ -225,7 +262,8 @@ impl Run {
 
     async fn assemble(self, view: View, recorder: Recorder, created: Vec<PathBuf>) -> Result<Attempt> {
         recorder.record(&self.policy)?;
-        let context = Context::new(recorder);
+        let oversight = self.mandate.oversee(&self.policy, &recorder, &self.identity)?;
+        let context = Context::new(recorder).governed(oversight.gate.clone());
         let staging = match &self.filesystem {
             Some(driver) => {
                 let request = StageRequest { roots: view.roots.clone(), protected: view.protected() };
@@ -235,7 +273,7 @@ impl Run {
         };
         let Self { executor, network, model, policy, env, checkpoint_commands, .. } = self;
         Attempt::begin(
-            Parts { context, executor, staging, network, model, view, policy, env, checkpoint_commands },
+            Parts { context, oversight, executor, staging, network, model, view, policy, env, checkpoint_commands },
             created,
         )
         .await

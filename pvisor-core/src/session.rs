@@ -57,6 +57,9 @@ impl Session {
 
     /// The boundary, if it takes commands.
     pub(crate) fn live(&self) -> Result<Arc<Live>> {
+        if let Some(denial) = self.parts.oversight.stopped() {
+            return Err(denial.clone().into());
+        }
         match self.exceeded() {
             Some(limit) => Err(Error::LimitExceeded(limit)),
             None => self.state().live.clone().ok_or(Error::Ended),

@@ -3,6 +3,7 @@
 use std::{fmt, sync::Arc, time::Duration};
 
 use bundle::Recorder;
+use pvisor_core::governance::Gate;
 
 use crate::{
     Budget, Error, Gateway, Price, Recording, Result, Upstream,
@@ -74,6 +75,8 @@ pub struct GatewayBuilder {
     pub(crate) limits: Limits,
     pub(crate) leave_usage_alone: bool,
     pub(crate) self_contained: bool,
+    pub(crate) pass_tool_calls: bool,
+    pub(crate) gate: Option<Gate>,
     pub(crate) recorder: Option<Recorder>,
 }
 
@@ -135,6 +138,17 @@ impl GatewayBuilder {
     /// Attempt. Without this, an agent can contact through the provider what the network policy denies.
     pub fn self_contained(self) -> Self {
         Self { self_contained: true, ..self }
+    }
+
+    /// Whether the tool calls in a reply are held until the Run's rules and governor have decided them. They
+    /// are, by default; switch it off if the host checks each tool itself, or every approval is asked for twice.
+    pub fn hold_tool_calls(self, hold: bool) -> Self {
+        Self { pass_tool_calls: !hold, ..self }
+    }
+
+    /// Puts model calls and tool calls to a gate, with no Run. A Run brings its own, and refuses such a Gateway.
+    pub fn gate(self, gate: Gate) -> Self {
+        Self { gate: Some(gate), ..self }
     }
 
     /// Records into a Bundle of the host's own, with no Run. [`Gateway::close`] it before sealing.

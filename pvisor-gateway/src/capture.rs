@@ -46,7 +46,7 @@ pub(crate) struct Bodies<'a> {
 }
 
 pub(crate) struct Capture {
-    context: Context,
+    pub(crate) context: Context,
     recording: Recording,
     pub(crate) effects: Arc<Effects>,
     /// Exchanges refer to earlier ones, so they are encoded and written under one lock.

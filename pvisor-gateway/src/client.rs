@@ -62,6 +62,7 @@ impl Gateway {
         let message = api::error_message(Json::new(&String::from_utf8_lossy(&body)));
         Err(match head.headers.get(REASON_HEADER) {
             Some(code) if code == Reason::Budget.describe().1 => Error::BudgetSpent { message },
+            Some(code) if code == Reason::Denied.describe().1 => Error::Denied { message },
             _ => Error::Status { status: head.status.as_u16(), message },
         })
     }

@@ -56,6 +56,12 @@ pub enum Error {
         /// Which limit, and how much of it is left.
         message: String,
     },
+    /// The host's own call, or a tool call in its reply, was denied by a rule, an approver or the breaker.
+    #[error("{message}")]
+    Denied {
+        /// What was denied, and why.
+        message: String,
+    },
     /// The host's own call was answered with an error, by the Gateway or by the provider.
     #[error("the model call failed with status {status}: {message}")]
     Status {

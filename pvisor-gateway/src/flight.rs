@@ -15,12 +15,16 @@ use bytes::Bytes;
 use futures::task::AtomicWaker;
 use http::{Response, header};
 use http_body::{Body as _, Frame, SizeHint};
+use pvisor_core::governance::Gate;
 
 use crate::{
     Body, BoxError, Gateway, Result,
     capture::Capture,
     coding::Decoder,
-    headers, lock,
+    gates::Gates,
+    headers,
+    hold::Hold,
+    lock,
     proxy::Caller,
     refusal::{Reason, Refusal},
 };
@@ -31,6 +35,7 @@ const ENDED: &str = "the Attempt has ended";
 /// A Gateway's calls for one Attempt, or for none.
 pub(crate) struct Session {
     pub(crate) capture: Option<Capture>,
+    gates: Gates,
     board: Mutex<Board>,
     /// The replies and conversations that the provider keeps for this session, by id.
     stored: Mutex<HashMap<String, Stored>>,
@@ -57,8 +62,8 @@ struct Slot {
 }
 
 impl Session {
-    pub(crate) fn new(capture: Option<Capture>) -> Arc<Self> {
-        Arc::new(Self { capture, board: Mutex::default(), stored: Mutex::default() })
+    pub(crate) fn new(capture: Option<Capture>, gates: Gates) -> Arc<Self> {
+        Arc::new(Self { capture, gates, board: Mutex::default(), stored: Mutex::default() })
     }
 
     pub(crate) fn begin(
@@ -141,6 +146,16 @@ impl Flight {
 
     pub(crate) fn stored(&self, id: &str) -> Option<Stored> {
         lock(&self.session.stored).get(id).cloned()
+    }
+
+    pub(crate) fn model_gate(&self) -> Option<&Gate> {
+        self.session.gates.models.as_ref()
+    }
+
+    /// What holds back the tool calls of this reply, if they are to be decided.
+    pub(crate) fn hold(&self, reply: &Response<Body>) -> Option<Hold> {
+        let gate = self.session.gates.tools.as_ref().filter(|_| reply.status().is_success())?;
+        self.update(|live| live.hold(gate, self.session.capture.as_ref(), reply.headers()))?
     }
 
     pub(crate) async fn unless_cancelled<T>(

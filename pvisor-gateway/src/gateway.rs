@@ -17,6 +17,7 @@ use crate::{
     Body, BoxError, Budget, Error, GatewayBuilder, Limits, Recording, Result, Spent, Upstream,
     capture::Capture,
     flight::Session,
+    gates::Gates,
     lock,
     mask::{self, Mask},
     routing::{Routing, Table},
@@ -41,6 +42,8 @@ pub(crate) struct Shared {
     /// For errors and headers, where even a short key can be masked without harm.
     pub(crate) strict_mask: Mask,
     pub(crate) has_short_key: bool,
+    holds_tool_calls: bool,
+    has_own_gate: bool,
     session: Mutex<Arc<Session>>,
 }
 
@@ -63,6 +66,8 @@ impl Gateway {
         let keys: Vec<SecretString> = routing.routes.entries().flat_map(|(_, upstream)| upstream.secrets()).collect();
         let capture =
             settings.recorder.map(|recorder| Capture::new(driver::Context::new(recorder), settings.recording));
+        let gates =
+            Gates::new(|kind| settings.gate.clone().filter(|gate| gate.governs(kind)), !settings.pass_tool_calls);
         Self(Arc::new(Shared {
             routing,
             budget: settings.budget.unwrap_or_default(),
@@ -74,7 +79,9 @@ impl Gateway {
             mask: Mask::new(&keys, mask::SHORTEST),
             strict_mask: Mask::new(&keys, mask::SHORTEST / 2),
             has_short_key: keys.iter().any(|key| key.expose_secret().len() < mask::SHORTEST),
-            session: Mutex::new(Session::new(capture)),
+            holds_tool_calls: !settings.pass_tool_calls,
+            has_own_gate: settings.gate.is_some(),
+            session: Mutex::new(Session::new(capture, gates)),
         }))
     }
 
@@ -99,6 +106,12 @@ impl Gateway {
 
     /// Records into this Attempt from now on.
     pub(crate) fn bind(&self, context: driver::Context) -> Result<Arc<Session>> {
+        if self.0.has_own_gate {
+            return Err(Error::setting(
+                "the Gateway's gate",
+                "a Run has its own; give the Run the rules and the governor",
+            ));
+        }
         let mut session = lock(&self.0.session);
         let ids = |recorder: &Recorder| (recorder.run_id(), recorder.attempt_id());
         let (run, attempt) = ids(context.recorder());
@@ -110,7 +123,10 @@ impl Gateway {
                 return Err(Error::OtherRun { run: own });
             }
             Some((_, own)) if session.is_open() => return Err(Error::InUse { attempt: own }),
-            _ => *session = Session::new(Some(Capture::new(context, self.0.recording))),
+            _ => {
+                let gates = Gates::new(|kind| context.gate(kind), self.0.holds_tool_calls);
+                *session = Session::new(Some(Capture::new(context, self.0.recording)), gates);
+            }
         }
         Ok(Arc::clone(&session))
     }

@@ -36,8 +36,12 @@ mod effects;
 mod error;
 mod flight;
 mod fold;
+mod gates;
 mod gateway;
+#[cfg(feature = "governance")]
+pub mod governance;
 mod headers;
+mod hold;
 mod json;
 mod listing;
 mod mask;

@@ -14,7 +14,7 @@ use crate::{
     coding::Decoder,
     error::explain,
     flight::Flight,
-    headers,
+    gates, headers,
     json::has_more_values,
     listing,
     price::Rates,
@@ -23,6 +23,7 @@ use crate::{
 
 /// A value of two bytes takes hundreds to record, so the size of a body does not bound that work.
 const MOST_VALUES: usize = 500_000;
+const UNNAMED_FALLBACKS: &str = "`fallbacks` must name its models, so that they can be checked";
 
 /// Where a request comes from.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -49,7 +50,11 @@ impl Gateway {
         let response = match self.admit(&head, &endpoint, caller) {
             Err(refusal) => refusal.response(api),
             Ok(flight) => match flight.unless_cancelled(self.forward(&flight, head, &endpoint, &mut body)).await {
-                Ok(reply) => flight.relay(reply, api),
+                Ok(reply) => match flight.hold(&reply) {
+                    // Boxed, so that a call without a gate is no larger for it.
+                    Some(hold) => Box::pin(hold.until_decided(flight.relay(reply, api))).await,
+                    None => flight.relay(reply, api),
+                },
                 Err(refusal) => flight.refuse(refusal, api),
             },
         };
@@ -125,6 +130,12 @@ impl Gateway {
                 );
             }
         }
+        if let Some((gate, request)) = flight.model_gate().zip(request.as_ref()) {
+            if request.any_model {
+                return Err(Reason::Model.because(UNNAMED_FALLBACKS));
+            }
+            Box::pin(gates::decide_models(gate, plan.model.iter().chain(&plan.fallbacks).collect(), &bytes)).await?;
+        }
 
         if let Some(request) = request.as_ref().filter(|_| endpoint.is_metered()) {
             let reservation = self.0.budget.reserve(self.demand(flight, endpoint, request, &plan)?).await?;
@@ -187,7 +198,7 @@ impl Gateway {
             return Ok(plan);
         };
         if request.any_model && (routing.allowed.is_some() || self.0.budget.is_metered()) {
-            return Err(Reason::Model.because("`fallbacks` must name its models, so that they can be checked"));
+            return Err(Reason::Model.because(UNNAMED_FALLBACKS));
         }
         for (named, range) in &request.models {
             let bare = named.strip_prefix("models/").filter(|_| request.api == Api::Gemini).unwrap_or(named);

@@ -2,6 +2,7 @@
 
 use bundle::exchange::Api;
 use http::{HeaderValue, Response, StatusCode, header};
+use pvisor_core::governance::Denial;
 use serde_json::{Value, json};
 
 use crate::{Body, coding::CodingError, sse};
@@ -19,6 +20,8 @@ pub(crate) enum Reason {
     Coding,
     Model,
     Budget,
+    /// By a rule, an approver or the breaker.
+    Denied,
     /// The budget is not spent, but calls in flight hold all of it.
     Busy,
     Unrecordable,
@@ -41,6 +44,7 @@ impl Reason {
             Self::Coding => (StatusCode::UNSUPPORTED_MEDIA_TYPE, "unsupported_content_encoding"),
             Self::Model => (StatusCode::BAD_REQUEST, "model_not_allowed"),
             Self::Budget => (StatusCode::BAD_REQUEST, "insufficient_quota"),
+            Self::Denied => (StatusCode::BAD_REQUEST, "denied_by_policy"),
             Self::Busy => (StatusCode::TOO_MANY_REQUESTS, "rate_limit_exceeded"),
             Self::Unrecordable => (StatusCode::BAD_REQUEST, "journal_unwritable"),
             Self::Ended => (StatusCode::BAD_REQUEST, "attempt_ended"),
@@ -68,6 +72,12 @@ impl From<CodingError> for Refusal {
             CodingError::Broken(_) => Reason::Invalid,
         };
         reason.because(cause.to_string())
+    }
+}
+
+impl From<Denial> for Refusal {
+    fn from(denial: Denial) -> Self {
+        Reason::Denied.because(denial.to_string())
     }
 }
 

@@ -3,6 +3,7 @@
 //! [`plan`] turns a selection into a [`batch`], [`ledger`] journals it, and [`writer`] carries it out or takes it back.
 
 mod batch;
+mod governed;
 mod ledger;
 mod merge;
 mod plan;
@@ -11,6 +12,7 @@ mod writer;
 use std::{fmt, path::PathBuf};
 
 use bundle::EffectState;
+use pvisor_core::governance::{Action, Kind};
 
 pub(crate) use ledger::Ledger;
 pub(crate) use merge::merge;
@@ -95,11 +97,32 @@ impl Stage {
     /// If the host has changed any selected path since the Attempt began, the error is
     /// [`Error::Conflicts`]. Changes that were applied before are skipped. It waits for any other apply
     /// to the same workspace.
+    ///
+    /// The Run's rules on applies hold. If it had a governor, or a rule asks for approval, the error is
+    /// [`Error::Denied`]: use [`apply_governed`](Self::apply_governed).
     pub fn apply(&self, selection: Selection) -> Result<Applied> {
+        let gate = self.gate()?;
+        let permit = gate.governs(Kind::Apply).then_some(|action| gate.check_now(&action));
+        Ok(self.apply_if(&selection, permit)??)
+    }
+
+    /// Applies, unless there is a `permit` and that objects to the batch as it is planned under the locks.
+    fn apply_if<E>(
+        &self,
+        selection: &Selection,
+        permit: Option<impl FnOnce(Action) -> Result<(), E>>,
+    ) -> Result<Result<Applied, E>> {
         let Exclusive { mut ledger, folders, _locks } = self.exclusive()?;
         let (survey, mut hosts) = self.survey(&ledger, &folders)?;
-        let plan = plan::apply(self, &selection, survey, &folders, &mut hosts)?;
-        self.carry_out(plan, &mut ledger, &mut hosts)
+        let plan = plan::apply(self, selection, survey, &folders, &mut hosts)?;
+        if let Some(permit) = permit
+            && let Some(action) =
+                governed::action(&self.setup, folders[0].as_deref().unwrap_or(self.setup.root(0)), &plan.batch)?
+            && let Err(objection) = permit(action)
+        {
+            return Ok(Err(objection));
+        }
+        self.carry_out(plan, &mut ledger, &mut hosts).map(Ok)
     }
 
     /// Puts back what the last apply to this workspace replaced, and stages its changes again. A further

@@ -18,6 +18,8 @@ pub enum Error {
     NoStage { path: PathBuf },
     #[error("the stage in {} was dropped", printable::path(path))]
     Dropped { path: PathBuf },
+    #[error("{}", printable::text(&.0.to_string()))]
+    Denied(#[from] pvisor_core::governance::Denial),
     #[error("no apply to this workspace is left to undo")]
     NothingToUndo,
     #[error("`{}` matches no change of this Run", printable::text(pattern))]

@@ -34,7 +34,7 @@
 //! |---|---|
 //! | Stage a workspace, or fork a Run | [`OverlayFs`], [`Backend`] |
 //! | See what changed | [`Stage::review`], [`Review`], [`Change`], [`Stage::write_patch`] |
-//! | Accept it | [`Stage::apply`], [`Selection`], [`Conflict`], [`Flag`], [`Stage::undo`] |
+//! | Accept it | [`Stage::apply`], [`Stage::apply_governed`], [`Selection`], [`Conflict`], [`Flag`], [`Stage::undo`] |
 //! | Throw it away | [`Stage::drop`] |
 //! | See what it costs | [`Stage::checkpoints`], [`Stage::usage`] |
 //!

@@ -35,7 +35,7 @@ pub struct Stage {
     pub(crate) contents: Contents,
     pub(crate) log: Log,
     /// The folders that the caller put in the place of the recorded roots.
-    named: Vec<PathBuf>,
+    pub(crate) named: Vec<PathBuf>,
     recovery: Option<Recovery>,
 }
 

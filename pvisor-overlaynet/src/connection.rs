@@ -5,6 +5,7 @@ use std::{
     time::Duration,
 };
 
+use pvisor_core::governance::Action;
 use tokio::net::TcpStream;
 
 use crate::{
@@ -72,6 +73,11 @@ impl Connection {
         let objection = || entry.objection(&session.shared.policy()).map(Unmade::Denied);
         // The policy is read again now that the entry is in the ledger, so that no change is missed.
         let dialling = async {
+            if let Some(gate) = session.ledger.gate.as_ref().filter(|_| entry.action == OUTBOUND) {
+                // Boxed, so that the task of a connection without a gate is no larger for it.
+                let decided = Box::pin(gate.check(Action::connection(&entry.host, entry.port))).await;
+                decided.map_err(|denial| Unmade::Ruled(denial.reason().to_owned()))?;
+            }
             self.take_place().await?;
             objection().map_or(Ok(()), Err)?;
             let server = match entry.action {
@@ -89,6 +95,7 @@ impl Connection {
         match dialled.as_ref().err().cloned() {
             None => lock(&entry.state).established = true,
             Some(Unmade::Denied(rule)) => session.ledger.replace(entry, entry.miss(rule, None)),
+            Some(Unmade::Ruled(reason)) => session.ledger.replace_ruled(entry, entry.miss(reason, None)),
             Some(Unmade::Failed(cause)) => session.ledger.replace(entry, entry.miss(entry.rule.clone(), Some(cause))),
         }
         dialled

@@ -23,6 +23,8 @@ const PATIENCE: Duration = Duration::from_secs(60);
 pub(crate) enum Unmade {
     /// With the rule.
     Denied(String),
+    /// Denied by the Run's gate, with its reason.
+    Ruled(String),
     /// With the cause.
     Failed(String),
 }

@@ -9,7 +9,10 @@ use std::{
 };
 
 use bundle::Effect;
-use pvisor_core::driver::{Context, Origin};
+use pvisor_core::{
+    driver::{Context, Origin},
+    governance::{Gate, Kind},
+};
 use tokio::sync::Notify;
 
 pub(crate) use entry::{Entry, INBOUND, OUTBOUND};
@@ -19,6 +22,8 @@ use crate::lock;
 
 pub(crate) struct Ledger {
     context: Context,
+    /// Decides each connection that the policy allows, and hears of those that it does not.
+    pub(crate) gate: Option<Gate>,
     /// Held while an Effect is reported, so that a flush or a stop never overtakes one.
     books: Mutex<Books>,
     counted: Notify,
@@ -53,7 +58,7 @@ impl Ledger {
             closed: false,
             failure: None,
         };
-        Self { context, books: books.into(), counted: Notify::new() }
+        Self { gate: context.gate(Kind::Connection), context, books: books.into(), counted: Notify::new() }
     }
 
     pub(crate) fn context(&self) -> &Context {
@@ -95,11 +100,32 @@ impl Ledger {
         self.count_in(&mut books, miss);
     }
 
+    /// As [`replace`](Self::replace), for a denial that the gate knows of, since it is its own.
+    pub(crate) fn replace_ruled(&self, entry: &Arc<Entry>, miss: Miss) {
+        let mut books = lock(&self.books);
+        books.remove(entry);
+        self.tally(&mut books, miss);
+    }
+
     pub(crate) fn count(&self, miss: Miss) {
         self.count_in(&mut lock(&self.books), miss);
     }
 
     fn count_in(&self, books: &mut Books, miss: Miss) {
+        // A lookup waits to see whether a connection follows, which says more.
+        if miss.action != LOOKUP && !books.closed {
+            self.tell_gate(&miss, 1);
+        }
+        self.tally(books, miss);
+    }
+
+    fn tell_gate(&self, miss: &Miss, times: u64) {
+        if let Some(gate) = self.gate.as_ref().filter(|_| miss.error.is_none()) {
+            gate.report_refusal(Kind::Connection, &miss.effect(times).target, &miss.rule, times);
+        }
+    }
+
+    fn tally(&self, books: &mut Books, miss: Miss) {
         if miss.action != LOOKUP {
             books.tally.withdraw_lookups(&miss.host);
         }
@@ -156,7 +182,12 @@ impl Ledger {
     }
 
     fn report_all(&self, books: &mut Books, counts: Vec<(Miss, u64)>) {
-        counts.into_iter().for_each(|(miss, count)| self.report(books, miss.effect(count), &miss.origin));
+        for (miss, count) in counts {
+            if miss.action == LOOKUP {
+                self.tell_gate(&miss, count);
+            }
+            self.report(books, miss.effect(count), &miss.origin);
+        }
     }
 
     fn report(&self, books: &mut Books, effect: Effect, origin: &Origin) {

@@ -14,7 +14,7 @@ use tokio::{
 use super::Exit;
 use crate::{
     Error, Result,
-    driver::{Inbox, Presence},
+    driver::{Inbox, Origin, Presence},
     executor::{Launch, Process},
     live::Live,
     session::Session,
@@ -97,6 +97,14 @@ impl Supervisor {
     ) -> Result<Handle> {
         let context = &session.parts.context;
         let command = command_line(&launch.argv);
+        if let Err(denial) = session.parts.oversight.check_command(&command, &launch).await {
+            // What ended the Run while the command waited says more.
+            session.live()?;
+            let mut effect = Effect::new(Dimension::Process, "execute", command, EffectState::Denied);
+            effect.tool_call = tool_call;
+            context.report(effect.with("rule", denial.reason()), &Origin::default())?;
+            return Err(denial.into());
+        }
         let directory = launch.directory.to_string_lossy();
         context.recorder().record(&Starting { command: &command, directory, tool_call: tool_call.as_deref() })?;
         let presence = {

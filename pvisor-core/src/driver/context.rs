@@ -1,7 +1,7 @@
 //! What a driver knows of its Attempt.
 
 use std::{
-    collections::BTreeMap,
+    collections::{BTreeMap, BTreeSet},
     pin::Pin,
     sync::{Arc, Mutex, MutexGuard, PoisonError},
     task::Poll,
@@ -11,10 +11,13 @@ use bundle::{Effect, Recorder};
 use futures::Stream;
 use tokio::sync::mpsc;
 
+use crate::governance::{Gate, Kind};
+
 /// A driver's handle on its Attempt: the journal, and who is acting. Clones share it.
 #[derive(Clone, Debug)]
 pub struct Context {
     recorder: Recorder,
+    gate: Gate,
     activity: Arc<Mutex<Activity>>,
 }
 
@@ -41,6 +44,8 @@ struct Activity {
     writers: Writers,
     /// Whether any connection was let out.
     connected: bool,
+    /// The kinds of action that a driver has taken the gate for.
+    guarded: BTreeSet<Kind>,
 }
 
 #[derive(Debug, Default)]
@@ -90,7 +95,28 @@ impl std::hash::Hash for Origin {
 impl Context {
     /// A context with no command running.
     pub fn new(recorder: Recorder) -> Self {
-        Self { recorder, activity: Arc::default() }
+        Self { recorder, gate: Gate::default(), activity: Arc::default() }
+    }
+
+    /// Gives it a gate, as a Run with rules or a governor does.
+    #[must_use]
+    pub fn governed(self, gate: Gate) -> Self {
+        Self { gate, ..self }
+    }
+
+    /// The gate that each action of this kind must pass, if the Run has one for it.
+    ///
+    /// Take it while attaching, which is the driver's promise to ask. A Run whose policy has rules on
+    /// connections or models is refused if its driver has not.
+    pub fn gate(&self, kind: Kind) -> Option<Gate> {
+        self.gate.governs(kind).then(|| {
+            self.activity().guarded.insert(kind);
+            self.gate.clone()
+        })
+    }
+
+    pub(crate) fn is_guarded(&self, kind: Kind) -> bool {
+        self.activity().guarded.contains(&kind)
     }
 
     /// The Attempt's Bundle.

@@ -293,6 +293,10 @@ impl Boundary for Shared {
         self.running.cpu_time()
     }
 
+    async fn set_paused(&self, paused: bool) -> Result<()> {
+        self.running.set_paused(paused).await
+    }
+
     async fn shut_down(&self) -> Result<()> {
         self.running.shut_down().await
     }

@@ -11,7 +11,7 @@ use std::{
 use bundle::Limit;
 use rustix::fs::{Mode, OFlags, openat};
 
-use super::{init::Init, keeper, meter::Meter};
+use super::{init::Init, keeper, meter::Meter, pause::Pause};
 use crate::{
     Error, Result,
     error::blocking,
@@ -31,10 +31,14 @@ pub(super) struct Remains {
     pub(super) meter: Option<Meter>,
     pub(super) thread: Option<JoinHandle<()>>,
     pub(super) scratch: Option<PathBuf>,
+    pause: Pause,
+    /// The init is being collected, so its number may soon be another's.
+    ending: bool,
     ended: bool,
 }
 
 fn end(init: &Init, remains: &Mutex<Remains>) -> Result<()> {
+    remains.lock().unwrap_or_else(PoisonError::into_inner).ending = true;
     init.end();
     let mut remains = remains.lock().unwrap_or_else(PoisonError::into_inner);
     remains.ended = true;
@@ -82,6 +86,18 @@ impl Running {
 
     pub(super) fn cpu_time(&self) -> Duration {
         self.remains().meter.as_ref().map(Meter::cpu_time).unwrap_or_default()
+    }
+
+    pub(super) async fn set_paused(&self, paused: bool) -> Result<()> {
+        let (init, remains) = (Arc::clone(&self.init), Arc::clone(&self.remains));
+        blocking(move || match &mut *remains.lock().unwrap_or_else(PoisonError::into_inner) {
+            Remains { ending: true, .. } => Ok(()),
+            Remains { pause, .. } if paused => {
+                pause.hold(init.pid.cast_signed()).map_err(Error::during("pausing the boundary's processes"))
+            }
+            Remains { pause, .. } => pause.release().map_err(Error::during("resuming the boundary's processes")),
+        })
+        .await
     }
 
     pub(super) async fn shut_down(&self) -> Result<()> {

@@ -3,13 +3,17 @@
 use std::{
     collections::{BTreeMap, BTreeSet},
     path::PathBuf,
+    time::Duration,
 };
 
-use bundle::{Bundle, Dimension, Level, Record};
+use bundle::{Bundle, Digest, Dimension, Level, Record};
 use serde::{Deserialize, Serialize};
 
-use super::{Limits, NetworkPolicy};
-use crate::Result;
+use super::{ActionRule, Limits, NetworkPolicy, Verdict, rules::Rules};
+use crate::{
+    Result,
+    governance::{self, Kind, Tripwire},
+};
 
 /// What a Run may see, change and consume, and how strongly that must hold.
 ///
@@ -38,6 +42,11 @@ pub struct Policy {
     pub(crate) require_real_paths: bool,
     /// The network driver's policy, filled in when the Run starts.
     pub(crate) network: Option<NetworkPolicy>,
+    #[serde(skip_serializing_if = "Rules::is_empty")]
+    pub(super) rules: Rules,
+    /// The rules of the Runs that this one descends from. An action must pass each set.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub(super) inherited_rules: Vec<Rules>,
 }
 
 impl Record for Policy {
@@ -101,12 +110,71 @@ impl Policy {
         Self { require_real_paths: true, ..self }
     }
 
+    /// States the network, for the host to build its network driver from. A driver that reaches further is refused.
+    pub fn with_network(self, network: NetworkPolicy) -> Self {
+        Self { network: Some(network), ..self }
+    }
+
+    /// Adds a rule on commands, connections, models, tools or applies.
+    pub fn rule(mut self, rule: ActionRule) -> Self {
+        self.rules.rules.push(rule);
+        self
+    }
+
+    /// Sets the verdict on an action of this kind that no rule matches.
+    pub fn otherwise(mut self, kind: Kind, verdict: Verdict) -> Self {
+        self.rules.otherwise.insert(kind, verdict);
+        self
+    }
+
+    /// Sets how long a request for approval stays open before it becomes a denial, 15 minutes by default.
+    pub fn approval_time(mut self, time: Duration) -> Self {
+        self.rules.approval_time = Some(time);
+        self
+    }
+
+    /// Demands an approver other than the requester, for every request.
+    pub fn other_approver(mut self) -> Self {
+        self.rules.other_approver = true;
+        self
+    }
+
+    /// Makes the breaker trip by itself. A Run with a tripwire needs a governor.
+    pub fn tripwire(mut self, tripwire: Tripwire) -> Self {
+        self.rules.tripwires.push(tripwire);
+        self
+    }
+
+    /// The digest by which decisions name this policy. It fails if a path is not UTF-8.
+    pub fn digest(&self) -> governance::Result<Digest> {
+        let value = serde_json::to_value(self).map_err(|cause| governance::Error::invalid("the policy", cause))?;
+        Ok(governance::canonical_digest(&value))
+    }
+
+    /// Whether it has only what a governor acts on, and so no files, network, limits or requirements.
+    pub fn is_only_rules(&self) -> bool {
+        *self == Self { rules: self.rules.clone(), inherited_rules: self.inherited_rules.clone(), ..Self::default() }
+    }
+
+    pub(crate) fn has_rules(&self) -> bool {
+        !self.rules.is_empty() || !self.inherited_rules.is_empty()
+    }
+
+    /// Keeps every rule of `parent` in force beside this policy's own, so that these can only narrow them.
+    pub(crate) fn inherit_rules(&mut self, parent: &Self) {
+        for rules in parent.inherited_rules.iter().chain([&parent.rules]) {
+            if !rules.is_empty() && *rules != self.rules && !self.inherited_rules.contains(rules) {
+                self.inherited_rules.push(rules.clone());
+            }
+        }
+    }
+
     /// What the Run may consume.
     pub fn current_limits(&self) -> &Limits {
         &self.limits
     }
 
-    /// In a recorded policy, the network that the Attempt started with, if it had one.
+    /// The network that the policy states. In a recorded policy, the one that the Attempt started with.
     pub fn network(&self) -> Option<&NetworkPolicy> {
         self.network.as_ref()
     }

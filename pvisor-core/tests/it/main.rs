@@ -3,8 +3,15 @@
 mod commands;
 mod files;
 mod fixture;
+#[cfg(feature = "governance")]
+mod governance;
 mod isolation;
 mod landlocked;
 mod lifecycle;
 mod limits;
+#[cfg(feature = "governance")]
+mod oversight;
+#[cfg(feature = "policy-file")]
+mod policy_file;
 mod programs;
+mod rules;

@@ -10,17 +10,19 @@ use bundle::{
     exchange::{Api, Ending, Exchange, Operation},
     transcript::Part,
 };
-use http::response::Parts;
-use pvisor_core::driver::Origin;
+use http::{HeaderMap, response::Parts};
+use pvisor_core::{driver::Origin, governance::Gate};
 
 use super::{Session, Stored};
 use crate::{
     Body, Gateway, Recording, Reply,
     api::Request,
     budget::{Charge, Demand, Reservation, guess_tokens},
-    capture::Bodies,
+    capture::{Bodies, Capture},
     coding::Decoder,
-    headers, lock,
+    headers,
+    hold::Hold,
+    lock,
     refusal::{Reason, Refusal},
     relay::{Framing, Progress, Relay},
 };
@@ -47,6 +49,13 @@ pub(crate) struct Live {
     hide_usage: bool,
     content_type: Option<String>,
     relay: Option<Relay>,
+}
+
+fn is_events(exchange: &Exchange, content_type: Option<&str>) -> bool {
+    match content_type {
+        Some(kind) => kind.get(..17).is_some_and(|kind| kind.eq_ignore_ascii_case("text/event-stream")),
+        None => exchange.stream && (exchange.api != Api::Gemini || exchange.request.contains("alt=sse")),
+    }
 }
 
 impl Live {
@@ -82,18 +91,24 @@ impl Live {
         (self.reservation, self.hide_usage) = (Some(reservation), hide_usage);
     }
 
+    /// A reply that the provider has kept brings its tool calls when it is retrieved.
+    pub(super) fn hold(&self, gate: &Gate, capture: Option<&Capture>, headers: &HeaderMap) -> Option<Hold> {
+        matches!(self.exchange.operation, Operation::Generate | Operation::Retrieve).then(|| Hold {
+            gate: gate.clone(),
+            api: self.exchange.api,
+            is_events: is_events(&self.exchange, headers::label(headers, &["content-type"]).as_deref()),
+            context: capture.map(|capture| (capture.context.clone(), self.origin.clone())),
+        })
+    }
+
     /// Returns whether the reply is a stream of events.
     pub(super) fn replied(&mut self, head: &Parts, body: Body, decoder: Option<Decoder>) -> bool {
         let exchange = &mut self.exchange;
         exchange.status = Some(head.status.as_u16());
         exchange.request_id = headers::label(&head.headers, &["x-request-id", "request-id"]);
         self.content_type = headers::label(&head.headers, &["content-type"]);
-        let is_events = match &self.content_type {
-            Some(kind) => kind.get(..17).is_some_and(|kind| kind.eq_ignore_ascii_case("text/event-stream")),
-            None => exchange.stream && (exchange.api != Api::Gemini || exchange.request.contains("alt=sse")),
-        };
         let is_error = !head.status.is_success();
-        let is_events = is_events && !is_error;
+        let is_events = is_events(exchange, self.content_type.as_deref()) && !is_error;
         let keep_sent = self.gateway.0.recording == Recording::Full;
         let framing = Framing { api: exchange.api, is_events, is_error, hide_usage: self.hide_usage, keep_sent };
         self.relay = Some(Relay::new(&self.gateway.0, body, decoder, framing));
@@ -112,6 +127,9 @@ impl Live {
 
     pub(super) fn finish(mut self, session: &Session, end: End) {
         self.exchange.duration_us = self.began.elapsed().as_micros() as u64;
+        if let End::Refused(refusal) = &end {
+            session.gates.refused(self.exchange.model.as_deref(), refusal);
+        }
         let (mut reply, mut sent, billable) = self.conclude(end);
         let gateway = Arc::clone(&self.gateway.0);
         if reply.messages.iter_mut().filter_map(|message| gateway.mask.message(message).then_some(())).count() > 0 {
@@ -123,7 +141,7 @@ impl Live {
         (exchange.reply_id, exchange.reply_model) = (reply.id.take(), reply.model.take());
         (exchange.stop_reason, exchange.usage) = (reply.stop_reason.take(), reply.usage);
         self.remember(session);
-        self.charge(&reply, billable);
+        self.charge(session, &reply, billable);
 
         let Self { mut exchange, origin, request, content_type, .. } = self;
         let Exchange { request: line, model, session: label, agent, parent_agent, error, .. } = &mut exchange;
@@ -200,7 +218,7 @@ impl Live {
         stored.extend(conversation.chain([id]).map(|id| (id.clone(), Stored { model: model.clone(), tokens })));
     }
 
-    fn charge(&mut self, reply: &Reply, billable: bool) {
+    fn charge(&mut self, session: &Session, reply: &Reply, billable: bool) {
         let exchange = &mut self.exchange;
         let called = exchange.upstream_model.as_ref().or(exchange.model.as_ref());
         let named = self.request.iter().flat_map(|request| &request.models).map(|(model, _)| model);
@@ -253,6 +271,9 @@ impl Live {
             known.unwrap_or_default().max(reservation.demand.rates).cost(input, output) + fees
         };
         let usd = exchange.cost_usd.unwrap_or_else(at_most);
+        if let Some(gate) = &session.gates.models {
+            gate.spend(tokens, usd);
+        }
         reservation.settle(Charge { tokens, usd }, usage.prompt_tokens);
     }
 }

@@ -3,10 +3,14 @@
 mod budgets;
 mod driver;
 mod folding;
+#[cfg(feature = "governance")]
+mod governed;
 mod harness;
 mod keys;
 mod recording;
 mod relaying;
+#[cfg(feature = "governance")]
+mod routes;
 mod routing;
 mod samples;
 mod sdks;

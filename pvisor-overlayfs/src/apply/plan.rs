@@ -195,15 +195,20 @@ fn folder_modes(batch: &Batch, setup: &Setup, hosts: &mut Hosts) -> Result<Vec<F
     Ok(modes.into_iter().map(|(key, (before, after))| FolderMode { key, before, after }).collect())
 }
 
+/// Whether a move is of a folder that only comes or goes with what is in it.
+pub(super) fn is_implied(batch: &Batch, at: usize) -> bool {
+    let one = &batch.moves[at];
+    (one.from.is_none() || one.to.is_none())
+        && node::is_folder(one.from.as_ref().or(one.to.as_ref()))
+        && batch.moves.get(at + 1).is_some_and(|next| next.key.is_within(&one.key))
+}
+
 fn paths(setup: &Setup, batch: &Batch) -> Vec<PathBuf> {
     let mut paths = Vec::new();
     for (at, one) in batch.moves.iter().enumerate() {
-        let is_implied = (one.from.is_none() || one.to.is_none())
-            && node::is_folder(one.from.as_ref().or(one.to.as_ref()))
-            && batch.moves.get(at + 1).is_some_and(|next| next.key.is_within(&one.key));
         match Place::of(setup, &one.key) {
             Some(place) => paths.push(setup.shown(&place.repository)),
-            None if is_implied => {}
+            None if is_implied(batch, at) => {}
             None => paths.push(setup.shown(&one.key)),
         }
     }

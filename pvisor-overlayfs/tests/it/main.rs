@@ -28,6 +28,7 @@ mod checkpoints;
 mod conflicts;
 mod crashes;
 mod git;
+mod governed;
 #[cfg(feature = "html")]
 mod html;
 mod property;

@@ -105,7 +105,7 @@ async fn to_another_driver(session: &Session, mut client: TcpStream, request: Re
 async fn explain(client: TcpStream, request: &Request, unmade: Unmade) -> io::Result<()> {
     let target = request.host.with_port(request.port);
     match unmade {
-        Unmade::Denied(rule) => {
+        Unmade::Denied(rule) | Unmade::Ruled(rule) => {
             refuse(client, "403 Forbidden", &format!("the network policy denies {target}: {rule}")).await
         }
         Unmade::Failed(cause) => {

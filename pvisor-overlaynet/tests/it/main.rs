@@ -2,6 +2,7 @@
 
 mod boundary;
 mod clients;
+mod governed;
 mod limits;
 mod names;
 mod policy;

@@ -1,0 +1,113 @@
+//! The things that are decided.
+
+use std::{fmt, path::Path};
+
+use bundle::Digest;
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+
+use crate::policy::Host;
+
+/// What sort of thing an action is.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[cfg_attr(feature = "policy-file", derive(schemars::JsonSchema))]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum Kind {
+    /// Starting a command. Its name is the command line, quoted as for a shell.
+    Command,
+    /// Opening a connection. Its name is `host:port`.
+    Connection,
+    /// Calling a model. Its name is the model's, after aliases.
+    Model,
+    /// Using a tool, the host's own or one that a model's reply calls for.
+    Tool,
+    /// Writing staged changes to the host. Its name is the workspace, and its argument `paths` says what is written.
+    Apply,
+}
+
+impl Kind {
+    pub(crate) const ALL: [Self; 5] = [Self::Command, Self::Connection, Self::Model, Self::Tool, Self::Apply];
+}
+
+impl fmt::Display for Kind {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.serialize(f)
+    }
+}
+
+/// One thing that an agent is about to do. An approval is bound to all of it.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+#[non_exhaustive]
+pub struct Action {
+    /// What sort of thing it is.
+    pub kind: Kind,
+    /// What a rule's pattern is held against.
+    pub name: String,
+    /// Its particulars: an object, or null. Anything else is taken to be unreadable.
+    #[serde(default, skip_serializing_if = "Value::is_null")]
+    pub arguments: Value,
+}
+
+impl Action {
+    /// Any action.
+    pub fn new(kind: Kind, name: impl Into<String>, arguments: Value) -> Self {
+        Self { kind, name: name.into(), arguments }
+    }
+
+    /// A use of a tool.
+    pub fn tool(name: impl Into<String>, arguments: Value) -> Self {
+        Self::new(Kind::Tool, name, arguments)
+    }
+
+    /// A tool call as a model wrote it, whose arguments need not be JSON.
+    pub fn tool_call(name: impl Into<String>, arguments: &str) -> Self {
+        let unreadable = |_| if arguments.trim().is_empty() { Value::Null } else { arguments.into() };
+        Self::tool(name, serde_json::from_str(arguments).unwrap_or_else(unreadable))
+    }
+
+    /// A connection.
+    pub fn connection(host: &Host, port: u16) -> Self {
+        Self::new(Kind::Connection, host.with_port(port), Value::Null)
+    }
+
+    /// A call to a model with this request.
+    pub fn model(name: impl Into<String>, request: &[u8]) -> Self {
+        Self::new(Kind::Model, name, json!({"request": Digest::of(request)}))
+    }
+
+    /// An apply of these paths. `changes` is a digest of what becomes of each.
+    pub fn apply(workspace: &Path, paths: impl IntoIterator<Item = impl AsRef<Path>>, changes: Digest) -> Self {
+        let paths: Vec<Value> = paths.into_iter().map(|path| path.as_ref().to_string_lossy().into()).collect();
+        Self::new(Kind::Apply, workspace.to_string_lossy(), json!({"paths": paths, "changes": changes}))
+    }
+
+    /// A digest of the kind, the name and the arguments, whatever the order of their keys.
+    pub fn digest(&self) -> Digest {
+        canonical_digest(&json!([self.kind, self.name, self.arguments]))
+    }
+
+    /// The action, cut down for a record that many are kept of.
+    pub(super) fn abridged(&self) -> Self {
+        const MOST: usize = 8 << 10;
+        let name = self.name[..self.name.floor_char_boundary(MOST)].to_owned();
+        let bytes = self.arguments.to_string().len();
+        let arguments = if bytes > MOST { format!("{bytes} bytes left out").into() } else { self.arguments.clone() };
+        Self { kind: self.kind, name, arguments }
+    }
+}
+
+/// The kind and the start of the name, fit for a terminal.
+impl fmt::Display for Action {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "the {} `{:.200}`", self.kind, self.name.replace(char::is_control, "\u{fffd}"))
+    }
+}
+
+/// The digest of a value as compact JSON with sorted keys, which does not depend on serde_json's features.
+pub(crate) fn canonical_digest(value: &Value) -> Digest {
+    let mut sorted = value.clone();
+    sorted.sort_all_objects();
+    Digest::of(sorted.to_string().as_bytes())
+}

@@ -1,0 +1,233 @@
+//! The audit chain: one per tenant, written in the transaction of what it records.
+
+use std::fmt;
+
+use bundle::{AttemptId, Digest, RunId};
+use chrono::{DateTime, Utc};
+use serde::{Deserialize, Serialize};
+
+use super::{ApprovalState, Authority, ReceiptState, Role};
+use crate::{
+    governance::{
+        Action, Decision, Mode, Result, RunState, Scope,
+        decision::{is_once, once},
+        store::{Cell, Transaction, damaged},
+    },
+    policy::Ruling,
+};
+
+const PAGE: &str = "SELECT seq, hash, body FROM governance_audit WHERE tenant = $1 AND seq > $2 ORDER BY seq LIMIT $3";
+
+/// The end of an audit chain. Kept outside the database, it proves later that nothing up to it was cut or rewritten.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+#[non_exhaustive]
+pub struct Head {
+    /// The number of the last entry. The first is 1.
+    pub seq: u64,
+    /// Its hash.
+    pub hash: Digest,
+}
+
+impl Head {
+    /// A head that was kept.
+    pub fn new(seq: u64, hash: Digest) -> Self {
+        Self { seq, hash }
+    }
+
+    fn empty(tenant: &str) -> Self {
+        Self::new(0, Digest::of(tenant.as_bytes()))
+    }
+
+    fn then(self, body: &str) -> Self {
+        Self::new(self.seq + 1, Digest::of(&[self.hash.as_bytes(), body.as_bytes()].concat()))
+    }
+}
+
+/// One entry of the audit chain.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct AuditEntry {
+    /// Its number in the tenant's chain, from 1.
+    pub seq: u64,
+    /// When it happened.
+    pub at: DateTime<Utc>,
+    /// Who did it or asked for it. What time or a tripwire did has the actor `governor`.
+    pub actor: String,
+    /// What happened.
+    pub event: AuditEvent,
+}
+
+/// What an audit entry records.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(tag = "type", rename_all = "snake_case")]
+#[non_exhaustive]
+#[allow(missing_docs, reason = "each variant's comment describes its fields")]
+#[allow(clippy::large_enum_variant, reason = "nearly every entry is a decision")]
+pub enum AuditEvent {
+    /// An action was decided under a `rule` of the `policy` with this digest: the governor's, unless the Run's
+    /// own, whose word is `run_ruling`, is stricter. Arguments over 8 KiB are left out, and `digest` is that of the
+    /// whole action. `times` counts the attempts that a driver's report stands for.
+    #[non_exhaustive]
+    Decision {
+        action: Action,
+        digest: Digest,
+        run: Option<RunId>,
+        decision: Decision,
+        rule: String,
+        policy: Digest,
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        run_ruling: Option<Ruling>,
+        #[serde(default = "once", skip_serializing_if = "is_once")]
+        times: u64,
+    },
+    /// A request that a rule of this policy opened was approved or denied, or expired.
+    #[non_exhaustive]
+    Approval { id: String, state: ApprovalState, note: String, rule: String, policy: Digest },
+    /// The breaker was tripped, or with no mode reset.
+    #[non_exhaustive]
+    Breaker { scope: Scope, mode: Option<Mode>, reason: String },
+    /// An Attempt began, was paused, went on or ended.
+    #[non_exhaustive]
+    Run { run: RunId, attempt: AttemptId, state: RunState },
+    /// The receipt for the action with this digest changed its state.
+    #[non_exhaustive]
+    Receipt { key: String, digest: Digest, state: ReceiptState },
+    /// A token was issued, or with no role all of a holder's were revoked.
+    #[non_exhaustive]
+    Token { holder: String, role: Option<Role> },
+}
+
+/// The first thing that is wrong with an audit chain.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
+#[serde(tag = "type", rename_all = "snake_case")]
+#[non_exhaustive]
+#[allow(missing_docs, reason = "each variant's message describes its fields")]
+pub enum AuditFault {
+    #[error("entry {seq} was edited")]
+    Edited { seq: u64 },
+    #[error("entry {seq} is missing")]
+    Missing { seq: u64 },
+    #[error("entry {found} stands in the place of entry {seq}")]
+    Reordered { seq: u64, found: u64 },
+    #[error("the chain was cut: it ends at entry {end}, and the kept head is entry {kept}")]
+    Cut { end: u64, kept: u64 },
+    #[error("the chain was rewritten: entry {seq} is not the kept head")]
+    Rewritten { seq: u64 },
+}
+
+/// What verifying an audit chain found.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Verification {
+    /// How far the chain holds together.
+    pub head: Head,
+    /// What is wrong with it.
+    pub fault: Option<AuditFault>,
+}
+
+impl Verification {
+    /// Whether nothing is wrong.
+    pub fn is_intact(&self) -> bool {
+        self.fault.is_none()
+    }
+}
+
+impl fmt::Display for Verification {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.fault {
+            Some(fault) => fault.fmt(f),
+            None => write!(f, "{} entries are intact, up to {}", self.head.seq, self.head.hash),
+        }
+    }
+}
+
+/// The actor of what nobody did.
+pub(super) const GOVERNOR: &str = "governor";
+
+fn head(transaction: &mut Transaction<'_>) -> Result<Head> {
+    let last = "SELECT seq, hash FROM governance_audit WHERE tenant = $1 ORDER BY seq DESC LIMIT 1";
+    match &transaction.rows(last, &[])?.concat()[..] {
+        [] => Ok(Head::empty(transaction.tenant)),
+        [Cell::Integer(seq @ 1..), Cell::Text(hash)] => {
+            Ok(Head::new(seq.unsigned_abs(), hash.parse().map_err(damaged)?))
+        }
+        _ => Err(damaged("the last audit entry has no number or no hash")),
+    }
+}
+
+/// Any failure loses the transaction, since nothing may take effect without its entry.
+pub(super) fn append(transaction: &mut Transaction<'_>, actor: &str, event: AuditEvent) -> Result<()> {
+    let lost = |cause: &dyn ToString| crate::governance::Error::Storage { cause: cause.to_string() };
+    let before = transaction.head.map_or_else(|| head(transaction), Ok).map_err(|cause| lost(&cause))?;
+    let entry = AuditEntry { seq: before.seq + 1, at: transaction.now, actor: actor.to_owned(), event };
+    let body = serde_json::to_string(&entry).map_err(|cause| lost(&cause))?;
+    let after = before.then(&body);
+    let insert = "INSERT INTO governance_audit (tenant, seq, hash, body) VALUES ($1, $2, $3, $4)";
+    transaction.execute(insert, &[Cell::count(after.seq), Cell::text(after.hash), Cell::Text(body)])?;
+    transaction.head = Some(after);
+    Ok(())
+}
+
+fn follow(before: Head, row: &[Cell]) -> Result<Head, AuditFault> {
+    #[derive(Deserialize)]
+    struct Numbered {
+        seq: u64,
+    }
+    let seq = before.seq + 1;
+    let [Cell::Integer(place), Cell::Text(hash), Cell::Text(body)] = row else {
+        return Err(AuditFault::Edited { seq });
+    };
+    let after = before.then(body);
+    match u64::try_from(*place) {
+        Ok(place) if place > seq => Err(AuditFault::Missing { seq }),
+        Ok(place) if place == seq && hash.parse().ok() == Some(after.hash) => Ok(after),
+        _ => Err(match serde_json::from_str(body) {
+            Ok(Numbered { seq: found }) if found != seq => AuditFault::Reordered { seq, found },
+            _ => AuditFault::Edited { seq },
+        }),
+    }
+}
+
+impl Authority {
+    /// Up to `most` entries of the tenant's audit chain that follow the entry `after`. From 0, it begins at the first.
+    pub async fn audit(&self, after: u64, most: u64) -> Result<Vec<AuditEntry>> {
+        let page = "SELECT body FROM governance_audit WHERE tenant = $1 AND seq > $2 ORDER BY seq LIMIT $3";
+        self.read(move |transaction| transaction.all(page, &[Cell::count(after), Cell::count(most)])).await
+    }
+
+    /// The end of the tenant's audit chain, to keep somewhere else.
+    pub async fn head(&self) -> Result<Head> {
+        self.read(head).await
+    }
+
+    /// Checks every entry of the tenant's audit chain, and that it still leads through a head that was kept.
+    ///
+    /// Without one, a cut at the end and a chain that was computed afresh go unnoticed.
+    pub async fn verify(&self, kept: Option<Head>) -> Result<Verification> {
+        let (mut head, mut after) = (Head::empty(&self.tenant), i64::MIN);
+        if kept.is_some_and(|kept| kept.seq == 0 && kept != head) {
+            return Ok(Verification { head, fault: Some(AuditFault::Rewritten { seq: 0 }) });
+        }
+        loop {
+            // In pages, so that the pulses of live Runs are answered in between.
+            let page = [Cell::Integer(after), Cell::Integer(1000)];
+            let rows = self.read(move |transaction| transaction.rows(PAGE, &page)).await?;
+            if rows.is_empty() {
+                let cut = kept.filter(|kept| kept.seq > head.seq);
+                return Ok(Verification {
+                    head,
+                    fault: cut.map(|kept| AuditFault::Cut { end: head.seq, kept: kept.seq }),
+                });
+            }
+            for row in rows {
+                head = match follow(head, &row) {
+                    Ok(next) if kept.is_none_or(|kept| kept.seq != next.seq || kept == next) => next,
+                    Ok(next) => return Ok(Verification { head, fault: Some(AuditFault::Rewritten { seq: next.seq }) }),
+                    Err(fault) => return Ok(Verification { head, fault: Some(fault) }),
+                };
+            }
+            after = head.seq.cast_signed();
+        }
+    }
+}

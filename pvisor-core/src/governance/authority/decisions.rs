@@ -1,0 +1,155 @@
+//! Deciding one action: the breaker first, then the rules, then an approver.
+
+use std::time::Duration;
+
+use bundle::{Digest, RunId};
+use serde_json::json;
+
+use super::{
+    Approval, ApprovalState, AuditEvent, approvals, audit, check_label, later, random,
+    trips::{self, Usage},
+};
+use crate::{
+    governance::{
+        Action, Answer, Cause, Decision, Error, Request, Result, Tripwire, canonical_digest, store::Transaction,
+    },
+    policy::{Rulebook, Ruling, Verdict},
+};
+
+const APPROVAL_TIME: Duration = Duration::from_secs(900);
+
+/// A request with all that can be worked out before the database is locked.
+pub(super) struct Case {
+    /// Whole if an approver may have to see it.
+    action: Action,
+    digest: Digest,
+    run: Option<RunId>,
+    parents: Vec<RunId>,
+    ruling: Ruling,
+    run_ruling: Option<Ruling>,
+    /// The digests of the governor's policy and the Run's.
+    policies: (Digest, Option<Digest>),
+    times: u64,
+    tripwires: Vec<Tripwire>,
+    approval: Option<String>,
+}
+
+/// A record holds arguments a few levels down, and serde_json reads no deeper than 128.
+pub(super) fn check_depth(what: &'static str, value: &serde_json::Value) -> Result<()> {
+    fn fits(value: &serde_json::Value, room: usize) -> bool {
+        match value {
+            serde_json::Value::Array(items) => room > 0 && items.iter().all(|item| fits(item, room - 1)),
+            serde_json::Value::Object(fields) => room > 0 && fields.values().all(|field| fits(field, room - 1)),
+            _ => true,
+        }
+    }
+    if fits(value, 100) { Ok(()) } else { Err(Error::invalid(what, "it is nested more than 100 deep")) }
+}
+
+impl Case {
+    pub(super) fn new(request: &Request, rulebook: &Rulebook) -> Result<Self> {
+        check_depth("the action", &request.action.arguments)?;
+        request.approval.as_deref().map(|id| check_label("the approval's id", id)).transpose()?;
+        let ours = rulebook.decide(&request.action);
+        let policies = (ours.policy, request.ruling.as_ref().map(|theirs| theirs.policy));
+        let run_ruling =
+            request.ruling.as_ref().map(|theirs| Ruling { rule: format!("{:.2000}", theirs.rule), ..*theirs });
+        // Where both say the same, the record names the rule that the requester cannot have made up.
+        let ruling = run_ruling.clone().into_iter().fold(ours, Ruling::and);
+        if request.times != 1 && (request.times == 0 || ruling.verdict != Verdict::Never) {
+            return Err(Error::invalid(
+                "`times`",
+                "it counts from 1, and only a refusal stands for more than one attempt",
+            ));
+        }
+        Ok(Self {
+            action: if ruling.verdict == Verdict::Ask { request.action.clone() } else { request.action.abridged() },
+            digest: request.action.digest(),
+            run: request.run,
+            parents: trips::check_parents(&request.parents)?,
+            ruling,
+            run_ruling,
+            policies,
+            times: request.times,
+            tripwires: trips::tripwires(rulebook, &request.tripwires)?,
+            approval: request.approval.clone(),
+        })
+    }
+
+    pub(super) fn decide(self, transaction: &mut Transaction<'_>, actor: &str) -> Result<Decision> {
+        if let Some(trip) = trips::covering(transaction, self.run, &self.parents)? {
+            return self.record(transaction, actor, Decision::from(&trip));
+        }
+        let by_rule = |answer| Decision::new(answer, Cause::Rule, &self.ruling.rule);
+        let decision = match self.ruling.verdict {
+            Verdict::Allow => self.record(transaction, actor, by_rule(Answer::Allow))?,
+            Verdict::Never => self.record(transaction, actor, by_rule(Answer::Deny))?,
+            Verdict::Ask => self.ask(transaction, actor)?,
+        };
+        if decision.answer == Answer::Deny {
+            trips::count(transaction, self.run, Usage { denials: self.times, ..Usage::default() }, &self.tripwires)?;
+        }
+        Ok(decision)
+    }
+
+    fn record(&self, transaction: &mut Transaction<'_>, actor: &str, decision: Decision) -> Result<Decision> {
+        let event = AuditEvent::Decision {
+            action: if self.ruling.verdict == Verdict::Ask { self.action.abridged() } else { self.action.clone() },
+            digest: self.digest,
+            run: self.run,
+            decision: decision.clone(),
+            rule: self.ruling.rule.clone(),
+            policy: self.ruling.policy,
+            run_ruling: self.run_ruling.clone(),
+            times: self.times,
+        };
+        audit::append(transaction, actor, event).map(|()| decision)
+    }
+
+    fn ask(&self, transaction: &mut Transaction<'_>, actor: &str) -> Result<Decision> {
+        let binding =
+            canonical_digest(&json!([actor, self.run, self.digest, self.policies, self.ruling.other_approver]));
+        let Some(mut approval) = approvals::find(transaction, self.approval.as_deref(), binding)? else {
+            let approval = self.open(transaction, actor)?;
+            approvals::insert(transaction, &approval, binding)?;
+            let pending = Decision::new(Answer::Pending, Cause::Approval, approval.rule).approval(approval.id);
+            return self.record(transaction, actor, pending);
+        };
+        let approver = approval.approver.clone().unwrap_or_default();
+        let note = if approval.note.is_empty() { String::new() } else { format!(": {}", approval.note) };
+        let decision = match approval.state {
+            ApprovalState::Pending => {
+                return Ok(Decision::new(Answer::Pending, Cause::Approval, approval.rule).approval(approval.id));
+            }
+            ApprovalState::Approved => {
+                approval.state = ApprovalState::Used;
+                approvals::update(transaction, &approval)?;
+                Decision::new(Answer::Allow, Cause::Approval, format!("{approver} approved it{note}"))
+            }
+            ApprovalState::Denied => {
+                Decision::new(Answer::Deny, Cause::Approval, format!("{approver} denied it{note}"))
+            }
+            ApprovalState::Expired | ApprovalState::Used => {
+                Decision::new(Answer::Deny, Cause::Expired, format!("{}, and the request expired", approval.rule))
+            }
+        };
+        self.record(transaction, actor, decision.approval(approval.id))
+    }
+
+    fn open(&self, transaction: &Transaction<'_>, actor: &str) -> Result<Approval> {
+        Ok(Approval {
+            id: random()?[..32].to_owned(),
+            state: ApprovalState::Pending,
+            action: self.action.clone(),
+            run: self.run,
+            requester: actor.to_owned(),
+            rule: self.ruling.rule.clone(),
+            policy: self.ruling.policy,
+            other_approver: self.ruling.other_approver,
+            requested_at: transaction.now,
+            expires_at: later(transaction.now, self.ruling.approval_time.unwrap_or(APPROVAL_TIME)),
+            approver: None,
+            note: String::new(),
+        })
+    }
+}

@@ -1,0 +1,250 @@
+//! External actions, which happen at most once and leave a receipt.
+
+use std::{convert::Infallible, fmt, time::Duration};
+
+use bundle::{Digest, Record, RunId};
+use chrono::{DateTime, Utc};
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+use super::{
+    AuditEvent, Authority,
+    audit::{self, GOVERNOR},
+    check_label,
+    decisions::check_depth,
+    later, trips,
+};
+use crate::governance::{
+    Action, Decision, Denial, Error, Gate, Request, Result,
+    store::{Cell, Transaction},
+};
+
+/// Where an external action stands.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum ReceiptState {
+    /// It has begun.
+    Pending,
+    /// It happened.
+    Committed,
+    /// It did not happen.
+    Failed,
+    /// It may have happened. Somebody has to look, and then [`Authority::resolve`] it.
+    Unknown,
+}
+
+impl fmt::Display for ReceiptState {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.serialize(f)
+    }
+}
+
+/// How an external action ended, with whatever is worth keeping of it.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Completion {
+    /// It happened.
+    Committed(Value),
+    /// It certainly did not happen.
+    Failed(Value),
+    /// It may have happened, as after a timeout.
+    Unknown(Value),
+}
+
+/// The record of one external action.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Receipt {
+    /// The idempotency key.
+    pub key: String,
+    /// Where it stands.
+    pub state: ReceiptState,
+    /// The action.
+    pub action: Action,
+    /// The action's digest.
+    pub digest: Digest,
+    /// The Run that performed it.
+    pub run: Option<RunId>,
+    /// What its [`Completion`] held.
+    pub detail: Value,
+    /// When it began.
+    pub started_at: DateTime<Utc>,
+    /// When a pending receipt becomes unknown, unless its host is heard from.
+    pub lease_ends_at: DateTime<Utc>,
+}
+
+impl Record for Receipt {
+    const KIND: &'static str = "receipt";
+}
+
+impl Receipt {
+    fn is_open(&self) -> bool {
+        matches!(self.state, ReceiptState::Pending | ReceiptState::Unknown)
+    }
+}
+
+fn store(transaction: &mut Transaction<'_>, receipt: &Receipt) -> Result<()> {
+    transaction.execute(
+        "INSERT INTO governance_receipts (tenant, id, is_open, body) VALUES ($1, $2, $3, $4)
+            ON CONFLICT (tenant, id) DO UPDATE SET is_open = excluded.is_open, body = excluded.body",
+        &[Cell::text(&receipt.key), Cell::Integer(receipt.is_open().into()), Cell::json(receipt)?],
+    )
+}
+
+fn record(transaction: &mut Transaction<'_>, receipt: Receipt, actor: &str) -> Result<Receipt> {
+    store(transaction, &receipt)?;
+    let event = AuditEvent::Receipt { key: receipt.key.clone(), digest: receipt.digest, state: receipt.state };
+    audit::append(transaction, actor, event).map(|()| receipt)
+}
+
+fn complete(transaction: &mut Transaction<'_>, receipt: Receipt, how: Completion, actor: &str) -> Result<Receipt> {
+    let (state, detail) = match how {
+        Completion::Committed(detail) => (ReceiptState::Committed, detail),
+        Completion::Failed(detail) => (ReceiptState::Failed, detail),
+        Completion::Unknown(detail) => (ReceiptState::Unknown, detail),
+    };
+    let detail = if check_depth("the detail", &detail).is_ok() { detail } else { detail.to_string().into() };
+    record(transaction, Receipt { state, detail, ..receipt }, actor)
+}
+
+/// Gives up a pending receipt whose host has fallen silent.
+fn refresh(transaction: &mut Transaction<'_>, receipt: Receipt) -> Result<Receipt> {
+    if receipt.state != ReceiptState::Pending || transaction.now < receipt.lease_ends_at {
+        return Ok(receipt);
+    }
+    complete(transaction, receipt, Completion::Unknown("its host fell silent before it ended".into()), GOVERNOR)
+}
+
+fn load(transaction: &mut Transaction<'_>, key: &str) -> Result<Option<Receipt>> {
+    let one = "SELECT body FROM governance_receipts WHERE tenant = $1 AND id = $2";
+    transaction.one(one, &[Cell::text(check_label("the idempotency key", key)?)])
+}
+
+fn existing(transaction: &mut Transaction<'_>, key: &str) -> Result<Receipt> {
+    load(transaction, key)?.ok_or_else(|| Error::NotFound { what: "receipt", name: key.to_owned() })
+}
+
+/// The receipt that an earlier use of the key left.
+fn earlier(transaction: &mut Transaction<'_>, key: &str, digest: Digest) -> Result<Option<Receipt>> {
+    match load(transaction, key)? {
+        Some(receipt) if receipt.digest != digest => Err(Error::KeyReused { key: receipt.key }),
+        found => found.map(|receipt| refresh(transaction, receipt)).transpose(),
+    }
+}
+
+impl Authority {
+    /// A handle whose pending receipts become unknown when their host has been silent for this long. The default is 30 seconds.
+    #[must_use]
+    pub fn receipt_lease(&self, lease: Duration) -> Self {
+        Self { lease: lease.max(Duration::from_millis(30)), ..self.clone() }
+    }
+
+    /// Performs an external action at most once for this key, if the gate allows it.
+    ///
+    /// If the key has a receipt, in whatever state, that is returned and `work` is not called. Otherwise a
+    /// pending receipt is made durable, `work` runs, and its completion is made durable. If the host dies
+    /// in between, or this future is dropped, the receipt becomes unknown. A denial leaves the key unused.
+    ///
+    /// ```
+    /// use pvisor_core::governance::{Action, Authority, Completion, ReceiptState};
+    /// use serde_json::json;
+    ///
+    /// # #[tokio::main] async fn main() -> Result<(), Box<dyn std::error::Error>> {
+    /// # let folder = tempfile::tempdir()?;
+    /// # let authority = Authority::open(folder.path().join("governance.db")).await?;
+    /// let (gate, pay) = (authority.gate(), Action::tool("pay", json!({"invoice": 17})));
+    /// let first = authority.perform(&gate, "invoice-17", pay.clone(), async || Completion::Committed(json!("tx-1"))).await?;
+    /// let second = authority.perform(&gate, "invoice-17", pay, async || unreachable!()).await?;
+    /// assert_eq!((first.state, &first), (ReceiptState::Committed, &second));
+    /// # Ok(()) }
+    /// ```
+    pub async fn perform<F: Future<Output = Completion>>(
+        &self,
+        gate: &Gate,
+        key: &str,
+        action: Action,
+        work: impl FnOnce() -> F,
+    ) -> Result<Receipt> {
+        check_depth("the action", &action.arguments)?;
+        let (owned, digest) = (key.to_owned(), action.digest());
+        if let Some(receipt) = self.write(move |transaction, _| earlier(transaction, &owned, digest)).await? {
+            gate.record(&receipt);
+            return Ok(receipt);
+        }
+        gate.check(action.clone()).await?;
+        let (receipt, is_ours) = self.claim(key.to_owned(), gate.request(action)).await?;
+        gate.record(&receipt);
+        if !is_ours {
+            return Ok(receipt);
+        }
+        let completion = tokio::select! {
+            completion = work() => completion,
+            never = self.keep_lease(key) => match never {},
+        };
+        // What the performer saw stands, also if the lease ran out or somebody has resolved it meanwhile.
+        let receipt = self.write(move |transaction, actor| complete(transaction, receipt, completion, actor)).await?;
+        gate.record(&receipt);
+        Ok(receipt)
+    }
+
+    /// Returns the key's receipt, and whether this call made it.
+    async fn claim(&self, key: String, request: Request) -> Result<(Receipt, bool)> {
+        let (Request { action, run, parents, .. }, lease) = (request, self.lease);
+        self.write(move |transaction, actor| {
+            let (digest, started_at) = (action.digest(), transaction.now);
+            if let Some(receipt) = earlier(transaction, &key, digest)? {
+                return Ok((receipt, false));
+            }
+            if let Some(trip) = trips::covering(transaction, run, &parents)? {
+                return Err(Denial::new(&action, Decision::from(&trip)).into());
+            }
+            let (state, detail, lease_ends_at) = (ReceiptState::Pending, Value::Null, later(started_at, lease));
+            let receipt = Receipt { key, state, action, digest, run, detail, started_at, lease_ends_at };
+            Ok((record(transaction, receipt, actor)?, true))
+        })
+        .await
+    }
+
+    async fn keep_lease(&self, key: &str) -> Infallible {
+        loop {
+            tokio::time::sleep(self.lease / 3).await;
+            let (key, lease) = (key.to_owned(), self.lease);
+            let renewed = self.write(move |transaction, _| {
+                let receipt = Receipt { lease_ends_at: later(transaction.now, lease), ..existing(transaction, &key)? };
+                store(transaction, &receipt)
+            });
+            if let Err(cause) = renewed.await {
+                tracing::warn!(%cause, "the lease of a pending receipt was not renewed");
+            }
+        }
+    }
+
+    /// The receipt of a key, if it has been used.
+    pub async fn receipt(&self, key: &str) -> Result<Option<Receipt>> {
+        let key = key.to_owned();
+        self.write(move |transaction, _| load(transaction, &key)?.map(|found| refresh(transaction, found)).transpose())
+            .await
+    }
+
+    /// The receipts that are pending or unknown. Look at them after a crash.
+    pub async fn open_receipts(&self) -> Result<Vec<Receipt>> {
+        self.write(|transaction, _| {
+            let open = "SELECT body FROM governance_receipts WHERE tenant = $1 AND is_open = 1 ORDER BY id";
+            transaction.all(open, &[])?.into_iter().map(|receipt| refresh(transaction, receipt)).collect()
+        })
+        .await
+    }
+
+    /// Records what became of an action whose receipt is unknown. The key stays used.
+    pub async fn resolve(&self, key: &str, completion: Completion) -> Result<Receipt> {
+        let key = key.to_owned();
+        self.write(move |transaction, actor| {
+            let receipt = existing(transaction, &key).and_then(|receipt| refresh(transaction, receipt))?;
+            if receipt.state != ReceiptState::Unknown {
+                return Err(Error::AlreadyDecided { what: "receipt", state: receipt.state.to_string() });
+            }
+            complete(transaction, receipt, completion, actor)
+        })
+        .await
+    }
+}

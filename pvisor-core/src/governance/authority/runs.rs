@@ -1,0 +1,131 @@
+//! The Attempts that are alive, as their pulses say.
+
+use bundle::{AttemptId, RunId};
+use chrono::{DateTime, TimeDelta, Utc};
+use serde::{Deserialize, Serialize};
+
+use super::{
+    AuditEvent, Authority, audit,
+    trips::{self, Usage, micro_usd},
+};
+use crate::governance::{
+    Error, Pulse, Result, RunState, Trip, Tripwire,
+    store::{Cell, Transaction},
+};
+
+/// A pulse that says nothing new is written down this often.
+const NOTED: TimeDelta = TimeDelta::seconds(5);
+/// An Attempt that has been silent for this long has lost its host.
+const SILENT: TimeDelta = TimeDelta::seconds(15);
+/// Its totals are kept for this long, in case it speaks again.
+const KEPT: TimeDelta = TimeDelta::days(7);
+
+/// An Attempt that the governor hears from.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct LiveRun {
+    /// The Run.
+    pub run: RunId,
+    /// The Attempt.
+    pub attempt: AttemptId,
+    /// The actor that runs it.
+    pub runner: String,
+    /// The start of its task.
+    pub task: Option<String>,
+    /// Its agent.
+    pub agent: Option<String>,
+    /// Where it stands.
+    pub state: RunState,
+    /// The tokens that it has spent.
+    pub tokens: u64,
+    /// What it has cost, where prices are known.
+    pub cost_usd: f64,
+    /// When it was first heard from.
+    pub started_at: DateTime<Utc>,
+    /// When it was last heard from, to within five seconds.
+    pub seen_at: DateTime<Utc>,
+}
+
+fn load(transaction: &mut Transaction<'_>, pulse: &Pulse, actor: &str) -> Result<Option<LiveRun>> {
+    let one = "SELECT body FROM governance_runs WHERE tenant = $1 AND attempt = $2";
+    match transaction.one::<LiveRun>(one, &[Cell::text(pulse.attempt)])? {
+        Some(known) if known.runner != actor || known.run != pulse.run => Err(Error::OtherRunner),
+        known => Ok(known),
+    }
+}
+
+fn note(transaction: &mut Transaction<'_>, pulse: &Pulse, actor: &str, tripwires: &[Tripwire]) -> Result<()> {
+    let (known, now) = (load(transaction, pulse, actor)?, transaction.now);
+    if known.is_none() {
+        transaction
+            .execute("DELETE FROM governance_runs WHERE tenant = $1 AND seen < $2", &[Cell::time(now - KEPT)])?;
+    }
+    let (tokens, cost_usd) = known.as_ref().map_or((0, 0.0), |known| (known.tokens, known.cost_usd));
+    let before = known.as_ref().map(|known| known.state);
+    let start = |text: &Option<String>| text.as_ref().map(|text| format!("{text:.500}"));
+    // Pulses can overtake each other, so totals never fall and an end is final.
+    let run = LiveRun {
+        run: pulse.run,
+        attempt: pulse.attempt,
+        runner: actor.to_owned(),
+        task: start(&pulse.task),
+        agent: start(&pulse.agent),
+        state: before.filter(|state| *state == RunState::Ended).unwrap_or(pulse.state),
+        tokens: tokens.max(pulse.tokens),
+        cost_usd: cost_usd.max(pulse.cost_usd),
+        started_at: known.map_or(now, |known| known.started_at),
+        seen_at: now,
+    };
+    transaction.execute(
+        "INSERT INTO governance_runs (tenant, attempt, seen, body) VALUES ($1, $2, $3, $4)
+            ON CONFLICT (tenant, attempt) DO UPDATE SET seen = excluded.seen, body = excluded.body",
+        &[Cell::text(run.attempt), Cell::time(now), Cell::json(&run)?],
+    )?;
+    if before != Some(run.state) {
+        audit::append(transaction, actor, AuditEvent::Run { run: run.run, attempt: run.attempt, state: run.state })?;
+    }
+    let spent =
+        Usage { tokens: run.tokens - tokens, micro_usd: micro_usd(run.cost_usd) - micro_usd(cost_usd), denials: 0 };
+    trips::count(transaction, Some(run.run), spent, tripwires)
+}
+
+impl Authority {
+    /// The tenant's Attempts that are running or paused, oldest first.
+    pub async fn live_runs(&self) -> Result<Vec<LiveRun>> {
+        self.read(|transaction| {
+            let recent = "SELECT body FROM governance_runs WHERE tenant = $1 AND seen > $2 ORDER BY attempt";
+            let mut runs: Vec<LiveRun> = transaction.all(recent, &[Cell::time(transaction.now - SILENT)])?;
+            runs.retain(|run| run.state != RunState::Ended);
+            Ok(runs)
+        })
+        .await
+    }
+
+    pub(super) async fn hear(&self, pulse: &Pulse) -> Result<Option<Trip>> {
+        if !(pulse.cost_usd.is_finite() && pulse.cost_usd >= 0.0) {
+            return Err(Error::invalid("the cost", "expected a number from 0 up"));
+        }
+        trips::check_parents(&pulse.parents)?;
+        let tripwires = trips::tripwires(&self.rulebook(), &pulse.tripwires)?;
+        let (heard, actor) = (pulse.clone(), self.actor.clone());
+        let (trip, is_news) = self
+            .read(move |transaction| {
+                let is_news = load(transaction, &heard, &actor)?.is_none_or(|known| {
+                    (known.state, known.tokens, known.cost_usd) != (heard.state, heard.tokens, heard.cost_usd)
+                        || transaction.now - known.seen_at > NOTED
+                });
+                Ok((trips::covering(transaction, Some(heard.run), &heard.parents)?, is_news))
+            })
+            .await?;
+        // A Run that has yet to obey must not wait for a writer. Its next pulse brings the same news.
+        if !is_news || (trip.is_some() && pulse.state == RunState::Running) {
+            return Ok(trip);
+        }
+        let pulse = pulse.clone();
+        self.write(move |transaction, actor| {
+            note(transaction, &pulse, actor, &tripwires)?;
+            trips::covering(transaction, Some(pulse.run), &pulse.parents)
+        })
+        .await
+    }
+}

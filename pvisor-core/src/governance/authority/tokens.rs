@@ -1,0 +1,85 @@
+//! Bearer tokens, of which only digests are stored.
+
+use bundle::{Digest, RunId};
+use serde::{Deserialize, Serialize};
+
+use super::{AuditEvent, Authority, audit, check_label, random};
+use crate::governance::{Result, store::Cell};
+
+/// What a token may do. A token has one role, so the one that asks for an action can never approve it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum Role {
+    /// Reads Runs, requests, the breaker and the audit chain.
+    Viewer,
+    /// Asks for actions and reports Runs, and reads nothing. It is the role of agents and their hosts.
+    Runner,
+    /// Reads, decides requests and trips the breaker.
+    Approver,
+    /// Does what an approver does, and resets the breaker.
+    Admin,
+}
+
+/// Whom a token stands for.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Holder {
+    /// The tenant.
+    pub tenant: String,
+    /// The actor. Give all the tokens of one person the same name, or that person can be their own second approver.
+    pub name: String,
+    /// What it may do.
+    pub role: Role,
+    /// The one Run that it speaks for.
+    pub run: Option<RunId>,
+}
+
+impl Authority {
+    /// Makes a token of this tenant. It cannot be read again later.
+    pub async fn issue_token(&self, holder: &str, role: Role) -> Result<String> {
+        self.issue(holder, role, None).await
+    }
+
+    /// Makes a runner's token that only asks, and only for one Run. It is the one to give to an agent.
+    pub async fn issue_run_token(&self, holder: &str, run: RunId) -> Result<String> {
+        self.issue(holder, Role::Runner, Some(run)).await
+    }
+
+    async fn issue(&self, name: &str, role: Role, run: Option<RunId>) -> Result<String> {
+        let name = check_label("a holder's name", name)?.to_owned();
+        // Row-level security needs the tenant before the token can be looked up.
+        let token = format!("pvg_{}_{}", random()?, self.tenant);
+        let (hash, holder) =
+            (Digest::of(token.as_bytes()), Holder { tenant: self.tenant.to_string(), name, role, run });
+        self.write(move |transaction, actor| {
+            let insert = "INSERT INTO governance_tokens (tenant, hash, holder, body) VALUES ($1, $2, $3, $4)";
+            transaction.execute(insert, &[Cell::text(hash), Cell::text(&holder.name), Cell::json(&holder)?])?;
+            audit::append(transaction, actor, AuditEvent::Token { holder: holder.name, role: Some(role) })
+        })
+        .await?;
+        Ok(token)
+    }
+
+    /// Revokes every token of one of this tenant's holders, and returns how many there were.
+    pub async fn revoke_tokens(&self, holder: &str) -> Result<usize> {
+        let holder = check_label("a holder's name", holder)?.to_owned();
+        self.write(move |transaction, actor| {
+            let delete = "DELETE FROM governance_tokens WHERE tenant = $1 AND holder = $2 RETURNING hash";
+            let revoked = transaction.rows(delete, &[Cell::text(&holder)])?.len();
+            if revoked > 0 {
+                audit::append(transaction, actor, AuditEvent::Token { holder, role: None })?;
+            }
+            Ok(revoked)
+        })
+        .await
+    }
+
+    /// Whom a token of any tenant stands for, if anyone.
+    pub async fn authenticate(&self, token: &str) -> Result<Option<Holder>> {
+        let Some(Ok(tenant)) = token.splitn(3, '_').nth(2).map(|tenant| self.tenant(tenant)) else { return Ok(None) };
+        let hash = Cell::text(Digest::of(token.as_bytes()));
+        let one = "SELECT body FROM governance_tokens WHERE tenant = $1 AND hash = $2";
+        tenant.read(move |transaction| transaction.one(one, &[hash])).await
+    }
+}

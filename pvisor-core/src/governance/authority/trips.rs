@@ -1,0 +1,177 @@
+//! The stored breaker, and the counts that trip it.
+
+use bundle::RunId;
+
+use super::{
+    AuditEvent, Authority,
+    audit::{self, GOVERNOR},
+    check_remark, span,
+};
+use crate::{
+    governance::{
+        Error, Mode, Result, Scope, Trip, Tripwire,
+        breaker::Threshold,
+        store::{Cell, Transaction, damaged},
+    },
+    policy::Rulebook,
+};
+
+/// The most parents or tripwires that a request may bring, since each costs a query.
+const MOST: usize = 64;
+
+/// What counts towards a tripwire.
+#[derive(Clone, Copy, Default, PartialEq)]
+pub(super) struct Usage {
+    pub(super) tokens: u64,
+    pub(super) micro_usd: u64,
+    pub(super) denials: u64,
+}
+
+pub(super) fn micro_usd(usd: f64) -> u64 {
+    (usd * 1e6).round() as u64
+}
+
+pub(super) fn check_parents(parents: &[RunId]) -> Result<Vec<RunId>> {
+    if parents.len() > MOST {
+        return Err(Error::invalid("the list of parents", format!("it has more than {MOST}")));
+    }
+    Ok(parents.to_vec())
+}
+
+/// The governor's tripwires and a Run's.
+pub(super) fn tripwires(rulebook: &Rulebook, brought: &[Tripwire]) -> Result<Vec<Tripwire>> {
+    if brought.len() > MOST || brought.iter().any(|tripwire| tripwire.whole_tenant) {
+        return Err(Error::invalid("the list of tripwires", format!("a Run brings up to {MOST}, for itself alone")));
+    }
+    brought.iter().try_for_each(Tripwire::check)?;
+    Ok([rulebook.tripwires(), brought].concat())
+}
+
+/// The strongest trip that covers a Run, or the actions that belong to none.
+pub(super) fn covering(
+    transaction: &mut Transaction<'_>,
+    run: Option<RunId>,
+    parents: &[RunId],
+) -> Result<Option<Trip>> {
+    let wide = "SELECT body FROM governance_breakers
+        WHERE tenant IN ($1, '*') AND scope IN ('everyone', 'tenant', $2) AND body <> ''";
+    let mut trips: Vec<Trip> = transaction.all(wide, &[Cell::text(run.map_or(Scope::Tenant, Scope::Run))])?;
+    for parent in parents {
+        trips.extend(load(transaction, Scope::Run(*parent))?);
+    }
+    Ok(trips.into_iter().max_by_key(|trip| trip.mode))
+}
+
+fn load(transaction: &mut Transaction<'_>, scope: Scope) -> Result<Option<Trip>> {
+    let one = "SELECT body FROM governance_breakers WHERE tenant IN ($1, '*') AND scope = $2 AND body <> ''";
+    transaction.one(one, &[Cell::text(scope)])
+}
+
+/// A row outlives its trip, to say when it was last reset.
+fn store(transaction: &mut Transaction<'_>, trip: &Trip) -> Result<()> {
+    transaction.execute(
+        "INSERT INTO governance_breakers (tenant, scope, reset, body)
+            VALUES (CASE WHEN $2 = 'everyone' THEN '*' ELSE $1 END, $2, 0, $3)
+            ON CONFLICT (tenant, scope) DO UPDATE SET body = excluded.body",
+        &[Cell::text(trip.scope), Cell::json(trip)?],
+    )
+}
+
+/// A pause never replaces an end.
+fn trip(transaction: &mut Transaction<'_>, trip: Trip) -> Result<Trip> {
+    if let Some(standing) = load(transaction, trip.scope)?.filter(|standing| standing.mode >= trip.mode) {
+        return Ok(standing);
+    }
+    store(transaction, &trip)?;
+    let event = AuditEvent::Breaker { scope: trip.scope, mode: Some(trip.mode), reason: trip.reason.clone() };
+    audit::append(transaction, &trip.by, event).map(|()| trip)
+}
+
+/// Adds to the counts, and trips the breaker for each tripwire that they reach.
+pub(super) fn count(
+    transaction: &mut Transaction<'_>,
+    run: Option<RunId>,
+    usage: Usage,
+    tripwires: &[Tripwire],
+) -> Result<()> {
+    if usage == Usage::default() {
+        return Ok(());
+    }
+    // No sum of these can overflow.
+    let [tokens, cost, denials] =
+        [usage.tokens, usage.micro_usd, usage.denials].map(|count| Cell::count(count.min(1 << 36)));
+    transaction.execute(
+        "INSERT INTO governance_usage (tenant, run, moment, tokens, micro_usd, denials) VALUES ($1, $2, $3, $4, $5, $6)",
+        &[Cell::Text(run.map(|run| run.to_string()).unwrap_or_default()), Cell::time(transaction.now), tokens, cost, denials],
+    )?;
+    for tripwire in tripwires {
+        let Some(scope) = (if tripwire.whole_tenant { Some(Scope::Tenant) } else { run.map(Scope::Run) }) else {
+            continue;
+        };
+        let (pick, most): (fn(Usage) -> u64, u64) = match tripwire.threshold {
+            Threshold::Tokens(most) => (|usage| usage.tokens, most),
+            Threshold::CostUsd(most) => (|usage| usage.micro_usd, micro_usd(most)),
+            Threshold::Denials(most) => (|usage| usage.denials, most),
+        };
+        if pick(usage) > 0 && pick(total(transaction, scope, tripwire)?) >= most {
+            trip(transaction, Trip::new(scope, tripwire.mode, GOVERNOR, format!("it reached {tripwire}")))?;
+        }
+    }
+    Ok(())
+}
+
+fn total(transaction: &mut Transaction<'_>, scope: Scope, tripwire: &Tripwire) -> Result<Usage> {
+    macro_rules! sums {
+        ($($more:literal)?) => {
+            concat!(
+                "SELECT CAST(COALESCE(SUM(tokens), 0) AS BIGINT), CAST(COALESCE(SUM(micro_usd), 0) AS BIGINT),
+                    CAST(COALESCE(SUM(denials), 0) AS BIGINT)
+                FROM governance_usage WHERE tenant = $1 AND moment > $2 AND moment > COALESCE(
+                    (SELECT reset FROM governance_breakers WHERE tenant = $1 AND scope = $3), 0)",
+                $($more)?
+            )
+        };
+    }
+    let since = tripwire.within.map_or(Cell::Integer(0), |window| Cell::time(transaction.now - span(window)));
+    let rows = match scope {
+        Scope::Run(run) => transaction.rows(sums!(" AND run = $4"), &[since, Cell::text(scope), Cell::text(run)])?,
+        _ => transaction.rows(sums!(), &[since, Cell::text(scope)])?,
+    };
+    match rows.concat()[..] {
+        [Cell::Integer(tokens), Cell::Integer(cost), Cell::Integer(denials)] => {
+            Ok(Usage { tokens: tokens.unsigned_abs(), micro_usd: cost.unsigned_abs(), denials: denials.unsigned_abs() })
+        }
+        _ => Err(damaged("a count is not a number")),
+    }
+}
+
+impl Authority {
+    /// Trips the breaker, and returns the trip that now stands for this scope.
+    ///
+    /// From its return on, no action in the scope is allowed and no Run in it starts, in any process that
+    /// uses this database. Live Runs follow with their next pulse. It stands until it is [reset](Self::reset).
+    pub async fn trip(&self, scope: Scope, mode: Mode, reason: &str) -> Result<Trip> {
+        let reason = check_remark("the reason", reason)?;
+        self.write(move |transaction, actor| trip(transaction, Trip::new(scope, mode, actor, reason))).await
+    }
+
+    /// Lifts the trip of exactly this scope, and returns whether there was one. Its tripwires count afresh.
+    pub async fn reset(&self, scope: Scope, reason: &str) -> Result<bool> {
+        let reason = check_remark("the reason", reason)?;
+        self.write(move |transaction, actor| {
+            if load(transaction, scope)?.is_none() {
+                return Ok(false);
+            }
+            let lift = "UPDATE governance_breakers SET reset = $3, body = '' WHERE tenant IN ($1, '*') AND scope = $2";
+            transaction.execute(lift, &[Cell::text(scope), Cell::time(transaction.now)])?;
+            audit::append(transaction, actor, AuditEvent::Breaker { scope, mode: None, reason }).map(|()| true)
+        })
+        .await
+    }
+
+    /// The trips that cover any of this tenant's Runs.
+    pub async fn trips(&self) -> Result<Vec<Trip>> {
+        let all = "SELECT body FROM governance_breakers WHERE tenant IN ($1, '*') AND body <> '' ORDER BY scope";
+        self.read(move |transaction| transaction.all(all, &[])).await
+    }
+}

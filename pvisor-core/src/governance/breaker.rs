@@ -1,0 +1,211 @@
+//! The breaker, as data: what it covers, what it does, and when it trips by itself.
+
+use std::{fmt, time::Duration};
+
+use bundle::{AttemptId, RunId};
+use chrono::{DateTime, Utc};
+use serde::{Deserialize, Serialize};
+
+use super::{Error, Result};
+
+/// The Runs that a trip covers.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum Scope {
+    /// One Run, and those that it has delegated to.
+    Run(RunId),
+    /// All of one tenant's.
+    Tenant,
+    /// All of every tenant's.
+    Everyone,
+}
+
+impl fmt::Display for Scope {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Run(run) => write!(f, "run {run}"),
+            plain => plain.serialize(f),
+        }
+    }
+}
+
+/// What a trip does to live Runs, mildest first. New actions stop either way.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[cfg_attr(feature = "policy-file", derive(schemars::JsonSchema))]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum Mode {
+    /// Their processes stand still and their actions wait, until the breaker is reset.
+    Pause,
+    /// Their processes are killed, and their outcome is `cancelled`.
+    End,
+}
+
+/// A tripped breaker.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Trip {
+    /// What it covers.
+    pub scope: Scope,
+    /// What it does.
+    pub mode: Mode,
+    /// Who tripped it.
+    pub by: String,
+    /// Why.
+    pub reason: String,
+    /// When.
+    pub at: DateTime<Utc>,
+}
+
+impl Trip {
+    /// A trip as of now.
+    pub fn new(scope: Scope, mode: Mode, by: impl Into<String>, reason: impl Into<String>) -> Self {
+        Self { scope, mode, by: by.into(), reason: reason.into(), at: Utc::now() }
+    }
+}
+
+impl fmt::Display for Trip {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} tripped the breaker ({}): {}", self.by, self.scope, self.reason)
+    }
+}
+
+/// A threshold at which the breaker trips by itself. It counts from the last reset.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+#[must_use]
+pub struct Tripwire {
+    pub(super) threshold: Threshold,
+    pub(super) within: Option<Duration>,
+    pub(super) mode: Mode,
+    pub(super) whole_tenant: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(super) enum Threshold {
+    Tokens(u64),
+    CostUsd(f64),
+    Denials(u64),
+}
+
+impl Tripwire {
+    fn new(threshold: Threshold) -> Self {
+        Self { threshold, within: None, mode: Mode::Pause, whole_tenant: false }
+    }
+
+    /// Pauses a Run that has spent this many tokens.
+    pub fn tokens(tokens: u64) -> Self {
+        Self::new(Threshold::Tokens(tokens))
+    }
+
+    /// Pauses a Run that has cost this much. Calls to a model without a price cost nothing.
+    pub fn cost_usd(cost: f64) -> Self {
+        Self::new(Threshold::CostUsd(cost))
+    }
+
+    /// Pauses a Run of which the governor has denied this many actions.
+    pub fn denials(denials: u64) -> Self {
+        Self::new(Threshold::Denials(denials))
+    }
+
+    /// Counts only what is this recent.
+    pub fn within(self, window: Duration) -> Self {
+        Self { within: Some(window), ..self }
+    }
+
+    /// Sets what becomes of live Runs.
+    pub fn mode(self, mode: Mode) -> Self {
+        Self { mode, ..self }
+    }
+
+    /// Counts and stops all of a tenant's Runs together. Only a governor's own policy can have such a tripwire.
+    pub fn whole_tenant(self) -> Self {
+        Self { whole_tenant: true, ..self }
+    }
+
+    pub(crate) fn check(&self) -> Result<()> {
+        let is_positive = match self.threshold {
+            Threshold::Tokens(count) | Threshold::Denials(count) => count > 0,
+            Threshold::CostUsd(cost) => cost.is_finite() && cost > 0.0,
+        };
+        if is_positive && self.within != Some(Duration::ZERO) {
+            return Ok(());
+        }
+        Err(Error::InvalidRule { rule: self.to_string(), cause: "its numbers must be above zero".to_owned() })
+    }
+}
+
+impl fmt::Display for Tripwire {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.threshold {
+            Threshold::Tokens(tokens) => write!(f, "{tokens} tokens")?,
+            Threshold::CostUsd(cost) => write!(f, "{cost} USD")?,
+            Threshold::Denials(denials) => write!(f, "{denials} denials")?,
+        }
+        self.within.map_or(Ok(()), |window| write!(f, " within {window:?}"))
+    }
+}
+
+/// Where a governed Attempt stands.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum RunState {
+    /// Its processes run.
+    Running,
+    /// Its processes stand still.
+    Paused,
+    /// Its processes are gone.
+    Ended,
+}
+
+/// What a live Attempt tells its governor. Hearing one twice changes nothing.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+#[non_exhaustive]
+pub struct Pulse {
+    /// The Run.
+    pub run: RunId,
+    /// The Attempt.
+    pub attempt: AttemptId,
+    /// The Runs that delegated to this one.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub parents: Vec<RunId>,
+    /// The start of its task.
+    #[serde(default)]
+    pub task: Option<String>,
+    /// Its agent.
+    #[serde(default)]
+    pub agent: Option<String>,
+    /// Where it stands.
+    pub state: RunState,
+    /// The tokens that the Attempt has spent so far.
+    #[serde(default)]
+    pub tokens: u64,
+    /// What it has cost so far, where prices are known.
+    #[serde(default)]
+    pub cost_usd: f64,
+    /// The tripwires of the Run's own policy. They count and stop that Run alone.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub tripwires: Vec<Tripwire>,
+}
+
+impl Pulse {
+    /// The pulse of a running Attempt that has spent nothing.
+    pub fn new(run: RunId, attempt: AttemptId) -> Self {
+        let (parents, tripwires) = (Vec::new(), Vec::new());
+        Self {
+            run,
+            attempt,
+            parents,
+            task: None,
+            agent: None,
+            state: RunState::Running,
+            tokens: 0,
+            cost_usd: 0.0,
+            tripwires,
+        }
+    }
+}

@@ -1,0 +1,101 @@
+//! Who governs a Run: settled before it starts, and handed down to what comes of it.
+
+use std::sync::Arc;
+
+use bundle::{Bundle, Identity, Record, Recorder, RunId};
+use serde::{Deserialize, Serialize};
+
+use super::{Gate, Governor, Oversight, Pulse};
+use crate::{Error, Result, policy::Policy};
+
+/// Who governs a Run that has yet to start.
+#[derive(Clone, Default)]
+pub(crate) struct Mandate {
+    pub(crate) governor: Option<Arc<dyn Governor>>,
+    /// The Run that it comes from had a governor.
+    needs_governor: bool,
+    /// The Runs that delegated to it.
+    parents: Vec<RunId>,
+}
+
+/// The journal's record that an Attempt has a governor.
+#[derive(Serialize, Deserialize)]
+struct Governed {
+    parents: Vec<RunId>,
+}
+
+impl Record for Governed {
+    const KIND: &'static str = "governed";
+}
+
+/// The policy that a Bundle's Attempt began with, and its mandate. Only the start of the journal is read.
+fn recorded(bundle: &Bundle) -> bundle::Result<(Policy, Mandate)> {
+    let (mut policy, mut mandate) = (Policy::new(), Mandate::default());
+    for event in bundle.events()? {
+        let event = event?;
+        if event.kind == "attempt.started" {
+            break;
+        }
+        policy = event.record()?.unwrap_or(policy);
+        if let Some(Governed { parents }) = event.record()? {
+            mandate = Mandate { governor: None, needs_governor: true, parents };
+        }
+    }
+    Ok((policy, mandate))
+}
+
+impl Gate {
+    /// The gate of a finished Attempt, for what is done in its name later, such as an apply.
+    ///
+    /// It has the Attempt's rules. If the Attempt had a governor, it denies everything until it is given one.
+    pub fn of(bundle: &Bundle) -> Result<Self> {
+        let (policy, Mandate { needs_governor, parents, .. }) = recorded(bundle)?;
+        Ok(Self { needs_governor, parents, ..Self::new(&policy)?.run(bundle.run_id()) })
+    }
+}
+
+impl Mandate {
+    /// Of a fork or a retry of this Attempt.
+    pub(crate) fn after(earlier: &Bundle) -> Result<Self> {
+        Ok(recorded(earlier)?.1)
+    }
+
+    /// Of a Run that the one with this gate delegates to.
+    pub(crate) fn delegated(gate: &Gate) -> Self {
+        let parents = gate.parents.iter().copied().chain(gate.run).collect();
+        Self { governor: gate.governor.clone(), needs_governor: false, parents }
+    }
+
+    /// Compiles the policy's rules, and refuses those that nothing would act on.
+    pub(crate) fn oversee(self, policy: &Policy, recorder: &Recorder, identity: &Identity) -> Result<Oversight> {
+        let Self { governor, needs_governor, parents } = self;
+        if needs_governor && governor.is_none() {
+            return Err(Error::refused("the Run that it comes from had a governor, and it has none", "give it one"));
+        }
+        if governor.is_none() && !policy.has_rules() {
+            return Ok(Oversight::default());
+        }
+        let mut gate = Gate { parents: parents.clone(), ..Gate::new(policy)? };
+        let tripwires = gate.tripwires();
+        if tripwires.iter().any(|tripwire| tripwire.whole_tenant) {
+            return Err(Error::refused("a Run's tripwire cannot stop a tenant", "put it into the governor's policy"));
+        }
+        match governor {
+            Some(governor) => {
+                recorder.record(&Governed { parents: parents.clone() })?;
+                gate = gate.governor(governor);
+            }
+            None if tripwires.is_empty() => {}
+            None => {
+                return Err(Error::refused(
+                    "its policy has a tripwire, and no governor keeps a breaker",
+                    "give it one",
+                ));
+            }
+        }
+        let start = |text: &Option<String>| text.as_ref().map(|text| format!("{text:.500}"));
+        let (task, agent) = (start(&identity.task), start(&identity.agent));
+        let pulse = Pulse { parents, task, agent, tripwires, ..Pulse::new(recorder.run_id(), recorder.attempt_id()) };
+        Ok(Oversight::new(gate.attend(recorder.clone(), pulse)))
+    }
+}

@@ -1,0 +1,213 @@
+//! A policy's rules, compiled for deciding.
+
+use std::{collections::BTreeMap, time::Duration};
+
+use bundle::Digest;
+use chrono::{DateTime, Utc};
+use globset::GlobSet;
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+use super::{
+    Host, Policy, Rule,
+    matcher::{Matcher, Pattern},
+    rules::{Rules, Verdict},
+};
+use crate::governance::{Action, Error, Kind, Result, Tripwire};
+
+/// What a policy says of one action.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+#[non_exhaustive]
+pub struct Ruling {
+    /// The verdict.
+    pub verdict: Verdict,
+    /// The rule that gave it.
+    pub rule: String,
+    /// The digest of the policy.
+    pub policy: Digest,
+    /// Whether the approver must be someone other than the requester.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub other_approver: bool,
+    /// How long a request for approval stays open, if the policy says.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub approval_time: Option<Duration>,
+}
+
+impl Ruling {
+    pub(crate) fn never(rule: String, policy: Digest) -> Self {
+        Self { verdict: Verdict::Never, rule, policy, other_approver: false, approval_time: None }
+    }
+
+    /// What holds when both do.
+    pub(crate) fn and(self, other: Self) -> Self {
+        let other_approver = self.other_approver || other.other_approver;
+        let approval_time = self.approval_time.into_iter().chain(other.approval_time).min();
+        Self { other_approver, approval_time, ..if other.verdict > self.verdict { other } else { self } }
+    }
+}
+
+/// The rules of a [`Policy`], checked and compiled. It decides without any I/O.
+///
+/// ```
+/// use pvisor_core::{governance::{Action, Kind}, policy::{ActionRule, Policy, Rulebook, Verdict}};
+///
+/// let policy = Policy::new().rule(ActionRule::allow(Kind::Tool, "*")).rule(ActionRule::never(Kind::Tool, "drop_*"));
+/// let ruling = Rulebook::new(&policy)?.decide(&Action::tool("drop_table", serde_json::json!({})));
+/// assert_eq!((ruling.verdict, ruling.rule.as_str()), (Verdict::Never, "never tool drop_*"));
+/// # Ok::<(), pvisor_core::governance::Error>(())
+/// ```
+#[derive(Debug)]
+pub struct Rulebook {
+    own: Layer,
+    /// The rules of the Runs that this one descends from.
+    inherited: Vec<Layer>,
+    tripwires: Vec<Tripwire>,
+    digest: Digest,
+}
+
+#[derive(Debug)]
+struct Layer {
+    chapters: BTreeMap<Kind, Chapter>,
+    approval_time: Option<Duration>,
+    other_approver: bool,
+}
+
+/// The rules of one kind. Either `names` or `destinations` has an entry for each matcher.
+#[derive(Debug)]
+struct Chapter {
+    matchers: Vec<Matcher>,
+    names: GlobSet,
+    destinations: Vec<Rule>,
+    otherwise: Verdict,
+}
+
+impl Rulebook {
+    /// Checks and compiles a policy's rules.
+    pub fn new(policy: &Policy) -> Result<Self> {
+        let layers = || std::iter::once(&policy.rules).chain(&policy.inherited_rules);
+        let mut tripwires = Vec::new();
+        for tripwire in layers().flat_map(|rules| &rules.tripwires) {
+            tripwire.check()?;
+            if !tripwires.contains(tripwire) {
+                tripwires.push(tripwire.clone());
+            }
+        }
+        let inherited = policy.inherited_rules.iter().map(Layer::new).collect::<Result<_>>()?;
+        Ok(Self { own: Layer::new(&policy.rules)?, inherited, tripwires, digest: policy.digest()? })
+    }
+
+    /// Decides an action now.
+    pub fn decide(&self, action: &Action) -> Ruling {
+        self.decide_at(action, Utc::now())
+    }
+
+    /// Decides an action as at another time.
+    pub fn decide_at(&self, action: &Action, now: DateTime<Utc>) -> Ruling {
+        let decide = |layer: &Layer| layer.decide(action, now, self.digest);
+        self.inherited.iter().map(decide).fold(decide(&self.own), Ruling::and)
+    }
+
+    /// Whether any rule or default is about this kind of action.
+    pub(crate) fn covers(&self, kind: Kind) -> bool {
+        self.inherited.iter().chain([&self.own]).any(|layer| layer.chapters.contains_key(&kind))
+    }
+
+    pub(crate) fn digest(&self) -> Digest {
+        self.digest
+    }
+
+    pub(crate) fn tripwires(&self) -> &[Tripwire] {
+        &self.tripwires
+    }
+}
+
+impl Layer {
+    fn new(rules: &Rules) -> Result<Self> {
+        let mut chapters = BTreeMap::new();
+        for kind in Kind::ALL {
+            let (mut matchers, mut globs, mut destinations) = (Vec::new(), Vec::new(), Vec::new());
+            for rule in rules.rules.iter().filter(|rule| rule.kind == kind) {
+                let (pattern, matcher) = Matcher::new(rule)?;
+                matchers.push(matcher);
+                match pattern {
+                    Pattern::Glob(glob) => globs.push(glob),
+                    Pattern::Destination(rule) => destinations.push(rule),
+                }
+            }
+            let is_allow_list =
+                kind != Kind::Connection && matchers.iter().any(|one| one.rule.verdict == Verdict::Allow);
+            let implied = if is_allow_list { Verdict::Never } else { Verdict::Allow };
+            let otherwise = rules.otherwise.get(&kind).copied().unwrap_or(implied);
+            if !matchers.is_empty() || otherwise != Verdict::Allow {
+                let too_large = |cause| Error::InvalidRule { rule: format!("every {kind} rule"), cause };
+                let names = GlobSet::new(globs).map_err(|cause| too_large(cause.to_string()))?;
+                chapters.insert(kind, Chapter { matchers, names, destinations, otherwise });
+            }
+        }
+        Ok(Self { chapters, approval_time: rules.approval_time, other_approver: rules.other_approver })
+    }
+
+    fn decide(&self, action: &Action, now: DateTime<Utc>, policy: Digest) -> Ruling {
+        let Self { approval_time, other_approver, .. } = *self;
+        let ruling = |(verdict, rule, other): Finding| Ruling {
+            verdict,
+            rule,
+            policy,
+            other_approver: other_approver || other,
+            approval_time,
+        };
+        let Some(chapter) = self.chapters.get(&action.kind) else {
+            return ruling((Verdict::Allow, format!("default allow {}", action.kind), false));
+        };
+        let decide = |name: &str| ruling(chapter.decide(action, name, now));
+        if action.kind != Kind::Apply {
+            return decide(&action.name);
+        }
+        let paths = action.arguments.get("paths").and_then(Value::as_array).into_iter().flatten();
+        let each = paths.map(|path| path.as_str().map_or_else(|| ruling(unreadable(action)), decide));
+        each.reduce(Ruling::and).unwrap_or_else(|| ruling(unreadable(action)))
+    }
+}
+
+/// A verdict, its rule, and whether that demands another approver.
+type Finding = (Verdict, String, bool);
+
+fn unreadable(action: &Action) -> Finding {
+    (Verdict::Never, format!("the {} does not say what it is to", action.kind), false)
+}
+
+impl Chapter {
+    fn named(&self, kind: Kind, name: &str) -> Option<Vec<usize>> {
+        if kind != Kind::Connection {
+            return Some(self.names.matches(name));
+        }
+        // A client picks among these three for the same server.
+        const LOOPBACK: [&str; 3] = ["localhost", "127.0.0.1", "::1"];
+        let (host, port) = name.rsplit_once(':')?;
+        let (host, port) = (host.parse::<Host>().ok()?, port.parse().ok()?);
+        let hosts = match LOOPBACK.contains(&&*host.to_string()) {
+            true => LOOPBACK.iter().filter_map(|alias| alias.parse().ok()).collect(),
+            false => vec![host],
+        };
+        let matches = |at: &usize| hosts.iter().any(|host| self.destinations[*at].matches(host, port));
+        Some((0..self.destinations.len()).filter(matches).collect())
+    }
+
+    fn decide(&self, action: &Action, name: &str, now: DateTime<Utc>) -> Finding {
+        let Some(named) = self.named(action.kind, name) else { return unreadable(action) };
+        let matching = named.into_iter().map(|at| &self.matchers[at]).filter(|one| one.accepts(&action.arguments));
+        let (live, expired): (Vec<_>, Vec<_>) =
+            matching.map(|one| &one.rule).partition(|rule| rule.expires.is_none_or(|end| now < end));
+        if let Some(rule) = live.iter().min_by_key(|rule| std::cmp::Reverse(rule.verdict)) {
+            return (rule.verdict, rule.to_string(), live.iter().any(|rule| rule.other_approver));
+        }
+        match expired.iter().find(|rule| rule.verdict != Verdict::Never) {
+            Some(grant) if self.otherwise == Verdict::Ask => {
+                (Verdict::Ask, format!("expired: {grant}"), grant.other_approver)
+            }
+            Some(grant) => (Verdict::Never, format!("expired: {grant}"), false),
+            None => (self.otherwise, format!("default {} {}", self.otherwise, action.kind), false),
+        }
+    }
+}

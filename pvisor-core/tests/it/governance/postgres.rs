@@ -1,0 +1,159 @@
+//! A Postgres server on a socket in a temporary folder, and what only that backend promises.
+
+use std::{
+    fs,
+    os::unix::process::CommandExt,
+    path::{Path, PathBuf},
+    process::{Child, Command, Stdio},
+    sync::{
+        Arc, Mutex, Weak,
+        atomic::{AtomicU32, Ordering},
+    },
+};
+
+use pvisor_core::governance::{Authority, Cause, Completion, Error, Governor, Mode, Pulse, Role, Scope};
+use rustix::process::{Pid, Signal, getuid, kill_process};
+use tempfile::TempDir;
+use tokio_postgres::{Client, NoTls};
+
+use super::{database::Database, found, request, tool};
+
+const NOBODY: u32 = 65534;
+const TABLES: [&str; 7] = ["audit", "approvals", "breakers", "runs", "usage", "receipts", "tokens"];
+
+pub(super) struct Server {
+    process: Child,
+    folder: TempDir,
+}
+
+/// Debian keeps the server's programs off the `PATH`, and they refuse to run as root.
+fn program(name: &str, folder: &Path) -> Command {
+    let installed = fs::read_dir("/usr/lib/postgresql").into_iter().flatten().flatten();
+    let path = installed.map(|version| version.path().join("bin").join(name)).filter(|path| path.exists()).max();
+    let mut command = Command::new(path.unwrap_or_else(|| PathBuf::from(name)));
+    if getuid().is_root() {
+        std::os::unix::fs::chown(folder, Some(NOBODY), Some(NOBODY)).unwrap();
+        command.uid(NOBODY).gid(NOBODY);
+    }
+    command.current_dir(folder).args(["-D", "data"]).stdout(Stdio::null());
+    command
+}
+
+impl Server {
+    /// Tests that run at the same time share one.
+    fn shared() -> Arc<Self> {
+        static RUNNING: Mutex<Weak<Server>> = Mutex::new(Weak::new());
+        let mut running = RUNNING.lock().unwrap();
+        running.upgrade().unwrap_or_else(|| {
+            let folder = tempfile::tempdir().unwrap();
+            let settings = ["--no-sync", "--auth=trust", "--username=postgres", "--encoding=UTF8", "--no-locale"];
+            assert!(program("initdb", folder.path()).args(settings).status().expect("running initdb").success());
+            let mut postgres = program("postgres", folder.path());
+            postgres.args(["-F", "-h", "", "-p", "5432", "-k"]).arg(folder.path()).stderr(Stdio::null());
+            let server = Arc::new(Self { process: postgres.spawn().unwrap(), folder });
+            *running = Arc::downgrade(&server);
+            server
+        })
+    }
+}
+
+impl Drop for Server {
+    fn drop(&mut self) {
+        kill_process(Pid::from_child(&self.process), Signal::QUIT).unwrap();
+        self.process.wait().unwrap();
+    }
+}
+
+async fn connect(settings: &str) -> Option<Client> {
+    let (client, connection) = tokio_postgres::connect(settings, NoTls).await.ok()?;
+    tokio::spawn(connection);
+    Some(client)
+}
+
+impl Database {
+    /// A database that an ordinary role of the same name owns.
+    pub(super) async fn postgres() -> Self {
+        static NEXT: AtomicU32 = AtomicU32::new(0);
+        let (server, name) = (Server::shared(), format!("team{}", NEXT.fetch_add(1, Ordering::Relaxed)));
+        let host = format!("host={}", server.folder.path().display());
+        let admin = found(async || connect(&format!("{host} user=postgres")).await).await;
+        admin.batch_execute(&format!("CREATE ROLE {name} LOGIN")).await.unwrap();
+        admin.batch_execute(&format!("CREATE DATABASE {name} OWNER {name}")).await.unwrap();
+        Self { location: format!("{host} dbname={name} user={name}"), server: Some(server), ..Self::sqlite() }
+    }
+
+    fn owner(&self) -> &str {
+        self.location.rsplit('=').next().unwrap()
+    }
+
+    pub(super) async fn client(&self, user: &str) -> Client {
+        connect(&format!("{} user={user}", self.location)).await.unwrap()
+    }
+}
+
+#[tokio::test]
+#[ignore = "needs Postgres's server programs"]
+async fn row_security_holds_even_a_query_that_forgets_its_tenant() {
+    let database = Database::postgres().await;
+    let acme = database.open().await.tenant("acme").unwrap();
+    for name in ["ask", "never"] {
+        acme.decide(&request(name)).await.unwrap();
+    }
+    acme.pulse(&Pulse::new(bundle::RunId::generate(), bundle::AttemptId::generate())).await.unwrap();
+    acme.perform(&acme.gate(), "key", tool("pay"), async || Completion::Committed(1.into())).await.unwrap();
+    acme.issue_token("someone", Role::Viewer).await.unwrap();
+    acme.trip(Scope::Tenant, Mode::Pause, "").await.unwrap();
+
+    let owner = database.client(database.owner()).await;
+    for (tenant, sees) in [(None, false), (Some("other"), false), (Some("acme"), true)] {
+        if let Some(tenant) = tenant {
+            owner.batch_execute(&format!("SET pvisor.tenant = '{tenant}'")).await.unwrap();
+        }
+        for table in TABLES {
+            let rows = owner.query(&format!("SELECT * FROM governance_{table}"), &[]).await.unwrap();
+            assert_eq!(!rows.is_empty(), sees, "{table} as {tenant:?}");
+        }
+    }
+    for statement in ["UPDATE governance_audit SET body = ''", "DELETE FROM governance_audit"] {
+        assert_eq!(owner.execute(statement, &[]).await.unwrap(), 0, "{statement}");
+    }
+    let planted = owner.execute("INSERT INTO governance_tokens VALUES ('other', 'hash', 'name', '{}')", &[]).await;
+    assert!(planted.unwrap_err().as_db_error().unwrap().message().contains("row-level security"));
+}
+
+#[tokio::test]
+#[ignore = "needs Postgres's server programs"]
+async fn a_role_or_a_table_that_bypasses_row_security_is_refused() {
+    let database = Database::postgres().await;
+    let (owner, socket) = (database.owner(), database.server.as_ref().unwrap().folder.path().display());
+    Authority::open(format!("postgresql:///{owner}?host={socket}&user={owner}")).await.unwrap();
+    let (role, table) = (format!("ALTER ROLE {owner}"), "ALTER TABLE governance_receipts");
+    for (spoil, mend) in [
+        (format!("{role} SUPERUSER"), format!("{role} NOSUPERUSER")),
+        (format!("{role} BYPASSRLS"), format!("{role} NOBYPASSRLS")),
+        (format!("{table} NO FORCE ROW LEVEL SECURITY"), format!("{table} FORCE ROW LEVEL SECURITY")),
+        (format!("{table} DISABLE ROW LEVEL SECURITY"), format!("{table} ENABLE ROW LEVEL SECURITY")),
+    ] {
+        database.tamper(&spoil).await;
+        let refusal = Authority::open(&database.location).await.unwrap_err();
+        assert!(matches!(refusal, Error::BypassesRowSecurity { .. }), "{spoil}: {refusal}");
+        database.tamper(&mend).await;
+        database.open().await;
+    }
+}
+
+#[tokio::test]
+#[ignore = "needs Postgres's server programs"]
+async fn a_lost_server_means_deny_and_its_return_needs_no_restart() {
+    let database = Database::postgres().await;
+    let (authority, owner) = (database.open().await, database.owner());
+    let cut = format!("SELECT pg_terminate_backend(pid, 10000) FROM pg_stat_activity WHERE usename = '{owner}'");
+    database.tamper(&cut).await;
+    authority.gate().check(tool("plain")).await.unwrap();
+    database.tamper(&format!("ALTER ROLE {owner} NOLOGIN")).await;
+    database.tamper(&cut).await;
+    assert_eq!(authority.gate().check(tool("plain")).await.unwrap_err().cause(), Cause::Unreachable);
+    database.tamper(&format!("ALTER ROLE {owner} LOGIN")).await;
+    authority.gate().check(tool("plain")).await.unwrap();
+    assert_eq!(authority.verify(None).await.unwrap().head.seq, 2);
+}
