@@ -11,6 +11,7 @@ use bundle::{BundleCodec, archive::TarZstd};
 use clap::{Parser, Subcommand};
 use examples::{Result, message, print};
 use pvisor_overlayfs::{Error, Selection, Stage};
+use tokio::runtime::Runtime;
 
 /// Shows what a Run changed, and applies it or drops it. Exits with 3 on a conflict.
 #[derive(Parser)]
@@ -47,6 +48,9 @@ enum Action {
         /// Leave this path or glob out. Repeat it for several.
         #[arg(long, value_name = "PATH")]
         except: Vec<PathBuf>,
+        /// Ask the governor at this URL first, with the token in PVISOR_GOVERNOR_TOKEN. A governed Run needs it.
+        #[arg(long, value_name = "URL")]
+        governor: Option<String>,
         /// Only these paths or globs, relative to the workspace.
         #[arg(value_name = "PATH")]
         paths: Vec<PathBuf>,
@@ -107,10 +111,14 @@ fn review(arguments: Arguments) -> Result<u8> {
             Some(file) => write_file(file, |out| Ok(open()?.write_html(out)?))?,
             None => print(open()?.review()?)?,
         },
-        Some(Action::Apply { merge, flagged, except, paths }) => {
+        Some(Action::Apply { merge, flagged, except, governor, paths }) => {
             let selection = if paths.is_empty() { Selection::all() } else { Selection::paths(paths) };
             let selection = if *merge { selection.merge() } else { selection }.except(except);
-            print(open()?.apply(if *flagged { selection.with_flagged() } else { selection })?)?;
+            let (stage, selection) = (open()?, if *flagged { selection.with_flagged() } else { selection });
+            print(match governor.as_deref().map(examples::governor).transpose()? {
+                Some(governor) => Runtime::new()?.block_on(stage.apply_governed(selection, governor))?,
+                None => stage.apply(selection)?,
+            })?;
         }
         Some(Action::Undo) => print(open()?.undo()?)?,
         Some(Action::Drop) => open()?.drop().map(|()| message("dropped"))?,

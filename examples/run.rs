@@ -17,7 +17,8 @@ use tokio::signal::unix::{SignalKind, signal};
 
 /// Runs a command on a staged workspace, with no network unless it is allowed, and leaves a Run Bundle to review.
 ///
-/// Exits with the command's status, 124 on timeout, 125 if the boundary fails, and 127 if there is no such command.
+/// Exits with the command's status, 124 on timeout, 125 if the boundary fails, 126 if the command is denied, and 127 if
+/// there is no such command.
 #[derive(Parser)]
 #[command(name = "run")]
 struct Arguments {
@@ -30,6 +31,15 @@ struct Arguments {
     /// Fork this Run: start from its staged files, under its policy or a narrower one.
     #[arg(long, value_name = "BUNDLE")]
     from: Option<PathBuf>,
+    /// Start from this policy, in TOML. The other options add to it.
+    #[arg(long, value_name = "FILE")]
+    policy: Option<PathBuf>,
+    /// Put each action to the governor at this URL, with the token in PVISOR_GOVERNOR_TOKEN.
+    #[arg(long, value_name = "URL")]
+    governor: Option<String>,
+    /// Say what the Run is for, to approvers and in its Bundle.
+    #[arg(long, value_name = "TEXT")]
+    task: Option<String>,
     /// End the Run after this long.
     #[arg(long, value_name = "SECS")]
     timeout: Option<f64>,
@@ -135,8 +145,13 @@ impl Arguments {
 
     fn describe(&self) -> Result<Run> {
         let (mut run, inherited) = self.origin()?;
-        let network = self.network(inherited.network().cloned().unwrap_or_default())?;
-        run = run.policy(self.policy(inherited)?).host_toolchains().inherit_env("TERM");
+        let policy = self.policy.as_ref().map(Policy::from_file).transpose()?.unwrap_or(inherited);
+        let network = self.network(policy.network().cloned().unwrap_or_default())?;
+        run = run.policy(self.policy(policy)?.with_network(network.clone())).host_toolchains().inherit_env("TERM");
+        run = self.task.iter().fold(run, Run::task);
+        if let Some(url) = &self.governor {
+            run = run.governor(examples::governor(url)?);
+        }
         for variable in &self.env {
             run = match variable.split_once('=') {
                 Some((name, value)) => run.env(name, value),
@@ -176,11 +191,16 @@ async fn run(arguments: Arguments) -> Result<u8> {
     let mut command = attempt.command(&arguments.command[0]);
     command.args(&arguments.command[1..]).stdin(Stdio::inherit()).stdout(Stdio::inherit()).stderr(Stdio::inherit());
     let exit = match supervise(command.spawn()).await? {
-        Ok(exit) => exit,
+        Ok(Some(exit)) => exit,
+        Ok(None) => return conclude(&attempt.finish(Outcome::Interrupted).await?, dataset, 130).await,
         Err(error @ (Error::CommandNotFound { .. } | Error::Spawn { .. })) => {
             attempt.discard().await?;
             message(format_args!("error: {error}"));
             return Ok(if matches!(error, Error::Spawn { .. }) { 126 } else { 127 });
+        }
+        Err(Error::Denied(denial)) => {
+            message(format_args!("error: {denial}"));
+            return conclude(&attempt.finish(Outcome::Failed).await?, dataset, 126).await;
         }
         Err(Error::LimitExceeded(_)) => return conclude(&attempt.finish(Outcome::Failed).await?, dataset, 137).await,
         Err(error) => return Err(attempt.finish(Outcome::Interrupted).await.err().unwrap_or(error).into()),
@@ -190,15 +210,22 @@ async fn run(arguments: Arguments) -> Result<u8> {
 }
 
 /// Waits for the command, and passes on the signals that a terminal or a supervisor sends this program.
-async fn supervise(spawn: impl Future<Output = Result<Child, Error>>) -> Result<Result<Exit, Error>> {
+/// There is no exit if one of them comes before the command starts, as while it waits for an approver.
+async fn supervise(spawn: impl Future<Output = Result<Child, Error>>) -> Result<Result<Option<Exit>, Error>> {
     let (mut interrupt, mut quit) = (signal(SignalKind::interrupt())?, signal(SignalKind::quit())?);
     let (mut terminate, mut hangup) = (signal(SignalKind::terminate())?, signal(SignalKind::hangup())?);
     let mut resize = signal(SignalKind::window_change())?;
     Ok(async {
-        let mut child = spawn.await?;
+        let mut child = tokio::select! {
+            child = spawn => child?,
+            _ = interrupt.recv() => return Ok(None),
+            _ = quit.recv() => return Ok(None),
+            _ = terminate.recv() => return Ok(None),
+            _ = hangup.recv() => return Ok(None),
+        };
         loop {
             let received = tokio::select! {
-                exit = child.wait() => return exit,
+                exit = child.wait() => return exit.map(Some),
                 _ = interrupt.recv() => Signal::Interrupt,
                 _ = quit.recv() => Signal::Quit,
                 _ = terminate.recv() => Signal::Terminate,
@@ -225,6 +252,10 @@ async fn conclude(bundle: &Bundle, dataset: Option<Dataset>, status: u8) -> Resu
             Ok(delivery) => message(format_args!("warning: the Dataset rejected {:?}", delivery.rejected)),
             Err(error) => message(format_args!("warning: {error}; `ingest` the Bundle to catch up")),
         }
+    }
+    if bundle.outcome() == Outcome::Cancelled {
+        message("the Run was ended by the breaker");
+        return Ok(137);
     }
     let Outcome::LimitExceeded(limit) = bundle.outcome() else { return Ok(status) };
     message(format_args!("the Run was ended by its {limit} limit"));

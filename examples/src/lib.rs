@@ -18,6 +18,12 @@ pub fn upstream(url: &str) -> Result<pvisor_gateway::HttpUpstream> {
     })
 }
 
+/// The governance routes at `url`, with the runner's token in `PVISOR_GOVERNOR_TOKEN`.
+pub fn governor(url: &str) -> Result<pvisor_gateway::governance::RemoteGovernor> {
+    let token = std::env::var("PVISOR_GOVERNOR_TOKEN").map_err(|cause| format!("PVISOR_GOVERNOR_TOKEN: {cause}"))?;
+    Ok(pvisor_gateway::governance::RemoteGovernor::new(url, token)?)
+}
+
 /// Writes a result to stdout. A reader that has gone away, as `head` does, is no error.
 pub fn print(text: impl Display) -> io::Result<()> {
     let mut stdout = io::stdout().lock();
