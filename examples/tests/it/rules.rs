@@ -33,7 +33,9 @@ fn each_crate_uses_only_the_crates_that_it_may() {
         let found: Vec<_> =
             used.iter().filter(|name| name.starts_with("pvisor-") || name.starts_with("pchronicle-")).collect();
         assert_eq!(found, ours, "{package}");
-        for heavy in too_heavy {
+        let governance =
+            ["rusqlite", "tokio-postgres", "axum", "toml"].iter().filter(|_| package.starts_with("pvisor-"));
+        for heavy in too_heavy.iter().chain(governance) {
             assert!(!used.contains(*heavy), "{package} compiles {heavy}");
         }
     }

@@ -16,6 +16,9 @@ use crate::governance::{
     store::{Cell, Transaction},
 };
 
+/// How many requests of one Run may be open at once.
+pub(super) const MOST_OPEN: usize = 100;
+
 /// Where a request for approval stands.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -76,10 +79,24 @@ impl Approval {
 }
 
 pub(super) fn insert(transaction: &mut Transaction<'_>, approval: &Approval, binding: Digest) -> Result<()> {
+    let run = approval.run.map(|run| run.to_string()).unwrap_or_default();
     transaction.execute(
-        "INSERT INTO governance_approvals (tenant, id, binding, is_open, body) VALUES ($1, $2, $3, 1, $4)",
-        &[Cell::text(&approval.id), Cell::text(binding), Cell::json(approval)?],
+        "INSERT INTO governance_approvals (tenant, id, binding, run, expires, is_open, body)
+            VALUES ($1, $2, $3, $4, $5, 1, $6)",
+        &[
+            Cell::text(&approval.id),
+            Cell::text(binding),
+            Cell::Text(run),
+            Cell::time(approval.expires_at),
+            Cell::json(approval)?,
+        ],
     )
+}
+
+/// Whether a Run has as many open requests as it may. An agent in a loop would otherwise bury the others'.
+pub(super) fn is_full(transaction: &mut Transaction<'_>, run: RunId) -> Result<bool> {
+    let open = "SELECT id FROM governance_approvals WHERE tenant = $1 AND is_open = 1 AND run = $2 AND expires > $3";
+    Ok(transaction.rows(open, &[Cell::text(run), Cell::time(transaction.now)])?.len() >= MOST_OPEN)
 }
 
 pub(super) fn update(transaction: &mut Transaction<'_>, approval: &Approval) -> Result<()> {

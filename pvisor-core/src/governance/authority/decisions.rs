@@ -110,6 +110,13 @@ impl Case {
         let binding =
             canonical_digest(&json!([actor, self.run, self.digest, self.policies, self.ruling.other_approver]));
         let Some(mut approval) = approvals::find(transaction, self.approval.as_deref(), binding)? else {
+            if let Some(run) = self.run
+                && approvals::is_full(transaction, run)?
+            {
+                let reason =
+                    format!("{}, and its Run has {} open requests already", self.ruling.rule, approvals::MOST_OPEN);
+                return self.record(transaction, actor, Decision::new(Answer::Deny, Cause::Rule, reason));
+            }
             let approval = self.open(transaction, actor)?;
             approvals::insert(transaction, &approval, binding)?;
             let pending = Decision::new(Answer::Pending, Cause::Approval, approval.rule).approval(approval.id);

@@ -12,8 +12,8 @@ pub(super) const CREATE: &str = "
     CREATE TABLE governance_audit (
         tenant TEXT NOT NULL, seq BIGINT NOT NULL, hash TEXT NOT NULL, body TEXT NOT NULL, PRIMARY KEY (tenant, seq));
     CREATE TABLE governance_approvals (
-        tenant TEXT NOT NULL, id TEXT NOT NULL, binding TEXT NOT NULL, is_open BIGINT NOT NULL,
-        body TEXT NOT NULL, PRIMARY KEY (tenant, id));
+        tenant TEXT NOT NULL, id TEXT NOT NULL, binding TEXT NOT NULL, run TEXT NOT NULL, expires BIGINT NOT NULL,
+        is_open BIGINT NOT NULL, body TEXT NOT NULL, PRIMARY KEY (tenant, id));
     CREATE INDEX governance_approvals_open ON governance_approvals (tenant, is_open, binding);
     CREATE TABLE governance_breakers (
         tenant TEXT NOT NULL, scope TEXT NOT NULL, reset BIGINT NOT NULL, body TEXT NOT NULL, PRIMARY KEY (tenant, scope));

@@ -110,6 +110,23 @@ on_both_stores! {
         assert!(authority.pending_approvals().await.unwrap().is_empty());
     }
 
+    async fn a_run_that_floods_its_approvers_is_denied_and_no_other_is(database) {
+        let (authority, flooder) = (database.open().await, RunId::generate());
+        let ask = async |run, number: u32| {
+            let mut request = Request::new(Action::tool("ask", json!({ "number": number })));
+            request.run = Some(run);
+            authority.decide(&request).await.unwrap()
+        };
+        let opened = futures::future::join_all((0..100).map(|number| ask(flooder, number))).await;
+        assert!(opened.iter().all(|decision| decision.answer == Answer::Pending));
+        let refused = ask(flooder, 100).await;
+        assert!(refused.answer == Answer::Deny && refused.reason.contains("100 open requests"), "{refused:?}");
+        assert_eq!(ask(flooder, 0).await, opened[0]);
+        assert_eq!(ask(RunId::generate(), 100).await.answer, Answer::Pending);
+        authority.deny(opened[0].approval.as_ref().unwrap(), "").await.unwrap();
+        assert_eq!(ask(flooder, 100).await.answer, Answer::Pending);
+    }
+
     async fn a_grant_that_expires_while_its_action_waits_denies_it(database) {
         let authority = database.open().await;
         let rule = ActionRule::ask(Kind::Tool, "brief").expires(Utc::now() + TimeDelta::milliseconds(300));
