@@ -40,6 +40,10 @@ impl Matcher {
         let invalid = |cause: &dyn ToString| Error::InvalidRule { rule: rule.to_string(), cause: cause.to_string() };
         let pattern = match rule.kind {
             _ if rule.pattern.is_empty() => return Err(invalid(&"its pattern is empty; `*` matches everything")),
+            // Copied from a web page, it would look right and forbid nothing.
+            _ if rule.pattern.contains(|letter: char| letter.is_whitespace() && !letter.is_ascii()) => {
+                return Err(invalid(&"its pattern has a no-break or other unusual space; type a plain one, or `*`"));
+            }
             Kind::Connection => Pattern::Destination(rule.pattern.parse().map_err(|cause| invalid(&cause))?),
             Kind::Apply if rule.pattern.starts_with("./") || rule.pattern.ends_with('/') => {
                 return Err(invalid(&"no path starts with `./` or ends in `/`; a folder's contents are `folder/**`"));

@@ -154,6 +154,7 @@ fn a_mistake_is_an_error_with_its_line() {
         ("[[tool]]\nask = 'a'\nexpires = 2030-01-31", "with its zone"),
         ("[[model]]\nask = 'a'\narguments.a = 'b'", "only tools and commands"),
         ("[files]\n[files]", "duplicate"),
+        ("[[command]]\nnever = 'git\u{a0}push*'", "no-break"),
         ("[files]\nhide = ['.env',\n'~/.ssh']", "not a plain path"),
         ("[files]\nread_only = ['*.lock']", "not a plain path"),
         ("[files]\nwrite_through = ['']", "not a plain path"),
