@@ -27,7 +27,7 @@ use base64::{Engine, prelude::BASE64_STANDARD};
 use chrono::{DateTime, Utc};
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 
-pub use sequence::{Decoder, Encoder, Sequence};
+pub use sequence::{Decoder, Encoder, Outline, Sequence};
 
 use crate::{
     Record,
@@ -169,6 +169,9 @@ pub struct Exchange {
     /// Which retry the client says this is, from 1.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub retry: Option<u32>,
+    /// Set if a replay answered from its record: the step that it served, or 0 for a call that is no step.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub replayed: Option<u64>,
     /// What was said, unless only metadata is recorded.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub dialogue: Option<Dialogue>,
@@ -206,6 +209,7 @@ impl Exchange {
             agent: None,
             parent_agent: None,
             retry: None,
+            replayed: None,
             dialogue: None,
             wire: None,
         }

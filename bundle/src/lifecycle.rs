@@ -43,6 +43,29 @@ impl Lineage {
     }
 }
 
+/// A trajectory that a Run replays, and that was no Run itself.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct ImportedParent {
+    /// The file that it was read from.
+    pub path: String,
+    /// Which of that file's runs it is, from 0.
+    pub index: usize,
+    /// The id by which the trajectory calls itself.
+    pub name: Option<String>,
+    /// How many of its model replies come before the branch.
+    pub step: u64,
+    /// Its own number for the last of those replies.
+    pub step_id: Option<i64>,
+}
+
+impl ImportedParent {
+    /// The run at `index` of the file at `path`.
+    pub fn new(path: impl Into<String>, index: usize, name: Option<String>) -> Self {
+        Self { path: path.into(), index, name, step: 0, step_id: None }
+    }
+}
+
 /// What a Run is. It is the first event of every journal, `attempt.created`.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
@@ -53,6 +76,9 @@ pub struct Identity {
     pub agent: Option<String>,
     /// The Run's parent.
     pub parent: Option<Lineage>,
+    /// The Run's parent, if that is an imported trajectory.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub imported_parent: Option<ImportedParent>,
     /// The Attempt that this one retries.
     pub retry_of: Option<AttemptId>,
 }
@@ -80,7 +106,7 @@ impl Identity {
     /// Names the parent.
     #[must_use]
     pub fn parent(mut self, parent: Lineage) -> Self {
-        self.parent = Some(parent);
+        (self.parent, self.imported_parent) = (Some(parent), None);
         self
     }
 }

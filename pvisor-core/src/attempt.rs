@@ -132,7 +132,9 @@ impl Attempt {
         self.session.live()?;
         let dir = self.files.as_ref().ok_or(Error::Ended)?;
         let parts = &self.session.parts;
-        Ok(Files::new(dir, parts.view.mounts_in_workspace(), parts.context.enter(None, tool_call)))
+        let presence = parts.context.enter(None, tool_call);
+        self.session.stand_at(|| None)?;
+        Ok(Files::new(dir, parts.view.mounts_in_workspace(), presence))
     }
 
     /// Every command and connection from now on, as it happens.
@@ -182,7 +184,8 @@ impl Attempt {
         if rewound.is_ok() {
             session.parts.context.take_writer();
         }
-        self.start_boundary().await.and(rewound).and(stopped)
+        let noted = session.stand_at(|| rewound.is_ok().then_some(checkpoint));
+        self.start_boundary().await.and(rewound).and(stopped).and(noted)
     }
 
     /// Ends every process, records the staged changes, and seals the Bundle.

@@ -13,7 +13,7 @@ pub use bundle::async_trait;
 
 pub use context::{Context, Effects, Origin};
 pub(crate) use context::{Inbox, Presence};
-pub use filesystem::{Backing, CheckpointId, FsDriver, StageRequest, StagedRoot, Staging};
+pub use filesystem::{AtCheckpoint, Backing, CheckpointId, FsDriver, StageRequest, StagedRoot, Staging};
 pub use inner_network::{Handshake, HostLoopback, InnerNetwork, Intercepted, Interceptor};
 pub use service::{Attached, ModelDriver, NetDriver, Service};
 

@@ -33,6 +33,7 @@ mod error;
 mod gate;
 mod mandate;
 mod oversight;
+mod precedent;
 mod refusals;
 #[cfg(feature = "governance")]
 mod store;
@@ -55,6 +56,7 @@ pub use error::{Error, Result};
 pub use gate::Gate;
 pub(crate) use mandate::Mandate;
 pub(crate) use oversight::Oversight;
+pub use precedent::Precedent;
 
 /// Decides actions, and says when Runs must stop. [`conformance`] checks an implementation.
 ///

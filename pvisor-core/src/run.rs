@@ -15,7 +15,7 @@ use crate::{
     driver::{Context, FsDriver, ModelDriver, NetDriver, StageRequest},
     error::blocking,
     executor::{Executor, Namespaces},
-    governance::{Governor, Mandate},
+    governance::{Governor, Mandate, Precedent},
     linux,
     live::{Parts, SCRATCH},
     policy::Policy,
@@ -118,6 +118,17 @@ impl Run {
     pub fn governor(mut self, governor: impl Governor) -> Self {
         self.mandate.governor = Some(Arc::new(governor));
         self
+    }
+
+    /// Keeps the Run from repeating another's external actions, whichever database or key it uses: an action
+    /// that has a receipt there gets that receipt, as many times as the other Run performed it.
+    pub fn precedent(self, precedent: Precedent) -> Self {
+        Self { mandate: self.mandate.precedent(precedent), ..self }
+    }
+
+    /// Sets the task, the agent and the lineage at once.
+    pub fn identity(self, identity: Identity) -> Self {
+        Self { identity, ..self }
     }
 
     /// Names the task.

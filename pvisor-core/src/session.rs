@@ -11,7 +11,7 @@ use tokio::{task::JoinSet, time::Instant};
 use crate::{
     Error, Result,
     command::OpenStreams,
-    driver::{CheckpointId, Staging},
+    driver::{AtCheckpoint, CheckpointId, Staging},
     live::{Live, Parts},
     policy::Limits,
 };
@@ -24,6 +24,8 @@ pub(crate) struct Session {
     exceeded: OnceLock<Limit>,
     /// Held while a checkpoint is taken. No command starts meanwhile, or its files would be credited to another.
     pub(crate) checkpointing: tokio::sync::Mutex<()>,
+    /// The checkpoint at which the journal says that the files stand.
+    at_checkpoint: Mutex<Option<CheckpointId>>,
     pub(crate) streams: OpenStreams,
 }
 
@@ -43,6 +45,7 @@ impl Session {
             deadline,
             exceeded: OnceLock::new(),
             checkpointing: Default::default(),
+            at_checkpoint: Mutex::default(),
             streams: OpenStreams::default(),
         }
     }
@@ -106,12 +109,25 @@ impl Session {
     pub(crate) async fn checkpoint(&self) -> Result<CheckpointId> {
         let staging = self.staging()?;
         let _alone = self.checkpointing.lock().await;
-        let writer = self.parts.context.take_writer();
-        staging.checkpoint(writer.as_deref()).await.map_err(|cause| {
+        let (idle, writer) = (self.parts.context.idle_since(), self.parts.context.take_writer());
+        let id = staging.checkpoint(writer.as_deref()).await.map_err(|cause| {
             // Those changes now go into the next checkpoint, which must not credit them to another call.
             drop(self.parts.context.enter(None, writer));
             Error::driver("filesystem")(cause)
-        })
+        })?;
+        self.stand_at(|| Some(id).filter(|_| idle.is_some() && self.parts.context.idle_since() == idle))?;
+        Ok(id)
+    }
+
+    /// Records which checkpoint holds the files as they are. It is asked under a lock, so records cannot cross.
+    pub(crate) fn stand_at(&self, checkpoint: impl FnOnce() -> Option<CheckpointId>) -> Result<()> {
+        let mut recorded = self.at_checkpoint.lock().unwrap_or_else(PoisonError::into_inner);
+        let id = checkpoint();
+        if *recorded != id {
+            self.parts.context.recorder().record(&AtCheckpoint { id })?;
+            *recorded = id;
+        }
+        Ok(())
     }
 
     /// Ends the Run if it has reached a limit, and returns the limit that ended it.

@@ -36,6 +36,11 @@ pub(crate) fn staged(setup: &Setup, state: &State, contents: &Contents) -> Resul
     for row in &outline.rows {
         let mut effect = effect(row.kind().to_string(), row.item);
         effect.content = row.item.after.as_ref().and_then(Node::blob).map(|blob| blob.digest);
+        effect = match &row.item.after {
+            Some(Node::File { mode, .. }) if mode & 0o100 != 0 => effect.with("executable", true),
+            Some(Node::Link { target }) => effect.with("link", printable::unicode(target.as_path())),
+            _ => effect,
+        };
         effects.push(match row.from {
             Some(from) => effect.with("from", printable::unicode(&setup.shown(&from.key))),
             None => effect,

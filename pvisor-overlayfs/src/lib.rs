@@ -43,6 +43,7 @@
 mod apply;
 mod clock;
 mod contents;
+mod drift;
 mod driver;
 mod effects;
 mod error;
@@ -64,6 +65,7 @@ mod tree;
 mod usage;
 
 pub use apply::{Applied, Recovery};
+pub use drift::Drift;
 pub use driver::OverlayFs;
 pub use error::{Error, Result};
 pub use flags::Flag;

@@ -18,7 +18,7 @@ use crate::{Digest, Error, Record, Result};
 const START: u64 = 0;
 
 /// A few bytes can name a long stretch, so a foreign journal could otherwise ask for any amount of memory.
-const MAX_ITEMS: usize = 1 << 22;
+const MAX_ITEMS: u64 = 1 << 22;
 
 /// A list, in terms of the lists that one [`Encoder`] wrote before it.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -123,8 +123,13 @@ impl<T> Decoder<T> {
     /// The whole list. It is an error if it refers to a list that this decoder has not read, and the
     /// items that it spells out are then kept for later lists all the same.
     pub fn decode(&mut self, sequence: Sequence<T>) -> Result<Vec<Arc<T>>> {
-        let (mut items, mut current, mut next, mut fault) = (Vec::new(), START, sequence.first, None);
-        let missing = |node: u64| format!("it refers to item {node}, which is in an event that is missing");
+        let outline = self.outline(sequence)?;
+        self.items(&outline)
+    }
+
+    /// Reads a list without putting it together, in time proportional to what is new in it.
+    pub fn outline(&mut self, sequence: Sequence<T>) -> Result<Outline> {
+        let (mut stretches, mut current, mut next, mut fault) = (Vec::new(), START, sequence.first, None);
         for span in sequence.spans {
             let item = match span {
                 Span::New(item) => Some(Arc::new(item)),
@@ -134,31 +139,63 @@ impl<T> Decoder<T> {
                     item
                 }
                 Span::Seen(last, count) => {
-                    let (start, mut node) = (items.len(), last);
-                    for _ in 0..count {
-                        match self.nodes.get(&node) {
-                            _ if fault.is_some() => break,
-                            _ if items.len() >= MAX_ITEMS => fault = Some(format!("it has over {MAX_ITEMS} items")),
-                            None => fault = Some(missing(node)),
-                            Some((before, item)) => {
-                                items.push(Arc::clone(item));
-                                node = *before;
-                            }
-                        }
-                    }
-                    items[start..].reverse();
+                    fault = fault.or_else(|| (!self.nodes.contains_key(&last)).then(|| missing(last)));
+                    stretches.push((last, count));
                     current = last;
                     continue;
                 }
             };
-            if let Some(item) = item {
-                self.nodes.insert(next, (current, Arc::clone(&item)));
-                items.push(item);
-            }
+            self.nodes.extend(item.map(|item| (next, (current, item))));
+            stretches.push((next, 1));
             (current, next) = (next, next.wrapping_add(1));
         }
-        fault.map_or(Ok(items), |cause| Err(Error::InvalidRecord { kind: Exchange::KIND.to_owned(), cause }))
+        let length = stretches.iter().fold(0, |length: u64, (_, count)| length.saturating_add(*count));
+        fault = fault.or_else(|| (length > MAX_ITEMS).then(|| invalid(format!("it has over {MAX_ITEMS} items"))));
+        fault.map_or(Ok(Outline { stretches, length: length as usize }), Err)
     }
+
+    /// The items of a list that this decoder has outlined.
+    pub fn items(&self, outline: &Outline) -> Result<Vec<Arc<T>>> {
+        let mut items = self.backwards(outline).map(|item| item.cloned()).collect::<Result<Vec<_>>>()?;
+        items.reverse();
+        Ok(items)
+    }
+
+    /// The same items from the last to the first, each found when it is asked for.
+    pub fn backwards<'a>(&'a self, outline: &'a Outline) -> impl Iterator<Item = Result<&'a Arc<T>>> + Clone {
+        outline.stretches.iter().rev().flat_map(|&(last, count)| {
+            (0..count).scan(last, |node, _| {
+                let found = self.nodes.get(node).ok_or_else(|| missing(*node));
+                Some(found.map(|(before, item)| {
+                    *node = *before;
+                    item
+                }))
+            })
+        })
+    }
+}
+
+/// Where a [`Decoder`] keeps the items of one list.
+#[derive(Clone, Debug)]
+pub struct Outline {
+    /// The last node and the length of each stretch.
+    stretches: Vec<(u64, u64)>,
+    length: usize,
+}
+
+impl Outline {
+    /// How many items the list has.
+    pub fn length(&self) -> usize {
+        self.length
+    }
+}
+
+fn missing(node: u64) -> Error {
+    invalid(format!("it refers to item {node}, which is in an event that is missing"))
+}
+
+fn invalid(cause: String) -> Error {
+    Error::InvalidRecord { kind: Exchange::KIND.to_owned(), cause }
 }
 
 #[cfg(test)]

@@ -111,6 +111,7 @@ impl Supervisor {
             let _between_checkpoints = session.checkpointing.lock().await;
             context.enter(Some(command.clone()), tool_call)
         };
+        session.stand_at(|| None)?;
         let (inbox, started) = (presence.inbox(), Instant::now());
         let deadline = timeout.and_then(|timeout| started.checked_add(timeout));
         let spawned = tokio::select! {

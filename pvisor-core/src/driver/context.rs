@@ -169,6 +169,12 @@ impl Context {
         Presence { activity: Arc::clone(&self.activity), actor }
     }
 
+    /// If nothing acts now, a number that stays the same until something does.
+    pub(crate) fn idle_since(&self) -> Option<u64> {
+        let activity = self.activity();
+        activity.live.is_empty().then_some(activity.next_id)
+    }
+
     /// The one tool call that can have changed files since this was last asked.
     pub(crate) fn take_writer(&self) -> Option<String> {
         let activity = &mut *self.activity();

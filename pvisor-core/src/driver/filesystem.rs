@@ -113,6 +113,20 @@ impl CheckpointId {
     }
 }
 
+/// The journal's record of the checkpoint that holds the files as they are, until the next such record.
+///
+/// A checkpoint that is taken while a command or a file tool is active gets none.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct AtCheckpoint {
+    /// `None` once a command or a file tool has begun.
+    pub id: Option<CheckpointId>,
+}
+
+impl bundle::Record for AtCheckpoint {
+    const KIND: &'static str = "checkpoint";
+}
+
 impl fmt::Display for CheckpointId {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.0.fmt(f)

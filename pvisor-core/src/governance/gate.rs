@@ -15,7 +15,7 @@ use tokio::{
 
 use super::{
     Action, Answer, Cause, Decision, Denial, Error, Governor, Kind, Mode, Pulse, Request, Result, RunState, Trip,
-    Tripwire, lock, refusals::Refusals,
+    Tripwire, lock, precedent::Drawn, refusals::Refusals,
 };
 use crate::policy::{Policy, Rulebook, Verdict};
 
@@ -36,6 +36,8 @@ pub struct Gate {
     pub(super) run: Option<RunId>,
     /// The Runs that delegated to that one.
     pub(super) parents: Vec<RunId>,
+    /// The receipts of the Run that this one replays.
+    pub(super) precedent: Option<Arc<Drawn>>,
     pub(super) patience: Duration,
     pub(super) attempt: Option<Arc<Attendance>>,
 }
@@ -70,6 +72,7 @@ impl Default for Gate {
             needs_governor: false,
             run: None,
             parents: Vec::new(),
+            precedent: None,
             patience: Duration::from_secs(15),
             attempt: None,
         }

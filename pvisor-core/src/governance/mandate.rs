@@ -5,7 +5,7 @@ use std::sync::Arc;
 use bundle::{Bundle, Identity, Record, Recorder, RunId};
 use serde::{Deserialize, Serialize};
 
-use super::{Gate, Governor, Oversight, Pulse};
+use super::{Gate, Governor, Oversight, Precedent, Pulse, precedent::Drawn};
 use crate::{Error, Result, policy::Policy};
 
 /// Who governs a Run that has yet to start.
@@ -16,11 +16,12 @@ pub(crate) struct Mandate {
     needs_governor: bool,
     /// The Runs that delegated to it.
     parents: Vec<RunId>,
+    precedent: Option<Arc<Drawn>>,
 }
 
 /// The journal's record that an Attempt has a governor.
 #[derive(Serialize, Deserialize)]
-struct Governed {
+pub(super) struct Governed {
     parents: Vec<RunId>,
 }
 
@@ -38,7 +39,7 @@ fn recorded(bundle: &Bundle) -> bundle::Result<(Policy, Mandate)> {
         }
         policy = event.record()?.unwrap_or(policy);
         if let Some(Governed { parents }) = event.record()? {
-            mandate = Mandate { governor: None, needs_governor: true, parents };
+            mandate = Mandate { needs_governor: true, parents, ..Mandate::default() };
         }
     }
     Ok((policy, mandate))
@@ -63,19 +64,23 @@ impl Mandate {
     /// Of a Run that the one with this gate delegates to.
     pub(crate) fn delegated(gate: &Gate) -> Self {
         let parents = gate.parents.iter().copied().chain(gate.run).collect();
-        Self { governor: gate.governor.clone(), needs_governor: false, parents }
+        Self { governor: gate.governor.clone(), needs_governor: false, parents, precedent: gate.precedent.clone() }
+    }
+
+    pub(crate) fn precedent(self, precedent: Precedent) -> Self {
+        Self { precedent: Drawn::new(precedent).map(Arc::new), ..self }
     }
 
     /// Compiles the policy's rules, and refuses those that nothing would act on.
     pub(crate) fn oversee(self, policy: &Policy, recorder: &Recorder, identity: &Identity) -> Result<Oversight> {
-        let Self { governor, needs_governor, parents } = self;
+        let Self { governor, needs_governor, parents, precedent } = self;
         if needs_governor && governor.is_none() {
             return Err(Error::refused("the Run that it comes from had a governor, and it has none", "give it one"));
         }
-        if governor.is_none() && !policy.has_rules() {
+        if governor.is_none() && precedent.is_none() && !policy.has_rules() {
             return Ok(Oversight::default());
         }
-        let mut gate = Gate { parents: parents.clone(), ..Gate::new(policy)? };
+        let mut gate = Gate { parents: parents.clone(), precedent, ..Gate::new(policy)? };
         let tripwires = gate.tripwires();
         if tripwires.iter().any(|tripwire| tripwire.whole_tenant) {
             return Err(Error::refused("a Run's tripwire cannot stop a tenant", "put it into the governor's policy"));

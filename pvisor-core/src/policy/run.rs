@@ -53,6 +53,9 @@ impl Record for Policy {
     const KIND: &'static str = "policy";
 }
 
+const ENFORCED_BY_DEFAULT: [Dimension; 4] =
+    [Dimension::FileRead, Dimension::FileWrite, Dimension::Network, Dimension::Process];
+
 /// A recorded policy must mean the same to a fork that starts in another directory.
 fn absolute(path: impl Into<PathBuf>) -> PathBuf {
     let path = path.into();
@@ -68,6 +71,14 @@ impl Policy {
     /// The policy under which a Bundle's Attempt ran.
     pub fn of(bundle: &Bundle) -> Result<Self> {
         Ok(bundle.records()?.pop().unwrap_or_default())
+    }
+
+    /// All that this policy forbids or limits, and nothing that it opens: no path of the host's, no network,
+    /// no cgroup and no weaker boundary. Its rules stay.
+    pub fn restrictions(mut self) -> Self {
+        (self.read, self.write_through, self.network, self.limits.cgroup) = Default::default();
+        self.require.retain(|dimension, _| !ENFORCED_BY_DEFAULT.contains(dimension));
+        self
     }
 
     /// Shows a file or folder of the host, read-only. Key stores in it stay hidden unless they are named themselves.
@@ -169,6 +180,11 @@ impl Policy {
         }
     }
 
+    /// The paths that the Run changes directly.
+    pub fn written_through(&self) -> impl Iterator<Item = &std::path::Path> {
+        self.write_through.iter().map(PathBuf::as_path)
+    }
+
     /// What the Run may consume.
     pub fn current_limits(&self) -> &Limits {
         &self.limits
@@ -180,8 +196,8 @@ impl Policy {
     }
 
     pub(crate) fn requirements(&self) -> BTreeMap<Dimension, Level> {
-        let defaults = [Dimension::FileRead, Dimension::FileWrite, Dimension::Network, Dimension::Process];
-        defaults.into_iter().map(|dimension| (dimension, Level::Enforced)).chain(self.require.clone()).collect()
+        let defaults = ENFORCED_BY_DEFAULT.map(|dimension| (dimension, Level::Enforced));
+        defaults.into_iter().chain(self.require.clone()).collect()
     }
 
     /// Says one thing that this policy allows and `parent` does not.

@@ -27,6 +27,7 @@ mod archive;
 mod checkpoints;
 mod conflicts;
 mod crashes;
+mod drift;
 mod git;
 mod governed;
 #[cfg(feature = "html")]

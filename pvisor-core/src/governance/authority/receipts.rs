@@ -144,6 +144,7 @@ impl Authority {
     /// If the key has a receipt, in whatever state, that is returned and `work` is not called. Otherwise a
     /// pending receipt is made durable, `work` runs, and its completion is made durable. If the host dies
     /// in between, or this future is dropped, the receipt becomes unknown. A denial leaves the key unused.
+    /// The receipts of a Run's [`precedent`](crate::Run::precedent) count too.
     ///
     /// ```
     /// use pvisor_core::governance::{Action, Authority, Completion, ReceiptState};
@@ -166,8 +167,7 @@ impl Authority {
         work: impl FnOnce() -> F,
     ) -> Result<Receipt> {
         check_depth("the action", &action.arguments)?;
-        let (owned, digest) = (key.to_owned(), action.digest());
-        if let Some(receipt) = self.write(move |transaction, _| earlier(transaction, &owned, digest)).await? {
+        if let Some(receipt) = self.find(gate, key, action.digest()).await? {
             gate.record(&receipt);
             return Ok(receipt);
         }
@@ -185,6 +185,26 @@ impl Authority {
         let receipt = self.write(move |transaction, actor| complete(transaction, receipt, completion, actor)).await?;
         gate.record(&receipt);
         Ok(receipt)
+    }
+
+    /// The key's receipt, or else the one in the Run's precedent, as this database has it now if it does.
+    async fn find(&self, gate: &Gate, key: &str, digest: Digest) -> Result<Option<Receipt>> {
+        let stored = async |key: &str| {
+            let key = key.to_owned();
+            self.write(move |transaction, _| earlier(transaction, &key, digest)).await
+        };
+        let own = stored(key).await?;
+        let kept = gate.precedent.as_ref().and_then(|precedent| precedent.receipt(key, digest));
+        let Some(kept) = kept.filter(|_| own.is_none()) else { return Ok(own) };
+        let mut receipt =
+            Receipt::deserialize(&kept.whole).map_err(|cause| Error::invalid("a recorded receipt", cause))?;
+        if receipt.digest != digest {
+            return Err(Error::KeyReused { key: key.to_owned() });
+        }
+        if receipt.state == ReceiptState::Pending {
+            receipt.state = ReceiptState::Unknown;
+        }
+        Ok(Some(stored(&kept.key).await?.unwrap_or(receipt)))
     }
 
     /// Returns the key's receipt, and whether this call made it.
