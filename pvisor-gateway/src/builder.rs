@@ -7,6 +7,7 @@ use pvisor_core::governance::Gate;
 
 use crate::{
     Budget, Error, Gateway, Price, Recording, Result, Upstream,
+    replay::Replay,
     routing::{Routing, Table},
 };
 
@@ -78,6 +79,7 @@ pub struct GatewayBuilder {
     pub(crate) pass_tool_calls: bool,
     pub(crate) gate: Option<Gate>,
     pub(crate) recorder: Option<Recorder>,
+    pub(crate) replay: Option<Replay>,
 }
 
 impl GatewayBuilder {
@@ -156,11 +158,16 @@ impl GatewayBuilder {
         Self { recorder: Some(recorder), ..self }
     }
 
+    /// Serves a replay's recorded replies. After them calls go to the upstream, or without one are refused.
+    pub fn replay(self, replay: &Replay) -> Self {
+        Self { replay: Some(replay.clone()), ..self }
+    }
+
     /// Checks the settings, and makes a Gateway with a token of its own.
     pub fn build(mut self) -> Result<Gateway> {
         let mut routes = std::mem::take(&mut self.routes);
         routes.extend(self.fallback.take().map(|upstream| ("*".to_owned(), upstream)));
-        if routes.is_empty() {
+        if routes.is_empty() && self.replay.is_none() {
             return Err(Error::NoUpstream);
         }
         if let Some((pattern, _)) = self.prices.iter().find(|(_, price)| !price.is_valid()) {
@@ -176,6 +183,9 @@ impl GatewayBuilder {
             allowed: allowed.transpose()?,
             prices: Table::new(std::mem::take(&mut self.prices))?,
         };
+        if self.replay.as_ref().is_some_and(|replay| !replay.claim(routing.routes.entries().next().is_some())) {
+            return Err(Error::setting("the replay", "another Gateway serves it; make a `Replay` for each Run"));
+        }
         Ok(Gateway::assemble(routing, self))
     }
 }

@@ -63,6 +63,7 @@ impl Gateway {
         Err(match head.headers.get(REASON_HEADER) {
             Some(code) if code == Reason::Budget.describe().1 => Error::BudgetSpent { message },
             Some(code) if code == Reason::Denied.describe().1 => Error::Denied { message },
+            Some(code) if code == Reason::Replay.describe().1 => Error::ReplayStopped { message },
             _ => Error::Status { status: head.status.as_u16(), message },
         })
     }

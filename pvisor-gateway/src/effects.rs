@@ -50,9 +50,10 @@ impl Effects {
         Arc::new(Self { context, state: Mutex::default() })
     }
 
-    /// Listing models and counting tokens are Effects only when they are refused.
+    /// Listing models and counting tokens are Effects only when they are refused. A replayed reply is none.
     pub(crate) fn describe(exchange: &Exchange) -> Option<(Kind, Tally)> {
         let state = match (exchange.ending, exchange.operation) {
+            _ if exchange.replayed.is_some() => return None,
             (Ending::Refused, _) => EffectState::Denied,
             (_, Operation::Models | Operation::CountTokens | Operation::Retrieve) => return None,
             (Ending::Complete, _) => EffectState::Performed,

@@ -62,6 +62,12 @@ pub enum Error {
         /// What was denied, and why.
         message: String,
     },
+    /// A replay has stopped, at its last step or at a divergence.
+    #[error("{message}")]
+    ReplayStopped {
+        /// Where, and why.
+        message: String,
+    },
     /// The host's own call was answered with an error, by the Gateway or by the provider.
     #[error("the model call failed with status {status}: {message}")]
     Status {

@@ -20,6 +20,7 @@ use crate::{
     gates::Gates,
     lock,
     mask::{self, Mask},
+    replay::Replay,
     routing::{Routing, Table},
 };
 
@@ -36,6 +37,7 @@ pub(crate) struct Shared {
     pub(crate) limits: Limits,
     pub(crate) ask_for_usage: bool,
     pub(crate) self_contained: bool,
+    pub(crate) replay: Option<Replay>,
     pub(crate) token: String,
     /// For what the model and the client say.
     pub(crate) mask: Mask,
@@ -75,6 +77,7 @@ impl Gateway {
             limits: settings.limits,
             ask_for_usage: !settings.leave_usage_alone,
             self_contained: settings.self_contained,
+            replay: settings.replay,
             token: format!("pvisor-{}", uuid::Uuid::new_v4().simple()),
             mask: Mask::new(&keys, mask::SHORTEST),
             strict_mask: Mask::new(&keys, mask::SHORTEST / 2),

@@ -20,6 +20,9 @@ use crate::{
 /// How often a client that waits for a held stream is sent a comment, so that it does not give up.
 const KEEP_ALIVE: Duration = Duration::from_secs(10);
 
+/// The action of the Effect that a denied call leaves.
+pub(crate) const DENIED_ACTION: &str = "tool_call";
+
 /// What it takes to decide the tool calls of one reply.
 pub(crate) struct Hold {
     pub(crate) gate: Gate,
@@ -69,7 +72,7 @@ impl Hold {
         let Some((context, origin)) = self.context.as_ref().filter(|_| denial.cause() != Cause::Abandoned) else {
             return;
         };
-        let mut effect = Effect::new(Dimension::Model, "tool_call", format!("{name:.256}"), EffectState::Denied);
+        let mut effect = Effect::new(Dimension::Model, DENIED_ACTION, format!("{name:.256}"), EffectState::Denied);
         effect.tool_call = (!id.is_empty()).then(|| format!("{id:.256}"));
         if let Err(cause) = context.report(effect.with("rule", denial.reason()), origin) {
             tracing::error!(%cause, "a denied tool call could not be recorded");

@@ -49,6 +49,7 @@ mod price;
 mod proxy;
 mod refusal;
 mod relay;
+pub mod replay;
 mod routing;
 mod server;
 mod sse;

@@ -109,6 +109,11 @@ impl Gateway {
         let named =
             in_path.map(|(name, _)| name).or(request.as_ref().and_then(|request| Some(&request.models.first()?.0)));
         flight.update(|live| live.asked(named.cloned(), request.clone()));
+        if let Some(replay) = &self.0.replay
+            && let Some(reply) = replay.answer(flight, endpoint, request.as_deref()).await?
+        {
+            return Ok(reply);
+        }
 
         let mut target = headers::target(&head.uri);
         headers::for_upstream(&mut head.headers);

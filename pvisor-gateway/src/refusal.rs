@@ -26,6 +26,8 @@ pub(crate) enum Reason {
     Busy,
     Unrecordable,
     Ended,
+    /// A replay has no reply to give, and does not go live.
+    Replay,
     Unreachable,
     /// The provider got the request, and may charge for it.
     Broken,
@@ -49,6 +51,7 @@ impl Reason {
             Self::Unrecordable => (StatusCode::BAD_REQUEST, "journal_unwritable"),
             Self::Ended => (StatusCode::BAD_REQUEST, "attempt_ended"),
             Self::Unreachable | Self::Broken => (StatusCode::BAD_GATEWAY, "upstream_failed"),
+            Self::Replay => (StatusCode::BAD_REQUEST, "replay_stopped"),
             Self::Silent => (StatusCode::GATEWAY_TIMEOUT, "upstream_timeout"),
         }
     }

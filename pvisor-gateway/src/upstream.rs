@@ -14,6 +14,7 @@ use secrecy::SecretString;
 
 pub use self::http::HttpUpstream;
 pub use scripted::Scripted;
+pub(crate) use scripted::respond;
 
 use crate::{Body, BoxError, api::Endpoint};
 

@@ -15,7 +15,7 @@ use super::manifest::Manifest;
 use super::normalize::{run_key, split_run_key};
 use super::table::{Columns, Kind, Table};
 use super::writer::Writer;
-use crate::model::{LinkedRun, Links, Relation, Usage, resolve};
+use crate::model::{LinkedRun, Links, Relation, Target, Usage, file_name, resolve};
 
 const COLUMNS: &[&str] =
     &["run_key", "parent_run_key", "parent_relation", "parent_step", "parent_tool_call_id", "_links", "_copied"];
@@ -50,6 +50,12 @@ pub(crate) fn copied_steps(row: Row<'_>) -> Result<Vec<i64>> {
 }
 
 impl Linked {
+    /// The file name and the position of the imported run that it replays.
+    fn replayed(&self) -> Option<(&str, usize)> {
+        let Target::Imported { path, index, .. } = &self.links.parent.as_ref()?.target else { return None };
+        Some((file_name(path), *index))
+    }
+
     fn read(row: Row<'_>) -> Result<Self> {
         let key = row.text("run_key").and_then(split_run_key);
         let (source, index) = key.ok_or_else(|| DatasetError::damaged("runs", "a run_key is malformed"))?;
@@ -65,7 +71,7 @@ impl Linked {
 }
 
 /// Files link to files, and captured Runs to captured Runs. Each family is resolved alone, so that
-/// a captured event does not cost a pass over every log.
+/// a captured event does not cost a pass over every log. Only a replay has its parent in the other family.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Family {
     Files,
@@ -76,6 +82,11 @@ type Changes = HashMap<String, (Arc<Linked>, Resolved)>;
 
 impl Writer {
     pub(crate) fn relink(&self, manifest: &mut Manifest, family: Family) -> Result<()> {
+        self.relink_alone(manifest, family)?;
+        if family == Family::Files { self.relink_alone(manifest, Family::Captured) } else { Ok(()) }
+    }
+
+    fn relink_alone(&self, manifest: &mut Manifest, family: Family) -> Result<()> {
         let changes = self.changed_links(manifest, family)?;
         if changes.is_empty() {
             return Ok(());
@@ -109,26 +120,37 @@ impl Writer {
 
     fn changed_links(&self, manifest: &Manifest, family: Family) -> Result<Changes> {
         let catalog = self.shared.catalog(manifest)?;
-        let path = |source| {
-            let entry = catalog.get(source).filter(|entry| entry.is(EVENTS) == (family == Family::Captured));
-            entry.map(|entry| entry.info.path.as_str())
-        };
-        let (files, mut runs) = (manifest.files(Table::Runs), Vec::new());
+        let files = manifest.files(Table::Runs);
         let opened = self.shared.open(files)?;
-        for (file, open) in files.iter().zip(&opened) {
-            let member = |source| path(source).filter(|_| !file.superseded.contains(&source));
-            if open.sources().any(|source| member(source).is_some()) {
-                let linked = open.decoded(&open.links, Table::Runs, Some(COLUMNS), Linked::read)?;
-                runs.extend(linked.iter().filter_map(|run| Some((member(run.source)?, run))));
+        let members = |family: Family| {
+            let path = |source| {
+                let entry = catalog.get(source).filter(|entry| entry.is(EVENTS) == (family == Family::Captured));
+                entry.map(|entry| entry.info.path.as_str())
+            };
+            let mut runs = Vec::new();
+            for (file, open) in files.iter().zip(&opened) {
+                let member = |source| path(source).filter(|_| !file.superseded.contains(&source));
+                if open.sources().any(|source| member(source).is_some()) {
+                    let linked = open.decoded(&open.links, Table::Runs, Some(COLUMNS), Linked::read)?;
+                    runs.extend(linked.iter().filter_map(|run| Some((member(run.source)?, run))));
+                }
             }
-        }
+            Ok::<_, DatasetError>(runs)
+        };
+        let mut runs = members(family)?;
         let is_alone = |links: &Links| links.parent.is_none() && links.children.is_empty() && links.steps.is_empty();
         if runs.iter().all(|(_, run)| is_alone(&run.links) && run.stored.parent.is_none()) {
             return Ok(Changes::new());
         }
+        let (own, replayed) = (runs.len(), runs.iter().filter_map(|(_, run)| run.replayed()).collect::<HashSet<_>>());
+        if family == Family::Captured && !replayed.is_empty() {
+            let mut parents = members(Family::Files)?;
+            parents.retain(|(path, run)| replayed.contains(&(file_name(path), run.index)));
+            runs.extend(parents);
+        }
         let linked: Vec<_> = runs.iter().map(|(path, run)| LinkedRun::new(path, run.index, &run.links)).collect();
         let mut changes = Changes::new();
-        for ((_, run), resolution) in runs.iter().zip(resolve(&linked)) {
+        for ((_, run), resolution) in runs[..own].iter().zip(resolve(&linked)) {
             let parent = resolution.parent.as_ref();
             let now = Resolved {
                 parent: parent.map(|parent| run_key(runs[parent.run].1.source, runs[parent.run].1.index)),

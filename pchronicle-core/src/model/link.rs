@@ -48,6 +48,15 @@ pub enum Target {
     /// The first run of the Source at this path, relative to the Source that links to it.
     /// The path is only ever compared, never opened.
     Path(String),
+    /// A run that a replay was read from. Its file may have moved since, if the run has a name.
+    Imported {
+        /// Where the file was.
+        path: String,
+        /// The run's [`index`](super::Run::index) in it.
+        index: usize,
+        /// One of the run's [`names`](Links::names).
+        name: Option<String>,
+    },
 }
 
 /// One run's mention of another.

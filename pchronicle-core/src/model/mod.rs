@@ -25,6 +25,8 @@ mod transcript;
 
 pub use content::Content;
 pub use link::{CopyScope, Link, Links, Relation, StepIdentity, Target};
+#[cfg(feature = "dataset")]
+pub(crate) use resolve::file_name;
 pub use resolve::{LinkedRun, Parent, Resolution, resolve};
 pub(crate) use run::Summary;
 pub use run::{Agent, Run, Totals, Trajectory};

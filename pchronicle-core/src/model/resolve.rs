@@ -125,7 +125,7 @@ impl<'a> Directory<'a> {
             Target::Path(path) => {
                 let folder = source.rfind(['/', '\\']).map_or("", |end| &source[..=end]);
                 // A path written on another machine still finds the file beside this one.
-                let name = path.rsplit(['/', '\\']).next().unwrap_or(path);
+                let name = file_name(path);
                 let absolute = path.starts_with('/') || path.contains(':');
                 let tries = match absolute {
                     true => [path.clone(), format!("{folder}{name}")],
@@ -145,8 +145,20 @@ impl<'a> Directory<'a> {
                 let (best, run) = scored.pop()?;
                 scored.last().is_none_or(|next| next.0 < best).then_some(run)
             }
+            Target::Imported { path, index, name: None } => self.by_position.get(&(path.as_str(), *index)).copied(),
+            Target::Imported { path, index, name: Some(name) } => {
+                let holders = self.by_name.get(name.as_str())?.iter().map(|&run| (run, self.runs[run]));
+                let alike = holders.filter(|(_, run)| run.index == *index && file_name(run.source) == file_name(path));
+                let alike: Vec<_> = alike.collect();
+                // Names collide, so a file that has moved must be the only one of its kind.
+                alike.iter().find(|(_, run)| run.source == path || alike.len() == 1).map(|(run, _)| *run)
+            }
         }
     }
+}
+
+pub(crate) fn file_name(path: &str) -> &str {
+    path.rsplit(['/', '\\']).next().unwrap_or(path)
 }
 
 /// How many leading components two paths share. The folder `x` counts as near to the file `x.jsonl`.

@@ -132,11 +132,12 @@ impl<'a> Writer<'a> {
         let turns = self.turns;
         let turn = &turns[round.kept];
         let at = round.tries.first().map_or(turn, |&first| &turns[first]).exchange.started_at;
+        let replayed = turn.exchange.replayed;
         self.seq = turn.seq;
         self.latest = turn.parent.and_then(|parent| self.places.get(&parent).copied());
         for message in turn.system.0.iter().chain(&turn.opening) {
             if message.role != transcript::Role::Tool && !self.told.contains(&Fingerprint::of(message)) {
-                self.say(message, at, false);
+                self.say(message, at, replayed.is_some());
             }
         }
         // Messages of the model that no turn gave are examples, or come from a session that was resumed.
@@ -144,12 +145,17 @@ impl<'a> Writer<'a> {
         let by_model = |said: &Arc<Message>| said.role == transcript::Role::Assistant;
         let mut position = 0;
         for group in turn.fresh.chunk_by(|one, next| by_model(one) && by_model(next)) {
-            let copied = by_model(&group[0]) || (turn.parent.is_none() && given.is_some_and(|last| position < last));
+            let copied = replayed.is_some()
+                || by_model(&group[0])
+                || (turn.parent.is_none() && given.is_some_and(|last| position < last));
             let parts = group.iter().flat_map(|said| said.parts.iter().cloned()).collect();
             self.say(&Message::new(group[0].role, parts), at, copied);
             position += group.len();
         }
-        for &index in round.tries.iter().filter(|&&index| turns[index].is_answered()) {
+        // A replay gives a retry the same reply again, which is no further step.
+        let is_repeat =
+            |index: usize| index != round.kept && replayed.is_some() && turns[index].exchange.replayed == replayed;
+        for &index in round.tries.iter().filter(|&&index| turns[index].is_answered() && !is_repeat(index)) {
             let mut step = reply_step(&turns[index]);
             step.extra.keep_some("superseded", (index != round.kept).then_some(true));
             let place = self.push(step);
@@ -261,10 +267,12 @@ fn reply_step(turn: &Turn) -> Step {
     step.latency_ms = Some(exchange.duration_us as f64 / 1e3);
     step.ttft_ms = exchange.first_byte_us.filter(|_| exchange.stream).map(|micros| micros as f64 / 1e3);
     step.llm_call_count = Some(1);
+    step.is_copied = exchange.replayed.is_some();
     count(&mut step, exchange.usage);
     step.usage.cost_usd = exchange.cost_usd;
     let extra = &mut step.extra;
     extra.keep_some("event_seq", Some(turn.seq));
+    extra.keep_some("replayed_step", exchange.replayed);
     extra.keep_some("operation", Some(exchange.operation).filter(|&operation| operation != Operation::Generate));
     extra.keep_some("ending", Some(exchange.ending).filter(|&ending| ending != Ending::Complete));
     extra.keep_some("error", exchange.error.as_ref());

@@ -41,7 +41,9 @@ pub(super) enum End {
 
 pub(crate) struct Live {
     pub(super) gateway: Gateway,
-    exchange: Exchange,
+    pub(crate) exchange: Exchange,
+    /// In a replay, the recorded step that this call goes live in place of.
+    pub(crate) replaces: Option<usize>,
     origin: Origin,
     began: Instant,
     request: Option<Arc<Request>>,
@@ -63,6 +65,7 @@ impl Live {
         Self {
             gateway,
             exchange,
+            replaces: None,
             origin,
             began: Instant::now(),
             request: None,
@@ -140,8 +143,13 @@ impl Live {
         let exchange = &mut self.exchange;
         (exchange.reply_id, exchange.reply_model) = (reply.id.take(), reply.model.take());
         (exchange.stop_reason, exchange.usage) = (reply.stop_reason.take(), reply.usage);
-        self.remember(session);
-        self.charge(session, &reply, billable);
+        if exchange.replayed.is_none() {
+            self.remember(session);
+            self.charge(session, &reply, billable);
+        }
+        if let Some(replay) = &gateway.replay {
+            replay.finished(&mut self.exchange, self.replaces, reply.messages.first());
+        }
 
         let Self { mut exchange, origin, request, content_type, .. } = self;
         let Exchange { request: line, model, session: label, agent, parent_agent, error, .. } = &mut exchange;

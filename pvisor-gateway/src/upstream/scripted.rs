@@ -77,16 +77,25 @@ impl Scripted {
         });
         let (model, output_tokens) = (call.model.as_deref().unwrap_or_default(), sizes.sum::<u64>().div_ceil(4));
         let answer = Answer { number: *number, model, message: &message, input_tokens, output_tokens };
-        let as_events =
-            call.api != Api::Gemini || call.request.uri().query().is_some_and(|query| query.contains("alt=sse"));
-        match (call.stream, as_events) {
-            (false, _) => document(answer.whole(call.api)),
-            (true, false) => document(json!([answer.whole(call.api)])),
-            (true, true) => {
-                let events = answer.events(call.api, request.ask_for_usage.is_none());
-                let body = Body::from_stream(futures::stream::iter(events.into_iter().map(|event| Ok(event.into()))));
-                Ok(Response::builder().header(header::CONTENT_TYPE, "text/event-stream").body(body)?)
-            }
+        respond(&answer, &request, call.stream, &call.request.uri().to_string())
+    }
+}
+
+/// A reply in the form that the request asks for. `target` ends in its query.
+pub(crate) fn respond(
+    answer: &Answer<'_>,
+    request: &Request,
+    stream: bool,
+    target: &str,
+) -> Result<Response<Body>, BoxError> {
+    let api = request.api;
+    match (stream, api != Api::Gemini || target.contains("alt=sse")) {
+        (false, _) => document(answer.whole(api)),
+        (true, false) => document(json!([answer.whole(api)])),
+        (true, true) => {
+            let events = answer.events(api, request.ask_for_usage.is_none());
+            let body = Body::from_stream(futures::stream::iter(events.into_iter().map(|event| Ok(event.into()))));
+            Ok(Response::builder().header(header::CONTENT_TYPE, "text/event-stream").body(body)?)
         }
     }
 }

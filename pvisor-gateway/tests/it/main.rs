@@ -9,6 +9,7 @@ mod harness;
 mod keys;
 mod recording;
 mod relaying;
+mod replay;
 #[cfg(feature = "governance")]
 mod routes;
 mod routing;

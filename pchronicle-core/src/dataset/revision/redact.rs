@@ -56,8 +56,12 @@ impl Redactor {
         [evidence, tools].into_iter().flatten().for_each(|json| self.json(json));
         [extra, agent_extra].into_iter().for_each(|fields| self.fields(fields));
         for Link { target, call_id, relation: _, step_id: _ } in links.parent.iter_mut().chain(&mut links.children) {
-            if let Target::Name(text) | Target::Path(text) = target {
-                self.text(text);
+            match target {
+                Target::Index(_) => {}
+                Target::Name(text) | Target::Path(text) => self.text(text),
+                Target::Imported { path, name, index: _ } => {
+                    name.iter_mut().chain([path]).for_each(|text| self.text(text))
+                }
             }
             call_id.iter_mut().for_each(|text| self.text(text));
         }

@@ -1,0 +1,93 @@
+//! Tool calls that start a subagent.
+//!
+//! Such a call stays open while the subagent works. If a prefix ends meanwhile, the call's result is not
+//! part of it: nothing may wait for that result, and another one is no divergence.
+
+use bundle::transcript::{Message, Role};
+use serde_json::Value;
+
+use super::{
+    Prefix,
+    original::{Record, Step},
+};
+
+/// How many steps back the call that started a conversation is looked for.
+const LOOKBACK: usize = 256;
+/// The shortest argument that is taken for a quotation when a prompt contains it.
+const QUOTE: usize = 16;
+
+pub(super) struct Delegation {
+    /// The call's position in its reply.
+    call: usize,
+    /// The subagent's last step.
+    until: usize,
+}
+
+impl Record {
+    pub(super) fn find_delegations(&mut self) {
+        let mut ends: Vec<_> = (0..self.steps.len()).collect();
+        for (index, step) in self.steps.iter().enumerate().rev() {
+            step.parent.inspect(|&parent| ends[parent] = ends[parent].max(ends[index]));
+        }
+        for root in self.roots.clone() {
+            if let Some((step, call)) = self.origin(root) {
+                self.steps[step].delegations.push(Delegation { call, until: ends[root] });
+            }
+        }
+    }
+
+    /// The open call whose argument a conversation's prompt quotes, or else the one call of its known parent.
+    fn origin(&self, root: usize) -> Option<(usize, usize)> {
+        let first = &self.steps[root];
+        let is_open = |(_, step): &(usize, &Step)| {
+            step.has_calls() && step.sequel.is_some() && step.children.first().is_none_or(|&next| next > root)
+        };
+        let open = self.steps[..root].iter().enumerate().rev().take(LOOKBACK).filter(is_open);
+        let prompts = first.request.fresh.iter().filter(|said| said.role == Role::User);
+        let prompt = prompts.map(|said| said.plain_text()).collect::<Vec<_>>().join("\n");
+        let is_parent = |(index, step): &(usize, &Step)| match (&first.call, &step.call) {
+            (Some(own), Some(other)) => {
+                own.exchange.agent.is_some() && own.exchange.parent_agent == other.exchange.agent
+            }
+            _ => first.started_by == Some(*index),
+        };
+        open.clone().find_map(|(index, step)| Some((index, quoted(&step.reply, prompt.trim())?))).or_else(|| {
+            let (index, step) = open.clone().find(is_parent)?;
+            (step.reply.tool_calls().count() == 1).then_some((index, 0))
+        })
+    }
+}
+
+/// The call with the longest argument that the prompt quotes.
+fn quoted(reply: &Message, prompt: &str) -> Option<usize> {
+    let mut best = None;
+    for (call, (.., arguments)) in reply.tool_calls().enumerate() {
+        let mut values = vec![serde_json::from_str(arguments).unwrap_or_else(|_| Value::from(arguments))];
+        while let Some(value) = values.pop() {
+            match value {
+                Value::String(text) => {
+                    let text = text.trim();
+                    let is_quoted = if text.len() < QUOTE { text == prompt } else { prompt.contains(text) };
+                    best = best.max((is_quoted && !text.is_empty()).then_some((text.len(), call)));
+                }
+                Value::Array(items) => values.extend(items),
+                Value::Object(members) => values.extend(members.into_iter().map(|(_, value)| value)),
+                _ => {}
+            }
+        }
+    }
+    best.map(|(_, call)| call)
+}
+
+impl Prefix {
+    /// The positions of a step's calls whose subagents go on after this prefix.
+    pub(super) fn cut_calls(&self, step: &Step) -> Vec<usize> {
+        step.delegations.iter().filter(|given| given.until >= self.length).map(|given| given.call).collect()
+    }
+
+    /// Whether a step does nothing but start such subagents.
+    pub(super) fn cuts_all_of(&self, step: &Step) -> bool {
+        let cut = self.cut_calls(step);
+        !cut.is_empty() && (0..step.reply.tool_calls().count()).all(|call| cut.contains(&call))
+    }
+}

@@ -1,0 +1,230 @@
+//! Answering the Gateway's calls from the record.
+
+use std::sync::Arc;
+
+use bundle::{
+    Digest,
+    exchange::{Api, Ending, Exchange, Operation},
+    transcript::{Message, Part},
+};
+use http::{HeaderValue, Response, header};
+
+use super::{
+    Replay,
+    original::{self, Step},
+    progress::{Decision, Signs},
+    shape::portable,
+};
+use crate::{
+    Body, BoxError, Call, Scripted, Upstream,
+    api::{Endpoint, Request, render::Answer},
+    error::explain,
+    flight::Flight,
+    lock,
+    refusal::{Reason, Refusal},
+    upstream::respond,
+};
+
+/// `None` sends the call on to the upstream.
+type Answered = Result<Option<Response<Body>>, Refusal>;
+
+impl Replay {
+    pub(crate) async fn answer(&self, flight: &Flight, endpoint: &Endpoint, request: Option<&Request>) -> Answered {
+        let ended = || Reason::Ended.because("the Attempt has ended");
+        let asked = flight.update(|live| live.exchange.clone()).ok_or_else(ended)?;
+        let turn = request.filter(|_| is_turn(&asked));
+        let Some(request) = turn else {
+            let reply = self.side_call(&asked, endpoint, request).await?;
+            flight.update(|live| live.exchange.replayed = reply.as_ref().map(|_| 0));
+            return Ok(reply);
+        };
+        match self.decide(&asked, request) {
+            Decision::Serve(index) => {
+                flight.update(|live| live.exchange.replayed = Some(index as u64 + 1));
+                match &self.0.prefix.steps()[index].withheld {
+                    Some(reason) => Err(Reason::Denied.because(reason.clone())),
+                    None => self.serve(index, &asked, request).map(Some).map_err(unservable),
+                }
+            }
+            Decision::Diverged(index) => Err(self.diverged(index)),
+            Decision::Unexpected if self.0.settings.stop_on_divergence => {
+                Err(self.stop("the replay diverged: this call has no place in the record".to_owned()))
+            }
+            Decision::Unexpected if !self.goes_live() => {
+                Err(Reason::Replay.because("the record has no reply to this call"))
+            }
+            Decision::Unexpected => Ok(None),
+            Decision::Beyond(replaces) => {
+                self.leave_prefix().await?;
+                flight.update(|live| live.replaces = replaces);
+                Ok(None)
+            }
+        }
+    }
+
+    fn goes_live(&self) -> bool {
+        self.0.goes_live.get() == Some(&true)
+    }
+
+    fn stop(&self, message: String) -> Refusal {
+        self.0.stopped.send_replace(true);
+        Reason::Replay.because(message)
+    }
+
+    fn diverged(&self, index: usize) -> Refusal {
+        self.stop(format!("the replay diverged at step {}: the observation is not the recorded one", index + 1))
+    }
+
+    fn decide(&self, asked: &Exchange, request: &Request) -> Decision {
+        let (prefix, mut progress) = (&self.0.prefix, lock(&self.0.progress));
+        let is_compared = progress.first_live.is_some() || prefix.length == prefix.record.steps.len();
+        if progress.is_over && is_compared && progress.marks.iter().all(|mark| mark.is_served() || mark.skipped) {
+            return Decision::Beyond(None);
+        }
+        let signs = Signs {
+            model: asked.model.as_deref(),
+            agent: asked.agent.as_deref(),
+            continues: asked.continues.as_deref(),
+            offers_tools: request.tools().is_some(),
+            is_retry: asked.retry.is_some(),
+        };
+        let pieces: Vec<_> = request.history().collect();
+        let backwards = pieces.into_iter().rev().map(|(_, piece)| Arc::new(request.message(piece)));
+        let decision = progress.decide((prefix, &self.0.settings), backwards, &signs);
+        self.0.moved.send_replace(());
+        decision
+    }
+
+    /// Lets a call go live, once the other conversations have finished the prefix or stand still.
+    async fn leave_prefix(&self) -> Result<(), Refusal> {
+        let (shared, mut moved) = (&self.0, self.0.moved.subscribe());
+        let stopper = || lock(&shared.progress).divergence.filter(|_| shared.settings.stop_on_divergence);
+        let has_waited_enough = || lock(&shared.progress).has_waited_enough();
+        // Nothing moves for a client that makes one call at a time, so only its first such call waits.
+        while !has_waited_enough() && stopper().is_none() {
+            if tokio::time::timeout(shared.settings.patience, moved.changed()).await.is_err() {
+                lock(&shared.progress).is_impatient = true;
+            }
+        }
+        if let Some(index) = stopper() {
+            return Err(self.diverged(index));
+        }
+        if !self.goes_live() {
+            let step = shared.prefix.step();
+            return Err(self.stop(format!("the replay ends after step {step}, and there is no upstream to go on with")));
+        }
+        let is_over = {
+            let mut progress = lock(&shared.progress);
+            progress.is_over |= progress.is_settled();
+            progress.is_over
+        };
+        if let Some(hook) = shared.settings.after_prefix.as_ref().filter(|_| is_over) {
+            let failed = |cause: BoxError| self.stop(format!("the replay cannot go live: {}", explain(&*cause)));
+            shared.opened.get_or_try_init(hook).await.map_err(failed)?;
+        }
+        Ok(())
+    }
+
+    fn serve(&self, index: usize, asked: &Exchange, request: &Request) -> Result<Response<Body>, BoxError> {
+        let (step, number) = (&self.0.prefix.steps()[index], index as u64 + 1);
+        let recorded = step.call.as_ref().map(|call| &call.exchange);
+        let form = |exchange: &Exchange| (exchange.api, exchange.stream, exchange.request.contains("alt=sse"));
+        let exact =
+            step.call.as_ref().filter(|call| form(&call.exchange) == form(asked)).and_then(|call| call.reply.as_ref());
+        let mut progress = lock(&self.0.progress);
+        progress.marks[index].rebuilt = exact.is_none();
+        if let Some(body) = exact {
+            progress.name(
+                index,
+                recorded.and_then(|recorded| recorded.reply_id.as_deref()),
+                asked.continues.as_deref(),
+            );
+            return Ok(as_recorded(body));
+        }
+        progress.name(index, Some(&format!("resp_{number}")), asked.continues.as_deref());
+        drop(progress);
+        let usage = recorded.and_then(|recorded| recorded.usage).unwrap_or_default();
+        // Counts from a foreign journal are added up.
+        let count = |tokens: Option<u64>| tokens.unwrap_or(0).min(u32::MAX.into());
+        let answer = Answer {
+            number,
+            model: asked.model.as_deref().unwrap_or_default(),
+            message: &rebuilt(step, number, asked.api),
+            input_tokens: count(usage.prompt_tokens),
+            output_tokens: count(usage.completion_tokens),
+        };
+        respond(&answer, request, asked.stream, &asked.request)
+    }
+
+    /// The prefix needs no provider for these either: each gets its recorded reply, or an estimate.
+    async fn side_call(&self, asked: &Exchange, endpoint: &Endpoint, request: Option<&Request>) -> Answered {
+        let text = request.map_or("", |request| request.text.as_str());
+        {
+            let mut progress = lock(&self.0.progress);
+            if self.goes_live() && progress.is_settled() && asked.operation != Operation::Retrieve {
+                return Ok(None);
+            }
+            let (calls, digest) = (&self.0.prefix.record.side_calls, Digest::of(text.as_bytes()));
+            let rank = |&at: &usize| {
+                let is_new = !progress.side_calls.contains(&at);
+                (calls[at].request == digest, is_new, if is_new { usize::MAX - at } else { at })
+            };
+            let fits = |&at: &usize| calls[at].line == asked.request && (rank(&at).0 || rank(&at).1);
+            if let Some(at) = (0..calls.len()).filter(fits).max_by_key(rank) {
+                progress.side_calls.insert(at);
+                return Ok(Some(as_recorded(&calls[at].reply)));
+            }
+        }
+        match asked.operation {
+            Operation::CountTokens | Operation::Models => {
+                let call = Call::new(endpoint, asked.model.clone(), false, http::Request::new(text.to_owned().into()));
+                Scripted::new([]).send(call).await.map(Some).map_err(unservable)
+            }
+            _ if self.goes_live() => Ok(None),
+            _ => Err(Reason::Replay.because("the record has no reply to this call")),
+        }
+    }
+
+    /// A call has ended. `replaces` is the recorded step in whose place it went live.
+    pub(crate) fn finished(&self, exchange: &mut Exchange, replaces: Option<usize>, reply: Option<&Message>) {
+        if let Some(step) = exchange.replayed {
+            // A rebuilt reply has to state counts, even where none are known.
+            let step = step.checked_sub(1).and_then(|index| self.0.prefix.steps().get(index as usize));
+            exchange.usage = step.and_then(|step| step.call.as_ref()?.exchange.usage);
+        } else if is_turn(exchange) && exchange.ending != Ending::Refused {
+            let mut progress = lock(&self.0.progress);
+            progress.live_calls += 1;
+            if let (Ending::Complete, Some(index), Some(reply)) = (exchange.ending, replaces, reply) {
+                progress.first_live.get_or_insert_with(|| (index, reply.clone()));
+            }
+        }
+    }
+}
+
+pub(super) fn is_turn(exchange: &Exchange) -> bool {
+    matches!(exchange.operation, Operation::Generate | Operation::Compact)
+}
+
+fn unservable(cause: BoxError) -> Refusal {
+    Reason::Replay.because(format!("the recorded reply cannot be served: {}", explain(&*cause)))
+}
+
+fn as_recorded(body: &original::Body) -> Response<Body> {
+    let mut response = Response::new(body.bytes.clone().into());
+    let content_type = body.content_type.as_deref().and_then(|kind| HeaderValue::from_str(kind).ok());
+    response.headers_mut().extend(content_type.map(|kind| (header::CONTENT_TYPE, kind)));
+    response
+}
+
+/// A step's reply for a client of this API, with an id for each call.
+pub(super) fn rebuilt(step: &Step, number: u64, api: Api) -> Message {
+    let mut reply = portable(Message::clone(&step.reply), step.api(), api);
+    for (at, part) in reply.parts.iter_mut().enumerate() {
+        if let Part::ToolCall { id, .. } = part
+            && id.is_empty()
+        {
+            *id = format!("call_{number}_{at}");
+        }
+    }
+    reply
+}

@@ -1,0 +1,108 @@
+//! Re-executing the recorded tool calls for a harness that keeps its loop outside the boundary.
+
+use std::sync::Arc;
+
+use async_trait::async_trait;
+use bundle::{
+    exchange::Api,
+    transcript::{Message, Part, Role},
+};
+
+use super::{
+    Replay, ReplayError, Result, Said,
+    comparison::{count_results, observed},
+    original::Step,
+    serving::rebuilt,
+    shape::portable,
+};
+use crate::{BoxError, Gateway, lock};
+
+/// A recorded tool call.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct ToolCall<'a> {
+    /// The step that made it.
+    pub step: u64,
+    /// Its recorded id.
+    pub id: &'a str,
+    /// The tool.
+    pub name: &'a str,
+    /// The arguments as the model wrote them.
+    pub arguments: &'a str,
+}
+
+/// A harness's own tools.
+#[async_trait]
+pub trait Tools: Send {
+    /// Runs one call, and gives what the model would be told. A tool that fails has a result too:
+    /// `Err` means that the harness cannot go on.
+    async fn call(&mut self, call: ToolCall<'_>) -> std::result::Result<String, BoxError>;
+}
+
+impl Replay {
+    /// Takes the harness through the conversation of step N, and gives it the history to go on from,
+    /// with the fresh results in it.
+    ///
+    /// Each reply passes through `gateway`, so that it is in the new Bundle as a copied step, and its calls
+    /// are run in their order. What the user said comes from the record. A tool that starts a subagent
+    /// gets that one's replies from the same Gateway.
+    pub async fn re_execute(&self, gateway: &Gateway, tools: &mut (impl Tools + ?Sized)) -> Result<Vec<Message>> {
+        if !gateway.0.replay.as_ref().is_some_and(|served| Arc::ptr_eq(&served.0, &self.0)) {
+            return Err(ReplayError::OtherGateway);
+        }
+        let (prefix, settings) = (&self.0.prefix, &self.0.settings);
+        let (steps, chain) = (&prefix.record.steps, prefix.record.chain(prefix.last()));
+        let first = &steps[chain.first().copied().unwrap_or(0)];
+        let mut history = first
+            .request
+            .fresh
+            .iter()
+            .map(|said| portable(Message::clone(said), first.api(), Api::Chat))
+            .collect::<Vec<_>>();
+        for (at, &index) in chain.iter().enumerate() {
+            let (step, number) = (&steps[index], index as u64 + 1);
+            // Replies that the original asked for again and did not use are not on the way.
+            let siblings = step.parent.iter().flat_map(|&parent| &steps[parent].children);
+            for &unused in siblings.filter(|&&other| other < index && steps[other].sequel.is_none()) {
+                lock(&self.0.progress).skip(prefix, unused);
+            }
+            lock(&self.0.progress).expected = Some(index);
+            let model = step.call.as_ref().and_then(|call| call.exchange.model.as_deref());
+            gateway.chat(model.unwrap_or("replay"), &history, &[]).await?;
+            let reply = rebuilt(step, number, Api::Chat);
+            let mut results = Vec::new();
+            for (id, name, arguments) in reply.tool_calls() {
+                let result = tools.call(ToolCall { step: number, id, name, arguments }).await;
+                let failed = |cause| ReplayError::Tool { step: number, call: id.to_owned(), cause };
+                results.push(Part::tool_result(id, result.map_err(failed)?));
+            }
+            let next = chain.get(at + 1).map(|&next| &steps[next].request).or(step.sequel.as_ref());
+            let recorded = next.map(|next| observed(&next.fresh));
+            let fresh = with_results(step, recorded.unwrap_or_default(), results);
+            let mut progress = lock(&self.0.progress);
+            if recorded.is_some() || !fresh.is_empty() {
+                progress.observe((prefix, settings), index, recorded, &fresh);
+                self.0.moved.send_replace(());
+            }
+            if let Some(index) = progress.divergence.filter(|_| settings.stop_on_divergence) {
+                self.0.stopped.send_replace(true);
+                return Err(ReplayError::Diverged { step: index as u64 + 1 });
+            }
+            history.push(reply);
+            history.extend(fresh.into_iter().map(|said| portable(Arc::unwrap_or_clone(said), step.api(), Api::Chat)));
+        }
+        Ok(history)
+    }
+}
+
+/// The recorded observation, with fresh results in place of its own.
+fn with_results(step: &Step, recorded: &[Arc<Message>], results: Vec<Part>) -> Said {
+    // Some harnesses report results as the user's text.
+    let is_all_results = step.has_calls() && count_results(recorded) == 0;
+    let rest = recorded.iter().filter(|said| !is_all_results && said.role != Role::Tool).map(|said| {
+        let parts = said.parts.iter().filter(|part| !matches!(part, Part::ToolResult { .. }));
+        Message::new(said.role, parts.cloned().collect())
+    });
+    let all = [Message::new(Role::Tool, results)].into_iter().chain(rest);
+    all.filter(|said| !said.parts.is_empty()).map(Arc::new).collect()
+}
