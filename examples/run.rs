@@ -1,17 +1,24 @@
 //! Runs one command in a boundary, and leaves a Run Bundle.
 
+#[path = "run/replay.rs"]
+mod replay;
+
 use std::{ffi::OsString, path::PathBuf, process::ExitCode, time::Duration};
 
 use clap::Parser;
 use examples::{Result, message};
+use futures::FutureExt;
 use pchronicle_core::Dataset;
 use pvisor_core::{
     Bundle, Child, Dimension, Error, Exit, Level, Limit, Outcome, Run, Signal, Stdio, executor::Landlocked,
     policy::Policy,
 };
-use pvisor_gateway::{Budget, Gateway};
+use pvisor_gateway::{
+    Budget, Gateway, GatewayBuilder,
+    replay::{Prefix, Replay},
+};
 use pvisor_overlayfs::{OverlayFs, Stage};
-use pvisor_overlaynet::{NetworkPolicy, OverlayNet};
+use pvisor_overlaynet::NetworkPolicy;
 use rustix::process::{Resource, getrlimit, setrlimit};
 use tokio::signal::unix::{SignalKind, signal};
 
@@ -23,11 +30,11 @@ use tokio::signal::unix::{SignalKind, signal};
 #[command(name = "run")]
 struct Arguments {
     /// The folder to stage, where the command starts.
-    #[arg(long, value_name = "DIR", required_unless_present = "from")]
+    #[arg(long, value_name = "DIR", required_unless_present_any = ["from", "prepare"])]
     workspace: Option<PathBuf>,
     /// A new folder for the Run Bundle, outside the workspace.
-    #[arg(long, value_name = "NEW_DIR")]
-    bundle: PathBuf,
+    #[arg(long, value_name = "NEW_DIR", required_unless_present = "prepare")]
+    bundle: Option<PathBuf>,
     /// Fork this Run: start from its staged files, under its policy or a narrower one.
     #[arg(long, value_name = "BUNDLE")]
     from: Option<PathBuf>,
@@ -89,8 +96,10 @@ struct Arguments {
     #[arg(long)]
     landlocked: bool,
     /// The command and its arguments.
-    #[arg(last = true, required = true, value_name = "CMD")]
+    #[arg(last = true, required_unless_present = "prepare", value_name = "CMD")]
     command: Vec<OsString>,
+    #[command(flatten)]
+    replay: replay::Options,
 }
 
 impl Arguments {
@@ -122,29 +131,38 @@ impl Arguments {
         Ok(self.forward.iter().try_fold(policy, |policy, &port| policy.forward(port))?)
     }
 
-    fn gateway(&self, url: &str) -> Result<Gateway> {
-        let budget = self.budget_tokens.into_iter().fold(Budget::new(), Budget::tokens);
-        Ok(Gateway::builder().upstream(examples::upstream(url)?).budget(budget).build()?)
-    }
-
-    /// A new Run or a fork, with its workspace and the policy that it starts from.
-    fn origin(&self) -> Result<(Run, Policy)> {
-        let Some(parent) = &self.from else {
-            let workspace = self.workspace.as_ref().ok_or("--workspace is required")?;
-            return Ok((Run::builder(&self.bundle).filesystem(OverlayFs::new(workspace)), Policy::new()));
-        };
-        let parent = pvisor_core::recover(parent)?;
-        let staged = Stage::open(&parent)?.roots().next().map(|(root, _)| root.to_owned());
-        if self.workspace.as_ref().is_some_and(|named| named.canonicalize().ok() != staged) {
-            return Err(
-                format!("a fork works on its parent's workspace, {}", staged.unwrap_or_default().display()).into()
-            );
+    fn gateway(&self, replay: Option<&Replay>) -> Result<Gateway> {
+        let mut gateway = Gateway::builder().budget(self.budget_tokens.into_iter().fold(Budget::new(), Budget::tokens));
+        if let Some(url) = &self.upstream {
+            gateway = gateway.upstream(examples::upstream(url)?);
         }
-        Ok((Run::fork(&parent, &self.bundle)?.filesystem(OverlayFs::fork(&parent)), Policy::of(&parent)?))
+        Ok(replay.into_iter().fold(gateway, GatewayBuilder::replay).build()?)
     }
 
-    fn describe(&self) -> Result<Run> {
-        let (mut run, inherited) = self.origin()?;
+    /// A new Run, a fork or a replay, with its workspace and the policy that it starts from.
+    fn origin(&self) -> Result<(Run, Policy, Option<Prefix>)> {
+        let parent = self.from.as_ref().map(pvisor_core::recover).transpose()?;
+        let mut workspace = self.workspace.clone();
+        if let Some(parent) = &parent {
+            workspace = Stage::open(parent)?.roots().next().map(|(root, _)| root.to_owned());
+            if self.workspace.as_ref().is_some_and(|named| named.canonicalize().ok() != workspace) {
+                let staged = workspace.unwrap_or_default();
+                return Err(format!("a fork works on its parent's workspace, {}", staged.display()).into());
+            }
+        }
+        let workspace = workspace.ok_or("--workspace is required")?;
+        let bundle = self.bundle.as_ref().ok_or("--bundle is required")?;
+        let prefix = self.replay.prefix(Some(&workspace), parent.as_ref())?;
+        let (run, policy) = match (&prefix, &parent) {
+            (Some(prefix), _) => (prefix.run(bundle), prefix.policy()),
+            (None, Some(parent)) => (Run::fork(parent, bundle)?, Policy::of(parent)?),
+            (None, None) => (Run::builder(bundle), Policy::new()),
+        };
+        Ok((run.filesystem(parent.as_ref().map_or(OverlayFs::new(workspace), OverlayFs::fork)), policy, prefix))
+    }
+
+    fn describe(&self) -> Result<(Run, Option<Replay>)> {
+        let (mut run, inherited, prefix) = self.origin()?;
         let policy = self.policy.as_ref().map(Policy::from_file).transpose()?.unwrap_or(inherited);
         let network = self.network(policy.network().cloned().unwrap_or_default())?;
         run = run.policy(self.policy(policy)?.with_network(network.clone())).host_toolchains().inherit_env("TERM");
@@ -159,13 +177,15 @@ impl Arguments {
             };
         }
         // Also when nothing is allowed, since it is the driver that records what was denied.
-        if !(self.landlocked && network.is_closed()) {
-            run = run.network(OverlayNet::new(network));
+        let has_driver = !(self.landlocked && network.is_closed());
+        let (replay, network) = self.replay.start(prefix.as_ref(), network);
+        if has_driver {
+            run = run.network(network);
         }
-        if let Some(url) = &self.upstream {
-            run = run.model(self.gateway(url)?);
+        if self.upstream.is_some() || replay.is_some() {
+            run = run.model(self.gateway(replay.as_ref())?);
         }
-        Ok(if self.landlocked { run.executor(Landlocked::new()) } else { run })
+        Ok((if self.landlocked { run.executor(Landlocked::new()) } else { run }, replay))
     }
 }
 
@@ -175,12 +195,15 @@ async fn main() -> ExitCode {
 }
 
 async fn run(arguments: Arguments) -> Result<u8> {
+    if arguments.replay.prepare()? {
+        return Ok(0);
+    }
     // Each relayed connection takes descriptors of this program's, and the usual soft limit is low.
     let mut descriptors = getrlimit(Resource::Nofile);
     descriptors.current = descriptors.current.max(descriptors.maximum.map(|most| most.min(1 << 16)));
     setrlimit(Resource::Nofile, descriptors)?;
 
-    let mut run = arguments.describe()?;
+    let (mut run, replay) = arguments.describe()?;
     let mut dataset = None;
     // Without its workspace the Run fails below, and should not leave a new Dataset behind.
     let doomed = arguments.workspace.as_ref().is_some_and(|workspace| !workspace.is_dir());
@@ -190,7 +213,7 @@ async fn run(arguments: Arguments) -> Result<u8> {
     let attempt = run.start().await?;
     let mut command = attempt.command(&arguments.command[0]);
     command.args(&arguments.command[1..]).stdin(Stdio::inherit()).stdout(Stdio::inherit()).stderr(Stdio::inherit());
-    let exit = match supervise(command.spawn()).await? {
+    let exit = match supervise(command.spawn(), replay::overdue(replay.as_ref())).await? {
         Ok(Some(exit)) => exit,
         Ok(None) => return conclude(&attempt.finish(Outcome::Interrupted).await?, dataset, 130).await,
         Err(error @ (Error::CommandNotFound { .. } | Error::Spawn { .. })) => {
@@ -206,16 +229,21 @@ async fn run(arguments: Arguments) -> Result<u8> {
         Err(error) => return Err(attempt.finish(Outcome::Interrupted).await.err().unwrap_or(error).into()),
     };
     let bundle = attempt.finish(if exit.success() { Outcome::Succeeded } else { Outcome::Failed }).await?;
-    conclude(&bundle, dataset, exit.code().or(exit.signal().map(|signal| 128 + signal)).unwrap_or(1) as u8).await
+    let status = exit.code().or(exit.signal().map(|signal| 128 + signal)).unwrap_or(1) as u8;
+    conclude(&bundle, dataset, arguments.replay.conclude(replay.as_ref(), &bundle, status)?).await
 }
 
 /// Waits for the command, and passes on the signals that a terminal or a supervisor sends this program.
 /// There is no exit if one of them comes before the command starts, as while it waits for an approver.
-async fn supervise(spawn: impl Future<Output = Result<Child, Error>>) -> Result<Result<Option<Exit>, Error>> {
+async fn supervise(
+    spawn: impl Future<Output = Result<Child, Error>>,
+    overdue: impl Future<Output = ()>,
+) -> Result<Result<Option<Exit>, Error>> {
     let (mut interrupt, mut quit) = (signal(SignalKind::interrupt())?, signal(SignalKind::quit())?);
     let (mut terminate, mut hangup) = (signal(SignalKind::terminate())?, signal(SignalKind::hangup())?);
     let mut resize = signal(SignalKind::window_change())?;
     Ok(async {
+        let mut overdue = std::pin::pin!(overdue.fuse());
         let mut child = tokio::select! {
             child = spawn => child?,
             _ = interrupt.recv() => return Ok(None),
@@ -226,6 +254,10 @@ async fn supervise(spawn: impl Future<Output = Result<Child, Error>>) -> Result<
         loop {
             let received = tokio::select! {
                 exit = child.wait() => return exit.map(Some),
+                () = &mut overdue => {
+                    child.kill().await;
+                    continue;
+                }
                 _ = interrupt.recv() => Signal::Interrupt,
                 _ = quit.recv() => Signal::Quit,
                 _ = terminate.recv() => Signal::Terminate,

@@ -1,10 +1,14 @@
 //! What the example programs share.
 
+mod trajectory;
+
 use std::{
     fmt::Display,
     io::{self, Write},
     process::ExitCode,
 };
+
+pub use trajectory::original;
 
 /// The result of anything that an example does.
 pub type Result<T = (), E = Box<dyn std::error::Error + Send + Sync>> = std::result::Result<T, E>;

@@ -5,4 +5,5 @@ mod approvals;
 mod browser;
 mod main_job;
 mod programs;
+mod replay;
 mod rules;
