@@ -30,6 +30,9 @@
 //! | Capture Runs as they happen | `Dataset::event_sink`, `Dataset::follow` | `dataset` |
 //! | Ask questions, with or without SQL, and export | `Dataset::snapshot`, then `Tables` | `dataset` |
 //! | Filter, clean, redact or augment | `Snapshot::revise`, `Recipe` | `dataset` |
+//! | Accept, reject, score or tag runs | `Snapshot::label`, `Label` | `dataset` |
+//! | Make dashboards, trajectory pages and comparisons | `report` | `report` |
+//! | Export training data | `training` | `training` |
 //! | Compact, collect, verify, erase | `Dataset` | `dataset` |
 //! | Read from a place of your own | `Source`, `source::conformance` | `dataset` |
 //! | Keep a Dataset in S3 | `Location::s3` | `s3` |

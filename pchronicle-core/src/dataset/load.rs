@@ -47,10 +47,18 @@ impl Selection {
         Ok(selection)
     }
 
-    fn add(&mut self, run_key: &str) -> Result<()> {
+    pub(crate) fn add(&mut self, run_key: &str) -> Result<()> {
         let (source, index) = split_run_key(run_key).ok_or_else(|| DatasetError::not_found("run", run_key))?;
         self.0.entry(source).or_default().insert(index);
         Ok(())
+    }
+
+    #[cfg(feature = "training")]
+    pub(crate) fn retain(&mut self, mut keep: impl FnMut(&str) -> bool) {
+        self.0.retain(|source, runs| {
+            runs.retain(|index| keep(&super::normalize::run_key(*source, *index)));
+            !runs.is_empty()
+        });
     }
 
     pub(crate) fn len(&self) -> u64 {

@@ -11,6 +11,7 @@ use serde::{Deserialize, Serialize};
 use super::background::lock;
 use super::error::{DatasetError, Result};
 use super::id::{RevisionId, SnapshotId};
+use super::label::LabelFile;
 use super::manifest::Manifest;
 use super::shared::Shared;
 use super::store::{LOG, document};
@@ -69,6 +70,9 @@ pub(crate) struct Commit {
     pub(crate) kept: BTreeMap<String, SnapshotId>,
     /// The file of the [`Erasures`].
     pub(crate) erasures: Option<String>,
+    /// The files of labels, oldest first.
+    #[serde(default)]
+    pub(crate) labels: Vec<LabelFile>,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -83,6 +87,7 @@ impl Commit {
     pub(crate) fn paths(&self) -> impl Iterator<Item = String> + '_ {
         let checkpoint = self.checkpoint.iter().map(|checkpoint| &checkpoint.path);
         let documents = checkpoint.chain(self.revisions.values()).chain(&self.erasures);
+        let documents = documents.chain(self.labels.iter().map(|file| &file.path));
         self.snapshot.tables.paths().chain(documents.cloned())
     }
 
@@ -203,7 +208,7 @@ impl Shared {
     /// Whether files that `commit` names may have been deleted by now.
     pub(crate) fn was_swept_since(&self, commit: &Commit) -> Result<bool> {
         let head = self.head()?;
-        Ok(head.checkpoint != commit.checkpoint || head.revisions != commit.revisions)
+        Ok(head.checkpoint != commit.checkpoint || head.revisions != commit.revisions || head.labels != commit.labels)
     }
 
     pub(crate) fn version(&self, head: &Commit, id: SnapshotId) -> Result<Version> {

@@ -3,6 +3,7 @@
 //! From the bottom up: `store` holds sealed files, `encode` makes them from rows, a `manifest`
 //! lists those of a Snapshot, and a `writer` publishes a manifest in the `log`. On top of these,
 //! `ingest`, `events`, `revision` and `upkeep` change a Dataset, and `sql`, `browse` and `export` read it.
+//! A `label` lies beside the tables, and `report` and `training` are built on both.
 
 mod background;
 mod batch;
@@ -14,14 +15,21 @@ mod events;
 mod export;
 mod id;
 mod ingest;
+#[cfg(any(feature = "report", feature = "training"))]
+mod kin;
+mod label;
 mod links;
 mod load;
 mod log;
 mod manifest;
+#[cfg(any(feature = "report", feature = "training"))]
+mod markdown;
 mod normalize;
 mod open;
 mod pin;
 mod progress;
+#[cfg(feature = "report")]
+pub mod report;
 mod revision;
 mod rewrite;
 mod shared;
@@ -31,6 +39,8 @@ mod sql;
 mod store;
 mod table;
 mod tables;
+#[cfg(feature = "training")]
+pub mod training;
 mod upkeep;
 mod writer;
 
@@ -41,6 +51,7 @@ pub use events::DatasetSink;
 pub use export::{Export, Exported};
 pub use id::{RevisionId, SnapshotId, SourceId};
 pub use ingest::{Ingest, IngestReport, Obstacle, SetAside};
+pub use label::{Label, LabelInfo, Verdict};
 pub use log::Operation;
 pub use open::Dataset;
 pub use progress::{Cancel, Job, Phase, Progress};

@@ -171,9 +171,17 @@ fn create(store: &Store) -> Result<()> {
         committed_at: now,
         tables: Manifest::empty(),
     };
-    let (revisions, kept) = Default::default();
-    let first =
-        Commit { sequence: 0, writer: lease.id.clone(), snapshot, checkpoint: None, revisions, kept, erasures: None };
+    let (revisions, kept, labels) = Default::default();
+    let first = Commit {
+        sequence: 0,
+        writer: lease.id.clone(),
+        snapshot,
+        checkpoint: None,
+        revisions,
+        kept,
+        erasures: None,
+        labels,
+    };
     let first = document::encode(&first)?;
     if store.list(LOG)?.is_empty() {
         store.publish(&log::path(0), first.clone(), &lease.id)?;

@@ -78,6 +78,12 @@ impl<T> Job<T> {
         Self { work: Box::new(work), observer: None }
     }
 
+    /// Does the work here, as a part of another job.
+    #[cfg(feature = "training")]
+    pub(crate) fn run(self, meter: &Meter) -> Result<T> {
+        (self.work)(meter)
+    }
+
     /// Calls `observer` as the work advances, from the threads that do it.
     pub fn on_progress(mut self, observer: impl Fn(Progress) + Send + Sync + 'static) -> Self {
         self.observer = Some(Arc::new(observer));

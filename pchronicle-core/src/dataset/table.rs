@@ -112,9 +112,14 @@ mod columns {
         ("revision_id", Text), ("parents", Text), ("snapshot_id", Text), ("kind", Name), ("recipe", Text),
         ("created_at", Time), ("run_count", Count), ("changes", Text),
     ];
+    /// Made likewise, from the files of labels.
+    pub(crate) const LABELS: Columns = &[
+        ("run_key", Text), ("seq", Count), ("author", Name), ("created_at", Time), ("verdict", Name),
+        ("score", Number), ("tags", Text), ("note", Text), ("output", Text), ("run_digest", Text),
+    ];
 }
 
-pub(crate) use columns::REVISIONS;
+pub(crate) use columns::{LABELS, REVISIONS};
 
 pub(crate) fn schema_of(columns: &[(&str, Kind)]) -> SchemaRef {
     let field = |(name, kind): &(&str, Kind)| Field::new(*name, kind.data_type(), true);
@@ -133,7 +138,7 @@ impl Table {
         Self::Originals,
     ];
 
-    /// The tables that SQL shows, beside `revisions`.
+    /// The tables that SQL shows, beside `revisions` and `labels`.
     pub(crate) fn public() -> impl Iterator<Item = Self> {
         Self::ALL.into_iter().filter(|table| *table != Self::Originals)
     }

@@ -11,7 +11,7 @@ use crate::fixture::{Fixture, Script, atif, heavy, rows};
 on_every_store!(an_erased_source_is_gone_from_all_of_history, an_erased_run_takes_its_bundle_and_stays_away);
 
 /// The stored files in which `text` can be found, with Parquet decoded by a reader that is not ours.
-async fn files_with(it: &Fixture, text: &str) -> Vec<String> {
+pub(crate) async fn files_with(it: &Fixture, text: &str) -> Vec<String> {
     let holds = |bytes: &[u8]| String::from_utf8_lossy(bytes).contains(text);
     let mut found = Vec::new();
     for file in it.files().await {

@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 use crate::fixture::{Fixture, atif};
 
 /// A turn of a Claude Code session: a prompt, and a reply that spends `tokens`.
-fn turn(session: &str, id: &str, after: Option<&str>, minute: u32, tokens: u64, more: &Value) -> String {
+pub(crate) fn turn(session: &str, id: &str, after: Option<&str>, minute: u32, tokens: u64, more: &Value) -> String {
     let mut prompt = json!({"type": "user", "uuid": format!("u-{id}"), "parentUuid": after.map(|id| format!("a-{id}")),
         "message": {"role": "user", "content": format!("Prompt {id}")}});
     let mut reply = json!({"type": "assistant", "uuid": format!("a-{id}"), "parentUuid": format!("u-{id}"), "requestId": format!("req_{id}"),

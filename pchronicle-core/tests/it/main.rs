@@ -6,15 +6,23 @@ mod fixture;
 mod capture;
 #[cfg(feature = "cluster")]
 mod cluster;
+#[cfg(feature = "report")]
+mod comparisons;
 mod crashes;
 mod damage;
 mod erasure;
+#[cfg(feature = "report")]
+mod failures;
 mod history;
 mod ingest;
+mod labels;
 mod links;
 mod outside;
+mod redaction;
 mod revisions;
 #[cfg(feature = "s3")]
 mod seaweed;
 mod sources;
 mod sql;
+#[cfg(feature = "training")]
+mod training;

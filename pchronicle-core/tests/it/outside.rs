@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 
 use crate::fixture::{Fixture, atif, heavy, rows};
 
-fn samples() -> PathBuf {
+pub(crate) fn samples() -> PathBuf {
     let beside = || Path::new(env!("CARGO_MANIFEST_DIR")).join("../../shared/samples");
     std::env::var_os("PERSISTING_SAMPLES")
         .map_or_else(beside, PathBuf::from)

@@ -6,12 +6,12 @@ use arrow::array::{Array, AsArray};
 use arrow::json::writer::{EncoderOptions, make_encoder};
 use bundle::Digest;
 use chrono::Utc;
-use regex::Regex;
 
 use super::recipe::{Edit, Instruction};
-use super::redact::Redactor;
+use super::redact::{Placeholders, Redactor, Rules};
 use super::{Recipe, Record, Revision, RevisionInfo};
 use crate::dataset::background::wait;
+use crate::dataset::browse::RunInfo;
 use crate::dataset::catalog::Entry;
 use crate::dataset::encode::Encoder;
 use crate::dataset::error::{DatasetError, Result, cause};
@@ -32,32 +32,52 @@ enum Stage<'a> {
     DropCopiedSteps,
     DropEmptyRuns,
     DropDuplicateRuns(HashSet<Digest>),
-    Redact(&'a str, Redactor),
+    Redact(Rules),
+    #[cfg(feature = "training")]
+    Choose(&'a crate::dataset::training::Choices),
     Augment(&'a str, HashMap<String, Json>),
     Edit(&'a str, &'a Edit),
 }
 
 impl<'a> Stage<'a> {
-    fn prepare(instruction: &'a Instruction, parent: &Tables) -> Result<Option<Self>> {
-        let redact = |name: &'a str, pattern: &str| {
-            let pattern = Regex::new(pattern).map_err(|error| DatasetError::invalid("pattern", error))?;
-            Ok::<_, DatasetError>(Self::Redact(name, Redactor::new(name, pattern)))
-        };
-        Ok(Some(match instruction {
-            Instruction::Filter { .. } => return Ok(None),
-            Instruction::DropCopiedSteps => Self::DropCopiedSteps,
-            Instruction::DropEmptyRuns => Self::DropEmptyRuns,
-            Instruction::DropDuplicateRuns => Self::DropDuplicateRuns(HashSet::new()),
-            Instruction::Redact { name, pattern } => redact(name, pattern)?,
-            Instruction::RedactText { name, text } => redact(name, &regex::escape(text))?,
-            Instruction::Augment { key, sql } => Self::Augment(key, values(parent, sql)?),
-            Instruction::Edit { name, edit, .. } => Self::Edit(name, edit),
-        }))
+    fn prepare(recipe: &'a Recipe, parent: &Tables, placeholders: &mut Placeholders) -> Result<Vec<Self>> {
+        /// Redactions in a row act as one, so that none cuts into another's match and leaves a part.
+        fn rules<'s>(stages: &'s mut Vec<Stage<'_>>) -> &'s mut Rules {
+            if !matches!(stages.last(), Some(Stage::Redact(_))) {
+                stages.push(Stage::Redact(Rules::default()));
+            }
+            let Some(Stage::Redact(rules)) = stages.last_mut() else { unreachable!("it was just pushed") };
+            rules
+        }
+        let mut stages = Vec::new();
+        for instruction in &recipe.0 {
+            match instruction {
+                Instruction::Filter { .. } => {}
+                Instruction::DropCopiedSteps => stages.push(Self::DropCopiedSteps),
+                Instruction::DropEmptyRuns => stages.push(Self::DropEmptyRuns),
+                Instruction::DropDuplicateRuns => stages.push(Self::DropDuplicateRuns(HashSet::new())),
+                Instruction::Redact { name, pattern } => rules(&mut stages).add(name, pattern)?,
+                Instruction::RedactText { name, text } => rules(&mut stages).add(name, &regex::escape(text))?,
+                Instruction::RedactSecrets { .. } => rules(&mut stages).has_secrets = true,
+                Instruction::KeyedPlaceholders { key } => placeholders.key = Some(*key),
+                #[cfg(feature = "training")]
+                Instruction::Choose { choices, .. } => stages.push(Self::Choose(choices)),
+                Instruction::Augment { key, sql } => stages.push(Self::Augment(key, values(parent, sql)?)),
+                Instruction::Edit { name, edit, .. } => stages.push(Self::Edit(name, edit)),
+            }
+        }
+        Ok(stages)
     }
 
     /// Edits a run, and says whether it stays.
-    fn apply(&mut self, run_key: &str, trajectory: &mut Trajectory, changes: &mut Changes) -> Result<bool> {
-        let steps = &mut trajectory.steps;
+    fn apply(
+        &mut self,
+        row: &mut RunInfo,
+        trajectory: &mut Trajectory,
+        placeholders: &mut Placeholders,
+        changes: &mut Changes,
+    ) -> Result<bool> {
+        let (run_key, steps) = (row.run_key.as_str(), &mut trajectory.steps);
         let (name, count, stays) = match self {
             Self::DropCopiedSteps => {
                 let before = steps.len();
@@ -72,9 +92,16 @@ impl<'a> Stage<'a> {
                 let stays = seen.insert(gist(trajectory));
                 ("dropped.duplicate_runs".into(), u64::from(!stays), stays)
             }
-            Self::Redact(name, redactor) => {
+            Self::Redact(rules) => {
+                let mut redactor = Redactor::new(rules, placeholders);
                 redactor.trajectory(trajectory);
-                (format!("redacted.{name}"), std::mem::take(&mut redactor.matches), true)
+                row.parent_tool_call_id.iter_mut().for_each(|call| redactor.text(call));
+                return Ok(true);
+            }
+            #[cfg(feature = "training")]
+            Self::Choose(choices) => {
+                let stays = choices.apply(run_key, trajectory);
+                ("dropped.changed_since_label".into(), u64::from(!stays), stays)
             }
             Self::Augment(key, values) => {
                 let value = values.remove(run_key);
@@ -96,7 +123,7 @@ impl<'a> Stage<'a> {
 }
 
 /// A digest of what was said and done in a run.
-fn gist(trajectory: &Trajectory) -> Digest {
+pub(crate) fn gist(trajectory: &Trajectory) -> Digest {
     let steps = trajectory.steps.iter().map(|step| {
         let calls = step.tool_calls.iter().map(|call| (&call.function_name, &call.arguments, call.result_text()));
         let results = step.results.iter().map(|result| &result.content);
@@ -173,18 +200,49 @@ pub(super) fn job(
     })
 }
 
+/// Reads the runs for the secrets that they give away, so that those are replaced in every place.
+fn learn(stages: &mut [Stage<'_>], parent: &Tables, selection: &Selection, meter: &Meter) -> Result<()> {
+    if !stages.iter().any(|stage| matches!(stage, Stage::Redact(rules) if rules.has_secrets)) {
+        return Ok(());
+    }
+    let (mut rules, mut seen) = (Rules::default(), Placeholders::default());
+    rules.has_secrets = true;
+    meter.start(Phase::Writing, selection.len());
+    parent.load(selection, |_, group| {
+        group.into_iter().try_for_each(|(mut trajectory, _row)| {
+            // What labels say is searched too.
+            #[cfg(feature = "training")]
+            if let Some(Stage::Choose(choices)) = stages.first() {
+                choices.apply(&_row.run_key, &mut trajectory);
+            }
+            Redactor::new(&rules, &mut seen).trajectory(&mut trajectory);
+            meter.advance(1)
+        })
+    })?;
+    stages.iter_mut().try_for_each(|stage| match stage {
+        Stage::Redact(rules) if rules.has_secrets => rules.learn(&seen),
+        _ => Ok(()),
+    })
+}
+
 fn write(writer: &Writer, parent: &Tables, recipe: &Recipe, meter: &Meter) -> Result<(Manifest, Changes)> {
     let mut sql = "SELECT run_key FROM runs WHERE true".to_owned();
-    let mut stages = Vec::new();
     for instruction in &recipe.0 {
         if let Instruction::Filter { condition } = instruction {
             sql.push_str(&format!(" AND ({condition}\n)"));
         }
-        stages.extend(Stage::prepare(instruction, parent)?);
     }
+    let mut placeholders = Placeholders::default();
+    let mut stages = Stage::prepare(recipe, parent, &mut placeholders)?;
     let selection = Selection::of(&wait(parent.sql(sql).collect())?)?;
     let mut changes =
         Changes::from([("dropped.filtered".into(), parent.manifest.rows(Table::Runs).saturating_sub(selection.len()))]);
+    #[cfg(feature = "training")]
+    let selection = match stages.first() {
+        Some(Stage::Choose(choices)) => choices.narrow(selection, &mut changes),
+        _ => selection,
+    };
+    learn(&mut stages, parent, &selection, meter)?;
     let mut encoder = Encoder::new(writer);
     // The Source that is being written, with the hash of its edited runs so far.
     let mut current: Option<(Entry, blake3::Hasher)> = None;
@@ -198,11 +256,8 @@ fn write(writer: &Writer, parent: &Tables, recipe: &Recipe, meter: &Meter) -> Re
             meter.advance(1)?;
             let index = trajectory.run.index;
             for stage in &mut stages {
-                if !stage.apply(&row.run_key, &mut trajectory, &mut changes)? {
+                if !stage.apply(&mut row, &mut trajectory, &mut placeholders, &mut changes)? {
                     continue 'runs;
-                }
-                if let (Stage::Redact(_, redactor), Some(call)) = (stage, &mut row.parent_tool_call_id) {
-                    redactor.text(call);
                 }
             }
             trajectory.run.index = index;
@@ -226,6 +281,7 @@ fn write(writer: &Writer, parent: &Tables, recipe: &Recipe, meter: &Meter) -> Re
     current.map(|done| close(done, &mut encoder)).transpose()?;
     let mut tables = Manifest::empty();
     tables.append(encoder.finish()?);
+    changes.extend(placeholders.counts.into_iter().map(|(name, count)| (format!("redacted.{name}"), count)));
     changes.retain(|_, count| *count > 0);
     Ok((tables, changes))
 }

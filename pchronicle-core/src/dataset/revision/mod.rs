@@ -13,6 +13,7 @@ use bundle::Digest;
 use chrono::{DateTime, Utc};
 use serde::{Deserialize, Serialize};
 
+pub(crate) use derive::gist;
 pub use recipe::Recipe;
 
 use super::batch::Rows;

@@ -29,6 +29,20 @@ pub(super) enum Instruction {
         #[serde(skip)]
         text: String,
     },
+    RedactSecrets {
+        version: u32,
+    },
+    KeyedPlaceholders {
+        #[serde(skip)]
+        key: [u8; 32],
+    },
+    /// Keeps the runs that a training set chose, as it chose them.
+    #[cfg(feature = "training")]
+    Choose {
+        parameters: Json,
+        #[serde(skip)]
+        choices: Arc<crate::dataset::training::Choices>,
+    },
     Augment {
         key: String,
         sql: String,
@@ -47,6 +61,9 @@ impl Instruction {
             Self::Filter { .. } => "filter",
             Self::DropCopiedSteps | Self::DropEmptyRuns | Self::DropDuplicateRuns => "clean",
             Self::Redact { .. } | Self::RedactText { .. } => "redact",
+            Self::RedactSecrets { .. } | Self::KeyedPlaceholders { .. } => "redact",
+            #[cfg(feature = "training")]
+            Self::Choose { .. } => "training",
             Self::Augment { .. } => "augment",
             Self::Edit { .. } => "edit",
         }
@@ -108,6 +125,31 @@ impl Recipe {
     /// As [`redact`](Self::redact), for one known secret. Only `name` is recorded.
     pub fn redact_text(self, name: impl Into<String>, text: impl Into<String>) -> Self {
         self.then(Instruction::RedactText { name: name.into(), text: text.into() })
+    }
+
+    /// Replaces API keys, tokens, passwords, private keys, email addresses and the names in home
+    /// paths, as [`redact`](Self::redact) does. `docs/training-data.md` says what it finds and misses.
+    ///
+    /// A value that gives itself away in one place, as in `password=…`, is replaced in all places
+    /// of all runs. For that, the runs are read twice.
+    pub fn redact_secrets(self) -> Self {
+        self.then(Instruction::RedactSecrets { version: super::redact::SECRETS_VERSION })
+    }
+
+    /// Makes placeholders from a keyed hash of their value, in place of a number. A value then has
+    /// the same one in every Revision that is made with this key. The key is not recorded, and
+    /// whoever has it can test guesses.
+    pub fn keyed_placeholders(self, key: impl AsRef<[u8]>) -> Self {
+        self.then(Instruction::KeyedPlaceholders { key: blake3::derive_key("pchronicle placeholder 1", key.as_ref()) })
+    }
+
+    /// The recipe of a training set, with the host's own steps in it.
+    #[cfg(feature = "training")]
+    pub(crate) fn training(parameters: Json, choices: Arc<crate::dataset::training::Choices>, host: Self) -> Self {
+        let mut recipe =
+            Self(vec![Instruction::Choose { parameters, choices }]).drop_empty_runs().drop_duplicate_runs();
+        recipe.0.extend(host.0);
+        recipe.redact_secrets()
     }
 
     /// Sets `key` in each run's `extra`. The query gives two columns, a `run_key` and its value,

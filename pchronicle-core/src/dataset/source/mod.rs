@@ -12,7 +12,7 @@ pub use objects::Objects;
 
 /// A place that holds trajectories: a folder, a bucket, a host's own database.
 ///
-/// A Source says where bytes are, and a [`SourceFormat`](crate::SourceFormat) says what they mean.
+/// A Source says where bytes are, and a [`SourceFormat`](crate::format::SourceFormat) says what they mean.
 /// The Dataset does the pinning: it hashes and keeps exactly the bytes that it parsed.
 ///
 /// The methods may block. They are called on the Dataset's own threads, several at a time, where

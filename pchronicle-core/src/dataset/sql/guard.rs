@@ -64,7 +64,7 @@ fn writes(body: &ast::SetExpr) -> bool {
 }
 
 fn check_tables(state: &SessionState, statement: &Statement) -> Result<()> {
-    let known = || Table::public().map(Table::name).chain(["revisions"]);
+    let known = || Table::public().map(Table::name).chain(["revisions", "labels"]);
     for reference in state.resolve_table_references(statement).map_err(classify)? {
         let name = reference.table();
         if known().any(|table| table == name)

@@ -20,7 +20,8 @@ use super::failure::classify;
 use super::provider::Provider;
 use crate::dataset::background;
 use crate::dataset::error::{DatasetError, Result};
-use crate::dataset::table::{REVISIONS, Table, schema_of};
+use crate::dataset::label;
+use crate::dataset::table::{LABELS, REVISIONS, Table, schema_of};
 use crate::dataset::tables::Tables;
 
 pub(super) const UTC: &str = "UTC";
@@ -72,10 +73,12 @@ impl Tables {
             };
             context.register_table(format!("{prefix}{table}"), Arc::new(provider))?;
         }
-        // A copy without the session, which would otherwise hold itself.
-        let tables = Self { session: Arc::default(), ..self.clone() };
-        let revisions = Revisions { tables, schema: in_zone(schema_of(REVISIONS), zone) };
-        context.register_table(format!("{prefix}revisions"), Arc::new(revisions))?;
+        for listing in Listing::ALL {
+            // A copy without the session, which would otherwise hold itself.
+            let tables = Self { session: Arc::default(), ..self.clone() };
+            let listed = Listed { listing, tables, schema: in_zone(listing.schema(), zone) };
+            context.register_table(format!("{prefix}{}", listing.name()), Arc::new(listed))?;
+        }
         datafusion_functions_json::register_all(&mut *context.state_ref().write())
     }
 
@@ -98,24 +101,53 @@ impl Tables {
         state.mark_start_execution();
         Ok(state)
     }
+}
 
-    /// The rows of `revisions`, with the types of `schema`.
-    pub(super) async fn revision_rows(&self, schema: &SchemaRef) -> Result<RecordBatch> {
-        let (shared, head) = (Arc::clone(&self.dataset.shared), Arc::clone(&self.head));
-        let batch = background::run(move || shared.revision_rows(&head)).await?;
+/// A table that is made from JSON files, and not stored as Parquet.
+#[derive(Clone, Copy, Debug)]
+pub(super) enum Listing {
+    Revisions,
+    Labels,
+}
+
+impl Listing {
+    pub(super) const ALL: [Self; 2] = [Self::Revisions, Self::Labels];
+
+    pub(super) fn name(self) -> &'static str {
+        match self {
+            Self::Revisions => "revisions",
+            Self::Labels => "labels",
+        }
+    }
+
+    pub(super) fn schema(self) -> SchemaRef {
+        schema_of(match self {
+            Self::Revisions => REVISIONS,
+            Self::Labels => LABELS,
+        })
+    }
+
+    /// The rows, with the types of `schema`.
+    pub(super) async fn rows(self, tables: &Tables, schema: &SchemaRef) -> Result<RecordBatch> {
+        let (shared, head) = (Arc::clone(&tables.dataset.shared), Arc::clone(&tables.head));
+        let batch = match self {
+            Self::Revisions => background::run(move || shared.revision_rows(&head)).await?,
+            Self::Labels => label::rows(&tables.labels().await?)?,
+        };
         super::stream::cast_batch(&batch, schema)
     }
 }
 
-/// The `revisions` table, which is read only when a query asks for it.
+/// A [`Listing`], which is read only when a query asks for it.
 #[derive(Debug)]
-struct Revisions {
+struct Listed {
+    listing: Listing,
     tables: Tables,
     schema: SchemaRef,
 }
 
 #[async_trait]
-impl TableProvider for Revisions {
+impl TableProvider for Listed {
     fn schema(&self) -> SchemaRef {
         Arc::clone(&self.schema)
     }
@@ -131,7 +163,7 @@ impl TableProvider for Revisions {
         _filters: &[Expr],
         _limit: Option<usize>,
     ) -> Result<Arc<dyn ExecutionPlan>, DataFusionError> {
-        let rows = self.tables.revision_rows(&self.schema).await;
+        let rows = self.listing.rows(&self.tables, &self.schema).await;
         let rows = rows.map_err(|error| DataFusionError::External(Box::new(error)))?;
         Ok(MemorySourceConfig::try_new_exec(&[vec![rows]], self.schema(), projection.cloned())?)
     }

@@ -139,11 +139,11 @@ impl Dataset {
     }
 
     /// Checks a tombstone against the storage itself: it gives the URL of each stored file, needed
-    /// or not, that still has rows of the erased Sources or cannot show that it has none.
+    /// or not, that still has rows or labels of the erased Sources or cannot show that it has none.
     pub fn check_erasure(&self, tombstone: &Tombstone) -> Job<Vec<String>> {
         let (shared, sources) = (Arc::clone(&self.shared), tombstone.sources.clone());
         Job::new(move |meter| {
-            let (store, mut remains) = (&shared.store, Vec::new());
+            let (store, mut remains) = (&shared.store, shared.labels_remaining(&sources)?);
             let mut files = store.list(DATA)?;
             files.retain(|file| file.path.ends_with(".parquet"));
             meter.start(Phase::Verifying, files.len() as u64);

@@ -76,6 +76,9 @@ impl Succession {
         self.catch_up(writer, head, tombstone, meter)?;
         tombstone.digests.clone_from(&self.digests);
         erasure.snapshots.clone_from(&self.retired);
+        writer.erase_labels(next, &self.sources)?;
+        let dropped = head.labels.iter().filter(|file| !next.labels.contains(file));
+        self.purged.extend(dropped.map(|file| (file.path.clone(), Vec::new())));
         for mut revision in shared.revisions(head)? {
             writer.purge(&mut revision.tables, &self.sources, &mut self.purged, &Meter::new(None))?;
             let info = &mut revision.info;

@@ -21,6 +21,9 @@ impl Dataset {
                 let (mut damage, mut files) = (Vec::new(), BTreeMap::new());
                 let Some(head) = note(shared.head(), &mut damage)? else { return Ok(damage) };
                 note(shared.erasures(&head), &mut damage)?;
+                for file in head.labels.chunks(1) {
+                    note(shared.labels(file), &mut damage)?;
+                }
                 let versions =
                     note(shared.versions(&head), &mut damage)?.unwrap_or_else(|| vec![head.snapshot.clone()]);
                 let revisions = note(shared.revisions(&head), &mut damage)?.unwrap_or_default();

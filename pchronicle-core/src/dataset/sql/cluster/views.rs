@@ -15,9 +15,9 @@ use datafusion::prelude::{SessionContext, col, lit};
 use crate::dataset::error::DatasetError;
 use crate::dataset::manifest::TableFile;
 use crate::dataset::sql::failure::classify;
-use crate::dataset::sql::session::in_zone;
+use crate::dataset::sql::session::{Listing, in_zone};
 use crate::dataset::sql::stream::plain;
-use crate::dataset::table::{REVISIONS, Table, schema_of};
+use crate::dataset::table::{Table, schema_of};
 use crate::dataset::tables::Tables;
 
 pub(super) async fn register(context: &SessionContext, tables: &Tables, zone: &str) -> Result<(), DatasetError> {
@@ -34,7 +34,10 @@ pub(super) async fn register(context: &SessionContext, tables: &Tables, zone: &s
     for table in Table::public() {
         add(table.name(), scan(&root, table, tables.manifest.files(table), shipped(schema_of(table.columns()))))?;
     }
-    add("revisions", values(&tables.revision_rows(&shipped(schema_of(REVISIONS))).await?))
+    for listing in Listing::ALL {
+        add(listing.name(), values(&listing.rows(tables, &shipped(listing.schema())).await?))?;
+    }
+    Ok(())
 }
 
 fn scan(root: &str, table: Table, files: &[TableFile], schema: SchemaRef) -> Result<LogicalPlan> {

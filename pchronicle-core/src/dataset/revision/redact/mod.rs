@@ -1,25 +1,25 @@
 //! Replacing matches in every text of a run.
 
-use std::borrow::Cow;
-use std::collections::HashMap;
+mod secrets;
+mod text;
 
-use regex::{Captures, Regex};
+use std::borrow::Cow;
+
+pub(super) use secrets::VERSION as SECRETS_VERSION;
+pub(super) use text::{Placeholders, Rules};
 
 use crate::json::{Kind, Node};
 use crate::model::{Agent, Content, Fields, Json, Link, Run, Step, Target, ToolCall, ToolResult, Trajectory};
 
-pub(super) struct Redactor {
-    name: String,
-    pattern: Regex,
-    /// The number of each distinct match. A hash in its place could be undone by guessing.
-    numbers: HashMap<String, usize>,
-    pub(super) matches: u64,
+pub(super) struct Redactor<'a> {
+    rules: &'a Rules,
+    placeholders: &'a mut Placeholders,
 }
 
 // The model's records are taken apart without `..`, so that a new field cannot be forgotten here.
-impl Redactor {
-    pub(super) fn new(name: &str, pattern: Regex) -> Self {
-        Self { name: name.into(), pattern, numbers: HashMap::new(), matches: 0 }
+impl<'a> Redactor<'a> {
+    pub(super) fn new(rules: &'a Rules, placeholders: &'a mut Placeholders) -> Self {
+        Self { rules, placeholders }
     }
 
     pub(super) fn trajectory(&mut self, Trajectory { run, steps }: &mut Trajectory) {
@@ -111,44 +111,17 @@ impl Redactor {
     }
 
     fn content(&mut self, Content { text, structured }: &mut Content) {
-        let before = self.matches;
-        self.text(text);
         // The text repeats the structured value, whose matches are the ones to count.
-        if let Some(json) = structured {
-            self.matches = before;
-            self.json(json);
-        }
+        self.placeholders.is_repeating = structured.is_some();
+        self.text(text);
+        self.placeholders.is_repeating = false;
+        structured.iter_mut().for_each(|json| self.json(json));
     }
 
     pub(super) fn text(&mut self, text: &mut String) {
-        if let Cow::Owned(redacted) = self.replace(text) {
+        if let Cow::Owned(redacted) = self.rules.replace(None, text, self.placeholders) {
             *text = redacted;
         }
-    }
-
-    fn replace<'a>(&mut self, text: &'a str) -> Cow<'a, str> {
-        // Text that is itself JSON may hide a match behind escapes. It is searched both as text and
-        // as JSON, since a pattern may also span its members.
-        let text = self.replace_plain(text);
-        if text.trim_start().starts_with(['{', '[', '"'])
-            && text.contains('\\')
-            && let Ok(json) = Json::parse(&text)
-            && let Some(redacted) = self.redacted(&json)
-        {
-            return redacted.to_string().into();
-        }
-        text
-    }
-
-    fn replace_plain<'a>(&mut self, text: &'a str) -> Cow<'a, str> {
-        self.pattern.replace_all(text, |found: &Captures<'_>| {
-            if found[0].is_empty() {
-                return String::new();
-            }
-            let next = self.numbers.len() + 1;
-            self.matches += 1;
-            format!("[{}-{}]", self.name, self.numbers.entry(found[0].to_owned()).or_insert(next))
-        })
     }
 
     fn fields(&mut self, fields: &mut Fields) {
@@ -165,22 +138,28 @@ impl Redactor {
 
     /// The value with its matches replaced, if it has any.
     fn redacted(&mut self, json: &Json) -> Option<Json> {
-        let before = self.matches;
-        let redacted = self.node(json.tree().root());
-        (self.matches > before).then_some(redacted)
+        let before = self.placeholders.given;
+        let redacted = self.node(None, json.tree().root());
+        (self.placeholders.given > before).then_some(redacted)
     }
 
-    fn node(&mut self, node: Node<'_>) -> Json {
+    /// `name` is that of the member which holds the value.
+    fn node(&mut self, name: Option<&str>, node: Node<'_>) -> Json {
         match node.kind() {
-            Kind::Array => Json::array(node.items().map(|item| self.node(item))),
+            Kind::Array => Json::array(node.items().map(|item| self.node(name, item))),
             Kind::Object => {
+                // Headers and variables also come as `{"name": …, "value": …}`.
+                let stated = node.get("name").or(node.get("key")).as_str();
                 let mut fields = Fields::new();
-                node.entries().for_each(|(key, value)| fields.keep(&self.replace(key), self.node(value)));
+                for (key, value) in node.entries() {
+                    let value = self.node(stated.filter(|_| key == "value").or(Some(key)), value);
+                    fields.keep(&self.rules.replace(None, key, self.placeholders), value);
+                }
                 fields.into()
             }
             // A number can be a secret too, and then becomes a string.
-            _ => match node.scalar().map(|text| (self.replace(text), text)) {
-                Some((redacted, text)) if redacted != text => Json::of(&redacted),
+            _ => match node.scalar().map(|text| self.rules.replace(name, text, self.placeholders)) {
+                Some(Cow::Owned(redacted)) => Json::of(&redacted),
                 _ => node.to_json(),
             },
         }

@@ -1,0 +1,171 @@
+//! Grouping failed calls, and flagging the groups that recur.
+
+use std::cmp::Reverse;
+use std::collections::{BTreeMap, HashMap, HashSet};
+use std::time::Duration;
+
+use chrono::{DateTime, TimeDelta, Utc};
+
+use super::gather::Period;
+use super::signature::signature;
+use crate::dataset::batch::Row;
+use crate::dataset::error::{DatasetError, Result};
+use crate::dataset::progress::Meter;
+use crate::dataset::report::each_row;
+use crate::dataset::report::page::ends;
+use crate::dataset::tables::Tables;
+
+/// How many calls a [`Failure`] names.
+const EXAMPLES: usize = 5;
+
+/// The calls of one tool that failed with the same error.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct Failure {
+    /// The tool.
+    pub tool: String,
+    /// The telling line of the result, with paths, numbers, ids and quoted text taken out.
+    pub error: String,
+    /// How many calls failed so in the period.
+    pub count: u64,
+    /// In how many runs.
+    pub runs: u64,
+    /// The most of them in one window, which may reach back before the period. Calls with no time are in none.
+    pub peak: u64,
+    /// Whether `peak` reaches the threshold.
+    pub is_flagged: bool,
+    /// Whether the threshold was last reached within a window of the period's end.
+    pub is_ongoing: bool,
+    /// The earliest in the period.
+    pub first_seen: Option<DateTime<Utc>>,
+    /// The latest in the period.
+    pub last_seen: Option<DateTime<Utc>>,
+    /// The latest five, latest first. Some may be from the window before the period.
+    pub calls: Vec<FailedCall>,
+}
+
+/// A call that failed.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct FailedCall {
+    /// Its run.
+    pub run_key: String,
+    /// Its step.
+    pub step_id: i64,
+    /// Its position in the step.
+    pub call_index: u64,
+    /// The time of its step, or else the start of its run.
+    pub time: Option<DateTime<Utc>>,
+    pub(super) arguments: String,
+    pub(super) result: String,
+}
+
+type Place = (String, i64, u64);
+
+fn place(row: Row<'_>) -> Place {
+    (row.string("run_key").unwrap_or_default(), row.int("step_id").unwrap_or(0), row.count("call_index").unwrap_or(0))
+}
+
+#[derive(Default)]
+struct Group {
+    times: Vec<DateTime<Utc>>,
+    count: u64,
+    runs: HashSet<String>,
+    calls: Vec<FailedCall>,
+}
+
+pub(super) struct Failures {
+    period: Period,
+    times: u64,
+    window: TimeDelta,
+    failed: HashMap<Place, Option<DateTime<Utc>>>,
+}
+
+impl Failures {
+    pub(super) fn new(period: Period, times: u64, window: Duration) -> Result<Self> {
+        if times == 0 || window.is_zero() {
+            return Err(DatasetError::invalid("recurrence", "the count and the window must be more than zero"));
+        }
+        Ok(Self {
+            period,
+            times,
+            window: TimeDelta::from_std(window).unwrap_or(TimeDelta::MAX),
+            failed: HashMap::new(),
+        })
+    }
+
+    /// Takes note of a row of `tool_calls` that failed. Its text is read later, so that no join holds it.
+    pub(super) fn note(&mut self, call: Row<'_>, time: Option<DateTime<Utc>>) {
+        let reaches_period = |time: DateTime<Utc>| {
+            let is_too_early = time
+                .checked_add_signed(self.window)
+                .is_some_and(|end| !self.period.holds(Some(end)) && !self.period.is_over_by(end));
+            !self.period.is_over_by(time) && !is_too_early
+        };
+        if self.period.holds(time) || time.is_some_and(reaches_period) {
+            self.failed.insert(place(call), time);
+        }
+    }
+
+    /// `age` says how many days before the period's end a time is.
+    pub(super) fn finish(
+        self,
+        tables: &Tables,
+        age: impl Fn(DateTime<Utc>) -> Option<TimeDelta>,
+        meter: &Meter,
+    ) -> Result<Vec<Failure>> {
+        let mut failures = Vec::new();
+        for ((tool, error), mut group) in self.groups(tables, meter)?.into_iter().filter(|(_, group)| group.count > 0) {
+            group.times.sort_unstable();
+            let (mut peak, mut reached, mut first_seen, mut last_seen) = (0, None, None, None);
+            for (at, time) in group.times.iter().enumerate().filter(|(_, time)| self.period.holds(Some(**time))) {
+                let within = (at + 1 - group.times.partition_point(|earlier| *time - *earlier >= self.window)) as u64;
+                reached = (within >= self.times).then_some(*time).or(reached);
+                (peak, first_seen, last_seen) = (peak.max(within), first_seen.or(Some(*time)), Some(*time));
+            }
+            failures.push(Failure {
+                tool,
+                error,
+                count: group.count,
+                runs: group.runs.len() as u64,
+                peak,
+                is_flagged: reached.is_some(),
+                is_ongoing: reached.and_then(&age).is_some_and(|age| age < self.window),
+                first_seen,
+                last_seen,
+                calls: group.calls,
+            });
+        }
+        failures.sort_by_key(|failure| Reverse((failure.is_ongoing, failure.is_flagged, failure.count)));
+        Ok(failures)
+    }
+
+    fn groups(&self, tables: &Tables, meter: &Meter) -> Result<BTreeMap<(String, String), Group>> {
+        let mut groups = BTreeMap::<_, Group>::new();
+        if self.failed.is_empty() {
+            return Ok(groups);
+        }
+        let sql = "SELECT run_key, step_id, call_index, function_name, arguments, result FROM tool_calls \
+                   WHERE is_error OR (is_error IS NULL AND attempt_id IS NOT NULL)";
+        each_row(tables.sql(sql), meter, |row| {
+            let Some(((run_key, step_id, call_index), &time)) = self.failed.get_key_value(&place(row)) else { return };
+            let text = |column| row.text(column).unwrap_or_default();
+            let group = groups.entry((text("function_name").to_owned(), signature(text("result")))).or_default();
+            group.times.extend(time);
+            if self.period.holds(time) {
+                group.count += 1;
+                group.runs.insert(run_key.clone());
+            }
+            let rank = (time, run_key, step_id, call_index);
+            let at =
+                group.calls.partition_point(|call| (call.time, &call.run_key, &call.step_id, &call.call_index) > rank);
+            if at < EXAMPLES {
+                let (arguments, result) = (ends(text("arguments"), 600).into(), ends(text("result"), 1600).into());
+                let (run_key, step_id, call_index) = (run_key.clone(), *step_id, *call_index);
+                group.calls.insert(at, FailedCall { run_key, step_id, call_index, time, arguments, result });
+                group.calls.truncate(EXAMPLES);
+            }
+        })?;
+        Ok(groups)
+    }
+}

@@ -1,0 +1,61 @@
+//! The runs, and which of them succeeded.
+
+use std::collections::{HashMap, HashSet};
+
+use super::cell::Cell;
+use super::each_row;
+use crate::dataset::browse::RunInfo;
+use crate::dataset::error::Result;
+use crate::dataset::progress::Meter;
+use crate::dataset::tables::Tables;
+
+/// Whether a run succeeded, by its reward and its outcome. A word such as `completed` says that the
+/// agent stopped, and not how well it did.
+pub(super) fn succeeded(run: &RunInfo) -> Option<bool> {
+    let outcome = run.outcome.as_deref().unwrap_or_default().to_lowercase();
+    match (outcome.as_str(), run.reward) {
+        (_, Some(..=0.0)) => Some(false),
+        ("succeeded" | "success" | "passed" | "resolved", _) => Some(true),
+        ("failed" | "failure" | "unresolved", _) => Some(false),
+        (_, Some(reward)) => Some(reward >= 1.0),
+        (word, None) => (word == "error" || word.ends_with("_limit_exceeded")).then_some(false),
+    }
+}
+
+pub(super) fn tag(succeeded: Option<bool>) -> Cell {
+    succeeded
+        .map(|succeeded| if succeeded { Cell::Tag("succeeded", "good") } else { Cell::Tag("failed", "bad") })
+        .into()
+}
+
+/// The keys of the runs for which an SQL condition holds.
+pub(super) fn passing(tables: &Tables, condition: &str, meter: &Meter) -> Result<HashSet<String>> {
+    let (query, mut keys) = (tables.sql(format!("SELECT run_key FROM runs WHERE ({condition}\n)")), HashSet::new());
+    each_row(query, meter, |row| keys.extend(row.string("run_key")))?;
+    Ok(keys)
+}
+
+/// Every run, in the order of their keys, with no JSON read.
+pub(super) fn all(tables: &Tables, meter: &Meter) -> Result<Vec<RunInfo>> {
+    let sql = "SELECT * EXCEPT (evidence, extra) FROM runs";
+    let mut runs = Vec::new();
+    each_row(tables.sql(sql), meter, |row| runs.push(RunInfo::read(row)))?;
+    runs.sort_unstable_by(|one, other| one.run_key.cmp(&other.run_key));
+    Ok(runs)
+}
+
+/// Decides which runs succeeded: by the host's condition, or else by [`succeeded`].
+pub(super) struct Judge(Option<HashMap<String, bool>>);
+
+impl Judge {
+    pub(super) fn new(tables: &Tables, condition: Option<&str>, meter: &Meter) -> Result<Self> {
+        let Some(condition) = condition else { return Ok(Self(None)) };
+        let (good, bad) =
+            (passing(tables, condition, meter)?, passing(tables, &format!("NOT ({condition}\n)"), meter)?);
+        Ok(Self(Some(good.into_iter().map(|key| (key, true)).chain(bad.into_iter().map(|key| (key, false))).collect())))
+    }
+
+    pub(super) fn of(&self, run: &RunInfo) -> Option<bool> {
+        self.0.as_ref().map_or_else(|| succeeded(run), |verdicts| verdicts.get(&run.run_key).copied())
+    }
+}

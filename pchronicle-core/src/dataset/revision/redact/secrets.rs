@@ -1,0 +1,284 @@
+//! The built-in rules: what keys, tokens, passwords, email addresses and home paths look like.
+
+use std::ops::Range;
+use std::sync::LazyLock;
+
+use regex::Regex;
+
+/// The version of these rules, which a recipe records. Raise it when they change.
+pub(crate) const VERSION: u32 = 1;
+
+/// Something to replace.
+#[derive(Clone, Debug, PartialEq)]
+pub(super) struct Found<'a> {
+    pub(super) at: Range<usize>,
+    /// The name in its placeholder.
+    pub(super) kind: &'a str,
+}
+
+/// Looks at the text before a match, the match and the text after it, and gives its kind if it counts.
+type Judge = fn(&str, &str, &str) -> Option<&'static str>;
+
+/// How many bytes before a match a [`Judge`] is shown.
+const LOOK_BACK: usize = 256;
+/// Where a word can start, also in text that is still escaped, URL-encoded or coloured.
+const START: &str = r"(?:\\[nrt]|%[0-9A-F]{2}|\[[0-9;]*m|_|(?-u:\b))";
+const BEGIN: &str = r"-----BEGIN[A-Z0-9 ]* PRIVATE KEY(?: BLOCK)?-----";
+const END: &str = r"-----END[A-Z0-9 ]* PRIVATE KEY(?: BLOCK)?-----";
+/// What stands between the lines of a key: line breaks, quotes, line numbers, the marks of a diff.
+const GAP: &str = r#"(?:[ -@|→\t\r\n]|\\+[nrt"]){1,24}"#;
+const NAME: &str = concat!(
+    r"(?:_KEY|(?i-u:pass(?:word|wd|phrase)|[_.-]p(?:ass|wd)|secret|token|credentials?|",
+    r"(?:api|access|private|secret|auth|account|client|master|signing|encryption|license|subscription)[_-]?key",
+    r"(?:[_-]?(?:base|data))?))",
+);
+
+const KEYS: &[&str] = &[
+    r"sk-[A-Za-z0-9_-]{20,}",
+    r"[sr]k_(?:live|test)_[A-Za-z0-9]{16,}",
+    r"whsec_[A-Za-z0-9+/]{24,}=*",
+    r"(?:AKIA|ASIA)[A-Z0-9]{16}(?-u:\b)",
+    r"AIza[A-Za-z0-9_-]{35}",
+    r"GOCSPX-[A-Za-z0-9_-]{20,}",
+    r"SG\.[A-Za-z0-9_-]{16,}\.[A-Za-z0-9_-]{16,}",
+    r"(?:gsk_|xai-|pplx-|r8_|lin_api_)[A-Za-z0-9]{32,}",
+    r"AGE-SECRET-KEY-1[A-Z0-9]{50,}",
+];
+
+const TOKENS: &[&str] = &[
+    r"gh[pousr]_[A-Za-z0-9]{30,}",
+    r"github_pat_[A-Za-z0-9_]{40,}",
+    r"gl(?:pat|rt|dt|ptt)-[A-Za-z0-9_-]{20,}",
+    r"(?:xox[abeprs]|xapp)-[A-Za-z0-9-]{16,}",
+    r"hooks\.slack\.com/services/[A-Za-z0-9/]{24,}",
+    r"(?:hf|npm|shpat|do[opr]_v1)_[A-Za-z0-9]{30,}",
+    r"dapi[0-9a-f]{32}",
+    r"(?:pypi-Ag|dckr_pat_|hvs\.|ya29\.)[A-Za-z0-9_-]{24,}",
+    r"eyJ[A-Za-z0-9_-]{8,}\.eyJ[A-Za-z0-9_-]{8,}\.[A-Za-z0-9_-]*",
+];
+
+/// In each pattern, the group that takes part in a match is the secret.
+static RULES: LazyLock<Vec<(Regex, Judge)>> = LazyLock::new(|| {
+    let line = r"[A-Za-z0-9+/]{24,}=*";
+    let value = r#""((?:[^"\\\n]|\\[^"\n])+)\\*"|'([^'\n]+)'|([^\s"'`,;\\]+)"#;
+    let rules: [(String, Judge); 16] = [
+        (format!("({BEGIN}(?:[^-]|-{{1,4}}[^-])*-?{END})"), private_key),
+        // Output that was cut short shows one end of a key only.
+        (format!("({BEGIN}(?:{GAP}{line})+)"), private_key),
+        (format!("((?:{line}{GAP})+(?:[A-Za-z0-9+/=]+{GAP})?{END})"), private_key),
+        (format!("{START}({})", KEYS.join("|")), |_, key, _| is_random(key).then_some("key")),
+        (format!("{START}({})", TOKENS.join("|")), |_, token, _| is_random(token).then_some("token")),
+        (
+            r"(?i-u:bearer|authorization[[:punct:] ]{1,6}(?:basic|token)) +([A-Za-z0-9._~+/-]{8,}=*)".into(),
+            |_, token, _| (is_random(token) && !is_stand_in(token)).then_some("token"),
+        ),
+        (
+            r#"://[^\s/:@"']*:([^\s/"']+)@[A-Za-z0-9\[]|curl [^\n|]*?(?:-u|--user) +["']?[^\s:"']+:([^\s"']+)"#.into(),
+            |_, word, _| (!is_stand_in(word)).then_some("password"),
+        ),
+        (
+            r"[?&](?:key|sig|signature|X-Amz-Signature|X-Goog-Signature)=([A-Za-z0-9%_+/=-]{16,})".into(),
+            |_, token, _| is_random(token).then_some("token"),
+        ),
+        (format!(r#"[?&][a-z_]*{NAME}=([^\s"'`&\\]+)"#), assigned),
+        (format!(r#"{NAME}\\*["']?\]?[ \t]*(?:=>|:=|[=:])[ \t]*\\*(?:{value})"#), assigned),
+        (format!(r"<[A-Za-z_-]*{NAME}>([^<\s]+)</"), |before, value, _| {
+            named(before.rsplit('<').next()?.trim_end_matches('>'), value)
+        }),
+        (r#"mysql(?:dump|admin)? [^\n|]*? -p["']?([^\s"']+)"#.into(), |_, word, _| named("password", word)),
+        (format!(r"--[a-z-]*{NAME} +(?:{value})"), assigned),
+        (format!(r#"(?:{NAME}|(?-u:\b)key) is:? +["'`]?([^\s"'`\\]*[^\s"'`\\.,;:)])"#), told),
+        (format!(r"{START}([A-Za-z0-9][A-Za-z0-9._+'-]*(?:@|%40)(?:[A-Za-z0-9-]+\.)+[A-Za-z]{{2,}})"), email),
+        (r":\\+Users\\+(\w+ \w+)\\|(?:/home/|/Users/|:\\+Users\\+)([\w.-]*\w)|/-(?:home|Users)-(\w+)".into(), home),
+    ];
+    rules.into_iter().map(|(pattern, judge)| (Regex::new(&pattern).expect("the rule is valid"), judge)).collect()
+});
+
+/// Adds what the rules find in `text`. The finds may overlap.
+pub(super) fn find(text: &str, found: &mut Vec<Found<'_>>) {
+    for (pattern, judge) in RULES.iter().filter(|(pattern, _)| text.len() > 5 && pattern.is_match(text)) {
+        for secret in pattern.captures_iter(text).filter_map(|groups| groups.iter().skip(1).flatten().next()) {
+            let mut at = secret.range();
+            let before = &text[text.floor_char_boundary(at.start.saturating_sub(LOOK_BACK))..at.start];
+            // In a query string, the next parameter is no part of the value.
+            if let Some(end) = secret.as_str().find('&').filter(|_| is_parameter(before)) {
+                at.end = at.start + end;
+            }
+            let kind = judge(before, &text[at.clone()], &text[at.end..]).filter(|_| !at.is_empty());
+            found.extend(kind.map(|kind| Found { at, kind }));
+        }
+    }
+}
+
+/// The kind of secret that a JSON member is, judged by its name.
+pub(super) fn member(name: &str, value: &str) -> Option<&'static str> {
+    static SECRET: LazyLock<Regex> = LazyLock::new(|| Regex::new(&format!("{NAME}$")).expect("the rule is valid"));
+    SECRET.is_match(name).then(|| named(name, value)).flatten()
+}
+
+/// Whether a value is so unlike ordinary text that it can be replaced wherever else it stands.
+pub(super) fn is_telling(kind: &str, value: &str) -> bool {
+    let is_word = value.len() < 16 && value.chars().all(|c| c.is_alphabetic() || c == '_' || c == ' ');
+    matches!(kind, "key" | "token" | "password" | "secret") && (8..=4096).contains(&value.len()) && !is_word
+}
+
+fn is_parameter(before: &str) -> bool {
+    let above = before.strip_suffix('=').map(|name| name.trim_end_matches(|c: char| c.is_alphanumeric() || c == '_'));
+    above.is_some_and(|above| above.ends_with(['?', '&']))
+}
+
+/// Whether text looks drawn at random, and not like words.
+fn is_random(text: &str) -> bool {
+    let count = |test: fn(&u8) -> bool| text.bytes().filter(test).count();
+    let (digits, upper, lower) =
+        (count(u8::is_ascii_digit), count(u8::is_ascii_uppercase), count(u8::is_ascii_lowercase));
+    digits > 1 || (upper > 2 && lower > 2) || (upper > 12 && !text.contains(['_', '-']))
+}
+
+/// Whether a value only stands for a secret: a variable, a mask, an instruction or a placeholder.
+fn is_stand_in(value: &str) -> bool {
+    static STAND_IN: LazyLock<Regex> = LazyLock::new(|| {
+        let forms = r"\$[a-z_]+|%[a-z_]+%|%s|<.*>|\[.*\]|\{.*";
+        let words = "none|null|nil|true|false|string|undefined|required|pass|password|secret|token";
+        let parts = r"^\$[{(]|^your[ _-]|[*•]{3}|x{6}|\.{3}|…|redacted|placeholder";
+        Regex::new(&format!("(?i)^(?:{forms}|{words})$|{parts}")).expect("the rule is valid")
+    });
+    STAND_IN.is_match(value)
+}
+
+fn private_key(_: &str, key: &str, _: &str) -> Option<&'static str> {
+    let mut words = key.split(|c: char| !c.is_ascii_alphanumeric() && c != '+' && c != '/');
+    words.any(|word| word.len() >= 24 && is_random(word)).then_some("private-key")
+}
+
+fn named(name: &str, value: &str) -> Option<&'static str> {
+    let name = name.to_ascii_lowercase();
+    let ends = |words: &[&str]| words.iter().any(|word| name.ends_with(word));
+    if is_stand_in(value) || ["/", "~/", "./"].iter().any(|root| value.starts_with(root) && value.contains(['.', '_']))
+    {
+        return None;
+    }
+    if ends(&["password", "passwd", "passphrase", "pass", "pwd"]) {
+        let is_sentence =
+            value.contains(' ') && !ends(&["passphrase"]) && !value.contains(|c: char| c.is_ascii_digit());
+        return (value.len() >= 6 && !is_sentence && !value.contains('\n')).then_some("password");
+    }
+    let is_cursor = ["page", "next", "continuation"].iter().any(|word| name.contains(word));
+    let kind = match () {
+        () if ends(&["token"]) => "token",
+        () if name.contains("key") => "key",
+        () => "secret",
+    };
+    (value.len() >= 8 && is_random(value) && !is_cursor && !value.contains(char::is_whitespace)).then_some(kind)
+}
+
+/// `name = value`, where the value may as well be code.
+fn assigned(before: &str, value: &str, _: &str) -> Option<&'static str> {
+    let is_name = |c: char| c.is_ascii_alphanumeric() || "_-.".contains(c);
+    let head = before.trim_end_matches(|c: char| !c.is_ascii_alphanumeric());
+    let (name, operator) = (&head[head.trim_end_matches(is_name).len()..], &before[head.len()..]);
+    let is_quoted = operator.ends_with(['"', '\'']);
+    // As in a shell, an env file or a connection string.
+    let is_listed = operator == "=" && head[..head.len() - name.len()].ends_with(';');
+    let is_setting =
+        name.starts_with("--") || is_listed || (operator == "=" && !name.contains(|c: char| c.is_ascii_lowercase()));
+    let is_code = match value.find(|c: char| !c.is_ascii_alphanumeric() && c != '_') {
+        Some(at) if value[at..].starts_with(['(', '[', '<']) => true,
+        Some(at) if value[at..].starts_with(['.', ':']) => !is_random(&value[..at]),
+        _ => !value.contains(|c: char| c.is_ascii_digit() || "!@#$%^*+/".contains(c)),
+    };
+    let is_flag = value.starts_with("--") || value.starts_with('=');
+    named(name, value).filter(|_| is_quoted || (!is_flag && (is_setting || !is_code)))
+}
+
+/// `the password is value`, where the value may as well be the next word of a sentence.
+fn told(before: &str, value: &str, _: &str) -> Option<&'static str> {
+    let name = before.rsplit_once(" is")?.0.rsplit(' ').next()?;
+    let is_mixed =
+        value.contains(|c: char| c.is_ascii_digit() || "!@#$%^&*".contains(c)) && value.contains(char::is_alphabetic);
+    let is_word = value.ends_with("ed") || value.ends_with("-bit") || value.contains(['(', '[']);
+    named(name, value).filter(|_| is_mixed && !is_word)
+}
+
+fn email(before: &str, address: &str, after: &str) -> Option<&'static str> {
+    const FILES: [&str; 10] = ["png", "jpg", "jpeg", "gif", "svg", "webp", "js", "css", "json", "service"];
+    let ending = address.rsplit('.').next().unwrap_or_default();
+    let word = &before[before.trim_end_matches(|c: char| !c.is_whitespace() && c != '/' && c != '"').len()..];
+    let is_login = before[..before.len() - word.len()].ends_with("://") || address.starts_with("git@");
+    let is_decorator = before.ends_with('\\') && address.find('@') == Some(1);
+    (!FILES.contains(&ending) && !is_login && !is_decorator && !after.starts_with('(')).then_some("email")
+}
+
+/// The match is the user's name alone, so the rest of the path stays of use.
+fn home(before: &str, name: &str, _: &str) -> Option<&'static str> {
+    let above = before.strip_suffix("/home/").or(before.strip_suffix("/Users/"));
+    let is_root = |above: &str| {
+        let known = ["/var", "/usr", "/export", "/Data", "/c", "/mnt", r"\n", r"\t", "-I", "-L"];
+        let is_known = known.iter().any(|end| above.ends_with(end));
+        let is_coloured = above.strip_suffix('m').is_some_and(|code| code.ends_with(|c: char| c.is_ascii_digit()));
+        is_known || is_coloured || !above.ends_with(|c: char| c.is_alphanumeric() || c == '.')
+    };
+    let is_shared = ["Shared", "Public", "Default", "linuxbrew"].contains(&name);
+    (above.is_none_or(is_root) && !is_shared).then_some("user")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn finds(text: &str) -> Vec<(&'static str, &str)> {
+        let mut found = Vec::new();
+        find(text, &mut found);
+        found.dedup_by(|one, other| one.at == other.at);
+        found.into_iter().map(|found| (found.kind, &text[found.at])).collect()
+    }
+
+    #[test]
+    fn a_secret_is_found_with_nothing_round_it() {
+        let (random, key) = ("q7Zr4Tx9Lm2Vb8Nc", format!("sk-{}", "a1B2".repeat(8)));
+        for (before, kind, secret, after) in [
+            (r"line\n", "key", key.as_str(), r"\n"),
+            ("\x1b[1m", "key", &key, "\x1b[0m"),
+            ("Authorization: Bearer ", "token", random, "'"),
+            ("postgres://app:", "password", "p@ss9word", "@db.example.com/app"),
+            ("curl -s -u admin:", "password", "hunter22", " https://example.com"),
+            ("https://example.com/?access_token=", "token", random, "&page=2"),
+            ("export DB_PASSWORD=", "password", "swordfish", "\n"),
+            (r#"{\"client_secret\": \""#, "secret", random, r#"\"}"#),
+            ("  api_key: ", "key", random, ""),
+            ("login --password ", "password", "tr0ub4dor&3", " --verbose"),
+            ("The password is ", "password", "tr0ub4dor", ". Log in."),
+            ("mysql -u root -p", "password", "hunter22", " app"),
+            ("<apiKey>", "key", random, "</apiKey>"),
+            ("SERVICE_KEY=", "key", random, ""),
+            ("Author: <", "email", "o'neil+x@mail.example.org", ">"),
+            (r"to\n", "email", "a.b@example.org", "."),
+            ("cd /home/", "user", "zoë", "/src"),
+            (r"C:\\Users\\", "user", "Sam Roe", r"\\src"),
+            (".claude/projects/-Users-", "user", "sam", "-src"),
+        ] {
+            assert_eq!(finds(&format!("{before}{secret}{after}")), [(kind, secret)], "{before}");
+        }
+    }
+
+    #[test]
+    fn code_and_stand_ins_are_left_alone() {
+        for text in [
+            "password = self.fields.get('password')",
+            "password = ReadOnlyPasswordHashField(label=x)",
+            "login(password=password, token=access_token)",
+            "token: Option<String>, secret: SecretString",
+            "The password is required, and the token is base64-encoded.",
+            "if token == expected_token2:",
+            "API_KEY=$OPENAI_API_KEY DB_PASSWORD=${PASSWORD} TOKEN=<your-token>",
+            r#"{"next_page_token": "q7Zr4Tx9Lm2Vb8Nc", "password": "********", "max_tokens": 12345678}"#,
+            "task-runner-with-a-very-long-name-2026 and sk-learn-is-a-library-for-python",
+            r"git@github.com:org/repo logo@2x.png react@18.2.0 x\n@pytest.mark.slow",
+            "https://example.com/home/index and ./home/page and /Users/Shared/x",
+            "starts_with('-----BEGIN PRIVATE KEY-----') && ends_with('-----END PRIVATE KEY-----')",
+            "[key-1] password=[password-2] /home/[user-1]/src",
+        ] {
+            assert_eq!(finds(text), [], "{text}");
+        }
+    }
+}

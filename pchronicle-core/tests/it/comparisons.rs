@@ -1,0 +1,113 @@
+//! Comparing two sides, task by task.
+
+use bundle::{AttemptId, EventSink, Outcome};
+use pchronicle_core::report::{Change, Report, Side, TaskComparison};
+use serde_json::{Value, json};
+
+use crate::fixture::{Fixture, Script, atif};
+
+/// One try for each letter: `p` passed, `f` failed, and any other has no verdict.
+fn tries(model: &str, task: &str, results: &str, cost: Option<f64>) -> String {
+    let run = |(at, result)| {
+        let mut run = atif(&format!("{model}-{task}-{at}"), 9);
+        run["trajectory_id"] = run["session_id"].clone();
+        run["agent"]["model_name"] = model.into();
+        run["extra"] = json!({"task_id": task, "reward": "fp".find(result)});
+        run["steps"][1]["metrics"]["cost_usd"] = cost.into();
+        format!("{run}\n")
+    };
+    results.chars().enumerate().map(run).collect()
+}
+
+fn changes(comparison: &TaskComparison) -> Value {
+    comparison.tasks.iter().map(|task| json!([task.name, task.change])).collect()
+}
+
+#[tokio::test]
+async fn two_models_are_compared_on_the_tasks_that_both_tried() {
+    let it = Fixture::memory().await;
+    for (task, old, new, cost) in [
+        ("a", "ff", "pp", Some(3.0)),
+        ("b", "ppp", "fff", Some(5.0)),
+        ("c", "pfff", "ppf?", None),
+        ("d", "pp", "pf", None),
+        ("e", "pf", "ppff", None),
+        ("f", "p", "?", None),
+        ("g", "", "p", Some(99.0)),
+    ] {
+        it.write(&format!("{task}.jsonl"), tries("old", task, old, Some(1.0)) + &tries("new", task, new, cost));
+    }
+    let mut helper: Value = serde_json::from_str(&tries("old", "helping", "f", Some(2.0))).unwrap();
+    helper["extra"]["parent_trajectory"] = json!({"id": "new-a-0", "relation": "subagent"});
+    it.write("helper.json", helper);
+    let snapshot = it.ingest().await.snapshot;
+    let side = |model: &str| Side::new(model, &snapshot).model(model);
+    let found = side("old").compare(side("new")).await.unwrap();
+
+    let expected = [
+        ("b", "broke"),
+        ("d", "worse"),
+        ("a", "fixed"),
+        ("c", "better"),
+        ("e", "same"),
+        ("f", "unpaired"),
+        ("g", "unpaired"),
+    ];
+    assert_eq!(changes(&found), json!(expected));
+    let passes = found
+        .pass_at
+        .iter()
+        .map(|(k, it)| (*k, it.tasks, format!("{:.4} {:.4}", it.baseline.value, it.candidate.value)));
+    // (0 + 1 + 1/4 + 1 + 1/2) / 5 and (1 + 0 + 2/3 + 1/2 + 1/2) / 5; (0 + 1 + 1/2 + 1 + 1) / 5 and (1 + 0 + 1 + 1 + 5/6) / 5
+    let expected = [(1, 5, "0.5500 0.5333"), (2, 5, "0.7000 0.7667"), (3, 2, "0.8750 0.5000")];
+    assert_eq!(json!(passes.collect::<Vec<_>>()), json!(expected));
+    // Only a and b have a cost on both sides, and the subagent's is part of its parent's.
+    let cost = found.cost_usd.unwrap();
+    assert_eq!((cost.tasks, cost.baseline.value, cost.candidate.value, cost.difference.value), (2, 1.0, 4.5, 3.5));
+    let markdown = found.markdown();
+    for text in [
+        "could be chance",
+        "Left out: 2 tasks with",
+        "Left out: 2 tries with no verdict",
+        "| broke | b | 3 of 3 | 0 of 3 | \\$1.00 | \\$5.00 |",
+    ] {
+        assert!(markdown.contains(text), "{text} in {markdown}");
+    }
+    let first: Value = serde_json::from_str(found.jsonl().lines().next().unwrap()).unwrap();
+    let (low, _) = found.pass_at[0].1.difference.interval.unwrap();
+    assert!(first["name"] == "pass@1" && (first["difference_low"].as_f64().unwrap() - low).abs() < 1e-12);
+
+    let apart = side("old").filter("task_id = 'a'").compare(side("new").filter("task_id = 'b'")).await;
+    assert!(apart.unwrap_err().to_string().contains("no task has a verdict on both sides"));
+    let lenient = side("old").success("true").compare(side("new").success("true")).await.unwrap();
+    assert_eq!(lenient.tasks.iter().filter(|task| task.change == Change::Same).count(), 6);
+}
+
+#[tokio::test]
+async fn a_later_snapshot_is_judged_by_its_new_runs() {
+    let it = Fixture::memory().await;
+    it.write("night-1.jsonl", tries("m", "rerun", "f", None) + &tries("m", "untouched", "p", None));
+    it.write("rescored.json", tries("m", "rescored", "p", None));
+    let earlier = it.ingest().await.snapshot;
+    it.write("night-2.json", tries("m", "rerun", "p", None));
+    it.write("rescored.json", tries("m", "rescored", "f", None) + " ");
+    let later = it.ingest().await.snapshot;
+    let found = Side::new("earlier", &earlier).compare(Side::new("later", &later)).await.unwrap();
+    assert_eq!(changes(&found), json!([["rescored", "broke"], ["rerun", "fixed"], ["untouched", "same"]]));
+    assert!(found.cost_usd.is_none() && found.html().contains("not stated on both sides"));
+}
+
+#[tokio::test]
+async fn a_retried_run_is_one_try_and_a_clear_gain_is_called_one() {
+    let it = Fixture::memory().await;
+    let (first, sink) = (Script::new(), it.dataset.event_sink());
+    sink.append(&[first.created("t0"), first.finished(2, Outcome::Interrupted)]).await.unwrap();
+    sink.append(&Script { attempt: AttemptId::generate(), ..first }.whole("t0")).await.unwrap();
+    it.write("old.jsonl", (0..12).map(|task| tries("old", &format!("t{task}"), "f", None)).collect::<String>());
+    it.write("new.jsonl", (1..12).map(|task| tries("new", &format!("t{task}"), "p", None)).collect::<String>());
+    let snapshot = it.ingest().await.snapshot;
+    let new = Side::new("new", &snapshot).filter("model_name IS DISTINCT FROM 'old'");
+    let found = Side::new("old", &snapshot).model("old").compare(new).await.unwrap();
+    assert_eq!((found.tasks[0].candidate.passed.len(), found.tasks[0].candidate.unjudged.len()), (1, 0));
+    assert!(found.markdown().contains("new passes more often: pass\\@1 is +100.0"), "{}", found.markdown());
+}
