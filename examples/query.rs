@@ -13,11 +13,11 @@ use arrow::{json::writer::JsonArray, util::pretty::pretty_format_batches};
 use clap::Parser;
 use examples::{Result, exit, message, print};
 use futures::TryStreamExt;
-use pchronicle_core::{Dataset, DatasetError, Query, RevisionId, Snapshot, Tables};
+use pchronicle_core::{Query, RevisionId};
 
 /// Runs read-only SQL on a Dataset, or straight on trajectory files.
 ///
-/// The tables are sources, diagnostics, runs, steps, tool_calls, events, effects and revisions.
+/// The tables are sources, diagnostics, runs, steps, tool_calls, events, effects, labels and revisions.
 /// `DESCRIBE runs` lists a table's columns.
 #[derive(Parser)]
 struct Arguments {
@@ -58,7 +58,7 @@ async fn main() -> ExitCode {
 }
 
 async fn query(arguments: Arguments) -> Result<u8> {
-    let tables = open(&arguments).await?;
+    let tables = history::open(&arguments.dataset, arguments.snapshot.as_deref(), arguments.revision).await?;
     let mut query = tables.sql(arguments.sql).time_zone(arguments.time_zone);
     query = arguments.parameters.iter().fold(query, |query, value| query.bind(value.as_str()));
     if let Some(seconds) = arguments.timeout {
@@ -81,28 +81,6 @@ async fn query(arguments: Arguments) -> Result<u8> {
         print(format_args!("{table}\n"))?;
     }
     Ok(0)
-}
-
-async fn open(arguments: &Arguments) -> Result<Tables> {
-    let (path, formats) = (&arguments.dataset, pchronicle_formats::registry());
-    let is_plain = path.exists() && arguments.snapshot.is_none() && arguments.revision.is_none();
-    let dataset = match Dataset::open(history::location(path)?).await {
-        Err(error @ DatasetError::NotADataset { .. }) if is_plain => {
-            let report = Snapshot::of_paths([path], formats).await?;
-            history::warn(&report);
-            return if report.added > 0 { Ok(Tables::clone(&report.snapshot)) } else { Err(error.into()) };
-        }
-        opened => opened?.with_formats(formats),
-    };
-    if let Some(id) = arguments.revision {
-        return Ok(Tables::clone(&*dataset.revision(id).await?));
-    }
-    let snapshot = match arguments.snapshot.as_deref().map(|name| (name, name.parse())) {
-        Some((_, Ok(id))) => dataset.snapshot_at(id).await?,
-        Some((name, Err(_))) => dataset.snapshot_named(name).await?,
-        None => dataset.snapshot().await?,
-    };
-    Ok(Tables::clone(&snapshot))
 }
 
 async fn print_json(query: Query) -> Result {

@@ -2,14 +2,14 @@
 
 use std::{
     fs::File,
-    io::{self, BufReader, BufWriter},
-    path::{Path, PathBuf},
+    io::{self, BufReader},
+    path::PathBuf,
     process::ExitCode,
 };
 
 use bundle::{BundleCodec, archive::TarZstd};
 use clap::{Parser, Subcommand};
-use examples::{Result, message, print};
+use examples::{Result, message, print, write_file};
 use pvisor_overlayfs::{Error, Selection, Stage};
 use tokio::runtime::Runtime;
 
@@ -142,16 +142,4 @@ fn review(arguments: Arguments) -> Result<u8> {
         Some(Action::Import { .. }) => {}
     }
     Ok(0)
-}
-
-/// Writes a private file, which takes its name only when it is whole.
-fn write_file(path: &Path, write: impl FnOnce(BufWriter<&File>) -> Result) -> Result {
-    if path.symlink_metadata().is_ok_and(|found| !found.is_file()) {
-        return write(BufWriter::new(&File::create(path)?));
-    }
-    let path = std::path::absolute(path)?;
-    let scratch = tempfile::NamedTempFile::new_in(path.parent().unwrap_or(&path));
-    let scratch = scratch.map_err(|cause| format!("creating {} failed: {}", path.display(), cause.kind()))?;
-    write(BufWriter::new(scratch.as_file()))?;
-    Ok(scratch.persist(path).map(drop)?)
 }

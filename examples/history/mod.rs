@@ -1,10 +1,12 @@
 //! What the examples that use a Dataset share.
 
+use std::path::Path;
+
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
-use pchronicle_core::{DatasetError, Location, Progress, S3Access};
+use pchronicle_core::{Dataset, DatasetError, Location, Progress, RevisionId, S3Access, Snapshot, Tables};
 
 /// A folder, or `s3://bucket/prefix` with its keys in the usual `AWS_*` variables.
-pub(crate) fn location(name: &std::path::Path) -> Result<Location, DatasetError> {
+pub(crate) fn location(name: &Path) -> Result<Location, DatasetError> {
     match name.to_str().filter(|name| name.starts_with("s3://")) {
         Some(url) => Location::s3(url, &S3Access::from_env()?),
         None => Ok(name.into()),
@@ -12,6 +14,7 @@ pub(crate) fn location(name: &std::path::Path) -> Result<Location, DatasetError>
 }
 
 /// Draws a bar on stderr, if that is a terminal, until the operation ends.
+#[allow(dead_code, reason = "not every example has long work")]
 pub(crate) fn bar() -> impl Fn(Progress) + Send + Sync + 'static {
     let style = ProgressStyle::with_template("{msg:9} {wide_bar} {percent:>3}% {eta}");
     let bar = ProgressBar::no_length().with_finish(ProgressFinish::AndClear);
@@ -42,4 +45,32 @@ pub(crate) fn warn(report: &pchronicle_core::IngestReport) {
         let count = report.ignored.len();
         examples::message(format_args!("not opened: {count} file(s) not named *.json or *.jsonl, such as {first}"));
     }
+}
+
+/// The tables of a Dataset, or of trajectory files, which are then read into memory.
+#[allow(dead_code, reason = "not every example reads tables")]
+pub(crate) async fn open(
+    path: &Path,
+    snapshot: Option<&str>,
+    revision: Option<RevisionId>,
+) -> examples::Result<Tables> {
+    let formats = pchronicle_formats::registry();
+    let is_plain = path.exists() && snapshot.is_none() && revision.is_none();
+    let dataset = match Dataset::open(location(path)?).await {
+        Err(error @ DatasetError::NotADataset { .. }) if is_plain => {
+            let report = Snapshot::of_paths([path], formats).await?;
+            warn(&report);
+            return if report.added > 0 { Ok(Tables::clone(&report.snapshot)) } else { Err(error.into()) };
+        }
+        opened => opened?.with_formats(formats),
+    };
+    if let Some(id) = revision {
+        return Ok(Tables::clone(&*dataset.revision(id).await?));
+    }
+    let snapshot = match snapshot.map(|name| (name, name.parse())) {
+        Some((_, Ok(id))) => dataset.snapshot_at(id).await?,
+        Some((name, Err(_))) => dataset.snapshot_named(name).await?,
+        None => dataset.snapshot().await?,
+    };
+    Ok(Tables::clone(&snapshot))
 }

@@ -4,7 +4,9 @@ mod trajectory;
 
 use std::{
     fmt::Display,
-    io::{self, Write},
+    fs::File,
+    io::{self, BufWriter, Write},
+    path::Path,
     process::ExitCode,
 };
 
@@ -51,4 +53,16 @@ pub fn exit(result: Result<u8>, failure: u8) -> ExitCode {
         message(format_args!("error: {error}"));
         failure
     }))
+}
+
+/// Writes a private file, which takes its name only when it is whole.
+pub fn write_file(path: &Path, write: impl FnOnce(BufWriter<&File>) -> Result) -> Result {
+    if path.symlink_metadata().is_ok_and(|found| !found.is_file()) {
+        return write(BufWriter::new(&File::create(path)?));
+    }
+    let path = std::path::absolute(path)?;
+    let scratch = tempfile::NamedTempFile::new_in(path.parent().unwrap_or(&path));
+    let scratch = scratch.map_err(|cause| format!("creating {} failed: {}", path.display(), cause.kind()))?;
+    write(BufWriter::new(scratch.as_file()))?;
+    Ok(scratch.persist(path).map(drop)?)
 }

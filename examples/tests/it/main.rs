@@ -3,7 +3,11 @@
 mod agents;
 mod approvals;
 mod browser;
+mod evaluation;
 mod main_job;
+mod pages;
 mod programs;
+mod recount;
 mod replay;
+mod reports;
 mod rules;

@@ -1,0 +1,186 @@
+//! Runs a set of tasks with two models in parallel boundaries, scores and captures them, and writes the comparison.
+
+mod tasks;
+
+use std::{
+    fs,
+    num::NonZeroUsize,
+    path::{Path, PathBuf},
+    process::ExitCode,
+    time::Duration,
+};
+
+use bundle::transcript::{Message, Part, Role};
+use clap::Parser;
+use examples::{Result, message, print};
+use futures::{StreamExt, stream};
+use pchronicle_core::{
+    Dataset, Label, RunFilter,
+    report::{DashboardOptions, Report, Side, page_name},
+};
+use pvisor_core::{Attempt, Outcome, Run};
+use pvisor_gateway::{Gateway, Price, Tool};
+use pvisor_overlayfs::OverlayFs;
+use serde_json::{Value, json};
+use tasks::{TASKS, Task};
+
+const TURNS: usize = 12;
+const TIMEOUT: Duration = Duration::from_secs(60);
+
+/// Two models try eight small tasks, each try in a boundary of its own. Needs no key and no network.
+#[derive(Parser)]
+#[command(name = "eval_pipeline")]
+struct Arguments {
+    /// A new folder, for the Bundles, the Dataset and the reports.
+    #[arg(default_value = "evaluation")]
+    folder: PathBuf,
+    /// How often each model tries each task.
+    #[arg(long, default_value = "3")]
+    tries: NonZeroUsize,
+    /// How many boundaries run at once.
+    #[arg(long, default_value = "4")]
+    parallel: NonZeroUsize,
+    /// Use real models at this origin, with the key in PVISOR_UPSTREAM_KEY, and not scripted replies.
+    #[arg(long, value_name = "URL", requires_all = ["baseline", "candidate"])]
+    upstream: Option<String>,
+    /// The model to compare against.
+    #[arg(long, value_name = "MODEL")]
+    baseline: Option<String>,
+    /// The model to judge.
+    #[arg(long, value_name = "MODEL")]
+    candidate: Option<String>,
+}
+
+#[tokio::main]
+async fn main() -> ExitCode {
+    examples::exit(evaluate(Arguments::parse()).await, 1)
+}
+
+async fn evaluate(arguments: Arguments) -> Result<u8> {
+    let folder = &arguments.folder;
+    let models = [
+        arguments.baseline.as_deref().unwrap_or("scripted-small"),
+        arguments.candidate.as_deref().unwrap_or("scripted-large"),
+    ];
+    if models[0] == models[1] {
+        return Err("the baseline and the candidate must differ".into());
+    }
+    if fs::read_dir(folder).is_ok_and(|mut entries| entries.next().is_some()) {
+        return Err(format!("{} is not empty", folder.display()).into());
+    }
+    let mut tries = Vec::new();
+    for task in &TASKS {
+        // Changes are staged, so all the tries at a task can share its workspace.
+        let workspace = folder.join("tasks").join(task.name);
+        fs::create_dir_all(&workspace)?;
+        fs::write(workspace.join(format!("{}.sh", task.name)), format!("{}\n", task.buggy))?;
+        fs::write(workspace.join("test.sh"), task.test())?;
+        tries.extend((0..arguments.tries.get()).flat_map(|number| [(task, 0, number), (task, 1, number)]));
+    }
+    let dataset = Dataset::open_or_create(folder.join("dataset")).await?.with_formats(pchronicle_formats::registry());
+    if arguments.upstream.is_none() {
+        message("The replies are scripted, and their prices made up. Pass --upstream for real models.");
+    }
+
+    let one = async |(task, side, number): (&Task, usize, usize)| {
+        let name = format!("{}-{}-{}", task.name, ["baseline", "candidate"][side], number + 1);
+        let gateway = || match &arguments.upstream {
+            Some(url) => Result::<_>::Ok(Gateway::new(examples::upstream(url)?)),
+            None => {
+                let price = [Price::per_million(1.0, 4.0), Price::per_million(3.0, 15.0)][side].clone();
+                Ok(Gateway::builder().upstream(task.script(side, number)).price("*", price).build()?)
+            }
+        };
+        let passed = async { try_task(task, models[side], gateway()?, &dataset, folder, &name).await }.await;
+        match &passed {
+            Ok(passed) => message(format_args!("{name}: {}", if *passed { "passed" } else { "failed" })),
+            Err(error) => message(format_args!("{name}: no verdict: {error}")),
+        }
+        passed.is_ok()
+    };
+    let judged: Vec<bool> = stream::iter(tries).map(&one).buffer_unordered(arguments.parallel.get()).collect().await;
+
+    // Capture has the conversations and the scores already. The Bundles add each call's Effects.
+    let snapshot = dataset.ingest().path(folder.join("bundles")).await?.snapshot;
+    let labels = snapshot.runs(RunFilter::new()).await?.into_iter().filter_map(|run| {
+        let label = Label::new(run.run_key, "eval_pipeline").score(run.reward?);
+        Some(if run.reward == Some(1.0) { label.accepted() } else { label.rejected() })
+    });
+    snapshot.label(labels).await?;
+
+    // A provider may answer under another name than it was asked by, so the sides go by the agent's.
+    let [baseline, candidate] = models.map(|model| Side::new(model, &snapshot).agent(agent(model)).pages("runs"));
+    let comparison = baseline.compare(candidate).await?;
+    let dashboard = snapshot.dashboard(DashboardOptions::new().pages("runs")).await?;
+    fs::write(folder.join("comparison.html"), comparison.html())?;
+    fs::write(folder.join("comparison.md"), comparison.markdown())?;
+    fs::write(folder.join("comparison.csv"), comparison.csv())?;
+    fs::write(folder.join("dashboard.html"), dashboard.html())?;
+    for (pages, run) in comparison.linked_runs().union(&dashboard.linked_runs()) {
+        fs::create_dir_all(folder.join(pages))?;
+        fs::write(folder.join(pages).join(page_name(run)), snapshot.trajectory_page(run, "UTC").await?)?;
+    }
+    print(comparison.markdown())?;
+    message(format_args!("Open {}", folder.join("comparison.html").display()));
+    Ok(if judged.contains(&false) { 3 } else { 0 })
+}
+
+fn agent(model: &str) -> String {
+    format!("shell-loop/{model}")
+}
+
+/// One try, from the boundary's start to its score.
+async fn try_task(
+    task: &Task,
+    model: &str,
+    gateway: Gateway,
+    dataset: &Dataset,
+    folder: &Path,
+    name: &str,
+) -> Result<bool> {
+    let attempt = Run::builder(folder.join("bundles").join(name))
+        .task(task.prompt())
+        .agent(agent(model))
+        .filesystem(OverlayFs::new(folder.join("tasks").join(task.name)))
+        .checkpoint_commands()
+        .model(gateway.clone())
+        .capture(dataset.event_sink())
+        .start()
+        .await?;
+    if let Err(error) = agent_loop(&attempt, &gateway, model, task).await {
+        // A provider that is down says nothing of the model, so the try gets no score.
+        attempt.finish(Outcome::Interrupted).await?;
+        return Err(error);
+    }
+    // The agent may have rewritten test.sh, so the scorer brings its own copy.
+    let passed = attempt.command("sh").args(["-c", &task.test()]).timeout(TIMEOUT).output().await?.status.success();
+    attempt.record_reward(passed.into())?;
+    attempt.finish(if passed { Outcome::Succeeded } else { Outcome::Failed }).await?;
+    Ok(passed)
+}
+
+async fn agent_loop(attempt: &Attempt, gateway: &Gateway, model: &str, task: &Task) -> Result {
+    let schema =
+        json!({ "type": "object", "properties": { "command": { "type": "string" } }, "required": ["command"] });
+    let tools = [Tool::new("shell", "Runs a shell command in the project.", schema)];
+    let mut history = vec![Message::text(Role::User, task.prompt())];
+    for _ in 0..TURNS {
+        let reply = gateway.chat(model, &history, &tools).await?;
+        let mut results = Vec::new();
+        for (id, _, arguments) in reply.tool_calls() {
+            let arguments: Value = serde_json::from_str(arguments).unwrap_or_default();
+            let Some(command) = arguments["command"].as_str() else {
+                results.push(Part::tool_result(id, "error: the arguments must be a JSON object with a `command`"));
+                continue;
+            };
+            let output = attempt.command("sh").args(["-c", command]).tool_call(id).timeout(TIMEOUT).output().await?;
+            let text = String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned();
+            results.push(Part::tool_result(id, format!("{text}({})", output.status)));
+        }
+        if results.is_empty() {
+            break;
+        }
+        history.extend([reply, Message::new(Role::Tool, results)]);
+    }
+    Ok(())
+}
