@@ -62,17 +62,18 @@ trait Connection {
 enum Location {
     Sqlite(PathBuf),
     #[cfg(feature = "postgres")]
-    Postgres(Box<tokio_postgres::Config>),
+    Postgres(Box<postgres::Settings>),
 }
 
 impl Location {
     fn parse(location: &Path) -> Result<Self> {
         let text = location.to_str().unwrap_or_default();
-        let is_setting =
-            |word: &str| ["host=", "hostaddr=", "dbname=", "user="].iter().any(|key| word.starts_with(key));
-        if text.starts_with("postgres://") || text.starts_with("postgresql://") || text.split(' ').any(is_setting) {
+        let is_url = text.starts_with("postgres://") || text.starts_with("postgresql://");
+        // Taken for a file, a connection string would give this process a breaker of its own.
+        let is_key = |key: &str| !key.is_empty() && key.bytes().all(|byte| byte.is_ascii_alphabetic() || byte == b'_');
+        if is_url || text.split_once('=').is_some_and(|(first, _)| is_key(first.trim())) {
             #[cfg(feature = "postgres")]
-            return postgres::parse(text).map(|config| Self::Postgres(Box::new(config)));
+            return postgres::Settings::parse(text, is_url).map(|settings| Self::Postgres(Box::new(settings)));
             #[cfg(not(feature = "postgres"))]
             return Err(Error::invalid("the database", "Postgres needs the `postgres` feature of pvisor-core"));
         }
@@ -86,7 +87,7 @@ impl Location {
         Ok(match self {
             Self::Sqlite(path) => Box::new(sqlite::Sqlite::open(path)?),
             #[cfg(feature = "postgres")]
-            Self::Postgres(config) => Box::new(postgres::Postgres::connect(config)?),
+            Self::Postgres(settings) => Box::new(postgres::Postgres::connect(settings)?),
         })
     }
 }

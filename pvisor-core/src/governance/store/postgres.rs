@@ -1,13 +1,16 @@
 //! The store in Postgres, where row-level security keeps tenants apart.
 
+mod settings;
+
 use std::{collections::HashMap, error::Error as _, time::Duration};
 
 use tokio::runtime::Runtime;
 use tokio_postgres::{
-    Client, Config, NoTls, Row, Statement,
-    config::SslMode,
+    Client, Row, Statement,
     types::{ToSql, Type},
 };
+
+pub(super) use settings::Settings;
 
 use super::{Cell, Connection, schema, storage};
 use crate::governance::{Error, Result};
@@ -24,15 +27,6 @@ pub(super) struct Postgres {
 
 fn explain(cause: &tokio_postgres::Error) -> String {
     cause.source().map_or_else(|| cause.to_string(), |source| format!("{cause}: {source}"))
-}
-
-pub(super) fn parse(text: &str) -> Result<Config> {
-    let config: Config = text.parse().map_err(|cause| Error::invalid("the connection string", explain(&cause)))?;
-    if config.get_ssl_mode() == SslMode::Require {
-        let cause = "it requires TLS, which this client does not speak; connect through a socket or a local proxy";
-        return Err(Error::invalid("the connection string", cause));
-    }
-    Ok(config)
 }
 
 fn wait<T>(runtime: &Runtime, call: impl Future<Output = Result<T, tokio_postgres::Error>>) -> Result<T> {
@@ -61,9 +55,9 @@ fn row_security() -> String {
 }
 
 impl Postgres {
-    pub(super) fn connect(config: &Config) -> Result<Self> {
+    pub(super) fn connect(Settings { config, tls }: &Settings) -> Result<Self> {
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().map_err(storage)?;
-        let (client, connection) = wait(&runtime, config.connect(NoTls))?;
+        let (client, connection) = wait(&runtime, config.connect(tls.clone()))?;
         runtime.spawn(connection);
         let mut postgres = Self { statements: HashMap::new(), client, runtime };
 

@@ -2,7 +2,11 @@
 
 use std::{
     fs,
-    os::unix::process::CommandExt,
+    net::TcpListener,
+    os::unix::{
+        fs::{MetadataExt, PermissionsExt},
+        process::CommandExt,
+    },
     path::{Path, PathBuf},
     process::{Child, Command, Stdio},
     sync::{
@@ -39,18 +43,27 @@ fn program(name: &str, folder: &Path) -> Command {
     command
 }
 
+fn cluster() -> TempDir {
+    let folder = tempfile::tempdir().unwrap();
+    let settings = ["--no-sync", "--auth=trust", "--username=postgres", "--encoding=UTF8", "--no-locale"];
+    assert!(program("initdb", folder.path()).args(settings).status().expect("running initdb").success());
+    folder
+}
+
+fn serve(folder: &Path, address: &str, port: u16) -> Child {
+    let mut postgres = program("postgres", folder);
+    postgres.args(["-F", "-h", address, "-p", &port.to_string(), "-k"]).arg(folder).stderr(Stdio::null());
+    postgres.spawn().unwrap()
+}
+
 impl Server {
     /// Tests that run at the same time share one.
     fn shared() -> Arc<Self> {
         static RUNNING: Mutex<Weak<Server>> = Mutex::new(Weak::new());
         let mut running = RUNNING.lock().unwrap();
         running.upgrade().unwrap_or_else(|| {
-            let folder = tempfile::tempdir().unwrap();
-            let settings = ["--no-sync", "--auth=trust", "--username=postgres", "--encoding=UTF8", "--no-locale"];
-            assert!(program("initdb", folder.path()).args(settings).status().expect("running initdb").success());
-            let mut postgres = program("postgres", folder.path());
-            postgres.args(["-F", "-h", "", "-p", "5432", "-k"]).arg(folder.path()).stderr(Stdio::null());
-            let server = Arc::new(Self { process: postgres.spawn().unwrap(), folder });
+            let folder = cluster();
+            let server = Arc::new(Self { process: serve(folder.path(), "", 5432), folder });
             *running = Arc::downgrade(&server);
             server
         })
@@ -156,4 +169,87 @@ async fn a_lost_server_means_deny_and_its_return_needs_no_restart() {
     database.tamper(&format!("ALTER ROLE {owner} LOGIN")).await;
     authority.gate().check(tool("plain")).await.unwrap();
     assert_eq!(authority.verify(None).await.unwrap().head.seq, 2);
+}
+
+type Issuer = rcgen::CertifiedIssuer<'static, rcgen::KeyPair>;
+
+fn issuer(name: &str) -> Issuer {
+    let mut parameters = rcgen::CertificateParams::default();
+    parameters.is_ca = rcgen::IsCa::Ca(rcgen::BasicConstraints::Unconstrained);
+    parameters.distinguished_name.push(rcgen::DnType::CommonName, name);
+    Issuer::self_signed(parameters, rcgen::KeyPair::generate().unwrap()).unwrap()
+}
+
+/// A server on loopback that is `db.test` by this issuer, and lets `team` in over TLS only. Also its port and its superuser.
+async fn with_tls(issuer: &Issuer) -> (Server, u16, Client) {
+    let (folder, key) = (cluster(), rcgen::KeyPair::generate().unwrap());
+    let names = rcgen::CertificateParams::new(["db.test".to_owned(), "127.0.0.1".to_owned()]).unwrap();
+    for (name, text) in [
+        ("server.crt", names.signed_by(&key, issuer).unwrap().pem()),
+        ("server.key", key.serialize_pem()),
+        ("postgresql.auto.conf", "ssl = on\n".to_owned()),
+        ("pg_hba.conf", "local all all trust\nhostssl all team 127.0.0.1/32 scram-sha-256\n".to_owned()),
+    ] {
+        let path = folder.path().join("data").join(name);
+        fs::write(&path, text).unwrap();
+        fs::set_permissions(&path, fs::Permissions::from_mode(0o600)).unwrap();
+        std::os::unix::fs::chown(path, Some(folder.path().metadata().unwrap().uid()), None).unwrap();
+    }
+    let start = || {
+        let port = TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port();
+        (serve(folder.path(), "127.0.0.1", port), port)
+    };
+    let (mut process, mut port) = start();
+    let admin = found(async || {
+        // Another test may have taken the port.
+        if process.try_wait().unwrap().is_some() {
+            (process, port) = start();
+        }
+        connect(&format!("host={} port={port} user=postgres", folder.path().display())).await
+    })
+    .await;
+    let server = Server { process, folder };
+    admin.batch_execute("CREATE ROLE team LOGIN PASSWORD 'sesame'").await.unwrap();
+    admin.batch_execute("CREATE DATABASE team OWNER team").await.unwrap();
+    (server, port, admin)
+}
+
+#[tokio::test]
+#[ignore = "needs Postgres's server programs"]
+async fn tls_verifies_the_server_and_never_falls_back() {
+    let (ours, folder) = (issuer("ours"), tempfile::tempdir().unwrap());
+    let (_server, port, admin) = with_tls(&ours).await;
+    let [root, stranger, notes] =
+        [("our root.pem", ours.pem()), ("other.pem", issuer("other").pem()), ("notes", "x".into())].map(
+            |(name, text)| {
+                fs::write(folder.path().join(name), text).unwrap();
+                folder.path().join(name).display().to_string()
+            },
+        );
+    let list = |rest: &str| format!("hostaddr=127.0.0.1 port={port} user=team password=sesame {rest}");
+    let trusting = list(&format!("host=db.test sslrootcert='{root}'"));
+    let encoded = root.replace(' ', "%20");
+    let url = format!(
+        "postgres://team:sesame@127.0.0.1:{port}/team?sslmode=verify-full&sslrootcert={encoded}&channel_binding=require"
+    );
+    for location in [&trusting, &url, &list(&format!("sslrootcert='{root}'"))] {
+        Authority::open(location).await.unwrap().gate().check(tool("plain")).await.unwrap();
+    }
+    for (rest, cause) in [
+        ("host=db.test".to_owned(), "UnknownIssuer"),
+        ("sslmode=require".to_owned(), "UnknownIssuer"),
+        (format!("host=db.test sslrootcert={stranger}"), "UnknownIssuer"),
+        (format!("host=another.test sslmode=verify-ca sslrootcert='{root}'"), "not valid for name"),
+        ("host=db.test sslmode=disable".to_owned(), "no pg_hba.conf entry"),
+        (format!("sslrootcert={notes}"), "holds no certificate"),
+        (format!("sslrootcert={notes}.absent"), "notes.absent"),
+        (format!("sslmode=disable sslrootcert='{root}'"), "sslmode=disable"),
+    ] {
+        let refusal = Authority::open(list(&rest)).await.unwrap_err().to_string();
+        assert!(refusal.contains(cause) && !refusal.contains("sesame"), "{rest}: {refusal}");
+    }
+    admin.batch_execute("ALTER SYSTEM SET ssl = off").await.unwrap();
+    admin.batch_execute("SELECT pg_reload_conf()").await.unwrap();
+    let refusal = found(async || Authority::open(&trusting).await.err()).await;
+    assert!(refusal.to_string().contains("does not support TLS"), "{refusal}");
 }

@@ -98,7 +98,10 @@ async fn a_place_that_is_no_database_is_named_and_left_alone() {
         assert!(error.contains(path.to_str().unwrap()), "{error}");
     }
     assert_eq!(std::fs::read_to_string(notes).unwrap(), "not a database\n".repeat(100));
-    for location in ["mysql://host/name".to_owned(), format!("host={} sslmode=require", folder.path().display())] {
-        assert!(matches!(Authority::open(location).await, Err(Error::Invalid { .. })));
+    let socket = |rest| format!("host = {} {rest}", folder.path().display());
+    for location in
+        ["mysql://host/name".to_owned(), "service=team".to_owned(), socket("sslmode=require"), socket("sslmode=on")]
+    {
+        assert!(matches!(Authority::open(&location).await, Err(Error::Invalid { .. })), "{location}");
     }
 }
