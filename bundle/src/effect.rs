@@ -23,6 +23,8 @@ pub enum EffectState {
     Denied,
     /// It was allowed, and did not work.
     Failed,
+    /// An external action that began, and may or may not have happened.
+    Unknown,
 }
 
 impl fmt::Display for EffectState {
@@ -31,7 +33,7 @@ impl fmt::Display for EffectState {
     }
 }
 
-/// Something the Attempt did or tried: a file change, a command, a connection.
+/// Something the Attempt did or tried: a file change, a command, a connection, an external action.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Effect {

@@ -21,6 +21,8 @@ pub enum Dimension {
     Credentials,
     /// Calls to a model.
     Model,
+    /// What a host does in the world for the agent, such as sending or paying. It has Effects, and no Evidence.
+    External,
 }
 
 impl fmt::Display for Dimension {

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Bundle, Effect, EffectState, Result};
+use crate::{Bundle, Dimension, Effect, EffectState, Result};
 
 const LEDGER: &str = "state/effects.json";
 
@@ -14,11 +14,30 @@ struct Ledger {
     targets: BTreeMap<String, EffectState>,
 }
 
+fn join_external(recorded: Vec<Effect>) -> Vec<Effect> {
+    let (mut effects, mut begun) = (Vec::with_capacity(recorded.len()), BTreeMap::new());
+    for effect in recorded {
+        let is_performed = effect.dimension == Dimension::External && effect.state != EffectState::Denied;
+        if let Some(key) = effect.detail.get("key").and_then(|key| key.as_str()).filter(|_| is_performed) {
+            if effect.detail.get("ended") == Some(&false.into()) {
+                begun.insert(key.to_owned(), effects.len());
+            } else if let Some(at) = begun.remove(key) {
+                effects[at] = effect;
+                continue;
+            }
+        }
+        effects.push(effect);
+    }
+    effects
+}
+
 impl Bundle {
     /// Every Effect, in the order of recording, with each file change in its present state.
+    ///
+    /// An external action is recorded when it begins, and its end takes the place of that.
     pub fn effects(&self) -> Result<Vec<Effect>> {
         let ledger: Ledger = self.layout.load(LEDGER)?.unwrap_or_default();
-        let mut effects: Vec<Effect> = self.records()?;
+        let mut effects = join_external(self.records()?);
         for effect in effects.iter_mut().filter(|effect| effect.state == EffectState::Staged) {
             effect.state = ledger.targets.get(&effect.target).copied().unwrap_or(EffectState::Staged);
         }

@@ -273,8 +273,9 @@ impl Run {
 
     async fn assemble(self, view: View, recorder: Recorder, created: Vec<PathBuf>) -> Result<Attempt> {
         recorder.record(&self.policy)?;
-        let oversight = self.mandate.oversee(&self.policy, &recorder, &self.identity)?;
-        let context = Context::new(recorder).governed(oversight.gate.clone());
+        let context = Context::new(recorder);
+        let oversight = self.mandate.oversee(&self.policy, &context, &self.identity)?;
+        let context = context.governed(oversight.gate.clone());
         let staging = match &self.filesystem {
             Some(driver) => {
                 let request = StageRequest { roots: view.roots.clone(), protected: view.protected() };

@@ -104,7 +104,7 @@ impl Record for Sealed {
     const KIND: &'static str = "stage.sealed";
 }
 
-/// What a stage needs of its journal, gathered in one pass.
+/// What a stage needs of its journal. Only external actions take a second pass.
 #[derive(Debug)]
 pub(crate) struct Journal {
     pub(crate) setup: Setup,
@@ -112,14 +112,16 @@ pub(crate) struct Journal {
     pub(crate) sealed: bool,
     pub(crate) attachments: Vec<Attachment>,
     pub(crate) connections: Vec<Effect>,
+    pub(crate) external: Vec<Effect>,
 }
 
 impl Journal {
     pub(crate) fn read(bundle: &Bundle) -> Result<Self> {
         let (mut setup, mut layers, mut sealed) = (None::<Setup>, None::<Layers>, false);
-        let (mut attachments, mut connections) = (Vec::new(), Vec::new());
+        let (mut attachments, mut connections, mut has_external) = (Vec::new(), Vec::new(), false);
         for event in bundle.events()? {
             let event = event?;
+            has_external |= event.kind == Effect::KIND && event.payload.get().contains("\"external\"");
             match event.kind.as_str() {
                 Setup::KIND => setup = Some(parse(event.payload.get().as_bytes(), bundle.path())?),
                 Layers::KIND => layers = event.record()?,
@@ -139,7 +141,9 @@ impl Journal {
         {
             return Err(Error::damaged(bundle.path(), "the stage's roots are not valid"));
         }
-        Ok(Self { setup, layers, sealed, attachments, connections })
+        let mut external = if has_external { bundle.effects()? } else { Vec::new() };
+        external.retain(|effect| effect.dimension == bundle::Dimension::External);
+        Ok(Self { setup, layers, sealed, attachments, connections, external })
     }
 }
 

@@ -13,7 +13,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use bundle::Connection;
+use bundle::{Connection, Effect};
 use serde::{Serialize, Serializer, ser::SerializeMap};
 
 pub use ignored::Ignored;
@@ -54,6 +54,8 @@ pub struct Review {
     pub ignored: Vec<Ignored>,
     /// The connections that the Attempt made or tried.
     pub connections: Vec<Connection>,
+    /// The external actions that the Attempt performed or tried. Dropping the stage takes none of them back.
+    pub external: Vec<Effect>,
 }
 
 /// What happened to a path. A change of mode or of type is `Modified`.
@@ -229,6 +231,7 @@ impl Stage {
             checked: sources.hosts.iter().all(Option::is_some),
             dropped: self.bundle.is_released(STAGE)?,
             connections: self.connections.iter().filter_map(|effect| effect.connection.clone()).collect(),
+            external: self.external.clone(),
             changes,
             ignored,
         })

@@ -31,6 +31,7 @@ pub struct Stage {
     pub(crate) setup: Setup,
     pub(crate) choices: Vec<Choice>,
     pub(crate) connections: Vec<Effect>,
+    pub(crate) external: Vec<Effect>,
     pub(crate) state: State,
     pub(crate) contents: Contents,
     pub(crate) log: Log,
@@ -61,7 +62,7 @@ impl Stage {
         if !journal.sealed && !dropped && bundle.late_attachments()?.is_none() {
             Capture::recover(bundle, &journal, &named)?;
         }
-        let Journal { mut setup, layers, mut attachments, connections, sealed } = journal;
+        let Journal { mut setup, layers, mut attachments, connections, external, sealed } = journal;
         // Review folds a git folder's files into a line, so a Bundle from elsewhere is not believed on this.
         for (root, folder) in setup.roots.iter_mut().zip(&named) {
             root.git = git::is_git_folder(folder);
@@ -85,6 +86,7 @@ impl Stage {
             recovery: None,
             setup,
             connections,
+            external,
             log,
             named,
         };

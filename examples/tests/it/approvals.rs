@@ -18,7 +18,7 @@ use serde_json::json;
 
 use crate::{
     browser::Browser,
-    programs::{example, exits, run, stdout, workspace},
+    programs::{example, exits, query, run, stdout, workspace},
 };
 
 /// A program that does not outlive its test.
@@ -288,4 +288,22 @@ fn the_demo_asks_by_itself_and_the_page_shows_nothing_without_its_token() {
     browser.wait_for_text("#requests", "echo deploying v2");
     browser.click("#runs .end");
     browser.wait_until("!document.querySelector('#runs li')");
+}
+
+#[tokio::test]
+async fn an_external_action_shows_in_review_and_in_the_effects_table() {
+    let (folder, project) = workspace();
+    let [bundle, dataset, database] = ["bundle", "dataset", "governance.db"].map(|name| folder.path().join(name));
+    let authority = Authority::open(database).await.unwrap();
+    let run = pvisor_core::Run::builder(&bundle).filesystem(pvisor_overlayfs::OverlayFs::new(project));
+    let attempt = run.governor(authority.clone()).start().await.unwrap();
+    let paid = async || pvisor_core::governance::Completion::Committed(json!("tx-1"));
+    authority.perform(attempt.gate(), "invoice-17", Action::tool("pay", json!({"amount": 5})), paid).await.unwrap();
+    attempt.finish(Outcome::Succeeded).await.unwrap();
+
+    let review = stdout(example("review").arg(&bundle));
+    assert!(review.contains(r#"performed  pay (invoice-17)  {"amount":5}"#), "{review}");
+    exits(0, example("ingest").arg(&dataset).arg(&bundle));
+    let rows = query(&dataset, "SELECT target, state FROM effects WHERE dimension = 'external'");
+    assert_eq!(rows, [json!({"target": "pay", "state": "performed"})]);
 }

@@ -77,10 +77,13 @@ impl Action {
         Self::new(Kind::Model, name, json!({"request": Digest::of(request)}))
     }
 
-    /// An apply of these paths. `changes` is a digest of what becomes of each.
-    pub fn apply(workspace: &Path, paths: impl IntoIterator<Item = impl AsRef<Path>>, changes: Digest) -> Self {
-        let paths: Vec<Value> = paths.into_iter().map(|path| path.as_ref().to_string_lossy().into()).collect();
-        Self::new(Kind::Apply, workspace.to_string_lossy(), json!({"paths": paths, "changes": changes}))
+    /// An apply of these paths, of which `links` become symbolic links. `changes` is a digest of what becomes of each.
+    pub fn apply(workspace: &Path, paths: &[impl AsRef<Path>], links: &[impl AsRef<Path>], changes: Digest) -> Self {
+        fn list(paths: &[impl AsRef<Path>]) -> Value {
+            paths.iter().map(|path| path.as_ref().to_string_lossy()).collect()
+        }
+        let arguments = json!({"paths": list(paths), "links": list(links), "changes": changes});
+        Self::new(Kind::Apply, workspace.to_string_lossy(), arguments)
     }
 
     /// A digest of the kind, the name and the arguments, whatever the order of their keys.

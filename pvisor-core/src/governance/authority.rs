@@ -7,6 +7,7 @@ mod receipts;
 mod runs;
 mod tokens;
 mod trips;
+mod usage;
 
 use std::{
     collections::HashMap,
@@ -85,6 +86,9 @@ impl fmt::Debug for Authority {
 
 impl Authority {
     /// Opens or creates a SQLite file, or connects to Postgres if `location` is a connection string.
+    ///
+    /// A server on another machine must speak TLS, unless `sslmode=disable` says otherwise. Its certificate is
+    /// checked against the PEM file in `sslrootcert`, or else against Mozilla's roots.
     ///
     /// It begins with a policy that allows everything. Policies are the host's to give, and are not stored.
     pub async fn open(location: impl AsRef<Path>) -> Result<Self> {

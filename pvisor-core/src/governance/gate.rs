@@ -6,7 +6,7 @@ use std::{
     time::Duration,
 };
 
-use bundle::{Record, Recorder, RunId};
+use bundle::{Record, RunId};
 use serde::Serialize;
 use tokio::{
     sync::watch,
@@ -17,7 +17,10 @@ use super::{
     Action, Answer, Cause, Decision, Denial, Error, Governor, Kind, Mode, Pulse, Request, Result, RunState, Trip,
     Tripwire, lock, precedent::Drawn, refusals::Refusals,
 };
-use crate::policy::{Policy, Rulebook, Verdict};
+use crate::{
+    driver::Context,
+    policy::{Policy, Rulebook, Verdict},
+};
 
 /// How often a live Attempt, or an action that waits, asks again.
 pub(super) const BEAT: Duration = Duration::from_millis(200);
@@ -44,7 +47,8 @@ pub struct Gate {
 
 /// The live Attempt that a gate belongs to.
 pub(super) struct Attendance {
-    recorder: Recorder,
+    /// It has no gate, or the two would keep each other alive.
+    context: Context,
     pulse: Mutex<Pulse>,
     /// The tokens and the cost that the governor has heard of.
     reported: Mutex<(u64, f64)>,
@@ -112,10 +116,10 @@ impl Gate {
         Self { patience, ..self }
     }
 
-    pub(super) fn attend(self, recorder: Recorder, pulse: Pulse) -> Self {
+    pub(super) fn attend(self, context: Context, pulse: Pulse) -> Self {
         let run = Some(pulse.run);
         let attendance =
-            Attendance { recorder, pulse: pulse.into(), reported: Mutex::default(), closed: watch::Sender::new(false) };
+            Attendance { context, pulse: pulse.into(), reported: Mutex::default(), closed: watch::Sender::new(false) };
         Self { run, attempt: Some(Arc::new(attendance)), ..self }
     }
 
@@ -239,10 +243,14 @@ impl Gate {
         if decision.answer == Answer::Allow { Ok(()) } else { Err(Denial::new(action, decision)) }
     }
 
-    /// A record that cannot be written is counted in the Bundle's manifest.
     pub(super) fn record(&self, record: &(impl Record + Serialize)) {
-        let attempt = self.attempt.as_ref().filter(|attempt| !*attempt.closed.borrow());
-        if let Some(Err(cause)) = attempt.map(|attempt| attempt.recorder.record(record)) {
+        self.journal(|context| context.recorder().record(record).map(drop));
+    }
+
+    /// Writes until the seal, since an external action can end after the breaker has ended its Run.
+    /// A record that cannot be written is counted in the Bundle's manifest.
+    pub(super) fn journal(&self, write: impl FnOnce(&Context) -> bundle::Result<()>) {
+        if let Some(Err(cause)) = self.attempt.as_ref().map(|attempt| write(&attempt.context)) {
             tracing::warn!(%cause, "a record of governance is missing from the journal");
         }
     }

@@ -2,11 +2,11 @@
 
 use std::sync::Arc;
 
-use bundle::{Bundle, Identity, Record, Recorder, RunId};
+use bundle::{Bundle, Identity, Record, RunId};
 use serde::{Deserialize, Serialize};
 
 use super::{Gate, Governor, Oversight, Precedent, Pulse, precedent::Drawn};
-use crate::{Error, Result, policy::Policy};
+use crate::{Error, Result, driver::Context, policy::Policy};
 
 /// Who governs a Run that has yet to start.
 #[derive(Clone, Default)]
@@ -72,13 +72,16 @@ impl Mandate {
     }
 
     /// Compiles the policy's rules, and refuses those that nothing would act on.
-    pub(crate) fn oversee(self, policy: &Policy, recorder: &Recorder, identity: &Identity) -> Result<Oversight> {
+    pub(crate) fn oversee(self, policy: &Policy, context: &Context, identity: &Identity) -> Result<Oversight> {
+        let recorder = context.recorder();
         let Self { governor, needs_governor, parents, precedent } = self;
         if needs_governor && governor.is_none() {
             return Err(Error::refused("the Run that it comes from had a governor, and it has none", "give it one"));
         }
-        if governor.is_none() && precedent.is_none() && !policy.has_rules() {
-            return Ok(Oversight::default());
+        if governor.is_none() && !policy.has_rules() {
+            // It checks nothing, and is where the Run's external actions are recorded.
+            let pulse = Pulse::new(recorder.run_id(), recorder.attempt_id());
+            return Ok(Oversight::new(Gate { parents, precedent, ..Gate::default() }.attend(context.clone(), pulse)));
         }
         let mut gate = Gate { parents: parents.clone(), precedent, ..Gate::new(policy)? };
         let tripwires = gate.tripwires();
@@ -101,6 +104,6 @@ impl Mandate {
         let start = |text: &Option<String>| text.as_ref().map(|text| format!("{text:.500}"));
         let (task, agent) = (start(&identity.task), start(&identity.agent));
         let pulse = Pulse { parents, task, agent, tripwires, ..Pulse::new(recorder.run_id(), recorder.attempt_id()) };
-        Ok(Oversight::new(gate.attend(recorder.clone(), pulse)))
+        Ok(Oversight::new(gate.attend(context.clone(), pulse)))
     }
 }

@@ -22,7 +22,6 @@ use crate::{Error, Result, driver::Context, executor::Launch, session::Session};
 const DEAFNESS: Duration = Duration::from_secs(5);
 
 /// The governance of one Attempt.
-#[derive(Default)]
 pub(crate) struct Oversight {
     pub(crate) gate: Gate,
     /// Why the breaker ended the Run.

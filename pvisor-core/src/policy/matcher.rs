@@ -70,6 +70,15 @@ impl Matcher {
         Ok((pattern, Self { rule: rule.clone(), tests: tests.collect::<Result<_>>()? }))
     }
 
+    /// If it restricts applies, the folders that lead to its paths: `a` and `a/b` for `a/b/**`.
+    pub(super) fn ways(&self) -> impl Iterator<Item = Glob> {
+        let ActionRule { kind, verdict, pattern, .. } = &self.rule;
+        let pattern = if *kind == Kind::Apply && *verdict != Verdict::Allow { pattern.as_str() } else { "" };
+        // `**` would be every link. A start that ends within braces is no glob.
+        let starts = pattern.match_indices('/').map(move |(at, _)| &pattern[..at]);
+        starts.filter(|start| !start.is_empty() && !start.ends_with("**")).filter_map(|start| glob(start, true).ok())
+    }
+
     /// Whatever is in doubt matches a rule that restricts, and no rule that allows.
     pub(super) fn accepts(&self, arguments: &Value) -> bool {
         let restricts = self.rule.verdict != Verdict::Allow;

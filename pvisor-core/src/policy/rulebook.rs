@@ -1,6 +1,9 @@
 //! A policy's rules, compiled for deciding.
 
-use std::{collections::BTreeMap, time::Duration};
+use std::{
+    collections::{BTreeMap, HashSet},
+    time::Duration,
+};
 
 use bundle::Digest;
 use chrono::{DateTime, Utc};
@@ -35,6 +38,16 @@ pub struct Ruling {
 }
 
 impl Ruling {
+    /// How long a request stays open where no policy says.
+    pub(crate) const APPROVAL_TIME: Duration = Duration::from_secs(900);
+
+    /// A policy that asks, and leaves the time at the default, does not let one beneath it take longer.
+    pub(crate) fn under(self, outer: &Self) -> Self {
+        let is_default = outer.verdict == Verdict::Ask && outer.approval_time.is_none();
+        let most = if is_default { Self::APPROVAL_TIME } else { Duration::MAX };
+        Self { approval_time: self.approval_time.map(|time| time.min(most)), ..self }
+    }
+
     pub(crate) fn never(rule: String, policy: Digest) -> Self {
         Self { verdict: Verdict::Never, rule, policy, other_approver: false, approval_time: None }
     }
@@ -60,7 +73,7 @@ impl Ruling {
 #[derive(Debug)]
 pub struct Rulebook {
     own: Layer,
-    /// The rules of the Runs that this one descends from.
+    /// The rules of the Runs that this one descends from, eldest first.
     inherited: Vec<Layer>,
     tripwires: Vec<Tripwire>,
     digest: Digest,
@@ -79,6 +92,8 @@ struct Chapter {
     matchers: Vec<Matcher>,
     names: GlobSet,
     destinations: Vec<Rule>,
+    /// The folders on the way to what each rule on applies restricts, and for each of them that rule.
+    ways: (GlobSet, Vec<usize>),
     otherwise: Verdict,
 }
 
@@ -105,7 +120,11 @@ impl Rulebook {
     /// Decides an action as at another time.
     pub fn decide_at(&self, action: &Action, now: DateTime<Utc>) -> Ruling {
         let decide = |layer: &Layer| layer.decide(action, now, self.digest);
-        self.inherited.iter().map(decide).fold(decide(&self.own), Ruling::and)
+        let narrow = |outer: Ruling, inner: Ruling| inner.under(&outer).and(outer);
+        match self.inherited.iter().map(decide).reduce(narrow) {
+            Some(outer) => narrow(outer, decide(&self.own)),
+            None => decide(&self.own),
+        }
     }
 
     /// Whether any rule or default is about this kind of action.
@@ -142,7 +161,10 @@ impl Layer {
             if !matchers.is_empty() || otherwise != Verdict::Allow {
                 let too_large = |cause| Error::InvalidRule { rule: format!("every {kind} rule"), cause };
                 let names = GlobSet::new(globs).map_err(|cause| too_large(cause.to_string()))?;
-                chapters.insert(kind, Chapter { matchers, names, destinations, otherwise });
+                let ways = matchers.iter().enumerate().flat_map(|(at, one)| one.ways().map(move |way| (way, at)));
+                let (ways, owners): (Vec<_>, _) = ways.unzip();
+                let ways = (GlobSet::new(ways).map_err(|cause| too_large(cause.to_string()))?, owners);
+                chapters.insert(kind, Chapter { matchers, names, destinations, ways, otherwise });
             }
         }
         Ok(Self { chapters, approval_time: rules.approval_time, other_approver: rules.other_approver })
@@ -160,12 +182,15 @@ impl Layer {
         let Some(chapter) = self.chapters.get(&action.kind) else {
             return ruling((Verdict::Allow, format!("default allow {}", action.kind), false));
         };
-        let decide = |name: &str| ruling(chapter.decide(action, name, now));
         if action.kind != Kind::Apply {
-            return decide(&action.name);
+            return ruling(chapter.decide(action, chapter.named(action.kind, &action.name), now));
         }
-        let paths = action.arguments.get("paths").and_then(Value::as_array).into_iter().flatten();
-        let each = paths.map(|path| path.as_str().map_or_else(|| ruling(unreadable(action)), decide));
+        let list = |name| action.arguments.get(name).and_then(Value::as_array).into_iter().flatten();
+        let links: HashSet<_> = list("links").filter_map(Value::as_str).collect();
+        let each = list("paths").map(|path| {
+            let path = path.as_str().filter(|path| is_plain(path));
+            ruling(chapter.decide(action, path.map(|path| chapter.about_path(path, links.contains(path))), now))
+        });
         each.reduce(Ruling::and).unwrap_or_else(|| ruling(unreadable(action)))
     }
 }
@@ -177,7 +202,21 @@ fn unreadable(action: &Action) -> Finding {
     (Verdict::Never, format!("the {} does not say what it is to", action.kind), false)
 }
 
+/// Whether it is the one spelling of a path. `src/../.git/config` must not pass for something in `src`.
+fn is_plain(path: &str) -> bool {
+    path == "." || path.strip_prefix('/').unwrap_or(path).split('/').all(|name| !matches!(name, "" | "." | ".."))
+}
+
 impl Chapter {
+    /// A link in the place of a folder decides what is found beneath it.
+    fn about_path(&self, path: &str, is_link: bool) -> Vec<usize> {
+        let ((ways, owners), mut named) = (&self.ways, self.names.matches(path));
+        if is_link {
+            named.extend(ways.matches(path).into_iter().map(|way| owners[way]));
+        }
+        named
+    }
+
     fn named(&self, kind: Kind, name: &str) -> Option<Vec<usize>> {
         if kind != Kind::Connection {
             return Some(self.names.matches(name));
@@ -194,8 +233,8 @@ impl Chapter {
         Some((0..self.destinations.len()).filter(matches).collect())
     }
 
-    fn decide(&self, action: &Action, name: &str, now: DateTime<Utc>) -> Finding {
-        let Some(named) = self.named(action.kind, name) else { return unreadable(action) };
+    fn decide(&self, action: &Action, named: Option<Vec<usize>>, now: DateTime<Utc>) -> Finding {
+        let Some(named) = named else { return unreadable(action) };
         let matching = named.into_iter().map(|at| &self.matchers[at]).filter(|one| one.accepts(&action.arguments));
         let (live, expired): (Vec<_>, Vec<_>) =
             matching.map(|one| &one.rule).partition(|rule| rule.expires.is_none_or(|end| now < end));

@@ -298,3 +298,53 @@ async fn an_unreachable_governor_means_deny_and_then_a_pause_until_it_is_back() 
     };
     tokio::join!(outage(false), outage(true));
 }
+
+fn external(bundle: &pvisor_core::Bundle) -> Vec<String> {
+    let effects =
+        bundle.effects().unwrap().into_iter().filter(|effect| effect.dimension == bundle::Dimension::External);
+    effects
+        .map(|effect| format!("{} {} {}", effect.state, effect.target, effect.detail["key"].as_str().unwrap()))
+        .collect()
+}
+
+#[tokio::test]
+async fn each_external_action_is_one_effect_also_of_a_run_without_a_governor() {
+    let (site, database) = (Site::new(), Database::sqlite());
+    let (authority, attempt) = (database.open().await, site.run().start().await.unwrap());
+    let (gate, mut live) = (attempt.gate(), attempt.effects());
+    let ends = [Completion::Committed, Completion::Failed, Completion::Unknown, Completion::Committed];
+    for (key, end) in ["a", "b", "c", "a"].into_iter().zip(ends) {
+        let receipt = authority.perform(gate, key, tool("pay"), async || end("tx-1".into())).await.unwrap();
+        assert_eq!(receipt.run, Some(attempt.run_id()));
+    }
+    authority.perform(gate, "d", tool("never"), async || panic!("performed")).await.unwrap_err();
+    let began = tokio::sync::Notify::new();
+    let hang = || {
+        began.notify_one();
+        std::future::pending()
+    };
+    tokio::select! {
+        ended = authority.perform(gate, "e", tool("mail"), hang) => panic!("{ended:?}"),
+        () = began.notified() => {}
+    }
+    let first = live.recv().await.unwrap();
+    assert_eq!((first.state, &first.detail["result"]), (bundle::EffectState::Performed, &"tx-1".into()));
+    let expected = ["performed pay a", "failed pay b", "unknown pay c", "denied never d", "unknown mail e"];
+    assert_eq!(external(&attempt.finish(Outcome::Succeeded).await.unwrap()), expected);
+}
+
+#[tokio::test]
+async fn the_end_of_an_external_action_is_kept_when_the_breaker_or_the_database_comes_between() {
+    let (site, database) = (Site::new(), Database::sqlite());
+    let authority = database.open().await;
+    let attempt = site.run().governor(authority.clone()).start().await.unwrap();
+    let work = async || {
+        authority.trip(Scope::Tenant, Mode::End, "").await.unwrap();
+        reaches(&authority, &attempt, RunState::Ended).await;
+        database.tamper("DROP TABLE governance_receipts").await;
+        Completion::Committed(1.into())
+    };
+    let result = authority.perform(attempt.gate(), "key", tool("pay"), work).await;
+    assert!(matches!(result, Err(governance::Error::Storage { .. })), "{result:?}");
+    assert_eq!(external(&attempt.finish(Outcome::Succeeded).await.unwrap()), ["performed pay key"]);
+}

@@ -118,11 +118,39 @@ fn connections_match_as_network_rules_and_applies_by_their_strictest_path() {
     ]);
     let names = ["DB.prod.test.:443", "db.prod.test:80", "127.0.0.1:5432", "[::1]:5432", "no port"];
     assert_eq!(names.map(|name| verdict(&policy, &named(Kind::Connection, name))), [Ask, Allow, Never, Never, Never]);
-    let apply = |paths: &[&str]| verdict(&policy, &Action::apply("/work".as_ref(), paths, Digest::of(b"")));
+    let apply = |paths: &[&str]| verdict(&policy, &Action::apply("/work".as_ref(), paths, &[""; 0], Digest::of(b"")));
     assert_eq!(apply(&["src/a/b.rs"]), Allow);
     assert_eq!(apply(&["src/a.rs", "Cargo.toml"]), Ask);
     assert_eq!(apply(&["src/a.rs", "deep/Cargo.toml"]), Never);
     assert_eq!(apply(&[]), Never);
+    assert_eq!(["src/../.git/config", "src/./a.rs", "src//a.rs"].map(|path| apply(&[path])), [Never; 3]);
+}
+
+#[test]
+fn a_link_on_the_way_to_a_restricted_path_is_restricted_too() {
+    let policy = policy([
+        ActionRule::never(Kind::Apply, ".github/workflows/**"),
+        ActionRule::ask(Kind::Apply, "**/deploy/*.sh"),
+    ]);
+    let apply =
+        |path, links: &[&str]| verdict(&policy, &Action::apply("/work".as_ref(), &[path], links, Digest::of(b"")));
+    let paths = [".github", ".github/workflows", "app/deploy", ".github/other", "app"];
+    assert_eq!(paths.map(|path| apply(path, &[path])), [Never, Never, Ask, Allow, Allow]);
+    assert_eq!(paths.map(|path| apply(path, &[])), [Allow; 5]);
+}
+
+#[tokio::test]
+async fn a_fork_cannot_keep_a_request_open_longer_than_its_parent_would() {
+    let (site, asking) = (Site::new(), policy([ActionRule::ask(Kind::Tool, "ask")]));
+    let [default, hour, day] = [900, 3600, 86_400].map(Duration::from_secs);
+    for (parent, expected) in [(asking.clone(), default), (asking.approval_time(hour), hour)] {
+        let parent = Run::builder(site.bundle()).policy(parent).start().await.unwrap();
+        let parent = parent.finish(Outcome::Succeeded).await.unwrap();
+        let fork = Run::fork(&parent, site.bundle()).unwrap().policy(Policy::new().approval_time(day));
+        let fork = fork.start().await.unwrap().finish(Outcome::Succeeded).await.unwrap();
+        let ruling = Rulebook::new(&Policy::of(&fork).unwrap()).unwrap().decide(&named(Kind::Tool, "ask"));
+        assert_eq!((ruling.verdict, ruling.approval_time), (Ask, Some(expected)));
+    }
 }
 
 #[test]

@@ -102,6 +102,10 @@ async fn govern(caller: Who, body: Body) -> Reply<Decision> {
     let authority = caller.acting_as(RUNNERS)?;
     let mut request: Request = json(body).await?;
     request.run = caller.run(request.run)?;
+    if request.times > 1 && caller.run(None)?.is_some() {
+        // One request would otherwise spring a tripwire of the whole tenant.
+        return Err(Problem::forbidden("a Run's host reports refusals, and its agent's token cannot"));
+    }
     Ok(Json(authority.decide(&request).await?))
 }
 

@@ -21,6 +21,8 @@ pub(super) fn action(setup: &Setup, workspace: &Path, batch: &Batch) -> Result<O
         })
         .collect();
     paths.dedup();
+    let links = batch.moves.iter().filter(|one| matches!(one.to, Some(Node::Link { .. })));
+    let links: Vec<_> = links.map(|one| setup.shown(&one.key)).collect();
     // Each plan gives the files fresh times.
     let timeless = |node: &Option<Node>| match node {
         Some(Node::File { blob, mode, .. }) => Some(Node::File { blob: *blob, mode: *mode, mtime: 0 }),
@@ -28,7 +30,7 @@ pub(super) fn action(setup: &Setup, workspace: &Path, batch: &Batch) -> Result<O
     };
     let moves: Vec<_> = batch.moves.iter().map(|one| (&one.key, timeless(&one.from), timeless(&one.to))).collect();
     let changes = serde_json::to_vec(&(&batch.roots, moves)).map_err(|cause| Error::damaged(workspace, cause))?;
-    Ok(Some(Action::apply(workspace, paths, Digest::of(&changes))))
+    Ok(Some(Action::apply(workspace, &paths, &links, Digest::of(&changes))))
 }
 
 async fn blocking<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> T {

@@ -27,6 +27,7 @@ struct Page<'a> {
     facts: Vec<(&'static str, String)>,
     files: Vec<File>,
     connections: Vec<Connection>,
+    external: Vec<External>,
     evidence: Vec<Claim>,
 }
 
@@ -57,6 +58,11 @@ struct Connection {
     origin: String,
 }
 
+struct External {
+    state: String,
+    cells: [String; 3],
+}
+
 struct Claim {
     dimension: String,
     level: String,
@@ -65,7 +71,7 @@ struct Claim {
 }
 
 impl Stage {
-    /// Writes the review as a self-contained HTML page: diffs, flags, connections and Evidence.
+    /// Writes the review as a self-contained HTML page: diffs, flags, connections, external actions and Evidence.
     ///
     /// It shows up to 2,000 lines of each diff and 40,000 in all, and says where it leaves some out.
     pub fn write_html(&self, mut out: impl Write) -> Result<()> {
@@ -124,6 +130,10 @@ impl Stage {
                 origin: shown(&effect.tool_call).or(shown(&effect.command)).unwrap_or_default(),
             })
         });
+        let external = self
+            .external
+            .iter()
+            .map(|effect| External { state: effect.state.to_string(), cells: text::external(effect) });
         let evidence = manifest.evidence.iter().map(|(dimension, claim)| Claim {
             dimension: dimension.to_string().replace('_', " "),
             level: claim.level.to_string(),
@@ -137,6 +147,7 @@ impl Stage {
             facts: facts.into_iter().filter_map(|(name, value)| Some((name, value?))).collect(),
             files,
             connections: connections.collect(),
+            external: external.collect(),
             evidence: evidence.collect(),
         }
     }

@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeMap, fmt};
 
-use bundle::Connection;
+use bundle::{Connection, Effect};
 
 use super::{Change, ChangeKind, EntryKind, Review};
 use crate::{Flag, printable};
@@ -26,6 +26,16 @@ pub(super) fn address(connection: &Connection) -> String {
         Some(port) => format!("{host}:{port}"),
         None => host,
     }
+}
+
+/// An external action's name, its key and the start of its arguments, with escapes.
+pub(super) fn external(effect: &Effect) -> [String; 3] {
+    let key = effect.detail.get("key").and_then(|key| key.as_str()).unwrap_or_default();
+    let arguments = effect.detail.get("arguments").filter(|all| !all.is_null()).map(ToString::to_string);
+    [effect.target.as_str(), key, &arguments.unwrap_or_default()].map(|text| match text.char_indices().nth(200) {
+        Some((end, _)) => printable::text(&text[..end]) + "...",
+        None => printable::text(text),
+    })
 }
 
 impl Change {
@@ -127,6 +137,14 @@ impl fmt::Display for Review {
         for ((allowed, address), times) in connections {
             let times = if times == 1 { String::new() } else { format!(" ({times} times)") };
             writeln!(f, "  {:<9}{address}{times}", if allowed { "allowed" } else { "denied" })?;
+        }
+        if !self.external.is_empty() {
+            writeln!(f, "external actions:")?;
+        }
+        for effect in &self.external {
+            let [name, key, arguments] = external(effect);
+            let line = format!("  {:<11}{name} ({key})  {arguments}", effect.state.to_string());
+            writeln!(f, "{}", line.trim_end())?;
         }
         Ok(())
     }

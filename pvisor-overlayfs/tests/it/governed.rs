@@ -59,6 +59,15 @@ on_both_backends! {
         assert_eq!(site.host("cat src/new/a notes ci/deploy"), "a\nbase\nmore\nbase\n");
     }
 
+    fn a_link_cannot_stand_in_for_a_folder_that_a_rule_protects(site) {
+        let policy = Policy::new().rule(ActionRule::never(Kind::Apply, ".github/workflows/**"));
+        let script = "mkdir -p other/workflows; echo a > other/workflows/ci.yml; ln -s other .github; ln -s other plain";
+        let stage = stage(&site, |run| run.policy(policy), script);
+        assert_eq!(cause(stage.apply(Selection::all().with_flagged())), Cause::Rule);
+        stage.apply(Selection::paths(["other", "plain"])).unwrap();
+        assert_eq!(site.host("ls -A"), "other\nplain\n");
+    }
+
     fn a_governed_runs_changes_are_applied_only_through_a_governor(site) {
         site.host("git init -q");
         let script = "echo a > a; git add a; git commit -qm a";

@@ -2,7 +2,7 @@ use bundle::Identity;
 use pvisor_overlayfs::{Backend, Stage};
 
 use crate::{
-    review::{bundle_with, connection},
+    review::{bundle_with, connection, with_external_actions},
     site::Site,
 };
 
@@ -40,4 +40,12 @@ fn the_page_shows_connections_and_the_task_as_text() {
     });
     let page = page(&Stage::open(&bundle).unwrap());
     assert!(page.contains("&#60;u&#62;.test:443") && page.contains(">denied<") && !page.contains("<u>"));
+}
+
+#[test]
+fn the_page_lists_external_actions_as_text() {
+    let site = Site::new(Backend::Copy);
+    let page = page(&with_external_actions(&site));
+    assert!(page.contains(">performed</span>") && page.contains(">unknown</span>") && page.contains("&#60;b&#62;"));
+    assert!(!page.contains("<b>") && !page.contains('\u{1b}'));
 }

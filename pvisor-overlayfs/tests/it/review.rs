@@ -222,6 +222,32 @@ pub(crate) fn connection(host: &str, allowed: bool) -> Effect {
     effect
 }
 
+/// A payment that ended, and a mail that only began.
+pub(crate) fn with_external_actions(site: &Site) -> Stage {
+    let effect = |name, key, state| Effect::new(Dimension::External, "perform", name, state).with("key", key);
+    let arguments = serde_json::json!({"connection": "<b>"});
+    let bundle = bundle_with(site, Identity::new(), |recorder| {
+        for effect in [
+            effect("pay", "a", EffectState::Unknown).with("ended", false),
+            effect("mail\u{1b}", "b", EffectState::Unknown).with("ended", false),
+            effect("pay", "a", EffectState::Performed).with("arguments", arguments.clone()),
+        ] {
+            recorder.record(&effect).unwrap();
+        }
+    });
+    Stage::open(&bundle).unwrap()
+}
+
+#[test]
+fn external_actions_are_listed_once_each() {
+    let site = Site::new(Backend::Copy);
+    let review = with_external_actions(&site).review().unwrap();
+    let listed = "external actions:\n  performed  pay (a)  {\"connection\":\"<b>\"}\n  unknown    mail\\x1b (b)\n";
+    assert!(review.to_string().ends_with(listed), "{review}");
+    let json: serde_json::Value = serde_json::from_str(&review.to_json()).unwrap();
+    assert_eq!(json["external"][0]["state"], "performed");
+}
+
 #[test]
 fn connections_are_listed() {
     let site = Site::new(Backend::Copy);

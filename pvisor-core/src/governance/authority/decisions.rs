@@ -1,13 +1,10 @@
 //! Deciding one action: the breaker first, then the rules, then an approver.
 
-use std::time::Duration;
-
 use bundle::{Digest, RunId};
 use serde_json::json;
 
 use super::{
-    Approval, ApprovalState, AuditEvent, approvals, audit, check_label, later, random,
-    trips::{self, Usage},
+    Approval, ApprovalState, AuditEvent, approvals, audit, check_label, later, random, runs, trips, usage::Usage,
 };
 use crate::{
     governance::{
@@ -15,8 +12,6 @@ use crate::{
     },
     policy::{Rulebook, Ruling, Verdict},
 };
-
-const APPROVAL_TIME: Duration = Duration::from_secs(900);
 
 /// A request with all that can be worked out before the database is locked.
 pub(super) struct Case {
@@ -55,7 +50,7 @@ impl Case {
         let run_ruling =
             request.ruling.as_ref().map(|theirs| Ruling { rule: format!("{:.2000}", theirs.rule), ..*theirs });
         // Where both say the same, the record names the rule that the requester cannot have made up.
-        let ruling = run_ruling.clone().into_iter().fold(ours, Ruling::and);
+        let ruling = run_ruling.clone().map(|theirs| theirs.under(&ours)).into_iter().fold(ours, Ruling::and);
         if request.times != 1 && (request.times == 0 || ruling.verdict != Verdict::Never) {
             return Err(Error::invalid(
                 "`times`",
@@ -76,9 +71,18 @@ impl Case {
         })
     }
 
+    /// The denial, if a trip covers the action.
+    pub(super) fn stop(&self, transaction: &mut Transaction<'_>, actor: &str) -> Result<Option<Decision>> {
+        let mut parents = self.run.map_or(Ok(Vec::new()), |run| runs::parents(transaction, run))?;
+        parents.retain(|parent| !self.parents.contains(parent));
+        parents.extend(&self.parents);
+        let trip = trips::covering(transaction, self.run, &parents)?;
+        trip.map(|trip| self.record(transaction, actor, Decision::from(&trip))).transpose()
+    }
+
     pub(super) fn decide(self, transaction: &mut Transaction<'_>, actor: &str) -> Result<Decision> {
-        if let Some(trip) = trips::covering(transaction, self.run, &self.parents)? {
-            return self.record(transaction, actor, Decision::from(&trip));
+        if let Some(denial) = self.stop(transaction, actor)? {
+            return Ok(denial);
         }
         let by_rule = |answer| Decision::new(answer, Cause::Rule, &self.ruling.rule);
         let decision = match self.ruling.verdict {
@@ -154,7 +158,7 @@ impl Case {
             policy: self.ruling.policy,
             other_approver: self.ruling.other_approver,
             requested_at: transaction.now,
-            expires_at: later(transaction.now, self.ruling.approval_time.unwrap_or(APPROVAL_TIME)),
+            expires_at: later(transaction.now, self.ruling.approval_time.unwrap_or(Ruling::APPROVAL_TIME)),
             approver: None,
             note: String::new(),
         })

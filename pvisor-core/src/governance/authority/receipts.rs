@@ -2,7 +2,7 @@
 
 use std::{convert::Infallible, fmt, time::Duration};
 
-use bundle::{Digest, Record, RunId};
+use bundle::{Digest, Dimension, Effect, EffectState, Record, RunId};
 use chrono::{DateTime, Utc};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
@@ -11,12 +11,15 @@ use super::{
     AuditEvent, Authority,
     audit::{self, GOVERNOR},
     check_label,
-    decisions::check_depth,
-    later, trips,
+    decisions::{Case, check_depth},
+    later,
 };
-use crate::governance::{
-    Action, Decision, Denial, Error, Gate, Request, Result,
-    store::{Cell, Transaction},
+use crate::{
+    driver::Origin,
+    governance::{
+        Action, Denial, Error, Gate, Request, Result,
+        store::{Cell, Transaction},
+    },
 };
 
 /// Where an external action stands.
@@ -81,6 +84,35 @@ impl Receipt {
     fn is_open(&self) -> bool {
         matches!(self.state, ReceiptState::Pending | ReceiptState::Unknown)
     }
+
+    fn ended(self, how: Completion) -> Self {
+        let (state, detail) = match how {
+            Completion::Committed(detail) => (ReceiptState::Committed, detail),
+            Completion::Failed(detail) => (ReceiptState::Failed, detail),
+            Completion::Unknown(detail) => (ReceiptState::Unknown, detail),
+        };
+        let detail = if check_depth("the detail", &detail).is_ok() { detail } else { detail.to_string().into() };
+        Self { state, detail, ..self }
+    }
+
+    fn effect(&self) -> Effect {
+        let of = |state| effect(&self.key, &self.action, state);
+        match self.state {
+            ReceiptState::Pending => of(EffectState::Unknown).with("ended", false),
+            ReceiptState::Committed => of(EffectState::Performed).with("result", self.detail.clone()),
+            ReceiptState::Failed => of(EffectState::Failed).with("result", self.detail.clone()),
+            ReceiptState::Unknown => of(EffectState::Unknown).with("result", self.detail.clone()),
+        }
+    }
+}
+
+fn effect(key: &str, action: &Action, state: EffectState) -> Effect {
+    let Action { name, arguments, .. } = action.abridged();
+    Effect::new(Dimension::External, "perform", name, state).with("key", key).with("arguments", arguments)
+}
+
+fn report(gate: &Gate, effect: Effect) {
+    gate.journal(|context| context.report(effect, &Origin::default()));
 }
 
 fn store(transaction: &mut Transaction<'_>, receipt: &Receipt) -> Result<()> {
@@ -97,22 +129,12 @@ fn record(transaction: &mut Transaction<'_>, receipt: Receipt, actor: &str) -> R
     audit::append(transaction, actor, event).map(|()| receipt)
 }
 
-fn complete(transaction: &mut Transaction<'_>, receipt: Receipt, how: Completion, actor: &str) -> Result<Receipt> {
-    let (state, detail) = match how {
-        Completion::Committed(detail) => (ReceiptState::Committed, detail),
-        Completion::Failed(detail) => (ReceiptState::Failed, detail),
-        Completion::Unknown(detail) => (ReceiptState::Unknown, detail),
-    };
-    let detail = if check_depth("the detail", &detail).is_ok() { detail } else { detail.to_string().into() };
-    record(transaction, Receipt { state, detail, ..receipt }, actor)
-}
-
 /// Gives up a pending receipt whose host has fallen silent.
 fn refresh(transaction: &mut Transaction<'_>, receipt: Receipt) -> Result<Receipt> {
     if receipt.state != ReceiptState::Pending || transaction.now < receipt.lease_ends_at {
         return Ok(receipt);
     }
-    complete(transaction, receipt, Completion::Unknown("its host fell silent before it ended".into()), GOVERNOR)
+    record(transaction, receipt.ended(Completion::Unknown("its host fell silent before it ended".into())), GOVERNOR)
 }
 
 fn load(transaction: &mut Transaction<'_>, key: &str) -> Result<Option<Receipt>> {
@@ -140,6 +162,8 @@ impl Authority {
     }
 
     /// Performs an external action at most once for this key, if the gate allows it.
+    ///
+    /// A gate without a governor has this one for the action. An Attempt's gate records it as an Effect.
     ///
     /// If the key has a receipt, in whatever state, that is returned and `work` is not called. Otherwise a
     /// pending receipt is made durable, `work` runs, and its completion is made durable. If the host dies
@@ -171,20 +195,32 @@ impl Authority {
             gate.record(&receipt);
             return Ok(receipt);
         }
-        gate.check(action.clone()).await?;
-        let (receipt, is_ours) = self.claim(key.to_owned(), gate.request(action)).await?;
+        let gate = &if gate.governor.is_some() { gate.clone() } else { gate.clone().governor(self.clone()) };
+        let claimed = async {
+            gate.check(action.clone()).await?;
+            self.claim(key.to_owned(), gate.request(action.clone())).await
+        };
+        let (receipt, is_ours) = claimed.await.inspect_err(|cause| {
+            if let Error::Denied(denial) = cause {
+                report(gate, effect(key, &action, EffectState::Denied).with("rule", denial.reason()));
+            }
+        })?;
         gate.record(&receipt);
         if !is_ours {
             return Ok(receipt);
         }
+        // For the journal alone, in case nothing follows. A live stream gets the end.
+        gate.record(&receipt.effect());
         let completion = tokio::select! {
             completion = work() => completion,
             never = self.keep_lease(key) => match never {},
         };
-        // What the performer saw stands, also if the lease ran out or somebody has resolved it meanwhile.
-        let receipt = self.write(move |transaction, actor| complete(transaction, receipt, completion, actor)).await?;
+        // The journal comes first, so that the end is kept somewhere if the database fails now.
+        let receipt = receipt.ended(completion);
         gate.record(&receipt);
-        Ok(receipt)
+        report(gate, receipt.effect());
+        // What the performer saw stands, also if the lease ran out or somebody has resolved it meanwhile.
+        self.write(move |transaction, actor| record(transaction, receipt, actor)).await
     }
 
     /// The key's receipt, or else the one in the Run's precedent, as this database has it now if it does.
@@ -209,14 +245,15 @@ impl Authority {
 
     /// Returns the key's receipt, and whether this call made it.
     async fn claim(&self, key: String, request: Request) -> Result<(Receipt, bool)> {
-        let (Request { action, run, parents, .. }, lease) = (request, self.lease);
+        let case = Case::new(&request, &self.rulebook())?;
+        let (Request { action, run, .. }, lease) = (request, self.lease);
         self.write(move |transaction, actor| {
             let (digest, started_at) = (action.digest(), transaction.now);
             if let Some(receipt) = earlier(transaction, &key, digest)? {
                 return Ok((receipt, false));
             }
-            if let Some(trip) = trips::covering(transaction, run, &parents)? {
-                return Err(Denial::new(&action, Decision::from(&trip)).into());
+            if let Some(denial) = case.stop(transaction, actor)? {
+                return Err(Denial::new(&action, denial).into());
             }
             let (state, detail, lease_ends_at) = (ReceiptState::Pending, Value::Null, later(started_at, lease));
             let receipt = Receipt { key, state, action, digest, run, detail, started_at, lease_ends_at };
@@ -263,7 +300,7 @@ impl Authority {
             if receipt.state != ReceiptState::Unknown {
                 return Err(Error::AlreadyDecided { what: "receipt", state: receipt.state.to_string() });
             }
-            complete(transaction, receipt, completion, actor)
+            record(transaction, receipt.ended(completion), actor)
         })
         .await
     }

@@ -5,8 +5,8 @@ use chrono::{DateTime, TimeDelta, Utc};
 use serde::{Deserialize, Serialize};
 
 use super::{
-    AuditEvent, Authority, audit,
-    trips::{self, Usage, micro_usd},
+    AuditEvent, Authority, audit, trips,
+    usage::{Usage, micro_usd},
 };
 use crate::governance::{
     Error, Pulse, Result, RunState, Trip, Tripwire,
@@ -18,7 +18,7 @@ const NOTED: TimeDelta = TimeDelta::seconds(5);
 /// An Attempt that has been silent for this long has lost its host.
 const SILENT: TimeDelta = TimeDelta::seconds(15);
 /// Its totals are kept for this long, in case it speaks again.
-const KEPT: TimeDelta = TimeDelta::days(7);
+pub(super) const KEPT: TimeDelta = TimeDelta::days(7);
 
 /// An Attempt that the governor hears from.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -28,6 +28,8 @@ pub struct LiveRun {
     pub run: RunId,
     /// The Attempt.
     pub attempt: AttemptId,
+    /// The Runs that delegated to it.
+    pub parents: Vec<RunId>,
     /// The actor that runs it.
     pub runner: String,
     /// The start of its task.
@@ -54,6 +56,13 @@ fn load(transaction: &mut Transaction<'_>, pulse: &Pulse, actor: &str) -> Result
     }
 }
 
+/// The Runs that delegated to this one, as its host has said. An agent that asks for itself would leave them out.
+pub(super) fn parents(transaction: &mut Transaction<'_>, run: RunId) -> Result<Vec<RunId>> {
+    let attempts = "SELECT body FROM governance_runs WHERE tenant = $1 AND run = $2";
+    let attempts: Vec<LiveRun> = transaction.all(attempts, &[Cell::text(run)])?;
+    Ok(attempts.into_iter().flat_map(|attempt| attempt.parents).collect())
+}
+
 fn note(transaction: &mut Transaction<'_>, pulse: &Pulse, actor: &str, tripwires: &[Tripwire]) -> Result<()> {
     let (known, now) = (load(transaction, pulse, actor)?, transaction.now);
     if known.is_none() {
@@ -67,6 +76,7 @@ fn note(transaction: &mut Transaction<'_>, pulse: &Pulse, actor: &str, tripwires
     let run = LiveRun {
         run: pulse.run,
         attempt: pulse.attempt,
+        parents: pulse.parents.clone(),
         runner: actor.to_owned(),
         task: start(&pulse.task),
         agent: start(&pulse.agent),
@@ -77,9 +87,9 @@ fn note(transaction: &mut Transaction<'_>, pulse: &Pulse, actor: &str, tripwires
         seen_at: now,
     };
     transaction.execute(
-        "INSERT INTO governance_runs (tenant, attempt, seen, body) VALUES ($1, $2, $3, $4)
+        "INSERT INTO governance_runs (tenant, attempt, run, seen, body) VALUES ($1, $2, $3, $4, $5)
             ON CONFLICT (tenant, attempt) DO UPDATE SET seen = excluded.seen, body = excluded.body",
-        &[Cell::text(run.attempt), Cell::time(now), Cell::json(&run)?],
+        &[Cell::text(run.attempt), Cell::text(run.run), Cell::time(now), Cell::json(&run)?],
     )?;
     if before != Some(run.state) {
         audit::append(transaction, actor, AuditEvent::Run { run: run.run, attempt: run.attempt, state: run.state })?;

@@ -1,4 +1,4 @@
-//! The stored breaker, and the counts that trip it.
+//! The stored breaker, and the tripwires that trip it.
 
 use bundle::RunId;
 
@@ -6,30 +6,19 @@ use super::{
     AuditEvent, Authority,
     audit::{self, GOVERNOR},
     check_remark, span,
+    usage::{self, Usage, micro_usd},
 };
 use crate::{
     governance::{
         Error, Mode, Result, Scope, Trip, Tripwire,
         breaker::Threshold,
-        store::{Cell, Transaction, damaged},
+        store::{Cell, Transaction},
     },
     policy::Rulebook,
 };
 
 /// The most parents or tripwires that a request may bring, since each costs a query.
 const MOST: usize = 64;
-
-/// What counts towards a tripwire.
-#[derive(Clone, Copy, Default, PartialEq)]
-pub(super) struct Usage {
-    pub(super) tokens: u64,
-    pub(super) micro_usd: u64,
-    pub(super) denials: u64,
-}
-
-pub(super) fn micro_usd(usd: f64) -> u64 {
-    (usd * 1e6).round() as u64
-}
 
 pub(super) fn check_parents(parents: &[RunId]) -> Result<Vec<RunId>> {
     if parents.len() > MOST {
@@ -79,6 +68,13 @@ fn store(transaction: &mut Transaction<'_>, trip: &Trip) -> Result<()> {
 
 /// A pause never replaces an end.
 fn trip(transaction: &mut Transaction<'_>, trip: Trip) -> Result<Trip> {
+    if trip.scope == Scope::Everyone {
+        // A transaction holds only its own tenant's lock, and all tenants share this row.
+        let lock =
+            "INSERT INTO governance_breakers (tenant, scope, reset, body) SELECT '*', 'everyone', 0, '' WHERE $1 <> ''
+            ON CONFLICT (tenant, scope) DO UPDATE SET reset = governance_breakers.reset";
+        transaction.execute(lock, &[])?;
+    }
     if let Some(standing) = load(transaction, trip.scope)?.filter(|standing| standing.mode >= trip.mode) {
         return Ok(standing);
     }
@@ -97,13 +93,7 @@ pub(super) fn count(
     if usage == Usage::default() {
         return Ok(());
     }
-    // No sum of these can overflow.
-    let [tokens, cost, denials] =
-        [usage.tokens, usage.micro_usd, usage.denials].map(|count| Cell::count(count.min(1 << 36)));
-    transaction.execute(
-        "INSERT INTO governance_usage (tenant, run, moment, tokens, micro_usd, denials) VALUES ($1, $2, $3, $4, $5, $6)",
-        &[Cell::Text(run.map(|run| run.to_string()).unwrap_or_default()), Cell::time(transaction.now), tokens, cost, denials],
-    )?;
+    usage::add(transaction, run, usage)?;
     for tripwire in tripwires {
         let Some(scope) = (if tripwire.whole_tenant { Some(Scope::Tenant) } else { run.map(Scope::Run) }) else {
             continue;
@@ -113,36 +103,12 @@ pub(super) fn count(
             Threshold::CostUsd(most) => (|usage| usage.micro_usd, micro_usd(most)),
             Threshold::Denials(most) => (|usage| usage.denials, most),
         };
-        if pick(usage) > 0 && pick(total(transaction, scope, tripwire)?) >= most {
+        let since = tripwire.within.map(|window| transaction.now - span(window));
+        if pick(usage) > 0 && pick(usage::total(transaction, scope, since)?) >= most {
             trip(transaction, Trip::new(scope, tripwire.mode, GOVERNOR, format!("it reached {tripwire}")))?;
         }
     }
     Ok(())
-}
-
-fn total(transaction: &mut Transaction<'_>, scope: Scope, tripwire: &Tripwire) -> Result<Usage> {
-    macro_rules! sums {
-        ($($more:literal)?) => {
-            concat!(
-                "SELECT CAST(COALESCE(SUM(tokens), 0) AS BIGINT), CAST(COALESCE(SUM(micro_usd), 0) AS BIGINT),
-                    CAST(COALESCE(SUM(denials), 0) AS BIGINT)
-                FROM governance_usage WHERE tenant = $1 AND moment > $2 AND moment > COALESCE(
-                    (SELECT reset FROM governance_breakers WHERE tenant = $1 AND scope = $3), 0)",
-                $($more)?
-            )
-        };
-    }
-    let since = tripwire.within.map_or(Cell::Integer(0), |window| Cell::time(transaction.now - span(window)));
-    let rows = match scope {
-        Scope::Run(run) => transaction.rows(sums!(" AND run = $4"), &[since, Cell::text(scope), Cell::text(run)])?,
-        _ => transaction.rows(sums!(), &[since, Cell::text(scope)])?,
-    };
-    match rows.concat()[..] {
-        [Cell::Integer(tokens), Cell::Integer(cost), Cell::Integer(denials)] => {
-            Ok(Usage { tokens: tokens.unsigned_abs(), micro_usd: cost.unsigned_abs(), denials: denials.unsigned_abs() })
-        }
-        _ => Err(damaged("a count is not a number")),
-    }
 }
 
 impl Authority {

@@ -18,11 +18,15 @@ pub(super) const CREATE: &str = "
     CREATE TABLE governance_breakers (
         tenant TEXT NOT NULL, scope TEXT NOT NULL, reset BIGINT NOT NULL, body TEXT NOT NULL, PRIMARY KEY (tenant, scope));
     CREATE TABLE governance_runs (
-        tenant TEXT NOT NULL, attempt TEXT NOT NULL, seen BIGINT NOT NULL, body TEXT NOT NULL, PRIMARY KEY (tenant, attempt));
+        tenant TEXT NOT NULL, attempt TEXT NOT NULL, run TEXT NOT NULL, seen BIGINT NOT NULL, body TEXT NOT NULL,
+        PRIMARY KEY (tenant, attempt));
+    CREATE INDEX governance_runs_run ON governance_runs (tenant, run);
     CREATE INDEX governance_runs_seen ON governance_runs (tenant, seen);
     CREATE TABLE governance_usage (
         tenant TEXT NOT NULL, run TEXT NOT NULL, moment BIGINT NOT NULL,
-        tokens BIGINT NOT NULL, micro_usd BIGINT NOT NULL, denials BIGINT NOT NULL);
+        tokens BIGINT NOT NULL, micro_usd BIGINT NOT NULL, denials BIGINT NOT NULL, is_merged BIGINT NOT NULL);
+    CREATE INDEX governance_usage_single ON governance_usage (tenant, moment) WHERE is_merged = 0;
+    CREATE UNIQUE INDEX governance_usage_merged ON governance_usage (tenant, run, moment) WHERE is_merged = 1;
     CREATE INDEX governance_usage_run ON governance_usage (tenant, run, moment);
     CREATE INDEX governance_usage_moment ON governance_usage (tenant, moment);
     CREATE TABLE governance_receipts (

@@ -152,4 +152,15 @@ on_both_stores! {
             allowed.unwrap();
         }
     }
+
+    async fn a_requester_cannot_lengthen_the_time_of_a_request_that_the_governor_demands(database) {
+        let authority = database.open().await;
+        let patient = Policy::new().rule(ActionRule::ask(Kind::Tool, "own")).approval_time(Duration::from_secs(86_400));
+        for (name, seconds) in [("ask", 900), ("own", 86_400)] {
+            let mut request = request(name);
+            request.ruling = Some(pvisor_core::policy::Rulebook::new(&patient).unwrap().decide(&request.action));
+            let opened = authority.approval(&open(&authority, request).await.0).await.unwrap();
+            assert_eq!(opened.expires_at - opened.requested_at, TimeDelta::seconds(seconds), "{name}");
+        }
+    }
 }

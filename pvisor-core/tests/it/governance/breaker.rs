@@ -115,4 +115,53 @@ on_both_stores! {
             assert!(authority.live_runs().await.unwrap().is_empty(), "a late pulse must not revive it");
         }
     }
+
+    async fn a_delegate_that_leaves_out_its_parents_is_stopped_with_them(database) {
+        let (authority, parent, mut delegate) = (database.open().await, RunId::generate(), pulse());
+        delegate.parents.push(parent);
+        authority.pulse(&delegate).await.unwrap();
+        assert_eq!(denial(&authority, delegate.run, "plain").await, None);
+        authority.trip(Scope::Run(parent), Mode::End, "").await.unwrap();
+        assert_eq!(denial(&authority, delegate.run, "plain").await, Some(Cause::Stopped));
+    }
+
+    async fn of_two_tenants_who_trip_everyone_at_once_the_end_stands(database) {
+        let (one, other) = (database.open().await, database.open().await.tenant("other").unwrap());
+        for _ in 0..50 {
+            tokio::try_join!(one.trip(Scope::Everyone, Mode::End, ""), other.trip(Scope::Everyone, Mode::Pause, "")).unwrap();
+            assert_eq!(one.trips().await.unwrap()[0].mode, Mode::End);
+            one.reset(Scope::Everyone, "").await.unwrap();
+        }
+    }
+
+    async fn old_usage_shrinks_to_a_few_rows_and_counts_as_before(database) {
+        let (authority, mut live) = (database.open().await, pulse());
+        for _ in 0..70 {
+            spend(&authority, &mut pulse(), 1000, 0.0).await;
+        }
+        authority.trip(Scope::Tenant, Mode::Pause, "").await.unwrap();
+        authority.reset(Scope::Tenant, "").await.unwrap();
+        for _ in 0..50 {
+            spend(&authority, &mut pulse(), 1, 0.0).await;
+            spend(&authority, &mut live, 1, 0.0).await;
+        }
+        let month = 30 * 86_400_000_000_u64;
+        database.tamper(&format!(
+            "UPDATE governance_usage SET moment = moment - {month}; UPDATE governance_breakers SET reset = reset - {month};
+            UPDATE governance_runs SET seen = seen - {month}"
+        )).await;
+        assert_eq!(database.rows("governance_usage").await, 170);
+
+        let week = Duration::from_secs(7 * 86_400);
+        let tripwires =
+            [Tripwire::tokens(10).within(week).whole_tenant(), Tripwire::tokens(55), Tripwire::tokens(106).whole_tenant().mode(Mode::End)];
+        authority.set_policy(&tripwires.into_iter().fold(policy(), |policy, one| policy.tripwire(one))).unwrap();
+        for expected in [None, None, None, None, Some(Mode::Pause), Some(Mode::End)] {
+            // Its pulse is noted under a trip once it has obeyed.
+            live.state = RunState::Paused;
+            assert_eq!(spend(&authority, &mut live, 1, 0.0).await, expected, "at {} tokens", live.tokens);
+        }
+        // Six new rows, and three for the old: before the reset, after it, and the live Run's. Midnight can split two.
+        assert!((9..=11).contains(&database.rows("governance_usage").await));
+    }
 }

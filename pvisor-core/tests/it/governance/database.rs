@@ -34,12 +34,21 @@ impl Database {
     }
 
     /// Changes the tables as the database's administrator can.
-    pub(super) async fn tamper(&self, statements: &str) {
+    pub(crate) async fn tamper(&self, statements: &str) {
         #[cfg(feature = "postgres")]
         if self.server.is_some() {
             return self.client("postgres").await.batch_execute(statements).await.unwrap();
         }
         rusqlite::Connection::open(&self.location).unwrap().execute_batch(statements).unwrap();
+    }
+
+    pub(super) async fn rows(&self, table: &str) -> i64 {
+        let count = format!("SELECT COUNT(*) FROM {table}");
+        #[cfg(feature = "postgres")]
+        if self.server.is_some() {
+            return self.client("postgres").await.query_one(&count, &[]).await.unwrap().get(0);
+        }
+        rusqlite::Connection::open(&self.location).unwrap().query_row(&count, [], |row| row.get(0)).unwrap()
     }
 
     /// Runs a test of this binary again in a process of its own, where [`role`] gives `role`.

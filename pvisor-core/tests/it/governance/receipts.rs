@@ -195,4 +195,22 @@ on_both_stores! {
         assert!(matches!(authority.resolve("key", Completion::Committed(json!(1))).await, Err(Error::AlreadyDecided { .. })));
         assert!(matches!(authority.resolve("unused", Completion::Failed(json!(1))).await, Err(Error::NotFound { .. })));
     }
+
+    async fn a_gate_without_a_governor_is_no_way_round_the_authoritys_rules(database) {
+        let (authority, gate) = (database.open().await, Gate::default());
+        let result = authority.perform(&gate, "key", tool("never"), async || panic!("performed")).await;
+        assert!(matches!(result, Err(Error::Denied(_))), "{result:?}");
+        assert!(matches!(events(&authority).await[..], [AuditEvent::Decision { .. }]));
+    }
+
+    async fn a_trip_between_the_decision_and_the_claim_stops_the_action_on_the_record(database) {
+        let authority = database.open().await;
+        // Its own tenant is not tripped, so it allows the action as one would have just before the trip.
+        let gate = authority.tenant("other").unwrap().gate();
+        authority.trip(Scope::Tenant, Mode::End, "").await.unwrap();
+        let result = authority.perform(&gate, "key", tool("pay"), async || panic!("performed")).await;
+        assert!(matches!(result, Err(Error::Denied(_))), "{result:?}");
+        let last = events(&authority).await.pop().unwrap();
+        assert!(matches!(last, AuditEvent::Decision { decision, .. } if decision.cause == governance::Cause::Stopped));
+    }
 }

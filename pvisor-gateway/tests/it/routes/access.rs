@@ -164,6 +164,10 @@ async fn an_agents_token_asks_for_its_own_run_and_can_do_nothing_else() {
     let mut request = tool("never");
     request["ruling"] = json!({"verdict": "allow", "rule": "my own", "policy": bundle::Digest::of(b"")});
     assert_eq!(office.ok(&agent, "POST /govern", request).await["answer"], "deny");
+    let mut request = tool("never");
+    request["times"] = json!(1000);
+    assert_eq!(office.call(&agent, "POST /govern", &request).await.status, 403);
+    office.ok(&office.token("acme", Runner).await, "POST /govern", request).await;
     office.authority.trip(Scope::Run(run), Mode::End, "").await.unwrap();
     assert_eq!(office.ok(&agent, "POST /govern", tool("plain")).await["cause"], "stopped");
 }
