@@ -178,8 +178,7 @@ async fn query(snapshot: &Snapshot, name: &str, session: &str) -> Result<Vec<Rec
         _ => {
             // DuckDB starts from a session id, so finding the run's key is part of our time.
             let keys = snapshot.sql("SELECT run_key FROM runs WHERE session_id = $1").bind(session).collect().await?;
-            let sql =
-                "SELECT * FROM steps LEFT JOIN tool_calls USING (run_key, step_id) WHERE run_key = $1 ORDER BY step_id";
+            let sql = "SELECT * FROM steps LEFT JOIN tool_calls USING (run_key, step_id) WHERE steps.run_key = $1 ORDER BY step_id";
             snapshot.sql(sql).bind(keys[0].column(0).as_string::<i32>().value(0))
         }
     };

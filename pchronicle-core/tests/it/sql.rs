@@ -134,6 +134,16 @@ async fn parameters_are_values_and_never_sql() {
 }
 
 #[tokio::test]
+async fn a_parameter_can_be_compared_with_a_column_of_using() {
+    let (_it, snapshot) = three_runs().await;
+    let sql =
+        "SELECT count(*) FROM steps JOIN tool_calls USING (run_key, step_id) WHERE run_key <> $1 AND step_id > $2";
+    let all = snapshot.sql("SELECT count(*) FROM tool_calls").collect().await.unwrap();
+    assert_eq!(table(&snapshot.sql(sql).bind("none").bind(0).collect().await.unwrap()), table(&all));
+    assert_eq!(table(&snapshot.sql(sql).bind("none").bind(99).collect().await.unwrap()), json!([[0]]));
+}
+
+#[tokio::test]
 async fn json_columns_can_be_looked_into() {
     let (_it, snapshot) = three_runs().await;
     let sql = "SELECT arguments->>'command' AS a, arguments->'command' AS b, json_get_str(arguments, 'none') AS c, \

@@ -3,6 +3,7 @@
 mod dates;
 mod failure;
 mod guard;
+mod parameters;
 mod provider;
 mod query;
 mod session;
