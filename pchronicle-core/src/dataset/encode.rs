@@ -23,6 +23,9 @@ pub(crate) const FILE_BYTES: u64 = 8 << 20;
 /// Rows are encoded while they are still in the processor's cache.
 const BATCH_BYTES: usize = 512 << 10;
 const ROW_GROUP_BYTES: usize = 3 << 20;
+/// glibc gives a buffer of this size its own mapping, of which only the written pages count. Smaller
+/// ones come from the heap, where one file after another leaves holes that double the peak memory.
+const MAPPED_BYTES: usize = 33 << 20;
 
 fn properties(table: Table) -> WriterProperties {
     // A page is the least that a reader decompresses, and larger pages compress better.
@@ -51,6 +54,8 @@ pub(crate) struct TableEncoder<'a> {
     table: Table,
     rows: Rows,
     file: Option<ArrowWriter<Vec<u8>>>,
+    /// What to reserve for a file: nothing, until a batch has filled.
+    capacity: usize,
     spans: Vec<Span>,
     finished: Vec<TableFile>,
 }
@@ -58,7 +63,7 @@ pub(crate) struct TableEncoder<'a> {
 impl<'a> TableEncoder<'a> {
     pub(crate) fn new(writer: &'a Writer, table: Table) -> Self {
         let rows = Rows::new(table.columns());
-        Self { writer, table, rows, file: None, spans: Vec::new(), finished: Vec::new() }
+        Self { writer, table, rows, file: None, capacity: 0, spans: Vec::new(), finished: Vec::new() }
     }
 
     fn count_row(&mut self, source: SourceId) {
@@ -71,6 +76,7 @@ impl<'a> TableEncoder<'a> {
     /// Starts a row. The caller gives it all its values.
     pub(crate) fn row(&mut self, source: SourceId) -> Result<&mut Rows> {
         if self.rows.bytes_held() >= BATCH_BYTES {
+            self.capacity = MAPPED_BYTES;
             self.encode_rows()?;
         }
         self.count_row(source);
@@ -109,7 +115,8 @@ impl<'a> TableEncoder<'a> {
                 // Without Arrow's metadata, other readers see plain strings and not views.
                 let options = ArrowWriterOptions::new().with_skip_arrow_metadata(true);
                 let options = options.with_properties(properties(self.table));
-                let file = ArrowWriter::try_new_with_options(Vec::new(), batch.schema(), options);
+                let file =
+                    ArrowWriter::try_new_with_options(Vec::with_capacity(self.capacity), batch.schema(), options);
                 empty.insert(file.map_err(DatasetError::internal)?)
             }
         };
