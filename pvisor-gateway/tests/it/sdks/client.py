@@ -109,5 +109,5 @@ APIS: dict[str, Callable[[], Calls]] = {"chat": chat, "responses": responses, "a
 for name in sys.argv[1:]:
     try:
         print(json.dumps({"calls": APIS[name]()}))
-    except Exception as error:
+    except Exception as error:  # noqa: BLE001 - the test reads which SDK's error it was
         print(json.dumps({"error": f"{type(error).__module__}: {error}"}))
