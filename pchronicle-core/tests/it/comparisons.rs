@@ -110,4 +110,8 @@ async fn a_retried_run_is_one_try_and_a_clear_gain_is_called_one() {
     let found = Side::new("old", &snapshot).model("old").compare(new).await.unwrap();
     assert_eq!((found.tasks[0].candidate.passed.len(), found.tasks[0].candidate.unjudged.len()), (1, 0));
     assert!(found.markdown().contains("new passes more often: pass\\@1 is +100.0"), "{}", found.markdown());
+
+    let new = Side::new("new", &snapshot).filter("model_name IS DISTINCT FROM 'old'").success("outcome = 'succeeded'");
+    let found = Side::new("old", &snapshot).model("old").compare(new).await.unwrap();
+    assert_eq!(found.tasks[0].candidate.passed.len(), 1, "the interrupted Attempt does not outvote its retry");
 }

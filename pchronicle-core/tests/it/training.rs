@@ -61,6 +61,22 @@ fn check_chat(example: &Value) {
 }
 
 #[tokio::test]
+async fn accepting_a_copy_does_not_undo_a_rejection() {
+    let it = Fixture::folder().await;
+    for (file, run) in [("a", "x"), ("b", "x"), ("c", "y")] {
+        it.write(&format!("{file}.json"), answered(run, "Yes."));
+    }
+    let snapshot = it.ingest().await.snapshot;
+    let twins = snapshot.runs(RunFilter::new().session("x")).await.unwrap();
+    let label = |run_key: &str| Label::new(run_key, "lead");
+    let other = label(&key(&snapshot, "y").await).accepted();
+    snapshot.label([label(&twins[0].run_key).rejected(), label(&twins[1].run_key).accepted(), other]).await.unwrap();
+    let (set, folder) = export(&it, &snapshot).await;
+    assert_eq!(set.revision.info().changes["dropped.disputed"], 2);
+    assert!(!all_text(&folder).contains("Task of x"));
+}
+
+#[tokio::test]
 async fn only_accepted_runs_go_out_redacted_and_as_a_revision() {
     let it = Fixture::folder().await;
     for name in ["good", "edited", "rejected", "disputed", "unlabelled", "changed", "regretted"] {

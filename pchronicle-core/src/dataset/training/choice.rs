@@ -141,11 +141,11 @@ impl Choices {
     }
 }
 
-/// Each author's latest verdict stands, and they must agree.
+/// Each author's latest verdict on each of the runs stands, and they must agree.
 fn decide(labels: &[&LabelInfo]) -> Result<Choice, &'static str> {
     let (mut standing, mut scores, mut review) = (BTreeMap::new(), BTreeMap::new(), Review::default());
     for (at, label) in labels.iter().enumerate() {
-        standing.extend(label.verdict.map(|verdict| (&label.author, (at, verdict))));
+        standing.extend(label.verdict.map(|verdict| ((&label.author, &label.run_key), (at, verdict))));
         scores.extend(label.score.map(|score| (&label.author, score)));
         review.authors.insert(label.author.clone());
         review.tags.extend(label.tags.iter().cloned());

@@ -52,7 +52,7 @@ pub struct Erasure {
     pub revisions: BTreeMap<RevisionId, RevisionId>,
     /// Other Sources with the very same bytes. They are still there, and may need erasing too.
     pub copies: Vec<SourceInfo>,
-    /// Successor Revisions that an `augment` or an `edit` step shaped. Such a step may have put
+    /// Successor Revisions that an `augment`, an `edit` or labels shaped. These may have put
     /// erased text into another run, where it still is: remove them, and derive them again.
     pub augmented: Vec<RevisionId>,
 }
@@ -194,7 +194,7 @@ impl Shared {
         let successors: HashSet<_> = self.erasures(head)?.retired.values().copied().collect();
         let mut found = Vec::new();
         for info in self.revisions(head)?.into_iter().map(|revision| revision.info) {
-            let mixes_runs = info.kind.split(',').any(|kind| ["augment", "edit"].contains(&kind));
+            let mixes_runs = info.kind.split(',').any(|kind| ["augment", "edit", "training"].contains(&kind));
             if (mixes_runs && successors.contains(&info.id.0)) || info.parents.iter().any(|id| found.contains(id)) {
                 found.push(info.id);
             }

@@ -37,8 +37,9 @@ fn tries(side: &Side, meter: &Meter) -> Result<BTreeMap<Option<String>, Vec<Try>
             (run.parent_relation.is_some_and(is_part), judge.of(run).is_none(), run.outcome.is_none(), run.started_at)
         });
         let run = group[0];
-        let mut own = group.iter().filter(|run| run.parent_relation != Some(Relation::Subagent));
-        let passed = judge.of(run).or_else(|| own.by_ref().rev().find_map(|run| judge.of(run)));
+        let own = group.iter().filter(|run| run.parent_relation != Some(Relation::Subagent) && judge.of(run).is_some());
+        let last = own.max_by_key(|run| (run.reward.is_some(), run.outcome.is_some(), run.started_at));
+        let passed = judge.of(last.copied().unwrap_or(run));
         let fits = |wanted: &Option<String>, name: &Option<String>| wanted.is_none() || wanted == name;
         names[0].extend(run.model_name.as_deref());
         names[1].extend(run.agent_name.as_deref());
@@ -48,6 +49,9 @@ fn tries(side: &Side, meter: &Meter) -> Result<BTreeMap<Option<String>, Vec<Try>
         {
             let mut usage = Usage::default();
             group.iter().for_each(|run| usage.add(&run.usage));
+            if group.iter().any(|run| run.usage.cost_usd.is_none() && !run.usage.is_empty()) {
+                usage.cost_usd = None;
+            }
             let task = run.task_id.clone().or_else(|| run.task.clone());
             tasks.entry(task).or_default().push(Try { run: run.clone(), passed, usage });
         }

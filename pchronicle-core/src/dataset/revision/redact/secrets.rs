@@ -204,7 +204,8 @@ fn email(before: &str, address: &str, after: &str) -> Option<&'static str> {
     const FILES: [&str; 10] = ["png", "jpg", "jpeg", "gif", "svg", "webp", "js", "css", "json", "service"];
     let ending = address.rsplit('.').next().unwrap_or_default();
     let word = &before[before.trim_end_matches(|c: char| !c.is_whitespace() && c != '/' && c != '"').len()..];
-    let is_login = before[..before.len() - word.len()].ends_with("://") || address.starts_with("git@");
+    let is_in_host = before[..before.len() - word.len()].ends_with("://") && !word.contains(['?', '#', ',', '|', ';']);
+    let is_login = is_in_host || address.starts_with("git@");
     let is_decorator = before.ends_with('\\') && address.find('@') == Some(1);
     (!FILES.contains(&ending) && !is_login && !is_decorator && !after.starts_with('(')).then_some("email")
 }
@@ -243,6 +244,8 @@ mod tests {
             ("postgres://app:", "password", "p@ss9word", "@db.example.com/app"),
             ("curl -s -u admin:", "password", "hunter22", " https://example.com"),
             ("https://example.com/?access_token=", "token", random, "&page=2"),
+            ("https://example.com?email=", "email", "sam@corp.test", ""),
+            ("https://example.com,", "email", "sam@corp.test", ""),
             ("export DB_PASSWORD=", "password", "swordfish", "\n"),
             (r#"{\"client_secret\": \""#, "secret", random, r#"\"}"#),
             ("  api_key: ", "key", random, ""),
