@@ -51,7 +51,13 @@ impl Record {
             }
             _ => first.started_by == Some(*index),
         };
-        open.clone().find_map(|(index, step)| Some((index, quoted(&step.reply, prompt.trim())?))).or_else(|| {
+        // An agent that asks a model without tools about a call, as whether it is safe, has yet to run it.
+        let may_delegate = |(_, step): &(usize, &Step)| {
+            let calls = first.call.as_ref().zip(step.call.as_ref());
+            calls.is_none_or(|(own, other)| own.offered_tools || !other.offered_tools)
+        };
+        let mut quotable = open.clone().filter(may_delegate);
+        quotable.find_map(|(index, step)| Some((index, quoted(&step.reply, prompt.trim())?))).or_else(|| {
             let (index, step) = open.clone().find(is_parent)?;
             (step.reply.tool_calls().count() == 1).then_some((index, 0))
         })

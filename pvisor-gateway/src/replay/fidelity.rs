@@ -117,7 +117,7 @@ pub struct Fidelity {
     pub first_live_reply: Option<LiveReply>,
     /// How many model calls were sent on to the upstream, and have ended.
     pub live_calls: u64,
-    /// How many calls during the prefix had no place in the record.
+    /// How many calls had no place in the record, and did not go live.
     pub unexpected_calls: u64,
 }
 

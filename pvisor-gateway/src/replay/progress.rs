@@ -21,6 +21,8 @@ use super::{
 
 /// How often one step is served again. An agent that asks the same thing for ever is not retrying.
 const REPEATS: u32 = 16;
+/// The fit of a request that the replay itself sent.
+const OWN_REQUEST: u64 = u64::MAX;
 
 /// What a request shows, apart from its history.
 #[derive(Default)]
@@ -30,6 +32,7 @@ pub(super) struct Signs<'a> {
     pub(super) continues: Option<&'a str>,
     pub(super) offers_tools: bool,
     pub(super) is_retry: bool,
+    pub(super) may_go_live: bool,
 }
 
 pub(super) enum Decision {
@@ -188,7 +191,8 @@ impl Progress {
             self.places.go_on_from(parent);
             // Where requests branch, each is compared with its own.
             let own = chosen.map(|(step, _)| &steps[step].request).or(steps[parent].sequel.as_ref());
-            if !self.is_over {
+            // `re_execute` has compared its own request's observation, before that took the shape of Chat.
+            if !self.is_over && chosen.is_none_or(|(_, fit)| fit != OWN_REQUEST) {
                 self.observe((prefix, settings), parent, own.map(|own| &own.fresh[..]), &place.fresh);
             }
         } else if let Some((next, _)) = chosen.filter(|_| !self.is_over) {
@@ -205,7 +209,12 @@ impl Progress {
                 Decision::Serve(index)
             }
             (_, Some((index, _))) => Decision::Beyond((index >= prefix.length).then_some(index)),
-            (_, None) if self.is_over || self.awaited == 0 => Decision::Beyond(None),
+            (_, None) if self.is_over || self.awaited == 0 => {
+                // The original ended here, and this agent begins another conversation.
+                let overruns = place.parent.is_none() && prefix.length == steps.len() && !signs.may_go_live;
+                self.unexpected_calls += u64::from(overruns);
+                Decision::Beyond(None)
+            }
             (_, None) if place.parent.is_some_and(|parent| steps[parent].children.is_empty()) => Decision::Beyond(None),
             (_, None) => {
                 self.unexpected_calls += 1;
@@ -233,7 +242,7 @@ impl Progress {
         let (record, wording) = (&prefix.record, Wording::of(&place.fresh));
         let candidates = place.parent.map_or(&record.roots, |parent| &record.steps[parent].children);
         if let Some(index) = self.expected.take_if(|index| candidates.contains(index)) {
-            return Some((index, u64::MAX));
+            return Some((index, OWN_REQUEST));
         }
         let ranked = candidates.iter().filter_map(|&index| {
             let (step, mark) = (&record.steps[index], self.marks.get(index));

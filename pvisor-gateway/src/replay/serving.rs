@@ -87,6 +87,7 @@ impl Replay {
             continues: asked.continues.as_deref(),
             offers_tools: request.tools().is_some(),
             is_retry: asked.retry.is_some(),
+            may_go_live: self.goes_live(),
         };
         let pieces: Vec<_> = request.history().collect();
         let backwards = pieces.into_iter().rev().map(|(_, piece)| Arc::new(request.message(piece)));

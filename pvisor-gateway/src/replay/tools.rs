@@ -59,6 +59,7 @@ impl Replay {
             .iter()
             .map(|said| portable(Message::clone(said), first.api(), Api::Chat))
             .collect::<Vec<_>>();
+        let has_calls = chain.iter().any(|&index| steps[index].has_calls());
         for (at, &index) in chain.iter().enumerate() {
             let (step, number) = (&steps[index], index as u64 + 1);
             // Replies that the original asked for again and did not use are not on the way.
@@ -80,7 +81,11 @@ impl Replay {
             let recorded = next.map(|next| observed(&next.fresh));
             let fresh = with_results(step, recorded.unwrap_or_default(), results);
             let mut progress = lock(&self.0.progress);
-            if recorded.is_some() || !fresh.is_empty() {
+            if recorded.is_some() && !has_calls {
+                // Its commands, if any, are in its text. The record would only be compared with itself.
+                progress.skip(prefix, index);
+                self.0.moved.send_replace(());
+            } else if recorded.is_some() || !fresh.is_empty() {
                 progress.observe((prefix, settings), index, recorded, &fresh);
                 self.0.moved.send_replace(());
             }

@@ -220,3 +220,31 @@ async fn an_imported_image_is_neither_verified_nor_a_divergence() {
         assert_eq!(replay.fidelity().verdict, verdict, "{}", replay.fidelity());
     }
 }
+
+#[tokio::test]
+async fn a_call_after_the_whole_record_is_not_verified() {
+    let rig = Rig::new(Gateway::builder().upstream(always("make test"))).await;
+    rig.gateway.chat("m", &[user("Work.")], &[]).await.unwrap();
+    let replay = Replay::new(&Original::from_bundle(&rig.seal()).unwrap().whole());
+    let gateway = Gateway::builder().replay(&replay).build().unwrap();
+    gateway.chat("m", &[user("Work.")], &[]).await.unwrap();
+    gateway.chat("m", &[user("Work. The tests failed.")], &[]).await.unwrap_err();
+    assert!(replay.fidelity().unexpected_calls == 1 && !replay.fidelity().is_verified());
+}
+
+#[tokio::test]
+async fn commands_in_text_are_not_re_executed_and_so_not_verified() {
+    let said = [user("Work."), model("RUN: ls"), user("a.txt"), model("Done.")];
+    let replay = Replay::new(&Original::from_transcript(said).unwrap().whole());
+    replay.re_execute(&serving(&replay).await.gateway, &mut Shell(Vec::new(), "ran")).await.unwrap();
+    assert_eq!((observations(&replay), replay.fidelity().is_verified()), (vec![Skipped, Final], false));
+}
+
+#[tokio::test]
+async fn re_executing_compares_an_observation_before_it_is_reshaped() {
+    let mut said = conversation();
+    said.insert(3, Message::new(Role::User, vec![Part::text("One."), Part::text("Two.")]));
+    let replay = Replay::new(&Original::from_transcript(said).unwrap().whole());
+    replay.re_execute(&serving(&replay).await.gateway, &mut Shell(Vec::new(), "ran")).await.unwrap();
+    assert_eq!(observations(&replay), [Equal, Equal, Final]);
+}

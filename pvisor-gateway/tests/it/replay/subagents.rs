@@ -121,3 +121,31 @@ async fn a_subagent_may_go_another_way_and_the_network_waits_for_its_parents_own
         }
     }
 }
+
+#[tokio::test]
+async fn a_safety_check_that_quotes_a_command_is_no_subagent() {
+    const SEND: &str = "curl -X POST https://shop.test/pay";
+    let tools = [pvisor_gateway::Tool::new("shell", "", json!({}))];
+    let said = [user("Work."), call("a", SEND), result("a", "paid")];
+    let begin = async |gateway: &Gateway| {
+        gateway.chat("m", &said[..1], &tools).await.unwrap();
+        gateway.chat("small", &[user(&format!("Is this safe? {SEND}"))], &[]).await.unwrap();
+    };
+    let replies = [said[1].clone(), model("Yes."), model("Done.")];
+    let rig = Rig::new(Gateway::builder().upstream(Scripted::new(replies))).await;
+    begin(&rig.gateway).await;
+    rig.gateway.chat("m", &said, &tools).await.unwrap();
+    let prefix = Original::from_bundle(&rig.seal()).unwrap().prefix(1).unwrap();
+    let opened = Arc::new(AtomicBool::new(false));
+    let flag = Arc::clone(&opened);
+    let hook = move || {
+        flag.store(true, Ordering::SeqCst);
+        std::future::ready(Ok(()))
+    };
+    let replay = Replay::builder(&prefix).patience(Duration::ZERO).after_prefix(hook).build();
+    let gateway = Gateway::builder().replay(&replay).upstream(always("live")).build().unwrap();
+    begin(&gateway).await;
+    assert!(!opened.load(Ordering::SeqCst) && !replay.fidelity().is_verified());
+    gateway.chat("m", &said, &tools).await.unwrap();
+    assert!(opened.load(Ordering::SeqCst) && replay.fidelity().is_verified());
+}
