@@ -134,13 +134,30 @@ async fn parameters_are_values_and_never_sql() {
 }
 
 #[tokio::test]
-async fn a_parameter_can_be_compared_with_a_column_of_using() {
+async fn a_condition_can_name_a_column_of_using_without_its_table() {
     let (_it, snapshot) = three_runs().await;
-    let sql =
-        "SELECT count(*) FROM steps JOIN tool_calls USING (run_key, step_id) WHERE run_key <> $1 AND step_id > $2";
-    let all = snapshot.sql("SELECT count(*) FROM tool_calls").collect().await.unwrap();
-    assert_eq!(table(&snapshot.sql(sql).bind("none").bind(0).collect().await.unwrap()), table(&all));
-    assert_eq!(table(&snapshot.sql(sql).bind("none").bind(99).collect().await.unwrap()), json!([[0]]));
+    for (join, rows) in [
+        ("steps JOIN tool_calls c", 3),
+        ("steps s LEFT JOIN tool_calls", 6),
+        ("tool_calls RIGHT JOIN (SELECT * FROM steps) s", 6),
+    ] {
+        let sql = format!(
+            "SELECT count(*) FROM {join} USING (run_key, step_id) WHERE STEP_ID > $1 AND run_key IN (SELECT run_key FROM runs)"
+        );
+        assert_eq!(table(&snapshot.sql(sql).bind(0).collect().await.unwrap()), json!([[rows]]), "{join}");
+    }
+}
+
+#[tokio::test]
+async fn the_manuals_examples_run() {
+    let (_it, snapshot) = three_runs().await;
+    let manual = std::fs::read_to_string(concat!(env!("CARGO_MANIFEST_DIR"), "/../docs/sql.md")).unwrap();
+    let blocks = manual.split("```sql").skip(1).map(|block| block.split("```").next().unwrap());
+    let examples: Vec<_> = blocks.flat_map(|block| block.trim().split_terminator(';')).collect();
+    assert!(examples.len() >= 4);
+    for sql in examples {
+        snapshot.sql(sql).collect().await.unwrap_or_else(|error| panic!("{sql}: {error}"));
+    }
 }
 
 #[tokio::test]

@@ -26,11 +26,6 @@ pub(super) fn classify(error: DataFusionError) -> DatasetError {
     DatasetError::Sql { cause: cause(error) }
 }
 
-pub(super) fn is_ambiguous(error: &DataFusionError) -> bool {
-    let DataFusionError::SchemaError(error, _) = error.find_root() else { return false };
-    matches!(**error, SchemaError::AmbiguousReference { .. })
-}
-
 /// The known name that `name` is most likely a misspelling, or a part, of.
 pub(super) fn closest(name: &str, known: &[String]) -> Option<String> {
     let name = name.to_lowercase();

@@ -10,12 +10,11 @@ use datafusion::logical_expr::LogicalPlan;
 use datafusion::sql::parser::Statement;
 use datafusion::sql::sqlparser::ast;
 
-use super::failure::{classify, closest, is_ambiguous};
-use super::parameters::Parameters;
+use super::failure::{classify, closest};
 use crate::dataset::error::{DatasetError, Result};
 use crate::dataset::table::Table;
 
-pub(super) async fn plan(state: &SessionState, sql: &str, parameters: &Parameters) -> Result<LogicalPlan> {
+pub(super) async fn plan(state: &SessionState, sql: &str) -> Result<LogicalPlan> {
     // Only PostgreSQL's dialect reads `a ->> 'b' = c` as people mean it. The other has more, such as `* EXCLUDE`.
     let parse = |dialect| state.sql_to_statement(sql, &dialect);
     let mut statement = parse(Dialect::PostgreSQL).or_else(|_| parse(Dialect::Generic)).map_err(|error| {
@@ -29,13 +28,8 @@ pub(super) async fn plan(state: &SessionState, sql: &str, parameters: &Parameter
     })?;
     check_statement(&statement)?;
     check_tables(state, &statement)?;
-    let mut plan = state.statement_to_plan(statement.clone()).await;
-    // DataFusion cannot infer a placeholder's type from a column that a join names in `USING`.
-    if plan.as_ref().is_err_and(is_ambiguous) {
-        parameters.state_types(&mut statement);
-        plan = state.statement_to_plan(statement).await;
-    }
-    let plan = plan.map_err(classify)?;
+    super::using::qualify(&mut statement);
+    let plan = state.statement_to_plan(statement).await.map_err(classify)?;
     let reading = SQLOptions::new().with_allow_ddl(false).with_allow_dml(false).with_allow_statements(false);
     match reading.verify_plan(&plan) {
         Ok(()) => Ok(plan),

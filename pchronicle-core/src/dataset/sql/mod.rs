@@ -3,11 +3,11 @@
 mod dates;
 mod failure;
 mod guard;
-mod parameters;
 mod provider;
 mod query;
 mod session;
 mod stream;
+mod using;
 
 #[cfg(feature = "cluster")]
 pub mod cluster;

@@ -1,5 +1,6 @@
 //! A query, with its parameters and limits.
 
+use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -13,7 +14,6 @@ use datafusion_functions_json::udfs::json_union_to_text_udf;
 use futures::TryStreamExt;
 
 use super::failure::classify;
-use super::parameters::Parameters;
 use super::stream::{Limits, QueryStream};
 use super::{dates, guard, session};
 use crate::dataset::error::{DatasetError, Result};
@@ -27,7 +27,7 @@ use crate::dataset::tables::Tables;
 pub struct Query {
     tables: Tables,
     sql: String,
-    parameters: Parameters,
+    parameters: HashMap<String, ScalarValue>,
     positions: usize,
     zone: String,
     timeout: Option<Duration>,
@@ -43,7 +43,7 @@ impl Tables {
         Query {
             tables: self.clone(),
             sql: sql.into(),
-            parameters: Parameters::default(),
+            parameters: HashMap::new(),
             positions: 0,
             zone: session::UTC.into(),
             timeout: None,
@@ -65,7 +65,7 @@ impl Query {
 
     /// Gives `$name` its value.
     pub fn bind_named(mut self, name: impl Into<String>, value: impl Into<ScalarValue>) -> Self {
-        self.parameters.0.insert(name.into(), value.into());
+        self.parameters.insert(name.into(), value.into());
         self
     }
 
@@ -145,7 +145,18 @@ impl Query {
     }
 
     async fn plan(&self, state: &SessionState) -> Result<LogicalPlan> {
-        let mut plan = self.parameters.fill(guard::plan(state, &self.sql, &self.parameters).await?)?;
+        let mut plan = guard::plan(state, &self.sql).await?;
+        let wanted = plan.get_parameter_names().map_err(classify)?;
+        let is_bound = |name: &&String| self.parameters.contains_key(name.trim_start_matches('$'));
+        if let Some(name) = wanted.iter().filter(|name| !is_bound(name)).min() {
+            return Err(DatasetError::invalid("parameters", format!("{name} has no value")));
+        }
+        if let Some(name) = self.parameters.keys().filter(|name| !wanted.contains(&format!("${name}"))).min() {
+            return Err(DatasetError::invalid("parameters", format!("the query has no ${name}")));
+        }
+        if !wanted.is_empty() {
+            plan = plan.with_param_values(self.parameters.clone()).map_err(classify)?;
+        }
         if self.zone != session::UTC {
             plan = dates::in_zone(plan, state.config_options()).map_err(classify)?;
         }
