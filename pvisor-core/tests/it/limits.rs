@@ -54,7 +54,9 @@ async fn the_memory_limit_counts_all_processes() {
 async fn the_process_limit_ends_the_run() {
     let start = |count| format!("i=0; while [ $i -lt {count} ]; do sleep 1000 & pids=\"$pids $!\"; i=$((i+1)); done");
     let modest = format!("{}; kill $pids; wait", start(4));
-    holds(Limits::new().processes(10), Limit::Processes, &modest, &format!("({}); exec sleep 1000", start(40))).await;
+    // The subshell dies when a fork fails. One more process takes its place, for a later sample to see.
+    let greedy = format!("({}); sleep 1000 & exec sleep 1000", start(40));
+    holds(Limits::new().processes(10), Limit::Processes, &modest, &greedy).await;
 }
 
 #[tokio::test]
