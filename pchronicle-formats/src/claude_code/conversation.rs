@@ -226,6 +226,8 @@ fn usage(step: &mut Step, node: Node<'_>, out: &mut Output<'_>) {
     let nodes = node.pick(keys);
     let [input, written, read, output] = nodes.map(|count| out.count(count));
     let prompt = [input, written, read].into_iter().flatten().reduce(u64::saturating_add);
+    // Writers and tables have signed counts.
+    let prompt = prompt.map(|sum| sum.min(i64::MAX as u64));
     if prompt > step.usage.prompt_tokens {
         (step.usage.prompt_tokens, step.usage.cached_tokens) = (prompt, read);
         let stop = std::mem::take(&mut step.metrics).get("stop_reason");
