@@ -53,7 +53,9 @@ impl<'a> Tree<'a> {
         };
         match parser.repairs.first() {
             Some(&(offset, _)) => fail(offset, "not standard JSON"),
-            None if !text[end..].trim_ascii().is_empty() => fail(end, "text follows the value"),
+            None if !text[end..].trim_start_matches([' ', '\t', '\n', '\r']).is_empty() => {
+                fail(end, "text follows the value")
+            }
             None => Ok(Self { text, tape: parser.tape }),
         }
     }
