@@ -122,8 +122,8 @@ async fn go_on(attempt: Attempt, gateway: &Gateway, model: &str, mut history: Ve
     let tools = [Tool::new("shell", "Runs a shell command in the project.", schema)];
     while history.len() < 40 && history.last().is_some_and(|last| last.role != Role::Assistant) {
         let (reply, mut results) = (gateway.chat(model, &history, &tools).await?, Vec::new());
-        for (id, _, arguments) in reply.tool_calls() {
-            results.push(Part::tool_result(id, Shell(&attempt).run(id, arguments).await?));
+        for call in reply.tool_calls() {
+            results.push(Part::tool_result(call.id, Shell(&attempt).run(call.id, call.arguments).await?));
         }
         history.push(reply);
         history.extend((!results.is_empty()).then(|| Message::new(Role::Tool, results)));

@@ -7,7 +7,7 @@ use clap::Parser;
 use examples::{Result, print};
 use pvisor_core::{
     Dimension, Level, Outcome, Run,
-    driver::{Attached, Context, DriverError, InnerNetwork, ModelDriver, Service, async_trait},
+    driver::{Attached, BoxError, Context, InnerNetwork, ModelDriver, Service, async_trait},
 };
 use tokio::{
     io::{AsyncBufReadExt, AsyncWriteExt, BufReader},
@@ -56,7 +56,7 @@ async fn serve(stream: TcpStream, answer: &str, context: &Context) -> Result {
 
 #[async_trait]
 impl Service for Serving {
-    async fn stop(&self) -> Result<(), DriverError> {
+    async fn stop(&self) -> Result<(), BoxError> {
         self.0.lock().await.shutdown().await;
         Ok(())
     }

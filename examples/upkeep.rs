@@ -73,7 +73,7 @@ async fn act(Arguments { dataset, action }: Arguments) -> Result<u8> {
     let (mut lines, mut faults) = (Vec::new(), Vec::new());
     match action {
         Action::History => lines.extend(dataset.history().await?.iter().map(|it| {
-            let (time, names) = (it.created_at.format("%FT%TZ"), it.names.join(" "));
+            let (time, names) = (it.created_at, it.names.join(" "));
             format!("{} {time} {}: {} Sources, {} runs {names}", it.id, it.operation, it.sources, it.runs)
         })),
         Action::Compare { earlier, later } => {

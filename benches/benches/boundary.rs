@@ -159,7 +159,7 @@ async fn cases() -> Result {
         drop(std::hint::black_box(resident));
     }
     let top = bundle::cap_std::fs::Dir::open_ambient_dir(&site.top, bundle::cap_std::ambient_authority())?;
-    Ok(bundle::folder::clear(&top)?)
+    Ok(bundle::internal::folder::clear(&top)?)
 }
 
 fn main() -> Result {

@@ -14,7 +14,6 @@
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 
-pub mod conformance;
 mod export;
 mod import;
 mod tar_zstd;
@@ -87,7 +86,7 @@ impl<'a> Member<'a> {
 /// An encoding of a Bundle as one stream. [`TarZstd`] is the standard one.
 ///
 /// A codec only frames files. The provided methods choose and check them, so every codec is as safe as
-/// the standard one. [`conformance::check`] tests an implementation.
+/// the standard one. [`conformance::bundle_codec`](crate::conformance::bundle_codec) tests an implementation.
 pub trait BundleCodec {
     /// Writes the members, in their order.
     fn encode(&self, members: &mut dyn Iterator<Item = io::Result<Member<'_>>>, out: &mut dyn Write) -> io::Result<()>;

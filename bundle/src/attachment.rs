@@ -44,6 +44,7 @@ impl Bundle {
 
     /// Adds the files that a driver finished after the seal, because its host died during the Attempt.
     /// They are verified like the others, though the journal's chain does not vouch for their digests.
+    #[doc(hidden)]
     pub fn attach(&self, attachments: Vec<Attachment>) -> Result<()> {
         let mut ledger = self.attachment_ledger()?;
         ledger.late.get_or_insert_default().extend(attachments);
@@ -51,6 +52,7 @@ impl Bundle {
     }
 
     /// What was given to [`attach`](Self::attach), or `None` if that was never called.
+    #[doc(hidden)]
     pub fn late_attachments(&self) -> Result<Option<Vec<Attachment>>> {
         Ok(self.attachment_ledger()?.late)
     }
@@ -63,6 +65,7 @@ impl Bundle {
     }
 
     /// Whether `folder` was given to [`release`](Self::release).
+    #[doc(hidden)]
     pub fn is_released(&self, folder: &str) -> Result<bool> {
         Ok(self.attachment_ledger()?.released.iter().any(|released| released == folder))
     }

@@ -8,7 +8,7 @@ use std::{
 use cap_std::fs::Dir;
 use serde::{Deserialize, Serialize};
 
-use crate::{Digest, Record, folder};
+use crate::{Digest, Record, internal::folder};
 
 /// A named piece of data that an Attempt produced, such as a command's output.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

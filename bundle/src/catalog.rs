@@ -10,11 +10,12 @@ use std::{
 
 use cap_fs_ext::{DirExt, MetadataExt};
 use cap_std::fs::Dir;
-use chrono::Utc;
 
-use crate::{Bundle, EffectState, Error, Manifest, Result, error::During, folder, layout::MANIFEST};
+use crate::{
+    Bundle, EffectState, Error, Manifest, Result, Timestamp, error::During, internal::folder, layout::MANIFEST,
+};
 
-/// One Bundle that [`list`] found.
+/// One Bundle that [`Bundle::list`] found.
 #[derive(Debug)]
 #[non_exhaustive]
 pub struct Listed {
@@ -26,28 +27,30 @@ pub struct Listed {
     pub bytes: u64,
 }
 
-/// Lists the Bundles directly in `folder`: finished ones first, the newest on top.
-pub fn list(folder: impl AsRef<Path>) -> Result<Vec<Listed>> {
-    let folder = folder.as_ref();
-    let mut found = Vec::new();
-    for entry in std::fs::read_dir(folder).during("listing", folder)? {
-        let entry = entry.during("listing", folder)?;
-        if !entry.file_type().is_ok_and(|kind| kind.is_dir()) {
-            continue;
-        }
-        let path = entry.path();
-        let (manifest, bytes) = match Bundle::open(&path) {
-            Ok(bundle) => {
-                let bytes = size(bundle.dir(), 0, &mut HashSet::new()).during("measuring", &path)?;
-                (Ok(bundle.manifest), bytes)
+impl Bundle {
+    /// Lists the Bundles directly in `folder`: finished ones first, the newest on top.
+    pub fn list(folder: impl AsRef<Path>) -> Result<Vec<Listed>> {
+        let folder = folder.as_ref();
+        let mut found = Vec::new();
+        for entry in std::fs::read_dir(folder).during("listing", folder)? {
+            let entry = entry.during("listing", folder)?;
+            if !entry.file_type().is_ok_and(|kind| kind.is_dir()) {
+                continue;
             }
-            Err(Error::NotABundle { .. }) => continue,
-            Err(cause) => (Err(cause), 0),
-        };
-        found.push(Listed { path, manifest, bytes });
+            let path = entry.path();
+            let (manifest, bytes) = match Self::open(&path) {
+                Ok(bundle) => {
+                    let bytes = size(bundle.dir(), 0, &mut HashSet::new()).during("measuring", &path)?;
+                    (Ok(bundle.manifest), bytes)
+                }
+                Err(Error::NotABundle { .. }) => continue,
+                Err(cause) => (Err(cause), 0),
+            };
+            found.push(Listed { path, manifest, bytes });
+        }
+        found.sort_by_key(|listed| Reverse(listed.manifest.as_ref().ok().map(|manifest| manifest.finished_at)));
+        Ok(found)
     }
-    found.sort_by_key(|listed| Reverse(listed.manifest.as_ref().ok().map(|manifest| manifest.finished_at)));
-    Ok(found)
 }
 
 fn size(dir: &Dir, depth: usize, seen: &mut HashSet<u64>) -> io::Result<u64> {
@@ -108,14 +111,14 @@ impl Retention {
 
     /// Cleans up the Bundles directly in `folder`, and returns those that it removed.
     pub fn clean(self, folder: impl AsRef<Path>) -> Result<Vec<Listed>> {
-        let listed = list(folder)?;
+        let listed = Bundle::list(folder)?;
         let mut total = listed.iter().fold(0u64, |total, listed| total.saturating_add(listed.bytes));
         let mut removed = Vec::new();
         for listed in listed.into_iter().rev() {
             let Ok(manifest) = &listed.manifest else {
                 continue;
             };
-            let age = (Utc::now() - manifest.finished_at).to_std().unwrap_or_default();
+            let age = Timestamp::now().duration_since(manifest.finished_at).unwrap_or_default();
             if self.max_age.is_none_or(|most| age <= most) && self.max_bytes.is_none_or(|most| total <= most) {
                 continue;
             }

@@ -6,17 +6,15 @@ use async_trait::async_trait;
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    Digest, Error, Event, Result,
+    BoxError, Digest, Error, Event, Result,
     journal::Reader,
     layout::{Layout, STATE},
 };
 
-/// Why a sink could not take a batch.
-pub type SinkError = Box<dyn std::error::Error + Send + Sync>;
-
 /// Where captured events go.
 ///
 /// Delivery is at least once and in order, so a sink must recognize a repeat by its `attempt_id` and `seq`.
+/// [`conformance::event_sink`](crate::conformance::event_sink) checks an implementation.
 #[async_trait]
 pub trait EventSink: Send + Sync {
     /// Names the destination, the same in every process. A Bundle remembers its progress per name.
@@ -25,7 +23,7 @@ pub trait EventSink: Send + Sync {
     /// Stores a batch of one Attempt's events durably, and returns those that it will never take.
     ///
     /// After an error the whole batch stays pending, and is sent again.
-    async fn append(&self, events: &[Event]) -> Result<Vec<Rejection>, SinkError>;
+    async fn append(&self, events: &[Event]) -> Result<Vec<Rejection>, BoxError>;
 }
 
 #[async_trait]
@@ -34,7 +32,7 @@ impl<S: EventSink + ?Sized> EventSink for Arc<S> {
         S::name(self)
     }
 
-    async fn append(&self, events: &[Event]) -> Result<Vec<Rejection>, SinkError> {
+    async fn append(&self, events: &[Event]) -> Result<Vec<Rejection>, BoxError> {
         S::append(self, events).await
     }
 }

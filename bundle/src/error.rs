@@ -2,7 +2,10 @@
 
 use std::{io, path::PathBuf};
 
-use crate::{Outcome, SinkError};
+use crate::Outcome;
+
+/// Any error. Your implementations of our traits return it, and the caller can downcast it.
+pub type BoxError = Box<dyn std::error::Error + Send + Sync>;
 
 /// The result of an operation on a Bundle.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -33,7 +36,7 @@ pub enum Error {
     #[error("{text:?} is not {expected}")]
     Unparsable { expected: &'static str, text: String },
     #[error("the capture sink failed, and the events stay pending in the journal: {cause}")]
-    Sink { cause: SinkError },
+    Sink { cause: BoxError },
     #[error("{action} {path} failed: {cause}")]
     Io { action: &'static str, path: PathBuf, cause: io::Error },
 }

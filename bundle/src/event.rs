@@ -1,10 +1,9 @@
 //! One fact about a Run.
 
-use chrono::{DateTime, Utc};
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use serde_json::value::RawValue;
 
-use crate::{AttemptId, Error, Result, RunId};
+use crate::{AttemptId, Error, Result, RunId, Timestamp};
 
 /// A type that is the payload of one kind of event.
 pub trait Record {
@@ -23,18 +22,28 @@ pub struct Event {
     /// Its place in that journal, from 1. Canonical events alone have gaps.
     pub seq: u64,
     /// When it was recorded.
-    pub timestamp: DateTime<Utc>,
+    pub timestamp: Timestamp,
     /// What the payload is.
     pub kind: String,
     /// The payload, byte for byte as it is stored.
     pub payload: Box<RawValue>,
 }
 
+impl PartialEq for Event {
+    /// Payloads are compared as text.
+    fn eq(&self, other: &Self) -> bool {
+        let head = |event: &Self| (event.run_id, event.attempt_id, event.seq, event.timestamp);
+        head(self) == head(other) && self.kind == other.kind && self.payload.get() == other.payload.get()
+    }
+}
+
+impl Eq for Event {}
+
 impl Event {
     /// An event made outside a journal, timed now.
     pub fn new<R: Record + Serialize>(run_id: RunId, attempt_id: AttemptId, seq: u64, record: &R) -> Result<Self> {
         let payload = serde_json::value::to_raw_value(record).map_err(invalid::<R>)?;
-        Ok(Self { run_id, attempt_id, seq, timestamp: Utc::now(), kind: R::KIND.to_owned(), payload })
+        Ok(Self { run_id, attempt_id, seq, timestamp: Timestamp::now(), kind: R::KIND.to_owned(), payload })
     }
 
     /// Whether this is a lifecycle record or a Gateway event. Capture sends nothing else.

@@ -24,13 +24,14 @@ mod sequence;
 use std::fmt;
 
 use base64::{Engine, prelude::BASE64_STANDARD};
-use chrono::{DateTime, Utc};
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 
-pub use sequence::{Decoder, Encoder, Outline, Sequence};
+#[doc(hidden)]
+pub use sequence::Outline;
+pub use sequence::{Decoder, Encoder, Sequence};
 
 use crate::{
-    Record,
+    Record, Timestamp,
     transcript::{Message, Usage},
 };
 
@@ -108,7 +109,7 @@ pub struct Exchange {
     /// The method, path and query, without credentials.
     pub request: String,
     /// When the request arrived.
-    pub started_at: DateTime<Utc>,
+    pub started_at: Timestamp,
     /// How it ended.
     pub ending: Ending,
     /// Whether the client asked for a stream.
@@ -187,7 +188,7 @@ impl Exchange {
             api,
             operation,
             request: request.into(),
-            started_at: Utc::now(),
+            started_at: Timestamp::now(),
             ending: Ending::Complete,
             stream: false,
             duration_us: 0,

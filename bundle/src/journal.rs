@@ -9,11 +9,10 @@ use std::{
     io::{self, BufRead, BufReader, Seek, SeekFrom, Write},
 };
 
-use chrono::{DateTime, SecondsFormat, Utc};
 use serde::Deserialize;
 
 use crate::{
-    AttemptId, Digest, Event, Result, RunId,
+    AttemptId, Digest, Event, Result, RunId, Timestamp,
     error::During,
     layout::{JOURNAL, Layout, VERSION},
 };
@@ -54,11 +53,11 @@ impl Writer {
     }
 
     /// Appends one event with a single write, so that it outlives this process from then on.
-    pub(crate) fn append(&mut self, at: DateTime<Utc>, kind: &str, payload: &[u8]) -> io::Result<u64> {
+    pub(crate) fn append(&mut self, at: Timestamp, kind: &str, payload: &[u8]) -> io::Result<u64> {
         let seq = self.tip.events + 1;
         let line = &mut self.line;
         line.clear();
-        let at = at.to_rfc3339_opts(SecondsFormat::Micros, true);
+        let at = at.to_journal_text();
         write!(line, r#"{}{seq},"timestamp":"{at}","kind":"#, self.opening)?;
         serde_json::to_writer(&mut *line, kind)?;
         line.extend_from_slice(b",\"payload\":");

@@ -13,7 +13,7 @@ use cap_std::{
 };
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
-use crate::{Error, Result, error::During, folder};
+use crate::{Error, Result, error::During, internal::folder};
 
 /// The version of the manifest, the journal, the Run record and the files in `state`.
 pub(crate) const VERSION: u64 = 1;

@@ -17,12 +17,24 @@
 //! assert_eq!(bundle.artifacts()?[0].bytes, 5);
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
+//!
+//! The package is `pvisor-bundle`. Every other crate of pVisor and pChronicle re-exports it as `bundle`.
+//!
+//! | To | Start at | Feature |
+//! |---|---|---|
+//! | Read what an Attempt did | [`Bundle::effects`], [`Bundle::evidence`], [`Bundle::artifacts`], [`exchange`] | |
+//! | Check, list or clean up Bundles | [`Bundle::verify`], [`Bundle::list`], [`Retention`] | |
+//! | Speak to a model in no provider's shape | [`transcript`] | |
+//! | Send captured events somewhere | [`EventSink`], [`conformance::event_sink`] | |
+//! | Record from a driver | [`Recorder`], [`Record`], [`Attachment`] | |
+//! | Move a Bundle as one file | `archive`, `BundleCodec` | `archive` |
 
 #[cfg(feature = "archive")]
 pub mod archive;
 mod attachment;
 mod blobs;
 mod catalog;
+pub mod conformance;
 mod delivery;
 mod digest;
 mod effect;
@@ -30,8 +42,9 @@ mod error;
 mod event;
 mod evidence;
 pub mod exchange;
-pub mod folder;
 mod id;
+#[doc(hidden)]
+pub mod internal;
 mod journal;
 mod layout;
 pub mod lifecycle;
@@ -41,21 +54,23 @@ mod recorder;
 mod recovery;
 mod run_record;
 mod settlement;
+mod timestamp;
 pub mod transcript;
 mod verify;
 
 pub use async_trait::async_trait;
 pub use cap_std;
+pub use serde_json;
 
 #[cfg(feature = "archive")]
 pub use archive::BundleCodec;
 pub use attachment::Attachment;
 pub use blobs::Artifact;
-pub use catalog::{Listed, Retention, list};
-pub use delivery::{Delivery, EventSink, Rejection, SinkError};
+pub use catalog::{Listed, Retention};
+pub use delivery::{Delivery, EventSink, Rejection};
 pub use digest::Digest;
 pub use effect::{Connection, Effect, EffectState};
-pub use error::{Error, Result};
+pub use error::{BoxError, Error, Result};
 pub use event::{Event, Record};
 pub use evidence::{Claim, Dimension, Evidence, Level};
 pub use id::{AttemptId, RunId};
@@ -63,4 +78,5 @@ pub use lifecycle::{Identity, Limit, Lineage, Outcome, Relation};
 pub use manifest::Manifest;
 pub use reader::Bundle;
 pub use recorder::Recorder;
-pub use verify::{Fault, Item, Verification};
+pub use timestamp::Timestamp;
+pub use verify::{Fault, FaultSite, Verification};

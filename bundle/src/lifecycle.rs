@@ -1,25 +1,56 @@
 //! The lifecycle records of an Attempt. Each is the payload of a canonical event.
 
-use std::fmt;
+use std::{fmt, str::FromStr};
 
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    AttemptId, Evidence, Record, RunId,
+    AttemptId, Error, Evidence, Record, RunId,
     transcript::{Message, Usage},
 };
 
-/// How a Run descends from its parent.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+/// How a Run descends from its parent: in a Dataset, the `parent_relation` column.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum Relation {
-    /// It starts from the parent's staged files.
+    /// It branches off the parent's files or history.
     Fork,
     /// It is served the parent's recorded replies.
     Replay,
     /// The parent delegated a task to it.
     Subagent,
+    /// The parent's work goes on in it, as after a summary of a long history.
+    Continuation,
+}
+
+impl fmt::Display for Relation {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(self.as_str())
+    }
+}
+
+impl FromStr for Relation {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self, Error> {
+        let expected = "`fork`, `replay`, `subagent` or `continuation`";
+        let known = [Self::Fork, Self::Replay, Self::Subagent, Self::Continuation];
+        let found = known.into_iter().find(|relation| relation.as_str() == text);
+        found.ok_or_else(|| Error::Unparsable { expected, text: text.to_owned() })
+    }
+}
+
+impl Relation {
+    /// Its stored name.
+    pub fn as_str(self) -> &'static str {
+        match self {
+            Self::Fork => "fork",
+            Self::Replay => "replay",
+            Self::Subagent => "subagent",
+            Self::Continuation => "continuation",
+        }
+    }
 }
 
 /// The Run that this one descends from.

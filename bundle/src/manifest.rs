@@ -1,10 +1,10 @@
 //! The manifest: a summary of the journal, whose presence seals the Bundle.
 
-use chrono::{DateTime, Utc};
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    AttemptId, Digest, Event, Evidence, Identity, Outcome, Record, Result, RunId, journal::Tip, lifecycle::Finished,
+    AttemptId, Digest, Event, Evidence, Identity, Outcome, Record, Result, RunId, Timestamp, journal::Tip,
+    lifecycle::Finished,
 };
 
 /// What `manifest.json` says. All of it follows from the journal, and `verify` checks that it does.
@@ -18,9 +18,9 @@ pub struct Manifest {
     /// The task, the agent and the lineage.
     pub identity: Identity,
     /// When the Attempt began.
-    pub started_at: DateTime<Utc>,
+    pub started_at: Timestamp,
     /// When it ended.
-    pub finished_at: DateTime<Utc>,
+    pub finished_at: Timestamp,
     /// How it ended.
     pub outcome: Outcome,
     /// Whether the outcome is the Run's result.
@@ -48,15 +48,15 @@ pub(crate) struct Summary {
     pub(crate) run_id: RunId,
     pub(crate) attempt_id: AttemptId,
     pub(crate) identity: Identity,
-    pub(crate) started_at: DateTime<Utc>,
+    pub(crate) started_at: Timestamp,
     pub(crate) evidence: Evidence,
     pub(crate) canonical_events: u64,
-    pub(crate) finished: Option<(DateTime<Utc>, Finished)>,
+    pub(crate) finished: Option<(Timestamp, Finished)>,
 }
 
 impl Summary {
     /// The summary of a journal that holds only its first event.
-    pub(crate) fn new(run_id: RunId, attempt_id: AttemptId, identity: Identity, started_at: DateTime<Utc>) -> Self {
+    pub(crate) fn new(run_id: RunId, attempt_id: AttemptId, identity: Identity, started_at: Timestamp) -> Self {
         Self {
             run_id,
             attempt_id,

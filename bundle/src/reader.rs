@@ -6,7 +6,8 @@ use cap_std::fs::Dir;
 use serde::de::DeserializeOwned;
 
 use crate::{
-    Artifact, Delivery, Digest, Error, Event, EventSink, Evidence, Manifest, Outcome, Record, Result, RunId, delivery,
+    Artifact, AttemptId, Delivery, Digest, Error, Event, EventSink, Evidence, Manifest, Outcome, Record, Result, RunId,
+    delivery,
     error::During,
     journal::{self, Reader},
     layout::{BLOBS, JOURNAL, Layout, MANIFEST, UNSEALED},
@@ -53,6 +54,11 @@ impl Bundle {
     /// The Run.
     pub fn run_id(&self) -> RunId {
         self.manifest.run_id
+    }
+
+    /// The Attempt.
+    pub fn attempt_id(&self) -> AttemptId {
+        self.manifest.attempt_id
     }
 
     /// How this Attempt ended.

@@ -3,18 +3,18 @@
 use std::{
     io::Read,
     path::Path,
-    sync::{Arc, Mutex, MutexGuard, PoisonError},
+    sync::{Arc, Mutex, MutexGuard},
 };
 
 use cap_std::fs::Dir;
-use chrono::{DateTime, SubsecRound, Utc};
 use serde::Serialize;
 
 use crate::{
-    Artifact, AttemptId, Bundle, Delivery, Error, EventSink, Evidence, Identity, Outcome, Record, Result, RunId, blobs,
-    delivery,
+    Artifact, AttemptId, Bundle, Delivery, Error, EventSink, Evidence, Identity, Outcome, Record, Result, RunId,
+    Timestamp, blobs, delivery,
     error::During,
-    event, folder,
+    event,
+    internal::{folder, lock},
     journal::{Tip, Writer},
     layout::{BLOBS, JOURNAL, Layout, MANIFEST, UNSEALED},
     lifecycle::{Finished, Started},
@@ -52,7 +52,7 @@ impl Drop for State {
 }
 
 impl State {
-    fn append(&mut self, layout: &Layout, at: DateTime<Utc>, kind: &str, payload: &[u8]) -> Result<u64> {
+    fn append(&mut self, layout: &Layout, at: Timestamp, kind: &str, payload: &[u8]) -> Result<u64> {
         if self.closed || self.summary.finished.is_some() {
             return Err(Error::Sealed { path: layout.path.clone() });
         }
@@ -64,11 +64,6 @@ impl State {
         }
         appended.or_else(|cause| Err(cause).during("appending to", layout.at(JOURNAL)))
     }
-}
-
-/// The time as the journal stores it.
-fn now() -> DateTime<Utc> {
-    Utc::now().trunc_subsecs(6)
 }
 
 fn encode<R: Record + Serialize>(record: &R) -> Result<Vec<u8>> {
@@ -101,7 +96,7 @@ impl Recorder {
     ) -> Result<Self> {
         let payload = encode(&identity)?;
         let (layout, file) = Layout::claim(path)?;
-        let summary = Summary::new(run_id, AttemptId::generate(), identity, now());
+        let summary = Summary::new(run_id, AttemptId::generate(), identity, Timestamp::now());
         let mut journal = Writer::new(file, run_id, summary.attempt_id, Tip::EMPTY);
         let begun = make_run_record(&layout).and_then(|()| {
             layout.dir.create(UNSEALED).during("creating", layout.at(UNSEALED))?;
@@ -124,7 +119,7 @@ impl Recorder {
     }
 
     fn state(&self) -> MutexGuard<'_, State> {
-        self.0.state.lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.0.state)
     }
 
     /// The Run.
@@ -158,7 +153,7 @@ impl Recorder {
 
     fn append<R: Record + Serialize>(&self, record: &R) -> Result<u64> {
         let payload = encode(record)?;
-        self.state().append(&self.0.layout, now(), R::KIND, &payload)
+        self.state().append(&self.0.layout, Timestamp::now(), R::KIND, &payload)
     }
 
     /// Records that the Attempt was admitted, with what is installed for it.
@@ -203,7 +198,7 @@ impl Recorder {
         if state.summary.finished.is_none() {
             let ours = Decision { attempt_id: self.attempt_id(), outcome };
             let terminal = outcome.is_terminal() && run_record::decide(layout, ours)? == ours;
-            let (at, finished) = (now(), Finished { outcome, terminal, unrecorded: state.unrecorded });
+            let (at, finished) = (Timestamp::now(), Finished { outcome, terminal, unrecorded: state.unrecorded });
             state.append(layout, at, Finished::KIND, &encode(&finished)?)?;
             state.summary.finished = Some((at, finished));
         }

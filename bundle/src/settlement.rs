@@ -45,6 +45,7 @@ impl Bundle {
     }
 
     /// How often Effects were [settled](Self::settle). Of two copies of a Bundle, it tells the later one.
+    #[doc(hidden)]
     pub fn settlements(&self) -> Result<u64> {
         Ok(self.layout.load::<Ledger>(LEDGER)?.map_or(0, |ledger| ledger.settlements))
     }

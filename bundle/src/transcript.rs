@@ -101,6 +101,16 @@ impl Message {
         Self::new(role, vec![Part::text(text)])
     }
 
+    /// The answer to one tool call.
+    pub fn tool_result(tool_call_id: impl Into<String>, content: impl Into<String>) -> Self {
+        Self::new(Role::Tool, vec![Part::tool_result(tool_call_id, content)])
+    }
+
+    /// Whether it asks for any tool to be run.
+    pub fn has_tool_calls(&self) -> bool {
+        self.tool_calls().next().is_some()
+    }
+
     /// The text parts, joined with line breaks.
     pub fn plain_text(&self) -> String {
         let texts = self.parts.iter().filter_map(|part| match part {
@@ -110,12 +120,31 @@ impl Message {
         texts.collect::<Vec<_>>().join("\n")
     }
 
-    /// The id, name and arguments of each tool call.
-    pub fn tool_calls(&self) -> impl Iterator<Item = (&str, &str, &str)> {
+    /// The tool calls among the parts, in order.
+    pub fn tool_calls(&self) -> impl Iterator<Item = ToolCall<'_>> {
         self.parts.iter().filter_map(|part| match part {
-            Part::ToolCall { id, name, arguments } => Some((id.as_str(), name.as_str(), arguments.as_str())),
+            Part::ToolCall { id, name, arguments } => Some(ToolCall { id, name, arguments }),
             _ => None,
         })
+    }
+}
+
+/// A [`Part::ToolCall`] of a message.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct ToolCall<'a> {
+    /// The id by which its result refers to it.
+    pub id: &'a str,
+    /// The tool.
+    pub name: &'a str,
+    /// The arguments as the model wrote them, which need not be valid JSON.
+    pub arguments: &'a str,
+}
+
+impl<'a> ToolCall<'a> {
+    /// The arguments as a type of yours, or as a JSON value. The error is worth showing to the model.
+    pub fn parse_arguments<T: Deserialize<'a>>(&self) -> serde_json::Result<T> {
+        serde_json::from_str(self.arguments)
     }
 }
 

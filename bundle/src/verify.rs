@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, fmt, io};
 use crate::{
     Artifact, Attachment, Bundle, Digest, Error, Event, Result,
     error::During,
-    folder,
+    internal::folder,
     journal::{self, Link, Reader, Tip},
     layout::JOURNAL,
     manifest::Summary,
@@ -13,10 +13,10 @@ use crate::{
     run_record,
 };
 
-/// A part of a Bundle.
+/// The part of a Bundle that a [`Fault`] is in.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
-pub enum Item {
+pub enum FaultSite {
     /// The events from the first `seq` to the second, both included.
     Events(u64, u64),
     /// The contents of the Artifact with this name.
@@ -34,16 +34,16 @@ pub enum Item {
 #[non_exhaustive]
 pub enum Fault {
     /// It has other contents.
-    Altered(Item),
+    Altered(FaultSite),
     /// It is gone.
-    Removed(Item),
+    Removed(FaultSite),
     /// It is out of its place.
-    Reordered(Item),
+    Reordered(FaultSite),
     /// This line of the journal was not there.
     Inserted(u64),
 }
 
-impl fmt::Display for Item {
+impl fmt::Display for FaultSite {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Events(first, last) if first == last => write!(f, "event {first}"),
@@ -120,9 +120,10 @@ impl Bundle {
             self.check_manifest(&scan, &mut faults);
         }
         self.check_run_record(&mut faults)?;
-        let artifacts = scan.artifacts.iter().map(|one| (blob_name(one), one.digest, Item::Artifact(one.name.clone())));
+        let artifacts =
+            scan.artifacts.iter().map(|one| (blob_name(one), one.digest, FaultSite::Artifact(one.name.clone())));
         let attachments = self.held_attachments(scan.attachments)?.into_iter();
-        let attachments = attachments.map(|one| (one.path.clone(), one.digest, Item::Attachment(one.path)));
+        let attachments = attachments.map(|one| (one.path.clone(), one.digest, FaultSite::Attachment(one.path)));
         let mut found = BTreeMap::new();
         for (name, sealed, item) in artifacts.chain(attachments) {
             let digest = match found.get(&name) {
@@ -170,7 +171,7 @@ impl Bundle {
                 continue;
             }
             if seq < last {
-                faults.push(Fault::Reordered(Item::Events(seq, seq)));
+                faults.push(Fault::Reordered(FaultSite::Events(seq, seq)));
             }
             (last, place) = (seq, seq);
             scan.links.insert(seq, link);
@@ -179,7 +180,7 @@ impl Bundle {
                     scan.artifacts.extend::<Option<_>>(artifact);
                     scan.attachments.extend::<Option<_>>(attachment);
                 }
-                Err(_) => faults.push(Fault::Altered(Item::Events(seq, seq))),
+                Err(_) => faults.push(Fault::Altered(FaultSite::Events(seq, seq))),
             }
         }
         Ok(scan)
@@ -191,7 +192,7 @@ impl Bundle {
             if seq > self.manifest.events || scan.links.contains_key(&seq) {
                 faults.push(Fault::Inserted(line));
             } else {
-                faults.push(Fault::Altered(Item::Events(seq, seq)));
+                faults.push(Fault::Altered(FaultSite::Events(seq, seq)));
                 present.push(seq);
             }
         }
@@ -199,12 +200,12 @@ impl Bundle {
         let mut last = 0;
         for seq in present {
             if seq - last > 1 {
-                faults.push(Fault::Removed(Item::Events(last + 1, seq - 1)));
+                faults.push(Fault::Removed(FaultSite::Events(last + 1, seq - 1)));
             }
             last = seq;
         }
         if last < self.manifest.events {
-            faults.push(Fault::Removed(Item::Events(last + 1, self.manifest.events)));
+            faults.push(Fault::Removed(FaultSite::Events(last + 1, self.manifest.events)));
         }
         // A line that was edited and hashed again gives itself away in whatever names its old hash.
         for (&seq, link) in &scan.links {
@@ -214,7 +215,7 @@ impl Bundle {
                 scan.links.get(&(seq + 1)).map(|next| next.prev)
             };
             if named.is_some_and(|hash| hash != link.hash) {
-                faults.push(Fault::Altered(Item::Events(seq, seq)));
+                faults.push(Fault::Altered(FaultSite::Events(seq, seq)));
             }
         }
     }
@@ -225,9 +226,9 @@ impl Bundle {
         match (serde_json::to_value(&self.manifest), derived.map(serde_json::to_value)) {
             (Ok(serde_json::Value::Object(stored)), Some(Ok(derived))) => {
                 let differing = stored.into_iter().filter(|(field, value)| derived.get(field) != Some(value));
-                faults.extend(differing.map(|(field, _)| Fault::Altered(Item::Manifest(field))));
+                faults.extend(differing.map(|(field, _)| Fault::Altered(FaultSite::Manifest(field))));
             }
-            _ => faults.push(Fault::Altered(Item::Manifest("events".to_owned()))),
+            _ => faults.push(Fault::Altered(FaultSite::Manifest("events".to_owned()))),
         }
     }
 
@@ -236,12 +237,12 @@ impl Bundle {
             Ok(decision) => {
                 let ours = decision.filter(|decision| decision.attempt_id == self.manifest.attempt_id);
                 if ours.map(|decision| decision.outcome) != self.manifest.terminal.then_some(self.outcome()) {
-                    faults.push(Fault::Altered(Item::RunRecord));
+                    faults.push(Fault::Altered(FaultSite::RunRecord));
                 }
             }
-            Err(Error::Damaged { .. }) => faults.push(Fault::Altered(Item::RunRecord)),
+            Err(Error::Damaged { .. }) => faults.push(Fault::Altered(FaultSite::RunRecord)),
             Err(Error::Io { cause, .. }) if cause.kind() == io::ErrorKind::NotFound => {
-                faults.push(Fault::Removed(Item::RunRecord));
+                faults.push(Fault::Removed(FaultSite::RunRecord));
             }
             Err(other) => return Err(other),
         }

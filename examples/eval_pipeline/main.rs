@@ -167,7 +167,7 @@ async fn agent_loop(attempt: &Attempt, gateway: &Gateway, model: &str, task: &Ta
     for _ in 0..TURNS {
         let reply = gateway.chat(model, &history, &tools).await?;
         let mut results = Vec::new();
-        for (id, _, arguments) in reply.tool_calls() {
+        for bundle::transcript::ToolCall { id, arguments, .. } in reply.tool_calls() {
             let arguments: Value = serde_json::from_str(arguments).unwrap_or_default();
             let Some(command) = arguments["command"].as_str() else {
                 results.push(Part::tool_result(id, "error: the arguments must be a JSON object with a `command`"));

@@ -102,7 +102,7 @@ async fn agent_loop(attempt: &Attempt, gateway: &Gateway, model: &str) -> Result
     for _ in 0..20 {
         let reply = gateway.chat(model, &history, &tools).await?;
         let mut results = Vec::new();
-        for (id, _, arguments) in reply.tool_calls() {
+        for bundle::transcript::ToolCall { id, arguments, .. } in reply.tool_calls() {
             let arguments: Value = serde_json::from_str(arguments).unwrap_or_default();
             let result = match arguments["command"].as_str() {
                 Some(command) => shell(attempt, id, command).await?,

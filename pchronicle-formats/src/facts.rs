@@ -2,7 +2,7 @@
 
 use pchronicle_core::format::Output;
 use pchronicle_core::json::{Fields, Json, Kind, Node};
-use pchronicle_core::model::{Link, Relation, Role, Run, Target, Trajectory};
+use pchronicle_core::model::{Link, Role, Run, Target, Trajectory};
 
 /// The key under which a format with no place for a parent is given one.
 const PARENT: &str = "parent_trajectory";
@@ -71,7 +71,8 @@ pub(crate) fn read(run: &mut Run, data: Node<'_>) {
     run.reward = run.reward.or_else(|| [given, score, rewards, verifier.get("rewards")].into_iter().find_map(reward));
 
     let [id, relation, step_id, call_id] = parent.pick(["id", "relation", "step_id", "call_id"]);
-    if let (None, Some(id), Some(relation)) = (&run.links.parent, word(id), relation.as_str().and_then(Relation::parse))
+    if let (None, Some(id), Some(relation)) =
+        (&run.links.parent, word(id), relation.as_str().and_then(|name| name.parse().ok()))
     {
         run.links.parent = Some(Link::new(Target::Name(id), relation).at(step_id.as_i64(), word(call_id)));
     }

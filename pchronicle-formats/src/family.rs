@@ -2,12 +2,9 @@
 
 use std::borrow::Cow;
 
-use chrono::SecondsFormat;
 use pchronicle_core::format::{Encoder, UniqueIds};
 use pchronicle_core::json::{Fields, Json};
-use pchronicle_core::model::{
-    Content, Link, LinkedRun, Role, Run, Step, Target, Timestamp, ToolResult, Trajectory, resolve,
-};
+use pchronicle_core::model::{Content, Link, LinkedRun, Role, Run, Step, Target, ToolResult, Trajectory, resolve};
 
 /// The runs of one call to a writer, with an id and a parent for each.
 pub(crate) struct Family {
@@ -103,10 +100,6 @@ impl<'a> Prompts<'a> {
 /// Content for a place that takes any JSON.
 pub(crate) fn any(content: &Content) -> Json {
     content.structured.clone().unwrap_or_else(|| Json::of(&content.text))
-}
-
-pub(crate) fn time(time: Timestamp) -> String {
-    time.to_rfc3339_opts(SecondsFormat::AutoSi, true)
 }
 
 /// A result's free-form data, with its verdict and, if it is unlinked, the id that led nowhere.

@@ -9,16 +9,13 @@ mod filesystem;
 mod inner_network;
 mod service;
 
-pub use bundle::async_trait;
+pub use bundle::{BoxError, async_trait};
 
 pub use context::{Context, Effects, Origin};
 pub(crate) use context::{Inbox, Presence};
 pub use filesystem::{AtCheckpoint, Backing, CheckpointId, FsDriver, StageRequest, StagedRoot, Staging};
 pub use inner_network::{Handshake, HostLoopback, InnerNetwork, Intercepted, Interceptor};
 pub use service::{Attached, ModelDriver, NetDriver, Service};
-
-/// Why a driver failed. The host gets it inside the Run's error, and can downcast it.
-pub type DriverError = Box<dyn std::error::Error + Send + Sync>;
 
 /// What the executor can do for a driver.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]

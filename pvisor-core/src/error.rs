@@ -4,7 +4,7 @@ use std::{ffi::OsString, io, path::PathBuf};
 
 use bundle::Limit;
 
-use crate::driver::DriverError;
+use crate::driver::BoxError;
 
 /// The result of an operation on a Run.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -42,7 +42,7 @@ pub enum Error {
     #[error("the Run stages no files")]
     NoStage,
     #[error("the {driver} driver failed: {cause}")]
-    Driver { driver: &'static str, cause: DriverError },
+    Driver { driver: &'static str, cause: BoxError },
     #[error(transparent)]
     Denied(#[from] crate::governance::Denial),
     #[error(transparent)]
@@ -56,7 +56,7 @@ impl Error {
         Self::Refused { cause: cause.into(), remedy: remedy.into() }
     }
 
-    pub(crate) fn driver(driver: &'static str) -> impl FnOnce(DriverError) -> Self {
+    pub(crate) fn driver(driver: &'static str) -> impl FnOnce(BoxError) -> Self {
         move |cause| Self::Driver { driver, cause }
     }
 

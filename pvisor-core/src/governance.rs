@@ -41,7 +41,6 @@ mod store;
 use std::sync::Arc;
 
 use async_trait::async_trait;
-pub use chrono;
 
 pub(crate) use action::canonical_digest;
 pub use action::{Action, Kind};
@@ -84,7 +83,4 @@ impl<G: Governor + ?Sized> Governor for Arc<G> {
     }
 }
 
-/// No lock here guards an invariant that a panic elsewhere could break halfway.
-fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
-}
+use bundle::internal::lock;

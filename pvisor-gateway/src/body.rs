@@ -6,13 +6,11 @@ use std::{
     task::{Context, Poll},
 };
 
+use bundle::BoxError;
 use bytes::Bytes;
 use futures::{Stream, TryStreamExt};
 use http_body::{Frame, SizeHint};
 use http_body_util::{BodyExt, Full, StreamBody, combinators::UnsyncBoxBody};
-
-/// Why an upstream or a body failed.
-pub type BoxError = Box<dyn std::error::Error + Send + Sync>;
 
 /// A reply's bytes as they come. Dropping it cancels the call.
 pub struct Body(UnsyncBoxBody<Bytes, BoxError>);

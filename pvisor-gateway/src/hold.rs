@@ -59,7 +59,9 @@ impl Hold {
             );
         }
         // One after another, so that nobody is asked to approve a call whose reply is lost already.
-        for (id, name, arguments) in reply.messages.iter().flat_map(|message| message.tool_calls()) {
+        for bundle::transcript::ToolCall { id, name, arguments, .. } in
+            reply.messages.iter().flat_map(|message| message.tool_calls())
+        {
             self.gate
                 .check(Action::tool_call(name, arguments))
                 .await
@@ -124,7 +126,7 @@ impl Events {
         let Self { mut fold, mut held, hold, .. } = self;
         fold.flush(|block, _| held.extend_from_slice(block));
         let reply = fold.finish();
-        let calls = reply.messages.iter().any(|message| message.tool_calls().next().is_some());
+        let calls = reply.messages.iter().any(|message| message.has_tool_calls());
         let decided = match reply.error.as_deref() {
             // A call may lack its last arguments, and some clients would run it all the same.
             error if !reply.complete && (calls || (hold.api == Api::Responses && !held.is_empty())) => {

@@ -56,14 +56,14 @@ mod sse;
 mod upstream;
 
 pub use bundle;
-pub use bundle::async_trait;
 pub use bundle::exchange::{Api, Operation};
+pub use bundle::{BoxError, async_trait};
 pub use bytes::Bytes;
 pub use http;
 pub use secrecy;
 pub use tower_service;
 
-pub use body::{Body, BoxError};
+pub use body::Body;
 pub use budget::{Budget, Spent};
 pub use builder::{GatewayBuilder, Limits};
 pub use capture::Recording;
@@ -75,7 +75,4 @@ pub use price::Price;
 pub use server::Server;
 pub use upstream::{Call, HttpUpstream, Scripted, Upstream};
 
-/// No lock here guards an invariant that a panic elsewhere could break halfway.
-fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
-}
+use bundle::internal::lock;

@@ -15,7 +15,7 @@ use async_trait::async_trait;
 use bundle::{Claim, Level};
 use hyper::{server::conn::http1, service::service_fn};
 use hyper_util::rt::TokioIo;
-use pvisor_core::driver::{Attached, Context, DriverError, InnerNetwork, ModelDriver, Service};
+use pvisor_core::driver::{Attached, BoxError, Context, InnerNetwork, ModelDriver, Service};
 use tokio::{
     net::{TcpListener, TcpStream},
     task::{AbortHandle, JoinSet},
@@ -143,7 +143,7 @@ impl Gateway {
 
 #[async_trait]
 impl ModelDriver for Gateway {
-    async fn attach(&self, context: Context, network: Arc<dyn InnerNetwork>) -> Result<Attached, DriverError> {
+    async fn attach(&self, context: Context, network: Arc<dyn InnerNetwork>) -> Result<Attached, BoxError> {
         let server = Server::start(self, network.listen(ANY_PORT).await, Caller::Inside)?;
         let env = server.env();
         let serving = Serving { session: self.bind(context)?, server, stopped: false.into() };
@@ -177,7 +177,7 @@ impl Service for Serving {
         self.session.capture.iter().for_each(|capture| capture.effects.flush());
     }
 
-    async fn stop(&self) -> Result<(), DriverError> {
+    async fn stop(&self) -> Result<(), BoxError> {
         Ok(self.close()?)
     }
 }

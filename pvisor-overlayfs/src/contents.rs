@@ -9,7 +9,7 @@ use std::{
     path::PathBuf,
 };
 
-use bundle::{Attachment, Digest, folder};
+use bundle::{Attachment, Digest, internal::folder};
 use cap_fs_ext::{FollowSymlinks, OpenOptionsFollowExt};
 use cap_std::fs::{Dir, OpenOptions};
 

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use async_trait::async_trait;
 use bundle::Bundle;
-use pvisor_core::driver::{CheckpointId, Context, DriverError, FsDriver, StageRequest, Staging};
+use pvisor_core::driver::{BoxError, CheckpointId, Context, FsDriver, StageRequest, Staging};
 
 use crate::{Backend, Result, Stage, git, live::Session};
 
@@ -100,11 +100,11 @@ impl OverlayFs {
 
 #[async_trait]
 impl FsDriver for OverlayFs {
-    fn roots(&self) -> Result<Vec<PathBuf>, DriverError> {
+    fn roots(&self) -> Result<Vec<PathBuf>, BoxError> {
         Ok(self.all_roots()?)
     }
 
-    async fn prepare(&self, context: Context, request: StageRequest) -> Result<Box<dyn Staging>, DriverError> {
+    async fn prepare(&self, context: Context, request: StageRequest) -> Result<Box<dyn Staging>, BoxError> {
         let driver = self.clone();
         Ok(Box::new(tokio::task::spawn_blocking(move || driver.start(context, &request)).await??))
     }

@@ -7,7 +7,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use bundle::folder;
+use bundle::internal::folder;
 use cap_fs_ext::{FollowSymlinks, OpenOptionsFollowExt};
 use cap_std::fs::{Dir, OpenOptions};
 use serde::{Deserialize, Serialize};

@@ -319,7 +319,7 @@ pub(crate) fn remove_all(dir: &Dir, name: impl AsRef<OsStr>) -> io::Result<()> {
     }
     let folder = dir.open_dir_nofollow(name)?;
     chmod(&folder, 0o700)?;
-    bundle::folder::clear(&folder)?;
+    bundle::internal::folder::clear(&folder)?;
     dir.remove_dir(name)
 }
 

@@ -4,7 +4,7 @@ use std::{fmt, io, net::IpAddr, path::PathBuf, sync::Arc};
 
 use async_trait::async_trait;
 use bundle::{Claim, Level};
-use pvisor_core::driver::{Attached, Context, DriverError, InnerNetwork, NetDriver};
+use pvisor_core::driver::{Attached, BoxError, Context, InnerNetwork, NetDriver};
 
 use crate::{
     Control, Error, NetworkPolicy, Resolver, SystemResolver, UpstreamProxy,
@@ -150,7 +150,7 @@ impl NetDriver for OverlayNet {
         vec![("/etc/resolv.conf".into(), format!("nameserver {}\n", dns::ADDRESS.ip()).into_bytes())]
     }
 
-    async fn attach(&self, context: Context, network: Arc<dyn InnerNetwork>) -> Result<Attached, DriverError> {
+    async fn attach(&self, context: Context, network: Arc<dyn InnerNetwork>) -> Result<Attached, BoxError> {
         Ok(self.serve(context, network).await?)
     }
 }

@@ -50,7 +50,4 @@ pub use resolver::{Resolver, SystemResolver};
 pub use suggestion::Suggestion;
 pub use upstream::UpstreamProxy;
 
-/// Nothing here is left half-changed by a panic, so a poisoned lock is still good.
-fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
-}
+use bundle::internal::lock;

@@ -8,7 +8,7 @@ use std::{
 };
 
 use async_trait::async_trait;
-use pvisor_core::driver::{Context, DriverError, InnerNetwork, Service};
+use pvisor_core::driver::{BoxError, Context, InnerNetwork, Service};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use tokio::{
     net::{TcpListener, TcpStream},
@@ -208,7 +208,7 @@ impl Service for Serving {
         self.0.ledger.flush(&left);
     }
 
-    async fn stop(&self) -> Result<(), DriverError> {
+    async fn stop(&self) -> Result<(), BoxError> {
         self.0.catch_up().await;
         self.0.end_jobs(|job| matches!(job, Job::Exposure(..))).await;
         self.0.deliver_the_rest().await;

@@ -12,7 +12,7 @@ use super::{ArchiveError, BundleCodec, INDEX, Index, Member, VERSION, check_path
 use crate::{
     Attachment, Bundle, Digest, Error, attachment,
     error::During,
-    folder,
+    internal::folder,
     layout::{JOURNAL, Layout, MANIFEST, RUN_RECORD},
 };
 

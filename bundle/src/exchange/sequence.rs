@@ -91,6 +91,7 @@ impl Encoder {
     }
 
     /// How many nodes it remembers.
+    #[doc(hidden)]
     pub fn remembered(&self) -> usize {
         self.successors.len()
     }
@@ -128,6 +129,7 @@ impl<T> Decoder<T> {
     }
 
     /// Reads a list without putting it together, in time proportional to what is new in it.
+    #[doc(hidden)]
     pub fn outline(&mut self, sequence: Sequence<T>) -> Result<Outline> {
         let (mut stretches, mut current, mut next, mut fault) = (Vec::new(), START, sequence.first, None);
         for span in sequence.spans {
@@ -155,6 +157,7 @@ impl<T> Decoder<T> {
     }
 
     /// The items of a list that this decoder has outlined.
+    #[doc(hidden)]
     pub fn items(&self, outline: &Outline) -> Result<Vec<Arc<T>>> {
         let mut items = self.backwards(outline).map(|item| item.cloned()).collect::<Result<Vec<_>>>()?;
         items.reverse();
@@ -162,6 +165,7 @@ impl<T> Decoder<T> {
     }
 
     /// The same items from the last to the first, each found when it is asked for.
+    #[doc(hidden)]
     pub fn backwards<'a>(&'a self, outline: &'a Outline) -> impl Iterator<Item = Result<&'a Arc<T>>> + Clone {
         outline.stretches.iter().rev().flat_map(|&(last, count)| {
             (0..count).scan(last, |node, _| {
@@ -177,6 +181,7 @@ impl<T> Decoder<T> {
 
 /// Where a [`Decoder`] keeps the items of one list.
 #[derive(Clone, Debug)]
+#[doc(hidden)]
 pub struct Outline {
     /// The last node and the length of each stretch.
     stretches: Vec<(u64, u64)>,

@@ -20,7 +20,7 @@ fn cleaning_takes_the_oldest_first_and_spares_live_and_unreviewed_work() {
     let _live = Recorder::create(top.join("live"), Identity::new()).unwrap();
     fs::create_dir(top.join("not a bundle")).unwrap();
 
-    let listed = bundle::list(top).unwrap();
+    let listed = bundle::Bundle::list(top).unwrap();
     assert_eq!(names(&listed), ["new", "old", "staged", "live"]);
     assert!(matches!(listed[3].manifest, Err(Error::InUse { .. })));
     let total: u64 = listed.iter().map(|listed| listed.bytes).sum();
@@ -40,7 +40,7 @@ fn clearing_copes_with_depth_and_modes_and_follows_no_link() {
     std::os::unix::fs::symlink(outside.path(), folder.path().join("d/link")).unwrap();
     fs::set_permissions(folder.path().join("d/d"), fs::Permissions::from_mode(0o000)).unwrap();
     let dir = bundle::cap_std::fs::Dir::open_ambient_dir(folder.path(), bundle::cap_std::ambient_authority()).unwrap();
-    bundle::folder::clear(&dir).unwrap();
+    bundle::internal::folder::clear(&dir).unwrap();
     assert_eq!(fs::read_dir(folder.path()).unwrap().count(), 0);
     assert!(outside.path().join("kept").exists());
 }

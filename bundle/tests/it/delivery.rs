@@ -1,7 +1,7 @@
 use std::sync::Mutex;
 
 use bundle::{
-    Bundle, Error, Event, EventSink, Identity, Outcome, Recorder, Rejection, SinkError, async_trait,
+    BoxError, Bundle, Error, Event, EventSink, Identity, Outcome, Recorder, Rejection, async_trait,
     lifecycle::Step,
     transcript::{Message, Role},
 };
@@ -25,7 +25,7 @@ impl EventSink for Sink {
         self.name.to_owned()
     }
 
-    async fn append(&self, events: &[Event]) -> Result<Vec<Rejection>, SinkError> {
+    async fn append(&self, events: &[Event]) -> Result<Vec<Rejection>, BoxError> {
         if self.broken {
             return Err("out of order".into());
         }
@@ -59,4 +59,41 @@ fn delivery_resumes_and_tells_delivered_pending_and_rejected_apart() {
     assert_eq!(*later.taken.lock().unwrap(), [5]);
     assert_eq!(bundle.delivery(&sink("b", false)).unwrap().pending, 4);
     assert!(bundle.verify().unwrap().is_intact());
+}
+
+/// Keeps events in memory. A careless one takes a repeat for a new event.
+#[derive(Default)]
+struct Memory {
+    careless: bool,
+    events: Mutex<Vec<Event>>,
+}
+
+#[async_trait]
+impl EventSink for Memory {
+    fn name(&self) -> String {
+        "memory".to_owned()
+    }
+
+    async fn append(&self, events: &[Event]) -> Result<Vec<Rejection>, BoxError> {
+        let mut held = self.events.lock().unwrap();
+        let new: Vec<_> = events.iter().filter(|event| self.careless || !held.contains(event)).cloned().collect();
+        held.extend(new);
+        Ok(Vec::new())
+    }
+}
+
+fn check(sink: Memory) {
+    let stored = async |run_id| sink.events.lock().unwrap().iter().filter(|it| it.run_id == run_id).cloned().collect();
+    block_on(bundle::conformance::event_sink(&sink, stored));
+}
+
+#[test]
+#[should_panic(expected = "after the same batch again")]
+fn the_conformance_suite_finds_a_sink_that_stores_a_repeat() {
+    check(Memory { careless: true, ..Memory::default() });
+}
+
+#[test]
+fn the_conformance_suite_passes_a_sink_that_recognizes_repeats() {
+    check(Memory::default());
 }

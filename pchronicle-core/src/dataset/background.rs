@@ -5,7 +5,6 @@
 //! need), and is not torn in mid-commit when the caller drops a future.
 
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
-use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::thread::{self, Scope, ScopedJoinHandle};
 
 use tokio::runtime::Handle;
@@ -63,7 +62,4 @@ pub(crate) fn each<I: Send, T: Send>(
     })
 }
 
-/// Locks a mutex whose data stays valid even if a holder panicked.
-pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
+pub(crate) use bundle::internal::lock;

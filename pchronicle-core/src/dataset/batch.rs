@@ -8,7 +8,7 @@ use arrow::array::{
     TimestampMicrosecondBuilder,
 };
 use arrow::datatypes::SchemaRef;
-use chrono::{DateTime, Utc};
+use bundle::Timestamp;
 
 use super::error::{DatasetError, Result};
 use super::table::{Columns, Kind, schema_of};
@@ -95,8 +95,8 @@ impl Rows {
         push!(self, Flag, value.into())
     }
 
-    pub(crate) fn time(&mut self, value: impl Into<Option<DateTime<Utc>>>) -> &mut Self {
-        push!(self, Time, value.into().map(|time| time.timestamp_micros()))
+    pub(crate) fn time(&mut self, value: impl Into<Option<Timestamp>>) -> &mut Self {
+        push!(self, Time, value.into().map(|time| time.unix_micros()))
     }
 
     /// The four columns from `prompt_tokens` to `cost_usd`.
@@ -178,8 +178,8 @@ impl<'a> Row<'a> {
         Some(self.column::<BooleanArray>(name)?.value(self.at))
     }
 
-    pub(crate) fn time(self, name: &str) -> Option<DateTime<Utc>> {
-        DateTime::from_timestamp_micros(self.column::<TimestampMicrosecondArray>(name)?.value(self.at))
+    pub(crate) fn time(self, name: &str) -> Option<Timestamp> {
+        Timestamp::from_unix_micros(self.column::<TimestampMicrosecondArray>(name)?.value(self.at))
     }
 
     pub(crate) fn usage(self) -> Usage {

@@ -1,6 +1,6 @@
 //! The usual questions, without SQL.
 
-use chrono::{DateTime, Utc};
+use bundle::Timestamp;
 use datafusion::common::ScalarValue;
 
 use super::batch::{self, Row};
@@ -30,8 +30,8 @@ pub struct RunInfo {
     pub task: Option<String>,
     pub outcome: Option<String>,
     pub reward: Option<f64>,
-    pub started_at: Option<DateTime<Utc>>,
-    pub finished_at: Option<DateTime<Utc>>,
+    pub started_at: Option<Timestamp>,
+    pub finished_at: Option<Timestamp>,
     pub step_count: u64,
     pub tool_call_count: u64,
     /// The columns of tokens and cost, which leave out copied steps and children.
@@ -45,7 +45,7 @@ impl RunInfo {
             run_id: row.string("run_id"),
             session_id: row.string("session_id"),
             parent_run_key: row.string("parent_run_key"),
-            parent_relation: row.text("parent_relation").and_then(Relation::parse),
+            parent_relation: row.text("parent_relation").and_then(|name| name.parse().ok()),
             parent_step: row.int("parent_step"),
             parent_tool_call_id: row.string("parent_tool_call_id"),
             agent_name: row.string("agent_name"),
@@ -120,12 +120,12 @@ impl RunFilter {
     }
 
     /// Only the runs that started at this time or later.
-    pub fn since(self, time: DateTime<Utc>) -> Self {
+    pub fn since(self, time: Timestamp) -> Self {
         self.with("started_at >=", instant(time))
     }
 
     /// Only the runs that started before this time.
-    pub fn until(self, time: DateTime<Utc>) -> Self {
+    pub fn until(self, time: Timestamp) -> Self {
         self.with("started_at <", instant(time))
     }
 
@@ -145,8 +145,8 @@ impl RunFilter {
     }
 }
 
-fn instant(time: DateTime<Utc>) -> ScalarValue {
-    ScalarValue::TimestampMicrosecond(Some(time.timestamp_micros()), Some("UTC".into()))
+fn instant(time: Timestamp) -> ScalarValue {
+    ScalarValue::TimestampMicrosecond(Some(time.unix_micros()), Some("UTC".into()))
 }
 
 /// A place where [`Tables::search`] found its text.

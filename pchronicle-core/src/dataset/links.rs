@@ -61,7 +61,7 @@ impl Linked {
         let (source, index) = key.ok_or_else(|| DatasetError::damaged("runs", "a run_key is malformed"))?;
         let stored = Resolved {
             parent: row.string("parent_run_key"),
-            relation: row.text("parent_relation").and_then(Relation::parse),
+            relation: row.text("parent_relation").and_then(|name| name.parse().ok()),
             step: row.int("parent_step"),
             call: row.string("parent_tool_call_id"),
             copied: copied_steps(row)?,

@@ -4,8 +4,7 @@ use std::collections::{BTreeMap, HashSet};
 use std::fmt;
 use std::sync::Arc;
 
-use bundle::Digest;
-use chrono::{DateTime, Utc};
+use bundle::{Digest, Timestamp};
 use serde::{Deserialize, Serialize};
 
 use super::background::lock;
@@ -44,10 +43,10 @@ impl fmt::Display for Operation {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct Version {
     pub(crate) id: SnapshotId,
-    pub(crate) created_at: DateTime<Utc>,
+    pub(crate) created_at: Timestamp,
     pub(crate) operation: Operation,
     /// When this layout became the latest.
-    pub(crate) committed_at: DateTime<Utc>,
+    pub(crate) committed_at: Timestamp,
     pub(crate) tables: Manifest,
 }
 
@@ -164,7 +163,7 @@ impl Shared {
     pub(crate) fn identify(&self, version: &mut Version, operation: Operation) -> Result<()> {
         let id = self.catalog(&version.tables)?.snapshot_id();
         if id != version.id {
-            (version.id, version.created_at, version.operation) = (id, Utc::now(), operation);
+            (version.id, version.created_at, version.operation) = (id, Timestamp::now(), operation);
         }
         Ok(())
     }

@@ -5,7 +5,7 @@ use std::fs::DirBuilder;
 use std::path::Path;
 use std::sync::Arc;
 
-use chrono::Utc;
+use bundle::Timestamp;
 use serde::de::IgnoredAny;
 
 use super::background;
@@ -163,7 +163,7 @@ fn create(store: &Store) -> Result<()> {
         make_folder(&folder).map_err(|error| DatasetError::storage(folder.display(), error))?;
     }
     let lease = Lease::acquire(store)?;
-    let now = Utc::now();
+    let now = Timestamp::now();
     let snapshot = Version {
         id: Catalog::empty().snapshot_id(),
         created_at: now,

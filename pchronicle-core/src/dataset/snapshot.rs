@@ -5,7 +5,7 @@ use std::ops::Deref;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use chrono::{DateTime, Utc};
+use bundle::Timestamp;
 
 use super::browse::RunInfo;
 use super::catalog::SourceInfo;
@@ -35,7 +35,7 @@ pub struct SnapshotInfo {
     /// The Snapshot's id.
     pub id: SnapshotId,
     /// When it was published.
-    pub created_at: DateTime<Utc>,
+    pub created_at: Timestamp,
     /// What published it.
     pub operation: Operation,
     /// How many Sources it holds.

@@ -4,8 +4,8 @@ use std::collections::{HashMap, HashSet};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
+use bundle::Timestamp;
 use bytes::Bytes;
-use chrono::Utc;
 use serde::Serialize;
 
 use super::background::lock;
@@ -95,7 +95,7 @@ impl Writer {
                 Err(error) => return Err(error),
             }
             if (next.snapshot.id, &next.snapshot.tables) != (head.snapshot.id, &head.snapshot.tables) {
-                next.snapshot.committed_at = Utc::now();
+                next.snapshot.committed_at = Timestamp::now();
             }
             if self.publish(&next)? {
                 return Ok(self.shared.advance(next));

@@ -161,7 +161,7 @@ impl<'a> Output<'a> {
         }
         match node.scalar().ok_or(time::UNKNOWN).and_then(time::parse) {
             Ok(time) => {
-                if (1..100_000_000).contains(&time.timestamp()) && node.as_f64().is_some() {
+                if (1..100_000_000).contains(&time.unix().0) && node.as_f64().is_some() {
                     self.warn(node, format_args!("read {node} as Unix seconds, which gives {time}"));
                 }
                 Some(time)

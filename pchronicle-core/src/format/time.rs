@@ -1,6 +1,6 @@
 //! Times as people and programs spell them.
 
-use chrono::{DateTime, FixedOffset, Month, NaiveDate, NaiveTime, Weekday};
+use chrono::{DateTime, FixedOffset, Month, NaiveDate, NaiveTime, Utc, Weekday};
 
 use crate::model::Timestamp;
 
@@ -23,17 +23,18 @@ pub(super) fn parse(text: &str) -> Result<Timestamp, &'static str> {
             },
         },
     };
-    time.timestamp_nanos_opt().map(|_| time).ok_or(RANGE)
+    let fits = time.timestamp_nanos_opt().is_some();
+    Timestamp::from_unix(time.timestamp(), time.timestamp_subsec_nanos()).filter(|_| fits).ok_or(RANGE)
 }
 
 /// `20260131` and `20260131120000`, which as Unix times would lie in 1970 and 2612.
-fn calendar_digits(text: &str) -> Option<Timestamp> {
+fn calendar_digits(text: &str) -> Option<DateTime<Utc>> {
     let plausible = matches!(text.len(), 8 | 14) && (text.starts_with("19") || text.starts_with("20"));
     plausible.then(|| words(&format!("{} {}", &text[..8], &text[8..])).ok())?
 }
 
 /// Unix seconds, or by their size milli-, micro- or nanoseconds. Decimal arithmetic keeps every digit.
-fn epoch(text: &str) -> Result<Timestamp, &'static str> {
+fn epoch(text: &str) -> Result<DateTime<Utc>, &'static str> {
     let (mantissa, exponent) = text.split_once(['e', 'E']).unwrap_or((text, "0"));
     let (whole, fraction) = mantissa.split_once('.').unwrap_or((mantissa, ""));
     let fraction = &fraction[..fraction.len().min(18)];
@@ -57,7 +58,7 @@ fn epoch(text: &str) -> Result<Timestamp, &'static str> {
 }
 
 /// The other spellings, taken apart into a date, a clock time and an offset.
-fn words(text: &str) -> Result<Timestamp, &'static str> {
+fn words(text: &str) -> Result<DateTime<Utc>, &'static str> {
     let (text, zone_name) = text.split_once(['[', '(']).unwrap_or((text, "UTC"));
     let spaced = spread(text);
     let (mut numbers, mut month, mut clock, mut offset, mut afternoon) = (Vec::new(), None, None, None, None);
@@ -161,7 +162,7 @@ mod tests {
 
     #[test]
     fn usual_spellings_give_one_instant() {
-        let expected = DateTime::from_timestamp(1_769_871_845, 0).unwrap();
+        let expected = Timestamp::from_unix(1_769_871_845, 0).unwrap();
         for text in [
             "2026-01-31T15:04:05Z",
             "2026-01-31t15:04:05z",
@@ -200,7 +201,7 @@ mod tests {
 
     #[test]
     fn decimal_seconds_keep_every_nanosecond() {
-        assert_eq!(parse("1769871845.123456789").unwrap().timestamp_subsec_nanos(), 123_456_789);
+        assert_eq!(parse("1769871845.123456789").unwrap().unix().1, 123_456_789);
     }
 
     #[test]

@@ -1,40 +1,6 @@
 use serde::{Deserialize, Serialize};
 
-use super::Step;
-
-/// How a run descends from its parent: the `parent_relation` column.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
-#[non_exhaustive]
-pub enum Relation {
-    /// The parent delegated work to it.
-    Subagent,
-    /// The parent's work goes on in it.
-    Continuation,
-    /// It branches off the parent's history.
-    Fork,
-    /// It replays the parent.
-    Replay,
-}
-
-impl Relation {
-    /// `subagent`, `continuation`, `fork` or `replay`.
-    pub fn as_str(self) -> &'static str {
-        match self {
-            Self::Subagent => "subagent",
-            Self::Continuation => "continuation",
-            Self::Fork => "fork",
-            Self::Replay => "replay",
-        }
-    }
-
-    /// The inverse of [`as_str`](Self::as_str).
-    pub fn parse(name: &str) -> Option<Self> {
-        [Self::Subagent, Self::Continuation, Self::Fork, Self::Replay]
-            .into_iter()
-            .find(|relation| relation.as_str() == name)
-    }
-}
+use super::{Relation, Step};
 
 /// The run at the other end of a [`Link`].
 #[derive(Debug, Clone, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -147,7 +113,7 @@ impl StepMark {
         Some(Self {
             identity: step.identity?,
             step_id: step.step_id,
-            micros: step.timestamp.map(|time| time.timestamp_micros()),
+            micros: step.timestamp.map(|time| time.unix_micros()),
         })
     }
 }

@@ -23,8 +23,9 @@ mod run;
 mod step;
 mod transcript;
 
+pub use bundle::{Relation, Timestamp};
 pub use content::Content;
-pub use link::{CopyScope, Link, Links, Relation, StepIdentity, Target};
+pub use link::{CopyScope, Link, Links, StepIdentity, Target};
 #[cfg(feature = "dataset")]
 pub(crate) use resolve::file_name;
 pub use resolve::{LinkedRun, Parent, Resolution, resolve};
@@ -33,6 +34,3 @@ pub use run::{Agent, Run, Totals, Trajectory};
 pub use step::{Role, Step, ToolCall, ToolResult, Usage};
 
 pub use crate::json::{Fields, Json};
-
-/// An instant in UTC. Readers only produce instants that fit signed 64-bit nanoseconds.
-pub type Timestamp = chrono::DateTime<chrono::Utc>;

@@ -53,12 +53,7 @@ impl Attempt {
             let Identity { task, agent, parent, imported_parent, retry_of, .. } = event.record()?.unwrap_or_default();
             (run.task, run.agent.name, run.started_at, self.retry_of) = (task, agent, Some(event.timestamp), retry_of);
             if let Some(parent) = parent {
-                let relation = match parent.relation {
-                    bundle::Relation::Replay => Relation::Replay,
-                    bundle::Relation::Subagent => Relation::Subagent,
-                    _ => Relation::Fork,
-                };
-                run.links.parent = Some(Link::new(Target::Name(parent.attempt_id.to_string()), relation));
+                run.links.parent = Some(Link::new(Target::Name(parent.attempt_id.to_string()), parent.relation));
                 run.extra.keep_some("parent_run_id", Some(parent.run_id));
                 run.extra.keep_some("parent_replies", parent.step);
                 self.parent_replies = parent.step;

@@ -2,16 +2,11 @@
 
 use std::{cell::OnceCell, cmp::Reverse, collections::HashMap};
 
+use bundle::internal::quotation::{self, LOOKBACK};
 use bundle::transcript::Role;
-use serde_json::Value;
 
 use super::turns::Turn;
 use crate::model::Relation;
-
-/// How many turns back the origin of a new conversation is looked for.
-const LOOKBACK: usize = 256;
-/// The shortest text that is taken for a quotation when another text contains it.
-const QUOTE: usize = 16;
 
 /// The turn that a conversation comes from.
 pub(super) struct Origin {
@@ -119,9 +114,8 @@ impl<'a> Origins<'a> {
         let is_announced = |at: &usize| self.turns[*at].exchange.agent == turn.exchange.parent_agent;
         let callers = others().filter(|at| if labelled { is_announced(at) } else { still_open(at) });
         let quotes = callers.flat_map(|at| self.arguments(at).iter().map(move |(id, text)| (at, *id, text)));
-        let longest = quotes
-            .filter(|(.., text)| *text == prompt.trim() || (text.len() >= QUOTE && prompt.contains(*text)))
-            .min_by_key(|(.., text)| Reverse(text.len()));
+        let longest =
+            quotes.filter(|(.., text)| quotation::quotes(&prompt, text)).min_by_key(|(.., text)| Reverse(text.len()));
         let quoted = || {
             let (turn, id, _) = longest?;
             Some(Origin { turn, relation: Relation::Subagent, call_id: (!id.is_empty()).then(|| id.to_owned()) })
@@ -148,29 +142,20 @@ impl<'a> Origins<'a> {
 
     /// Whether the prompt quotes a turn's reply. Agents wrap and cut a summary, so one line is enough.
     fn is_summary_in(&self, at: usize, prompt: &str) -> bool {
-        let Some(reply) = self.turns[at].replies.first().filter(|reply| reply.tool_calls().next().is_none()) else {
+        let Some(reply) = self.turns[at].replies.first().filter(|reply| !reply.has_tool_calls()) else {
             return false;
         };
         let text = reply.plain_text();
-        let mut lines = text.lines().rev().map(str::trim).filter(|line| line.len() >= QUOTE).take(4);
+        let mut lines = text.lines().rev().map(str::trim).filter(|line| line.len() >= quotation::SHORTEST).take(4);
         lines.any(|line| prompt.contains(line))
     }
 
     fn arguments(&self, at: usize) -> &[(&'a str, String)] {
         self.arguments[at].get_or_init(|| {
-            let mut found = Vec::new();
-            for (id, _, arguments) in self.turns[at].replies.iter().flat_map(|reply| reply.tool_calls()) {
-                let mut values = vec![serde_json::from_str(arguments).unwrap_or_else(|_| Value::from(arguments))];
-                while let Some(value) = values.pop() {
-                    match value {
-                        Value::String(text) if !text.trim().is_empty() => found.push((id, text.trim().to_owned())),
-                        Value::Array(items) => values.extend(items),
-                        Value::Object(members) => values.extend(members.into_iter().map(|(_, value)| value)),
-                        _ => {}
-                    }
-                }
-            }
-            found
+            let calls = self.turns[at].replies.iter().flat_map(|reply| reply.tool_calls());
+            calls
+                .flat_map(|call| quotation::candidates(call.arguments).into_iter().map(move |text| (call.id, text)))
+                .collect()
         })
     }
 }

@@ -10,7 +10,6 @@ use bundle::{
     lifecycle,
     transcript::{self, Message, Part},
 };
-use chrono::TimeDelta;
 
 use super::{
     conversation::{Conversation, Round},
@@ -259,9 +258,8 @@ fn step_of(message: &Message) -> Step {
 fn reply_step(turn: &Turn) -> Step {
     let exchange = &turn.exchange;
     let mut step = turn.replies.first().map_or_else(|| Step::new(Role::Agent, ""), |reply| step_of(reply));
-    let duration = TimeDelta::microseconds(exchange.duration_us.try_into().unwrap_or(i64::MAX));
     step.timestamp = Some(exchange.started_at);
-    step.finished_at = exchange.started_at.checked_add_signed(duration);
+    step.finished_at = Some(exchange.started_at + std::time::Duration::from_micros(exchange.duration_us));
     step.model_name =
         [&exchange.reply_model, &exchange.upstream_model, &exchange.model].into_iter().find_map(Clone::clone);
     step.latency_ms = Some(exchange.duration_us as f64 / 1e3);

@@ -261,7 +261,7 @@ fn the_hosts_steps_take_their_place_among_the_calls() {
 
 #[test]
 fn attempts_carry_their_outcome_and_lineage_in_any_order_of_events() {
-    let parent = Lineage::new(RunId::generate(), AttemptId::generate(), bundle::Relation::Fork);
+    let parent = Lineage::new(RunId::generate(), AttemptId::generate(), Relation::Fork);
     let mut identity = Identity::new().task("Fix it").parent(parent.clone());
     let mut first = Journal::of(RunId::generate(), &identity).calls(&["u:Go > a:A"]);
     first.add(&Finished::new(Outcome::Interrupted, false));

@@ -2,14 +2,17 @@
 
 use std::time::Duration;
 
-use chrono::{DateTime, TimeDelta, Utc};
+use bundle::Timestamp;
 use pchronicle_core::report::{Dashboard, DashboardOptions, Report};
 use serde_json::{Value, json};
 
 use crate::fixture::{Fixture, atif};
 
 fn failing(tool: &str, error: &str, hours: Option<i64>) -> Value {
-    let time = hours.map(|hours| "2026-01-01T00:00:00Z".parse::<DateTime<Utc>>().unwrap() + TimeDelta::hours(hours));
+    let time = hours.map(|hours| {
+        "2026-01-01T00:00:00Z".parse::<Timestamp>().unwrap()
+            + std::time::Duration::from_hours(hours.try_into().unwrap())
+    });
     json!({"schema_version": "ATIF-v1.7", "agent": {"name": "a", "version": "1"}, "steps": [{
         "step_id": 7, "source": "agent", "timestamp": time, "message": "",
         "tool_calls": [{"tool_call_id": "c", "function_name": tool, "arguments": {}}],

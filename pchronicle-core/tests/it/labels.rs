@@ -1,6 +1,6 @@
 //! Labels.
 
-use chrono::Utc;
+use bundle::Timestamp;
 use pchronicle_core::{DatasetError, Label, Recipe, RunFilter, Snapshot, SourceId, Verdict};
 use serde_json::json;
 
@@ -22,7 +22,7 @@ async fn two_runs(it: &Fixture) -> (Snapshot, String, String) {
 }
 
 async fn labels_record_their_author_and_time_and_change_no_fact(it: Fixture) {
-    let ((snapshot, a, b), start) = (two_runs(&it).await, Utc::now() - chrono::TimeDelta::seconds(1));
+    let ((snapshot, a, b), start) = (two_runs(&it).await, Timestamp::now() - std::time::Duration::from_secs(1));
     let facts = it.rows("SELECT * FROM runs ORDER BY 1").await;
     snapshot
         .label([Label::new(&a, "scorer").score(0.25).tag("x").tag("y"), Label::new(&b, "lead").rejected()])
@@ -48,7 +48,7 @@ async fn labels_record_their_author_and_time_and_change_no_fact(it: Fixture) {
     let later = it.reopen().await.snapshot().await.unwrap();
     assert_eq!(rows(&later, sql).await, expected);
     let labels = later.labels().await.unwrap();
-    assert!(labels.iter().all(|label| (start..=Utc::now()).contains(&label.created_at)));
+    assert!(labels.iter().all(|label| (start..=Timestamp::now()).contains(&label.created_at)));
     assert_eq!(labels[2].verdict, Some(Verdict::Edited));
     let chosen =
         later.revise(Recipe::new().filter("run_key IN (SELECT run_key FROM labels WHERE score > 0)")).await.unwrap();

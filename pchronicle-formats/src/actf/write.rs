@@ -34,7 +34,7 @@ fn time(time: Option<Timestamp>, run: &Run, out: &mut Encoder<'_>) -> Json {
     if time.is_none() {
         out.lose(run, "a time is not known: wrote 1970-01-01");
     }
-    Json::of(&time.unwrap_or(Timestamp::UNIX_EPOCH).format("%Y-%m-%d %H:%M:%S%.f+00:00").to_string())
+    Json::of(&time.unwrap_or(Timestamp::UNIX_EPOCH).to_string().replace('T', " ").replace('Z', "+00:00"))
 }
 
 fn task(runs: &[Trajectory], out: &mut Encoder<'_>) -> Json {

@@ -56,8 +56,8 @@ impl<'a> Nest<'a> {
         let mut extra = facts::extra(trajectory, Run::default());
         extra.keep_some("attempt_id", run.attempt_id.as_ref());
         let times = || trajectory.steps.iter().flat_map(|step| step.timestamp);
-        extra.keep_some("started_at", run.started_at.filter(|time| times().min() != Some(*time)).map(family::time));
-        extra.keep_some("finished_at", run.finished_at.filter(|time| times().max() != Some(*time)).map(family::time));
+        extra.keep_some("started_at", run.started_at.filter(|time| times().min() != Some(*time)));
+        extra.keep_some("finished_at", run.finished_at.filter(|time| times().max() != Some(*time)));
         if let Some((id, link)) = family.parent(at).filter(|_| depth == 0) {
             facts::write_parent(&mut extra, id, link);
         }
@@ -158,9 +158,9 @@ impl StepWriter<'_, '_> {
     fn step(mut self, step: &Step, id: i64, own: bool) -> Json {
         let (mut fields, mut extra) = (Fields::new(), step.extra.clone());
         extra.keep_some("source_step_id", (own && step.step_id != id).then_some(step.step_id));
-        extra.keep_some("finished_at", step.finished_at.map(family::time));
+        extra.keep_some("finished_at", step.finished_at);
         fields.keep_some("step_id", Some(id));
-        fields.keep_some("timestamp", step.timestamp.map(family::time));
+        fields.keep_some("timestamp", step.timestamp);
         fields.keep("source", Json::of(step.source.as_str()));
         fields.keep("message", self.content(&step.message, "message", &mut extra));
 

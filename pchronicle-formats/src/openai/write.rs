@@ -267,7 +267,7 @@ pub(super) fn rows(trajectory: &Trajectory, out: &mut Encoder<'_>) {
             let mut row = Fields::new();
             row.keep("session_id", Json::of(&session));
             row.keep("step_id", Json::of(&row_id));
-            row.keep_some("created_at", step.timestamp.map(family::time));
+            row.keep_some("created_at", step.timestamp);
             row.keep_some("agent_id", run.agent.name.as_ref());
             row.keep_some("agent_model", step.model_name.as_ref());
             // The last results have no next row, so they close this one's history.

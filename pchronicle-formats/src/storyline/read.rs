@@ -129,7 +129,7 @@ pub(super) fn document(root: Node<'_>, out: &mut Output<'_>) -> Option<Trajector
     links.names.extend(read.run.trajectory_id.clone().or(read.run.session_id.clone()));
     let [parent_id, call, turn, relation] = closed(parent, ["psid", "scid", "ptid", "rel"], &mut read.run.extra, out);
     if let Some(parent_id) = out.text(parent_id) {
-        let known = relation.as_str().and_then(Relation::parse);
+        let known = relation.as_str().and_then(|name| name.parse().ok());
         if known.is_none() && relation.as_str() != Some("spawn") {
             read.run.extra.keep_node("parent_relation", relation);
         }

@@ -59,8 +59,8 @@ fn document(runs: &[Trajectory], family: &Family, at: usize, out: &mut Encoder<'
     }));
     document.keep_some("children", (!children.is_empty()).then_some(children));
     document.keep_some("task", task(&mut extra).non_empty());
-    document.keep_some("started_at", run.started_at.map(family::time));
-    document.keep_some("finished_at", run.finished_at.map(family::time));
+    document.keep_some("started_at", run.started_at);
+    document.keep_some("finished_at", run.finished_at);
 
     let default_prompt =
         trajectory.steps.iter().filter(|step| !step.is_copied).map(prompt).find(|prompt| *prompt != ["", ""]);
@@ -164,8 +164,8 @@ impl Turns<'_, '_> {
             take_if(&mut extra, "src", |source| is_text(source) && self.run.format.as_deref() == Some("storyline"));
         turn.keep("src", source.unwrap_or_else(|| Json::of(step.source.as_str())));
         turn.keep("msg", family::any(&step.message));
-        turn.keep_some("ts", step.timestamp.map(family::time));
-        turn.keep_some("finished_at", step.finished_at.map(family::time));
+        turn.keep_some("ts", step.timestamp);
+        turn.keep_some("finished_at", step.finished_at);
         turn.keep_some("kind", take_if(&mut extra, "kind", is_text));
         turn.keep_some("model", step.model_name.as_ref());
         turn.keep_some("reason", step.reasoning.as_ref());

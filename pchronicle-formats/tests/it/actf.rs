@@ -56,7 +56,7 @@ fn an_event_log_gives_steps_and_no_tokens() {
         (call.result_text().as_deref(), call.is_error(), call.duration_ms),
         (Some("denied"), Some(true), Some(7.0))
     );
-    assert_eq!((run.run.finished_at.unwrap() - run.run.started_at.unwrap()).num_seconds(), 9);
+    assert_eq!(run.run.finished_at.unwrap().duration_since(run.run.started_at.unwrap()).unwrap().as_secs(), 9);
 }
 
 #[test]

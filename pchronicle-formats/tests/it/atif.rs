@@ -12,7 +12,7 @@ fn every_column_is_filled() {
         (run.task.as_deref(), run.outcome.as_deref(), run.reward),
         (Some("parser-7"), Some("succeeded"), Some(1.0))
     );
-    assert_eq!((run.finished_at.unwrap() - run.started_at.unwrap()).num_seconds(), 4);
+    assert_eq!(run.finished_at.unwrap().duration_since(run.started_at.unwrap()).unwrap().as_secs(), 4);
     assert_eq!(
         (run.totals.usage.prompt_tokens, run.totals.usage.cached_tokens, run.totals.usage.cost_usd),
         (Some(250), Some(80), Some(0.001))

@@ -59,10 +59,11 @@ fn step() -> impl Strategy<Value = Step> {
         vec(call, 0..3),
         option::of(0..1u64 << 40),
     );
-    (parts, option::of(1..i64::MAX), any::<bool>(), json()).prop_map(
+    (parts, option::of(1..i64::MAX as u64), any::<bool>(), json()).prop_map(
         |((source, message, calls, tokens), time, copied, extra)| {
             let mut step = Step::new(source, message);
-            (step.timestamp, step.is_copied) = (time.map(Timestamp::from_timestamp_nanos), copied);
+            (step.timestamp, step.is_copied) =
+                (time.map(|nanos| Timestamp::UNIX_EPOCH + std::time::Duration::from_nanos(nanos)), copied);
             step.extra.keep("free", Json::parse(&extra).unwrap());
             if source == Role::Agent {
                 (step.tool_calls, step.usage.prompt_tokens) = (calls, tokens);

@@ -6,7 +6,7 @@ fn turns_keep_their_order_ids_and_exact_times() {
     let ids = |at: usize| read.trajectories[at].steps.iter().map(|step| step.step_id).collect::<Vec<_>>();
     assert_eq!((ids(0), ids(1)), (vec![9, 4], vec![0, 1]));
     let (run, step) = (&read.trajectories[0].run, &read.trajectories[0].steps[0]);
-    assert_eq!(step.timestamp.unwrap().timestamp_subsec_nanos(), 123_456_789);
+    assert_eq!(step.timestamp.unwrap().unix().1, 123_456_789);
     assert_eq!((step.tool_calls[0].result_text().as_deref(), step.tool_calls[0].is_error()), (Some("no"), Some(true)));
     assert_eq!(
         (run.outcome.as_deref(), run.reward, run.totals.usage.prompt_tokens),

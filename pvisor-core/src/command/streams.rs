@@ -4,7 +4,7 @@ use std::{
     io,
     os::fd::OwnedFd,
     pin::Pin,
-    sync::{Arc, Mutex, MutexGuard, PoisonError, Weak},
+    sync::{Arc, Mutex, Weak},
     task::{Context, Poll, Waker, ready},
 };
 
@@ -70,9 +70,7 @@ pub struct ChildOutput(Arc<Mutex<Stream>>);
 #[derive(Clone, Debug, Default)]
 pub(crate) struct OpenStreams(Arc<Mutex<Vec<Weak<Mutex<Stream>>>>>);
 
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
+use bundle::internal::lock;
 
 impl OpenStreams {
     /// Stores what each has left, while the Bundle still takes it. The host can read it afterwards.

@@ -5,16 +5,16 @@ use std::{fmt, path::PathBuf};
 use async_trait::async_trait;
 use serde::{Deserialize, Serialize};
 
-use super::{Abilities, Context, DriverError};
+use super::{Abilities, BoxError, Context};
 
 /// Stages folders of the host, so that an Attempt's changes to them wait for review.
 #[async_trait]
 pub trait FsDriver: Send + Sync + 'static {
     /// The folders to stage, as the host spelt them, with the workspace first. This changes nothing.
-    fn roots(&self) -> Result<Vec<PathBuf>, DriverError>;
+    fn roots(&self) -> Result<Vec<PathBuf>, BoxError>;
 
     /// Sets up the stage of one Attempt, in the folder `stage` of its Bundle.
-    async fn prepare(&self, context: Context, request: StageRequest) -> Result<Box<dyn Staging>, DriverError>;
+    async fn prepare(&self, context: Context, request: StageRequest) -> Result<Box<dyn Staging>, BoxError>;
 }
 
 /// What a Run asks its [`FsDriver`] to stage.
@@ -43,22 +43,22 @@ pub trait Staging: Send + Sync {
     ///
     /// It is asked before each start of a boundary, while none is running: at first, again without
     /// [`Abilities::overlay`] if the kernel refused the overlay, and after each [`rewind`](Self::rewind).
-    async fn layers(&self, abilities: Abilities) -> Result<Vec<StagedRoot>, DriverError>;
+    async fn layers(&self, abilities: Abilities) -> Result<Vec<StagedRoot>, BoxError>;
 
     /// Saves the staged state while the boundary runs. What changed since the last checkpoint is the
     /// work of `tool_call`, if that is given.
-    async fn checkpoint(&self, tool_call: Option<&str>) -> Result<CheckpointId, DriverError>;
+    async fn checkpoint(&self, tool_call: Option<&str>) -> Result<CheckpointId, BoxError>;
 
     /// Goes back to a checkpoint of this Attempt. The boundary has ended, and a new one follows,
     /// also after an error, which must leave the stage as it was.
-    async fn rewind(&self, checkpoint: CheckpointId) -> Result<(), DriverError>;
+    async fn rewind(&self, checkpoint: CheckpointId) -> Result<(), BoxError>;
 
     /// The size of the staged changes. It is polled only if the Run limits it.
-    async fn staged_bytes(&self) -> Result<u64, DriverError>;
+    async fn staged_bytes(&self) -> Result<u64, BoxError>;
 
     /// Records the final changes as Effects and makes them durable, after the boundary has ended.
     /// `tool_call` is as for a checkpoint.
-    async fn finish(&self, tool_call: Option<&str>) -> Result<(), DriverError>;
+    async fn finish(&self, tool_call: Option<&str>) -> Result<(), BoxError>;
 }
 
 /// One folder of the host, and what stands in for it.

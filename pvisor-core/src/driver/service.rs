@@ -5,7 +5,7 @@ use std::{path::PathBuf, sync::Arc};
 use async_trait::async_trait;
 use bundle::Claim;
 
-use super::{Context, DriverError, InnerNetwork};
+use super::{BoxError, Context, InnerNetwork};
 use crate::policy::NetworkPolicy;
 
 /// Gives a boundary the routes out that a policy allows. Without one it has none.
@@ -22,7 +22,7 @@ pub trait NetDriver: Send + Sync + 'static {
     /// Starts to serve a boundary, before its first command.
     ///
     /// A rewind stops the service and attaches to a new boundary, with the same context.
-    async fn attach(&self, context: Context, network: Arc<dyn InnerNetwork>) -> Result<Attached, DriverError>;
+    async fn attach(&self, context: Context, network: Arc<dyn InnerNetwork>) -> Result<Attached, BoxError>;
 }
 
 /// Serves a boundary's model calls.
@@ -31,7 +31,7 @@ pub trait ModelDriver: Send + Sync + 'static {
     /// Starts to serve a boundary, before its first command.
     ///
     /// A rewind stops the service and attaches to a new boundary, with the same context.
-    async fn attach(&self, context: Context, network: Arc<dyn InnerNetwork>) -> Result<Attached, DriverError>;
+    async fn attach(&self, context: Context, network: Arc<dyn InnerNetwork>) -> Result<Attached, BoxError>;
 }
 
 /// A driver at work on one boundary. Dropping it must end its tasks and close its sockets.
@@ -41,7 +41,7 @@ pub trait Service: Send + Sync {
     async fn flush(&self) {}
 
     /// The boundary has ended: close what is open and record it. Nothing is recorded after this returns.
-    async fn stop(&self) -> Result<(), DriverError>;
+    async fn stop(&self) -> Result<(), BoxError>;
 }
 
 /// What a driver gives back when it attaches.

@@ -19,8 +19,7 @@ use std::{
 };
 
 use async_trait::async_trait;
-use bundle::Digest;
-use chrono::{DateTime, TimeDelta, Utc};
+use bundle::{Digest, Timestamp};
 
 pub use approvals::{Approval, ApprovalState};
 pub use audit::{AuditEntry, AuditEvent, AuditFault, Head, Verification};
@@ -187,11 +186,11 @@ fn random() -> Result<String> {
     Ok(Digest::from_bytes(bytes).to_string())
 }
 
-/// A span that can be added to or taken from the present.
-fn span(duration: Duration) -> TimeDelta {
-    TimeDelta::from_std(duration).unwrap_or(TimeDelta::MAX).min(TimeDelta::days(36_500))
+/// A span that leaves the present within the years that every reader of a time knows.
+fn span(duration: Duration) -> Duration {
+    duration.min(Duration::from_hours(24 * 36_500))
 }
 
-fn later(now: DateTime<Utc>, duration: Duration) -> DateTime<Utc> {
+fn later(now: Timestamp, duration: Duration) -> Timestamp {
     now + span(duration)
 }

@@ -2,8 +2,7 @@
 
 use std::{fmt, time::Duration};
 
-use bundle::{AttemptId, RunId};
-use chrono::{DateTime, Utc};
+use bundle::{AttemptId, RunId, Timestamp};
 use serde::{Deserialize, Serialize};
 
 use super::{Error, Result};
@@ -55,13 +54,13 @@ pub struct Trip {
     /// Why.
     pub reason: String,
     /// When.
-    pub at: DateTime<Utc>,
+    pub at: Timestamp,
 }
 
 impl Trip {
     /// A trip as of now.
     pub fn new(scope: Scope, mode: Mode, by: impl Into<String>, reason: impl Into<String>) -> Self {
-        Self { scope, mode, by: by.into(), reason: reason.into(), at: Utc::now() }
+        Self { scope, mode, by: by.into(), reason: reason.into(), at: Timestamp::now() }
     }
 }
 

@@ -14,7 +14,7 @@ use std::{
     sync::{Arc, mpsc},
 };
 
-use chrono::{DateTime, Utc};
+use bundle::Timestamp;
 use serde::{Serialize, de::DeserializeOwned};
 use tokio::sync::oneshot;
 
@@ -43,8 +43,8 @@ impl Cell {
         Self::Integer(value.try_into().unwrap_or(i64::MAX))
     }
 
-    pub(super) fn time(value: DateTime<Utc>) -> Self {
-        Self::Integer(value.timestamp_micros())
+    pub(super) fn time(value: Timestamp) -> Self {
+        Self::Integer(value.unix_micros())
     }
 }
 
@@ -101,7 +101,7 @@ pub(super) struct Transaction<'a> {
     connection: &'a mut dyn Connection,
     pub(super) tenant: &'a str,
     /// When the current job began.
-    pub(super) now: DateTime<Utc>,
+    pub(super) now: Timestamp,
     /// The end of the audit chain, once it has been read.
     pub(super) head: Option<Head>,
 }
@@ -256,9 +256,9 @@ impl Worker {
             Some(Ok(connection)) => connection,
             _ => begin(self.location.connect()?)?,
         };
-        let mut transaction = Transaction { connection: &mut *connection, tenant, now: Utc::now(), head: None };
+        let mut transaction = Transaction { connection: &mut *connection, tenant, now: Timestamp::now(), head: None };
         for job in batch {
-            transaction.now = Utc::now();
+            transaction.now = Timestamp::now();
             job.run(&mut transaction)?;
         }
         connection.commit()?;

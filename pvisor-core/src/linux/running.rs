@@ -53,7 +53,9 @@ fn end(init: &Init, remains: &Mutex<Remains>) -> Result<()> {
 pub(crate) fn remove_scratch(scratch: &std::path::Path) -> Result<()> {
     match cap_std::fs::Dir::open_ambient_dir(scratch, cap_std::ambient_authority()) {
         Err(cause) if cause.kind() == std::io::ErrorKind::NotFound => Ok(()),
-        opened => opened.and_then(|dir| bundle::folder::clear(&dir)).and_then(|()| std::fs::remove_dir(scratch)),
+        opened => {
+            opened.and_then(|dir| bundle::internal::folder::clear(&dir)).and_then(|()| std::fs::remove_dir(scratch))
+        }
     }
     .map_err(Error::during("removing the boundary's home and temporary files"))
 }

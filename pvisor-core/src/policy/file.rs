@@ -8,7 +8,6 @@ use std::{
     time::Duration,
 };
 
-use chrono::DateTime;
 use serde::Deserialize;
 use toml::{Spanned, Value};
 
@@ -208,7 +207,7 @@ fn build_rule(kind: Kind, place: &Spanned<RuleEntry>) -> Result<ActionRule, Faul
             Value::Datetime(time) => time.to_string(),
             other => other.as_str().unwrap_or_default().to_owned(),
         };
-        let time = DateTime::parse_from_rfc3339(&text);
+        let time = text.parse::<bundle::Timestamp>();
         rule =
             rule.expires(time.map_err(|_| at(expires)("expected a time with its zone, as in 2030-01-31T18:00:00Z"))?);
     }

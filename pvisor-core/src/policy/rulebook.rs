@@ -5,8 +5,7 @@ use std::{
     time::Duration,
 };
 
-use bundle::Digest;
-use chrono::{DateTime, Utc};
+use bundle::{Digest, Timestamp};
 use globset::GlobSet;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
@@ -114,11 +113,11 @@ impl Rulebook {
 
     /// Decides an action now.
     pub fn decide(&self, action: &Action) -> Ruling {
-        self.decide_at(action, Utc::now())
+        self.decide_at(action, Timestamp::now())
     }
 
     /// Decides an action as at another time.
-    pub fn decide_at(&self, action: &Action, now: DateTime<Utc>) -> Ruling {
+    pub fn decide_at(&self, action: &Action, now: Timestamp) -> Ruling {
         let decide = |layer: &Layer| layer.decide(action, now, self.digest);
         let narrow = |outer: Ruling, inner: Ruling| inner.under(&outer).and(outer);
         match self.inherited.iter().map(decide).reduce(narrow) {
@@ -170,7 +169,7 @@ impl Layer {
         Ok(Self { chapters, approval_time: rules.approval_time, other_approver: rules.other_approver })
     }
 
-    fn decide(&self, action: &Action, now: DateTime<Utc>, policy: Digest) -> Ruling {
+    fn decide(&self, action: &Action, now: Timestamp, policy: Digest) -> Ruling {
         let Self { approval_time, other_approver, .. } = *self;
         let ruling = |(verdict, rule, other): Finding| Ruling {
             verdict,
@@ -233,7 +232,7 @@ impl Chapter {
         Some((0..self.destinations.len()).filter(matches).collect())
     }
 
-    fn decide(&self, action: &Action, named: Option<Vec<usize>>, now: DateTime<Utc>) -> Finding {
+    fn decide(&self, action: &Action, named: Option<Vec<usize>>, now: Timestamp) -> Finding {
         let Some(named) = named else { return unreadable(action) };
         let matching = named.into_iter().map(|at| &self.matchers[at]).filter(|one| one.accepts(&action.arguments));
         let (live, expired): (Vec<_>, Vec<_>) =

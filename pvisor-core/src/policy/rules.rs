@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeMap, fmt, time::Duration};
 
-use chrono::{DateTime, Utc};
+use bundle::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use crate::governance::{Kind, Tripwire};
@@ -51,7 +51,7 @@ pub struct ActionRule {
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub(super) arguments: Vec<(String, Condition)>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub(super) expires: Option<DateTime<Utc>>,
+    pub(super) expires: Option<Timestamp>,
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub(super) other_approver: bool,
 }
@@ -114,7 +114,7 @@ impl ActionRule {
     }
 
     /// Ends the rule at this time. What only an expired allow or ask rule matches is never simply allowed.
-    pub fn expires(self, at: impl Into<DateTime<Utc>>) -> Self {
+    pub fn expires(self, at: impl Into<Timestamp>) -> Self {
         Self { expires: Some(at.into()), ..self }
     }
 

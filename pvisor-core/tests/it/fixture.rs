@@ -6,8 +6,7 @@ use std::{
 use pvisor_core::{
     Attempt, Output, Run,
     driver::{
-        Abilities, Backing, CheckpointId, Context, DriverError, FsDriver, StageRequest, StagedRoot, Staging,
-        async_trait,
+        Abilities, Backing, BoxError, CheckpointId, Context, FsDriver, StageRequest, StagedRoot, Staging, async_trait,
     },
 };
 
@@ -55,7 +54,7 @@ impl Site {
 impl Drop for Site {
     fn drop(&mut self) {
         let top = pvisor_core::cap_std::fs::Dir::open_ambient_dir(&self.top, pvisor_core::cap_std::ambient_authority());
-        let _ = bundle::folder::clear(&top.unwrap());
+        let _ = bundle::internal::folder::clear(&top.unwrap());
     }
 }
 
@@ -110,11 +109,11 @@ struct PlainStage {
 
 #[async_trait]
 impl FsDriver for Plain {
-    fn roots(&self) -> Result<Vec<PathBuf>, DriverError> {
+    fn roots(&self) -> Result<Vec<PathBuf>, BoxError> {
         Ok(self.0.clone())
     }
 
-    async fn prepare(&self, context: Context, request: StageRequest) -> Result<Box<dyn Staging>, DriverError> {
+    async fn prepare(&self, context: Context, request: StageRequest) -> Result<Box<dyn Staging>, BoxError> {
         Ok(Box::new(PlainStage { context, roots: request.roots }))
     }
 }
@@ -142,7 +141,7 @@ impl PlainStage {
 
 #[async_trait]
 impl Staging for PlainStage {
-    async fn layers(&self, abilities: Abilities) -> Result<Vec<StagedRoot>, DriverError> {
+    async fn layers(&self, abilities: Abilities) -> Result<Vec<StagedRoot>, BoxError> {
         let mut layers = Vec::new();
         for (index, root) in self.roots.iter().enumerate() {
             let (upper, work) =
@@ -164,20 +163,20 @@ impl Staging for PlainStage {
         Ok(layers)
     }
 
-    async fn checkpoint(&self, tool_call: Option<&str>) -> Result<CheckpointId, DriverError> {
+    async fn checkpoint(&self, tool_call: Option<&str>) -> Result<CheckpointId, BoxError> {
         Ok(CheckpointId::new(self.context.recorder().record(&Credited(tool_call.map(str::to_owned)))?))
     }
 
     /// Every checkpoint stands for the state at the start.
-    async fn rewind(&self, _: CheckpointId) -> Result<(), DriverError> {
-        Ok(bundle::folder::clear(&self.context.recorder().dir().open_dir("stage")?)?)
+    async fn rewind(&self, _: CheckpointId) -> Result<(), BoxError> {
+        Ok(bundle::internal::folder::clear(&self.context.recorder().dir().open_dir("stage")?)?)
     }
 
-    async fn staged_bytes(&self) -> Result<u64, DriverError> {
+    async fn staged_bytes(&self) -> Result<u64, BoxError> {
         Ok(size(&self.folder()))
     }
 
-    async fn finish(&self, tool_call: Option<&str>) -> Result<(), DriverError> {
+    async fn finish(&self, tool_call: Option<&str>) -> Result<(), BoxError> {
         self.checkpoint(tool_call).await.map(drop)
     }
 }

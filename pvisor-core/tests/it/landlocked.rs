@@ -1,6 +1,6 @@
 use pvisor_core::{
     Dimension, Error, Level, Outcome, Run,
-    driver::{Attached, Context, DriverError, InnerNetwork, ModelDriver, Service, async_trait},
+    driver::{Attached, BoxError, Context, InnerNetwork, ModelDriver, Service, async_trait},
     executor::{Landlocked, Namespaces},
     policy::Policy,
 };
@@ -62,7 +62,7 @@ struct Held(#[allow(dead_code)] tokio::net::TcpListener);
 
 #[async_trait]
 impl ModelDriver for Listening {
-    async fn attach(&self, _: Context, network: std::sync::Arc<dyn InnerNetwork>) -> Result<Attached, DriverError> {
+    async fn attach(&self, _: Context, network: std::sync::Arc<dyn InnerNetwork>) -> Result<Attached, BoxError> {
         let listener = network.listen(([127, 0, 0, 1], 0).into()).await?;
         let port = listener.local_addr()?.port().to_string();
         Ok(Attached::new(Held(listener), bundle::Claim::new(Level::Enforced, "a listener")).env("PORT", port))
@@ -71,7 +71,7 @@ impl ModelDriver for Listening {
 
 #[async_trait]
 impl Service for Held {
-    async fn stop(&self) -> Result<(), DriverError> {
+    async fn stop(&self) -> Result<(), BoxError> {
         Ok(())
     }
 }

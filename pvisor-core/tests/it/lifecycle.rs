@@ -7,7 +7,7 @@ use std::{
 };
 
 use bundle::{
-    Event, EventSink, Rejection, Relation, SinkError, async_trait,
+    BoxError, Event, EventSink, Rejection, Relation, async_trait,
     transcript::{Message, Role},
 };
 use pvisor_core::{
@@ -76,7 +76,7 @@ async fn racing_retries_give_the_run_one_result() {
     assert!(matches!(loss, Error::Bundle(bundle::Error::AlreadyDecided { outcome }) if outcome == winner.outcome()));
     assert_eq!(first.run_result().unwrap(), Some(winner.outcome()));
     assert_eq!(winner.manifest().identity.task.as_deref(), Some("the task"));
-    let listed = bundle::list(site.top.join("bundles")).unwrap();
+    let listed = bundle::Bundle::list(site.top.join("bundles")).unwrap();
     assert_eq!(listed.iter().filter(|listed| listed.manifest.as_ref().unwrap().terminal).count(), 1);
     assert!(matches!(retry().await, Err(Error::Bundle(bundle::Error::AlreadyDecided { .. }))));
 }
@@ -122,7 +122,7 @@ impl EventSink for Sink {
         "test".to_owned()
     }
 
-    async fn append(&self, events: &[Event]) -> Result<Vec<Rejection>, SinkError> {
+    async fn append(&self, events: &[Event]) -> Result<Vec<Rejection>, BoxError> {
         if self.hangs.load(Ordering::SeqCst) {
             std::future::pending::<()>().await;
         }

@@ -4,7 +4,7 @@ use std::{path::Path, process::Command, time::Duration};
 
 use pvisor_core::{
     Dimension, Level,
-    governance::{Kind, Mode, Tripwire, chrono::DateTime},
+    governance::{Kind, Mode, Tripwire},
     policy::{ActionRule, FileError, Limits, NetworkPolicy, Policy, Verdict},
 };
 
@@ -128,7 +128,7 @@ fn a_file_says_the_same_as_the_rust_value() {
         .rule(ActionRule::never(Kind::Connection, "*.internal.test"))
         .rule(
             ActionRule::allow(Kind::Model, "small-*")
-                .expires(DateTime::parse_from_rfc3339("2030-01-31T17:00:00Z").unwrap()),
+                .expires("2030-01-31T17:00:00Z".parse::<bundle::Timestamp>().unwrap()),
         )
         .rule(pay.argument("live", ["true"]).argument("to.bank", ["a*", "b*"]))
         .rule(ActionRule::never(Kind::Apply, ".github/**"));

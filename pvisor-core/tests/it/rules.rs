@@ -5,11 +5,8 @@ use std::time::Duration;
 use bundle::{Digest, EffectState};
 use pvisor_core::{
     Dimension, Error, Level, Outcome, Run,
-    driver::{Attached, Context, DriverError, InnerNetwork, NetDriver, Service, async_trait},
-    governance::{
-        self, Action, Cause, Gate, Kind, Tripwire,
-        chrono::{TimeDelta, Utc},
-    },
+    driver::{Attached, BoxError, Context, InnerNetwork, NetDriver, Service, async_trait},
+    governance::{self, Action, Cause, Gate, Kind, Tripwire},
     policy::{ActionRule, Limits, NetworkPolicy, Policy, Rulebook, Verdict},
 };
 use serde_json::{Value, json};
@@ -155,13 +152,13 @@ async fn a_fork_cannot_keep_a_request_open_longer_than_its_parent_would() {
 
 #[test]
 fn an_expired_grant_allows_nothing_and_an_expired_ban_bans_nothing() {
-    let end = Utc::now() + TimeDelta::hours(1);
+    let end = bundle::Timestamp::now() + std::time::Duration::from_hours(1);
     let rules =
         [ActionRule::allow(Kind::Tool, "t"), ActionRule::ask(Kind::Tool, "t"), ActionRule::never(Kind::Tool, "t")];
     for (rule, expected) in rules.into_iter().zip([[Allow, Never], [Ask, Never], [Never, Allow]]) {
         let rulebook = Rulebook::new(&policy([rule.expires(end)]).otherwise(Kind::Tool, Allow)).unwrap();
         let at = |now| rulebook.decide_at(&named(Kind::Tool, "t"), now).verdict;
-        assert_eq!([at(end - TimeDelta::milliseconds(1)), at(end)], expected);
+        assert_eq!([at(end - std::time::Duration::from_millis(1)), at(end)], expected);
     }
 }
 
@@ -256,14 +253,14 @@ impl NetDriver for Heedless {
         self.0.clone()
     }
 
-    async fn attach(&self, _: Context, _: std::sync::Arc<dyn InnerNetwork>) -> Result<Attached, DriverError> {
+    async fn attach(&self, _: Context, _: std::sync::Arc<dyn InnerNetwork>) -> Result<Attached, BoxError> {
         Ok(Attached::new(Self(self.policy()), bundle::Claim::new(Level::Enforced, "no route")))
     }
 }
 
 #[async_trait]
 impl Service for Heedless {
-    async fn stop(&self) -> Result<(), DriverError> {
+    async fn stop(&self) -> Result<(), BoxError> {
         Ok(())
     }
 }

@@ -31,7 +31,7 @@ pub(crate) fn chat_messages(message: &Message) -> Vec<Value> {
             _ => {}
         }
     }
-    let call = |(id, name, arguments)| json!({"id": id, "type": "function", "function": {"name": name, "arguments": arguments}});
+    let call = |bundle::transcript::ToolCall { id, name, arguments, .. }| json!({"id": id, "type": "function", "function": {"name": name, "arguments": arguments}});
     let calls: Vec<_> = message.tool_calls().map(call).collect();
     if !messages.is_empty() && content.is_empty() && calls.is_empty() {
         return messages;
@@ -71,7 +71,7 @@ fn named(mut event: Value, kind: &str) -> String {
 impl Answer<'_> {
     pub(crate) fn whole(&self, api: Api) -> Value {
         let Self { number, model, input_tokens: input, output_tokens: output, .. } = *self;
-        let calls = self.message.tool_calls().next().is_some();
+        let calls = self.message.has_tool_calls();
         match api {
             Api::Responses => json!({
                 "id": format!("resp_{number}"), "object": "response", "created_at": 0, "model": model,

@@ -33,7 +33,7 @@ impl Seen {
         let said = observed(fresh).iter().filter(|said| said.role != Role::System);
         let item = |part: &Part| match part {
             Part::ToolResult { call_id, content, is_error } => {
-                let call = reply.tool_calls().position(|(id, ..)| id == call_id);
+                let call = reply.tool_calls().position(|call| call.id == call_id);
                 let call = call.unwrap_or(usize::MAX - 1);
                 (!apart.contains(&call)).then(|| (call, (content.clone(), *is_error)))
             }
@@ -98,7 +98,7 @@ fn sorted(mut value: Value) -> Value {
 
 /// A reply without its reasoning, its ids and the spelling of its arguments, which no model repeats.
 pub(super) fn reply_text(reply: &Message) -> String {
-    let call = |(_, name, arguments): (&str, &str, &str)| {
+    let call = |bundle::transcript::ToolCall { name, arguments, .. }| {
         let arguments = serde_json::from_str(arguments).map_or(arguments.to_owned(), |value| sorted(value).to_string());
         format!("[call] {name} {arguments}\n")
     };

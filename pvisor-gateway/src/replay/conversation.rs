@@ -40,7 +40,7 @@ impl Conversation {
 /// Joins messages into replies. It gives the id of each reply, and for each message's id that of its reply.
 fn join(messages: Vec<Message>, step_ids: Vec<i64>) -> (Vec<Message>, Vec<i64>, HashMap<i64, i64>) {
     let is_model = |said: &Message| said.role == Role::Assistant;
-    let has_calls = |said: &Message| said.tool_calls().next().is_some();
+    let has_calls = |said: &Message| said.has_tool_calls();
     let mut position = messages.iter().filter(|said| is_model(said)).count();
     // From the end, each with its parts in reverse.
     let (mut joined, mut ids, mut replies) = (Vec::<Message>::new(), Vec::new(), HashMap::new());

@@ -3,18 +3,15 @@
 //! Such a call stays open while the subagent works. If a prefix ends meanwhile, the call's result is not
 //! part of it: nothing may wait for that result, and another one is no divergence.
 
-use bundle::transcript::{Message, Role};
-use serde_json::Value;
+use bundle::{
+    internal::quotation::{self, LOOKBACK},
+    transcript::{Message, Role},
+};
 
 use super::{
     Prefix,
     original::{Record, Step},
 };
-
-/// How many steps back the call that started a conversation is looked for.
-const LOOKBACK: usize = 256;
-/// The shortest argument that is taken for a quotation when a prompt contains it.
-const QUOTE: usize = 16;
 
 pub(super) struct Delegation {
     /// The call's position in its reply.
@@ -57,7 +54,7 @@ impl Record {
             calls.is_none_or(|(own, other)| own.offered_tools || !other.offered_tools)
         };
         let mut quotable = open.clone().filter(may_delegate);
-        quotable.find_map(|(index, step)| Some((index, quoted(&step.reply, prompt.trim())?))).or_else(|| {
+        quotable.find_map(|(index, step)| Some((index, quoted(&step.reply, &prompt)?))).or_else(|| {
             let (index, step) = open.clone().find(is_parent)?;
             (step.reply.tool_calls().count() == 1).then_some((index, 0))
         })
@@ -66,23 +63,11 @@ impl Record {
 
 /// The call with the longest argument that the prompt quotes.
 fn quoted(reply: &Message, prompt: &str) -> Option<usize> {
-    let mut best = None;
-    for (call, (.., arguments)) in reply.tool_calls().enumerate() {
-        let mut values = vec![serde_json::from_str(arguments).unwrap_or_else(|_| Value::from(arguments))];
-        while let Some(value) = values.pop() {
-            match value {
-                Value::String(text) => {
-                    let text = text.trim();
-                    let is_quoted = if text.len() < QUOTE { text == prompt } else { prompt.contains(text) };
-                    best = best.max((is_quoted && !text.is_empty()).then_some((text.len(), call)));
-                }
-                Value::Array(items) => values.extend(items),
-                Value::Object(members) => values.extend(members.into_iter().map(|(_, value)| value)),
-                _ => {}
-            }
-        }
-    }
-    best.map(|(_, call)| call)
+    let candidates = reply.tool_calls().enumerate().flat_map(|(position, call)| {
+        quotation::candidates(call.arguments).into_iter().map(move |text| (text, position))
+    });
+    let quoted = candidates.filter(|(text, _)| quotation::quotes(prompt, text));
+    quoted.map(|(text, position)| (text.len(), position)).max().map(|(_, position)| position)
 }
 
 impl Prefix {

@@ -6,7 +6,7 @@ use std::{
 };
 
 use bundle::{
-    Bundle, Digest, Effect, Fault, Item, Lineage, Record as _, Relation,
+    Bundle, Digest, Effect, Fault, FaultSite, Lineage, Record as _, Relation,
     exchange::{Ending, Exchange, Outline},
     lifecycle,
     transcript::{Message, Role},
@@ -59,7 +59,7 @@ pub(super) fn read(bundle: &Bundle) -> Result<Record> {
             }
             AtCheckpoint::KIND => {
                 let id = event.record::<AtCheckpoint>()?.and_then(|at| at.id);
-                reader.checkpoint = id.map(|id| (id, event.timestamp.timestamp_micros()));
+                reader.checkpoint = id.map(|id| (id, event.timestamp.unix_micros()));
             }
             _ => reader.record.precedent.note(&event)?,
         }
@@ -91,9 +91,9 @@ impl Reader {
     fn check(&mut self, bundle: &Bundle) -> Result<()> {
         for fault in bundle.verify()?.faults() {
             match fault {
-                Fault::Removed(item @ (Item::Artifact(_) | Item::Attachment(_)))
-                | Fault::Altered(item @ (Item::Artifact(_) | Item::Attachment(_))) => {
-                    if matches!(item, Item::Attachment(_)) {
+                Fault::Removed(item @ (FaultSite::Artifact(_) | FaultSite::Attachment(_)))
+                | Fault::Altered(item @ (FaultSite::Artifact(_) | FaultSite::Attachment(_))) => {
+                    if matches!(item, FaultSite::Attachment(_)) {
                         self.record.stage_fault = Some(format!("the stage is damaged ({fault})"));
                     }
                     self.record.warnings.push(Warning::Blob(fault.clone()));
@@ -170,7 +170,7 @@ impl Reader {
         if let Some(done) = self.latest.take().filter(|&latest| place.parent == Some(latest)) {
             // A call is recorded at its end, and a harness may start on a streamed reply's tool calls before that.
             let Exchange { started_at, first_byte_us, duration_us, .. } = &call.exchange;
-            let replied = started_at.timestamp_micros().saturating_add_unsigned(first_byte_us.unwrap_or(*duration_us));
+            let replied = started_at.unix_micros().saturating_add_unsigned(first_byte_us.unwrap_or(*duration_us));
             self.record.steps[done].checkpoint = self.checkpoint.filter(|(_, at)| *at <= replied).map(|(id, _)| id);
         }
         // A client that says it retries never got the reply before, so this one takes that one's place.

@@ -127,7 +127,7 @@ impl Step {
     }
 
     pub(super) fn has_calls(&self) -> bool {
-        self.reply.tool_calls().next().is_some()
+        self.reply.has_tool_calls()
     }
 
     /// Whether the agent may act on this reply. Some take their commands from its text.

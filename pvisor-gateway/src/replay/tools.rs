@@ -72,7 +72,7 @@ impl Replay {
             gateway.chat(model.unwrap_or("replay"), &history, &[]).await?;
             let reply = rebuilt(step, number, Api::Chat);
             let mut results = Vec::new();
-            for (id, name, arguments) in reply.tool_calls() {
+            for bundle::transcript::ToolCall { id, name, arguments, .. } in reply.tool_calls() {
                 let result = tools.call(ToolCall { step: number, id, name, arguments }).await;
                 let failed = |cause| ReplayError::Tool { step: number, call: id.to_owned(), cause };
                 results.push(Part::tool_result(id, result.map_err(failed)?));

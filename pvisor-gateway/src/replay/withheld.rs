@@ -26,7 +26,7 @@ impl Denied {
     pub(super) fn is_in(&self, step: &Step) -> bool {
         step.reply
             .tool_calls()
-            .any(|(id, name, _)| format!("{id:.256}") == self.id && format!("{name:.256}") == self.name)
+            .any(|call| format!("{:.256}", call.id) == self.id && format!("{:.256}", call.name) == self.name)
     }
 }
 

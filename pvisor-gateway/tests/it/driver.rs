@@ -6,7 +6,7 @@ use bundle::{
     EffectState, Identity, Level, Outcome, Recorder,
     exchange::{Decoder, Ending, Exchange},
 };
-use pvisor_core::driver::{Attached, Context, DriverError, HostLoopback, ModelDriver};
+use pvisor_core::driver::{Attached, BoxError, Context, HostLoopback, ModelDriver};
 use pvisor_gateway::{Api, Error, Gateway, tower_service::Service};
 use tokio::join;
 
@@ -16,7 +16,7 @@ fn context(folder: &tempfile::TempDir, name: &str) -> Context {
     Context::new(Recorder::create(folder.path().join(name), Identity::new()).unwrap())
 }
 
-async fn attach(gateway: &Gateway, context: &Context) -> Result<Attached, DriverError> {
+async fn attach(gateway: &Gateway, context: &Context) -> Result<Attached, BoxError> {
     gateway.attach(context.clone(), Arc::new(HostLoopback)).await
 }
 

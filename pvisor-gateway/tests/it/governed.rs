@@ -194,8 +194,8 @@ async fn a_host_that_checks_its_own_tools_switches_holding_off_and_the_evidence_
     let gateway = Gateway::builder().upstream(calling(&["never"])).hold_tool_calls(false).build().unwrap();
     let attempt = office.start(Policy::new(), &gateway).await;
     let reply = gateway.chat("m", &[], &[]).await.unwrap();
-    let (_, name, arguments) = reply.tool_calls().next().unwrap();
-    attempt.gate().check(Action::tool_call(name, arguments)).await.unwrap_err();
+    let call = reply.tool_calls().next().unwrap();
+    attempt.gate().check(Action::tool_call(call.name, call.arguments)).await.unwrap_err();
     assert!(attempt.evidence().get(Dimension::Model).unwrap().mechanism.contains("puts no tool to the governor"));
 
     let with_a_gate = office.gateway().upstream(always("x")).build().unwrap();

@@ -6,7 +6,7 @@ use std::sync::{
 };
 
 use bundle::{
-    Dimension, Effect, EffectState, Event, EventSink, Outcome, Rejection, SinkError,
+    BoxError, Dimension, Effect, EffectState, Event, EventSink, Outcome, Rejection,
     exchange::{Decoder, Exchange},
     transcript::{Message, Part, Role},
 };
@@ -88,7 +88,7 @@ struct Canned;
 
 #[async_trait]
 impl pvisor_gateway::Upstream for Canned {
-    async fn send(&self, _: pvisor_gateway::Call) -> Result<http::Response<pvisor_gateway::Body>, SinkError> {
+    async fn send(&self, _: pvisor_gateway::Call) -> Result<http::Response<pvisor_gateway::Body>, BoxError> {
         Ok(http::Response::new(chat_reply("x", 1, 1).to_string().into()))
     }
 }
@@ -131,7 +131,7 @@ impl EventSink for Flaky {
         "flaky".into()
     }
 
-    async fn append(&self, events: &[Event]) -> Result<Vec<Rejection>, SinkError> {
+    async fn append(&self, events: &[Event]) -> Result<Vec<Rejection>, BoxError> {
         if !self.mended.load(Ordering::Relaxed) {
             return Err("down".into());
         }

@@ -73,8 +73,8 @@ async fn agent(rig: &Rig, form: (Api, bool), prompt: &str, tool: impl Fn(&str) -
     loop {
         let (reply, answer) = ask(rig, form, &history).await;
         answers.push(answer);
-        let Some(reply) = reply.filter(|reply| reply.tool_calls().next().is_some()) else { return answers };
-        let run = |(id, _, arguments): (&str, &str, &str)| {
+        let Some(reply) = reply.filter(|reply| reply.has_tool_calls()) else { return answers };
+        let run = |bundle::transcript::ToolCall { id, arguments, .. }| {
             Part::tool_result(id, tool(serde_json::from_str::<Value>(arguments).unwrap()["command"].as_str().unwrap()))
         };
         let results = Message::new(Role::Tool, reply.tool_calls().map(run).collect());

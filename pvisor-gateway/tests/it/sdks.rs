@@ -47,8 +47,7 @@ fn assert_recorded(printed: &[Value], exchanges: Vec<Exchange>) {
         let roles: Vec<_> = messages.iter().map(|message| message.role).collect();
         assert_eq!(roles, [Role::User, Role::Assistant, Role::Tool, Role::User, Role::Assistant]);
         assert!(matches!(&messages[2].parts[0], Part::ToolResult { content, .. } if content == "Sunny"));
-        let calls =
-            messages[4].tool_calls().map(|(_, name, text)| json!([name, serde_json::from_str::<Value>(text).unwrap()]));
+        let calls = messages[4].tool_calls().map(|call| json!([call.name, call.parse_arguments::<Value>().unwrap()]));
         assert_eq!(calls.collect::<Value>(), printed["calls"]);
     }
 }

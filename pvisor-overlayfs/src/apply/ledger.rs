@@ -8,7 +8,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use bundle::{Bundle, folder};
+use bundle::{Bundle, internal::folder};
 use cap_fs_ext::DirExt;
 use cap_std::fs::Dir;
 

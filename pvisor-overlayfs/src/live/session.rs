@@ -7,7 +7,7 @@ use std::{
 };
 
 use async_trait::async_trait;
-use pvisor_core::driver::{Abilities, Backing, CheckpointId, Context, DriverError, StageRequest, StagedRoot, Staging};
+use pvisor_core::driver::{Abilities, Backing, BoxError, CheckpointId, Context, StageRequest, StagedRoot, Staging};
 
 use super::{
     Capture,
@@ -93,7 +93,7 @@ impl Session {
     async fn with<T: Send + 'static>(
         &self,
         work: impl FnOnce(&mut Inner) -> Result<T> + Send + 'static,
-    ) -> Result<T, DriverError> {
+    ) -> Result<T, BoxError> {
         let inner = Arc::clone(&self.0);
         let done = tokio::task::spawn_blocking(move || {
             let mut inner = inner.lock().unwrap_or_else(PoisonError::into_inner);
@@ -232,24 +232,24 @@ impl Inner {
 
 #[async_trait]
 impl Staging for Session {
-    async fn layers(&self, abilities: Abilities) -> Result<Vec<StagedRoot>, DriverError> {
+    async fn layers(&self, abilities: Abilities) -> Result<Vec<StagedRoot>, BoxError> {
         self.with(move |inner| inner.layers(abilities)).await
     }
 
-    async fn checkpoint(&self, tool_call: Option<&str>) -> Result<CheckpointId, DriverError> {
+    async fn checkpoint(&self, tool_call: Option<&str>) -> Result<CheckpointId, BoxError> {
         let tool_call = tool_call.map(str::to_owned);
         self.with(move |inner| inner.checkpoint(tool_call.as_deref())).await
     }
 
-    async fn rewind(&self, checkpoint: CheckpointId) -> Result<(), DriverError> {
+    async fn rewind(&self, checkpoint: CheckpointId) -> Result<(), BoxError> {
         self.with(move |inner| inner.rewind(checkpoint.number())).await
     }
 
-    async fn staged_bytes(&self) -> Result<u64, DriverError> {
+    async fn staged_bytes(&self) -> Result<u64, BoxError> {
         self.with(|inner| inner.staged_bytes()).await
     }
 
-    async fn finish(&self, tool_call: Option<&str>) -> Result<(), DriverError> {
+    async fn finish(&self, tool_call: Option<&str>) -> Result<(), BoxError> {
         let tool_call = tool_call.map(str::to_owned);
         self.with(move |inner| inner.finish(tool_call.as_deref())).await
     }

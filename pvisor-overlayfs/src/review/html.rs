@@ -114,7 +114,13 @@ impl Stage {
             ("Agent", shown(&manifest.identity.agent)),
             ("Outcome", Some(manifest.outcome.to_string())),
             ("Started", Some(format!("{:.19} UTC", manifest.started_at.to_string()))),
-            ("Took", Some(format!("{:.1} s", (manifest.finished_at - manifest.started_at).as_seconds_f64()))),
+            (
+                "Took",
+                manifest
+                    .finished_at
+                    .duration_since(manifest.started_at)
+                    .map(|took| format!("{:.1} s", took.as_secs_f64())),
+            ),
             ("Stage", backend),
             ("Run", Some(manifest.run_id.to_string())),
             ("Parent", manifest.identity.parent.as_ref().map(|parent| parent.run_id.to_string())),

@@ -1,6 +1,6 @@
 use std::{fs, os::unix::fs::MetadataExt, process::Command};
 
-use bundle::{Bundle, EffectState, Fault, Item};
+use bundle::{Bundle, EffectState, Fault, FaultSite};
 use pvisor_core::{Run, policy::Policy};
 use pvisor_overlayfs::{ConflictKind, Error, Flag, Selection, Stage};
 
@@ -103,7 +103,7 @@ on_both_backends! {
             let bundle = site.run(format!("echo first > a; {script}"));
             let names = fs::read_dir(bundle.path().join("stage")).unwrap().map(|entry| entry.unwrap().file_name());
             let name = names.map(|name| name.into_string().unwrap()).find(|name| name.starts_with(prefix)).unwrap();
-            let (path, item) = (bundle.path().join("stage").join(&name), Item::Attachment(format!("stage/{name}")));
+            let (path, item) = (bundle.path().join("stage").join(&name), FaultSite::Attachment(format!("stage/{name}")));
             let mut bytes = fs::read(&path).unwrap();
             *bytes.iter_mut().nth_back(3).unwrap() ^= 1;
             fs::write(&path, &bytes).unwrap();

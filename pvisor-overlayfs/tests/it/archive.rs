@@ -2,7 +2,8 @@ use std::io::Cursor;
 
 use bundle::{
     Attachment, Bundle, BundleCodec, Digest, Identity,
-    archive::{ArchiveError, TarZstd, conformance},
+    archive::{ArchiveError, TarZstd},
+    conformance,
 };
 use pvisor_overlayfs::{Backend, ConflictKind, Error, Selection, Stage};
 use serde_json::json;
@@ -57,7 +58,7 @@ on_both_backends! {
 
 #[test]
 fn the_standard_codec_conforms() {
-    conformance::check(&TarZstd::new(), tempfile::tempdir().unwrap().path());
+    conformance::bundle_codec(&TarZstd::new(), tempfile::tempdir().unwrap().path());
 }
 
 #[test]

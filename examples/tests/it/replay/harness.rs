@@ -35,8 +35,8 @@ fn calling(scripts: &[&str]) -> Scripted {
 async fn work(attempt: &Attempt, gateway: &Gateway, mut history: Vec<Message>, after: impl AsyncFn(usize)) {
     for step in 1.. {
         let reply = gateway.chat("m", &history, &[]).await.unwrap();
-        let Some((id, _, script)) = reply.tool_calls().next() else { return };
-        let result = Message::new(Role::Tool, vec![Part::tool_result(id, sh(attempt, script).await)]);
+        let Some(call) = reply.tool_calls().next() else { return };
+        let result = Message::tool_result(call.id, sh(attempt, call.arguments).await);
         history.extend([reply, result]);
         after(step).await;
     }

@@ -20,7 +20,7 @@ const APIS: [(Api, &str); 4] = [
 
 /// The words and the tools of a reply.
 fn gist(reply: &Message) -> impl Iterator<Item = char> {
-    let tools: String = reply.tool_calls().map(|(_, name, _)| format!("[{name}]")).collect();
+    let tools: String = reply.tool_calls().map(|call| format!("[{}]", call.name)).collect();
     (reply.plain_text() + &tools).chars().filter(|c| !c.is_whitespace()).collect::<Vec<_>>().into_iter()
 }
 

@@ -80,7 +80,7 @@ impl<'a> Ledger<'a> {
             }
             self.terminal = Some(event.attempt_id);
         }
-        self.known.insert(key, (digest, event.timestamp.timestamp_micros()));
+        self.known.insert(key, (digest, event.timestamp.unix_micros()));
         self.new.push(event);
         Ok(())
     }
@@ -110,7 +110,7 @@ impl Encoder<'_> {
         let row = self.table(Table::Events).row(source)?;
         row.text(&*event.run_id.to_string()).text(&*event.attempt_id.to_string()).count(event.seq);
         row.time(event.timestamp).text(&*event.kind).text(event.payload.get()).text(&*source.to_string());
-        row.int(i64::from(event.timestamp.timestamp_subsec_nanos() % 1000));
+        row.int(i64::from(event.timestamp.unix().1 % 1000));
         row.text(&*digest(event)).flag(is_terminal(event));
         Ok(())
     }
@@ -139,7 +139,7 @@ impl Writer {
         for batch in shared.read(Table::Events, manifest.files(Table::Events), Some(&sources), Some(KEY_COLUMNS))? {
             for row in batch::rows(&batch?) {
                 let (ledger, attempt) = (ledgers.entry(row.parse("run_id")?).or_default(), row.parse("attempt_id")?);
-                let micros = row.time("timestamp").unwrap_or_default().timestamp_micros();
+                let micros = row.time("timestamp").map_or(0, bundle::Timestamp::unix_micros);
                 let known = (row.string("_digest").unwrap_or_default(), micros);
                 ledger.known.insert((attempt, row.count("seq").unwrap_or_default()), known);
                 ledger.terminal = ledger.terminal.or((row.flag("_terminal") == Some(true)).then_some(attempt));

@@ -10,7 +10,6 @@ mod sink;
 use std::collections::{BTreeMap, BTreeSet};
 
 use bundle::{Event, RunId};
-use chrono::TimeDelta;
 use serde_json::value::RawValue;
 
 pub(crate) use append::Appended;
@@ -25,14 +24,14 @@ use super::shared::Shared;
 use super::table::Table;
 
 fn decode(row: Row<'_>) -> Result<Event> {
-    let nanos = TimeDelta::nanoseconds(row.int("_nanos").unwrap_or_default());
+    let nanos = std::time::Duration::from_nanos(row.count("_nanos").unwrap_or_default());
     let damaged = |error| DatasetError::damaged("events", error);
     // An Event can only be built through serde, since it may gain fields.
     let envelope = serde_json::json!({
         "run_id": row.text("run_id"),
         "attempt_id": row.text("attempt_id"),
         "seq": row.count("seq"),
-        "timestamp": row.time("timestamp").and_then(|time| time.checked_add_signed(nanos)),
+        "timestamp": row.time("timestamp").map(|time| time + nanos),
         "kind": row.text("kind"),
         "payload": null,
     });

@@ -5,7 +5,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 
 use async_trait::async_trait;
-use bundle::{Event, EventSink, Rejection, SinkError};
+use bundle::{BoxError, Event, EventSink, Rejection};
 use tokio::sync::oneshot;
 
 use crate::dataset::background::{self, lock};
@@ -46,7 +46,7 @@ impl EventSink for DatasetSink {
         format!("pchronicle:{}", self.0.store.location)
     }
 
-    async fn append(&self, events: &[Event]) -> Result<Vec<Rejection>, SinkError> {
+    async fn append(&self, events: &[Event]) -> Result<Vec<Rejection>, BoxError> {
         let (reply, answer) = oneshot::channel();
         {
             let queue = &mut *lock(&self.0.queue);

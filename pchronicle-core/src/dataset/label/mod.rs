@@ -6,8 +6,7 @@ use std::collections::HashMap;
 use std::fmt;
 
 use arrow::array::RecordBatch;
-use bundle::Digest;
-use chrono::{DateTime, SubsecRound, Utc};
+use bundle::{Digest, Timestamp};
 use serde::{Deserialize, Serialize};
 
 pub(crate) use store::LabelFile;
@@ -62,7 +61,7 @@ pub struct LabelInfo {
     /// The person or the scorer, in the host's words.
     pub author: String,
     /// When it was stored.
-    pub created_at: DateTime<Utc>,
+    pub created_at: Timestamp,
     /// The verdict, if it gives one.
     pub verdict: Option<Verdict>,
     /// The final answer as it should have been. Only an edited run has one.
@@ -82,7 +81,7 @@ impl Label {
             run_key: run_key.into(),
             run_digest: Digest::of(&[]),
             author: author.into(),
-            created_at: DateTime::UNIX_EPOCH,
+            created_at: Timestamp::UNIX_EPOCH,
             verdict: None,
             output: None,
             score: None,
@@ -158,7 +157,7 @@ impl Snapshot {
                 digests.extend(group.into_iter().map(|(trajectory, row)| (row.run_key, gist(&trajectory))));
                 meter.advance(runs)
             })?;
-            let now = Utc::now().trunc_subsecs(6);
+            let now = Timestamp::now();
             for label in &mut labels {
                 let digest = digests.get(&label.run_key).ok_or_else(|| DatasetError::not_found("run", &label.run_key));
                 (label.run_digest, label.created_at) = (*digest?, now);

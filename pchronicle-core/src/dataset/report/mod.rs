@@ -75,6 +75,12 @@ fn time_zone(name: &str) -> Result<Tz> {
     name.parse().map_err(|_| DatasetError::invalid("time zone", format!("{name:?} is not like Asia/Tokyo or +09:00")))
 }
 
+/// An instant on a zone's calendar.
+fn in_zone(time: bundle::Timestamp, zone: &Tz) -> chrono::DateTime<Tz> {
+    let (seconds, nanos) = time.unix();
+    chrono::DateTime::from_timestamp(seconds, nanos).unwrap_or_default().with_timezone(zone)
+}
+
 /// Hands a query's rows to `take`, without holding them all.
 fn each_row(query: Query, meter: &Meter, mut take: impl FnMut(Row<'_>)) -> Result<()> {
     let mut stream = wait(query.stream())?;

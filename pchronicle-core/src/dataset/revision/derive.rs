@@ -4,8 +4,7 @@ use std::collections::{BTreeMap, HashMap, HashSet};
 
 use arrow::array::{Array, AsArray};
 use arrow::json::writer::{EncoderOptions, make_encoder};
-use bundle::Digest;
-use chrono::Utc;
+use bundle::{Digest, Timestamp};
 
 use super::recipe::{Edit, Instruction};
 use super::redact::{Placeholders, Redactor, Rules};
@@ -181,7 +180,7 @@ pub(super) fn job(
             snapshot_id,
             kind: recipe.kind(),
             recipe: recipe.record(),
-            created_at: Utc::now(),
+            created_at: Timestamp::now(),
             runs: 0,
             changes,
         };

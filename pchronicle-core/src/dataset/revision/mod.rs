@@ -9,8 +9,7 @@ use std::ops::Deref;
 use std::sync::Arc;
 
 use arrow::array::RecordBatch;
-use bundle::Digest;
-use chrono::{DateTime, Utc};
+use bundle::{Digest, Timestamp};
 use serde::{Deserialize, Serialize};
 
 pub(crate) use derive::gist;
@@ -46,7 +45,7 @@ pub struct RevisionInfo {
     /// The recipe: a JSON array with an object for each step.
     pub recipe: String,
     /// When it was made.
-    pub created_at: DateTime<Utc>,
+    pub created_at: Timestamp,
     /// How many runs it holds.
     pub runs: u64,
     /// What the recipe did when it ran, as counts by name, such as `redacted.email`.

@@ -1,6 +1,5 @@
 //! What a Revision does to its parent's runs.
 
-use std::error::Error;
 use std::fmt;
 use std::sync::Arc;
 
@@ -8,7 +7,7 @@ use serde::Serialize;
 
 use crate::model::{Json, Trajectory};
 
-pub(super) type Edit = Arc<dyn Fn(&mut Trajectory) -> Result<bool, Box<dyn Error + Send + Sync>> + Send + Sync>;
+pub(super) type Edit = Arc<dyn Fn(&mut Trajectory) -> Result<bool, bundle::BoxError> + Send + Sync>;
 
 /// One step, which serializes to what is recorded of it.
 #[derive(Clone, Serialize)]
@@ -164,7 +163,7 @@ impl Recipe {
         self,
         name: impl Into<String>,
         parameters: Json,
-        edit: impl Fn(&mut Trajectory) -> Result<bool, Box<dyn Error + Send + Sync>> + Send + Sync + 'static,
+        edit: impl Fn(&mut Trajectory) -> Result<bool, bundle::BoxError> + Send + Sync + 'static,
     ) -> Self {
         self.then(Instruction::Edit { name: name.into(), parameters, edit: Arc::new(edit) })
     }

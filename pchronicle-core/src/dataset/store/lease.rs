@@ -107,8 +107,10 @@ impl Lease {
                     }
                 }
                 None => {
-                    let idle = now.zip(active[&Some(id.as_str())]).map(|(now, last)| now - last);
-                    (idle.is_some_and(|idle| idle.to_std().unwrap_or_default() >= patience), None)
+                    let idle = now
+                        .zip(active[&Some(id.as_str())])
+                        .map(|(now, last)| now.duration_since(last).unwrap_or_default());
+                    (idle.is_some_and(|idle| idle >= patience), None)
                 }
             };
             match dead {

@@ -14,8 +14,8 @@ use std::io::{self, ErrorKind, Write};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use bundle::Timestamp;
 use bytes::Bytes;
-use chrono::{DateTime, Utc};
 use futures::{StreamExt, TryStreamExt, stream};
 use object_store::local::LocalFileSystem;
 use object_store::{ObjectStore, ObjectStoreExt, PutMode};
@@ -41,7 +41,7 @@ pub(crate) fn fail_point(name: &str) -> Result<()> {
 pub(crate) struct Listed {
     pub(crate) path: String,
     /// By the object store's clock. Not read from a folder.
-    pub(crate) modified: Option<DateTime<Utc>>,
+    pub(crate) modified: Option<Timestamp>,
 }
 
 #[derive(Debug)]
@@ -134,10 +134,10 @@ impl Store {
                 files.push(Listed { path: format!("{folder}/{}", name.display()), modified: None });
             }
         } else {
-            let listed = self
-                .objects
-                .list(Some(&folder.into()))
-                .map_ok(|meta| Listed { path: meta.location.into(), modified: Some(meta.last_modified) });
+            let listed = self.objects.list(Some(&folder.into())).map_ok(|meta| Listed {
+                path: meta.location.into(),
+                modified: Some(std::time::SystemTime::from(meta.last_modified).into()),
+            });
             files = wait(listed.try_collect()).map_err(self.failed(folder))?;
         }
         files.sort_unstable_by(|a, b| a.path.cmp(&b.path));

@@ -105,7 +105,7 @@ impl Chat {
     /// recur, and would keep equal conversations from being seen as equal.
     fn reply(&mut self, said: &Said, mut results: Vec<Part>, calls: &mut usize) -> (Message, Vec<Message>) {
         let (mut reply, mut answers) = (Message { role: "assistant", ..Message::default() }, Vec::new());
-        for (given, name, arguments) in said.tool_calls() {
+        for bundle::transcript::ToolCall { id: given, name, arguments, .. } in said.tool_calls() {
             *calls += 1;
             let (id, name, arguments) = (format!("call_{calls}"), tools::name(name), tools::arguments(arguments));
             self.tools.observe(&name, &arguments);

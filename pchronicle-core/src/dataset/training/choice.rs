@@ -2,8 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
-use bundle::Digest;
-use chrono::{DateTime, Utc};
+use bundle::{Digest, Timestamp};
 use serde::Serialize;
 
 use crate::dataset::browse::RunInfo;
@@ -60,7 +59,7 @@ pub(super) struct Choice {
     #[serde(flatten)]
     review: Review,
     #[serde(skip)]
-    pub(super) labelled_at: DateTime<Utc>,
+    pub(super) labelled_at: Timestamp,
     /// Shared by the chosen runs that are forks of one another, if there are several.
     #[serde(skip)]
     pub(super) family: Option<usize>,

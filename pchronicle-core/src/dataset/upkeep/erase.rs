@@ -3,8 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::sync::Arc;
 
-use bundle::{Digest, RunId};
-use chrono::{DateTime, Utc};
+use bundle::{Digest, RunId, Timestamp};
 use serde::{Deserialize, Serialize};
 
 use super::garbage::PATIENCE;
@@ -35,7 +34,7 @@ pub struct Tombstone {
     /// The erased Run, whose events and Bundles are refused.
     pub run_id: Option<RunId>,
     /// When it was erased.
-    pub erased_at: DateTime<Utc>,
+    pub erased_at: Timestamp,
     /// Why, in the host's words.
     pub reason: String,
 }
@@ -168,7 +167,7 @@ impl Tombstone {
         // A Bundle's folder may once have been set aside, under the id of its path.
         let ids = |entry: &Arc<Entry>| [entry.info.id, SourceId::of_path(&entry.info.path)];
         let sources = of_run.flat_map(ids).chain([source]).collect();
-        Ok(Self { sources, digests: BTreeSet::new(), run_id, erased_at: Utc::now(), reason: reason.into() })
+        Ok(Self { sources, digests: BTreeSet::new(), run_id, erased_at: Timestamp::now(), reason: reason.into() })
     }
 }
 

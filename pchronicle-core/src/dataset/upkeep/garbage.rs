@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 use std::time::Duration;
 
-use chrono::Utc;
+use bundle::Timestamp;
 
 use crate::dataset::error::Result;
 use crate::dataset::id::SnapshotId;
@@ -65,10 +65,11 @@ impl Retention {
             }
         }
         wanted.extend(last);
-        let (now, mut replaced_at) = (Utc::now(), None);
+        let (now, mut replaced_at) = (Timestamp::now(), None);
         let mut spared: Vec<_> = (versions.into_iter().rev())
             .filter(|version| {
-                let age = replaced_at.replace(version.committed_at).map(|at| (now - at).to_std().unwrap_or_default());
+                let age =
+                    replaced_at.replace(version.committed_at).map(|at| now.duration_since(at).unwrap_or_default());
                 // Of a Snapshot's layouts, only the newest is wanted.
                 wanted.remove(&version.id) || age.is_none_or(|age| age < self.grace)
             })

@@ -2,8 +2,7 @@
 
 use std::fmt;
 
-use bundle::{Digest, RunId};
-use chrono::{DateTime, Utc};
+use bundle::{Digest, RunId, Timestamp};
 use serde::{Deserialize, Serialize};
 
 use super::{
@@ -63,9 +62,9 @@ pub struct Approval {
     /// Whether the requester is barred from approving it.
     pub other_approver: bool,
     /// When it was made.
-    pub requested_at: DateTime<Utc>,
+    pub requested_at: Timestamp,
     /// When it becomes a denial.
-    pub expires_at: DateTime<Utc>,
+    pub expires_at: Timestamp,
     /// Who decided it.
     pub approver: Option<String>,
     /// What they said.

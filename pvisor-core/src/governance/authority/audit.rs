@@ -2,8 +2,7 @@
 
 use std::fmt;
 
-use bundle::{AttemptId, Digest, RunId};
-use chrono::{DateTime, Utc};
+use bundle::{AttemptId, Digest, RunId, Timestamp};
 use serde::{Deserialize, Serialize};
 
 use super::{ApprovalState, Authority, ReceiptState, Role};
@@ -51,7 +50,7 @@ pub struct AuditEntry {
     /// Its number in the tenant's chain, from 1.
     pub seq: u64,
     /// When it happened.
-    pub at: DateTime<Utc>,
+    pub at: Timestamp,
     /// Who did it or asked for it. What time or a tripwire did has the actor `governor`.
     pub actor: String,
     /// What happened.

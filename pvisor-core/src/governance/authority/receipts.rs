@@ -2,8 +2,7 @@
 
 use std::{convert::Infallible, fmt, time::Duration};
 
-use bundle::{Digest, Dimension, Effect, EffectState, Record, RunId};
-use chrono::{DateTime, Utc};
+use bundle::{Digest, Dimension, Effect, EffectState, Record, RunId, Timestamp};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
@@ -71,9 +70,9 @@ pub struct Receipt {
     /// What its [`Completion`] held.
     pub detail: Value,
     /// When it began.
-    pub started_at: DateTime<Utc>,
+    pub started_at: Timestamp,
     /// When a pending receipt becomes unknown, unless its host is heard from.
-    pub lease_ends_at: DateTime<Utc>,
+    pub lease_ends_at: Timestamp,
 }
 
 impl Record for Receipt {

@@ -1,7 +1,8 @@
 //! The Attempts that are alive, as their pulses say.
 
-use bundle::{AttemptId, RunId};
-use chrono::{DateTime, TimeDelta, Utc};
+use std::time::Duration;
+
+use bundle::{AttemptId, RunId, Timestamp};
 use serde::{Deserialize, Serialize};
 
 use super::{
@@ -14,11 +15,11 @@ use crate::governance::{
 };
 
 /// A pulse that says nothing new is written down this often.
-const NOTED: TimeDelta = TimeDelta::seconds(5);
+const NOTED: Duration = Duration::from_secs(5);
 /// An Attempt that has been silent for this long has lost its host.
-const SILENT: TimeDelta = TimeDelta::seconds(15);
+const SILENT: Duration = Duration::from_secs(15);
 /// Its totals are kept for this long, in case it speaks again.
-pub(super) const KEPT: TimeDelta = TimeDelta::days(7);
+pub(super) const KEPT: Duration = Duration::from_hours(7 * 24);
 
 /// An Attempt that the governor hears from.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -43,9 +44,9 @@ pub struct LiveRun {
     /// What it has cost, where prices are known.
     pub cost_usd: f64,
     /// When it was first heard from.
-    pub started_at: DateTime<Utc>,
+    pub started_at: Timestamp,
     /// When it was last heard from, to within five seconds.
-    pub seen_at: DateTime<Utc>,
+    pub seen_at: Timestamp,
 }
 
 fn load(transaction: &mut Transaction<'_>, pulse: &Pulse, actor: &str) -> Result<Option<LiveRun>> {
@@ -122,7 +123,7 @@ impl Authority {
             .read(move |transaction| {
                 let is_news = load(transaction, &heard, &actor)?.is_none_or(|known| {
                     (known.state, known.tokens, known.cost_usd) != (heard.state, heard.tokens, heard.cost_usd)
-                        || transaction.now - known.seen_at > NOTED
+                        || transaction.now > known.seen_at + NOTED
                 });
                 Ok((trips::covering(transaction, Some(heard.run), &heard.parents)?, is_news))
             })

@@ -2,8 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use bundle::RunId;
-use chrono::{DateTime, Utc};
+use bundle::{RunId, Timestamp};
 
 use super::runs::KEPT;
 use crate::governance::{
@@ -44,7 +43,7 @@ pub(super) fn add(transaction: &mut Transaction<'_>, run: Option<RunId>, usage: 
 }
 
 /// What a scope has used since a time, and since its last reset.
-pub(super) fn total(transaction: &mut Transaction<'_>, scope: Scope, since: Option<DateTime<Utc>>) -> Result<Usage> {
+pub(super) fn total(transaction: &mut Transaction<'_>, scope: Scope, since: Option<Timestamp>) -> Result<Usage> {
     macro_rules! sums {
         ($($more:literal)?) => {
             concat!(

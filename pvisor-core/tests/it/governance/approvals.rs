@@ -4,10 +4,7 @@ use std::time::Duration;
 
 use bundle::RunId;
 use pvisor_core::{
-    governance::{
-        Action, Answer, ApprovalState, AuditEvent, Authority, Cause, Error, Gate, Governor, Kind, Request,
-        chrono::{TimeDelta, Utc},
-    },
+    governance::{Action, Answer, ApprovalState, AuditEvent, Authority, Cause, Error, Gate, Governor, Kind, Request},
     policy::{ActionRule, Policy},
 };
 use serde_json::json;
@@ -129,7 +126,7 @@ on_both_stores! {
 
     async fn a_grant_that_expires_while_its_action_waits_denies_it(database) {
         let authority = database.open().await;
-        let rule = ActionRule::ask(Kind::Tool, "brief").expires(Utc::now() + TimeDelta::milliseconds(300));
+        let rule = ActionRule::ask(Kind::Tool, "brief").expires(bundle::Timestamp::now() + Duration::from_millis(300));
         let gate = Gate::new(&Policy::new().rule(rule)).unwrap().governor(authority);
         let denial = found(async || gate.check(tool("brief")).await.err()).await;
         assert_eq!(denial.reason(), "expired: ask tool brief");
@@ -160,7 +157,7 @@ on_both_stores! {
             let mut request = request(name);
             request.ruling = Some(pvisor_core::policy::Rulebook::new(&patient).unwrap().decide(&request.action));
             let opened = authority.approval(&open(&authority, request).await.0).await.unwrap();
-            assert_eq!(opened.expires_at - opened.requested_at, TimeDelta::seconds(seconds), "{name}");
+            assert_eq!(opened.expires_at, opened.requested_at + Duration::from_secs(seconds), "{name}");
         }
     }
 }

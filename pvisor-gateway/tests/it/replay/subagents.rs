@@ -38,7 +38,7 @@ async fn delegate(gateway: &Gateway, prompt: Message, tool: &dyn Fn(&str) -> Str
     let mut history = vec![prompt];
     loop {
         let (reply, mut results) = (gateway.chat("m", &history, &[]).await?, Vec::new());
-        for (id, _, arguments) in reply.tool_calls() {
+        for bundle::transcript::ToolCall { id, arguments, .. } in reply.tool_calls() {
             let said = match serde_json::from_str::<Value>(arguments).unwrap()["command"].as_str().unwrap() {
                 BRIEF => Box::pin(delegate(gateway, subagent().remove(0), tool)).await?,
                 command => tool(command),

@@ -4,7 +4,7 @@ use std::cmp::Reverse;
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::time::Duration;
 
-use chrono::{DateTime, TimeDelta, Utc};
+use bundle::Timestamp;
 
 use super::gather::Period;
 use super::signature::signature;
@@ -37,9 +37,9 @@ pub struct Failure {
     /// Whether the threshold was last reached within a window of the period's end.
     pub is_ongoing: bool,
     /// The earliest in the period.
-    pub first_seen: Option<DateTime<Utc>>,
+    pub first_seen: Option<Timestamp>,
     /// The latest in the period.
-    pub last_seen: Option<DateTime<Utc>>,
+    pub last_seen: Option<Timestamp>,
     /// The latest five, latest first. Some may be from the window before the period.
     pub calls: Vec<FailedCall>,
 }
@@ -55,7 +55,7 @@ pub struct FailedCall {
     /// Its position in the step.
     pub call_index: u64,
     /// The time of its step, or else the start of its run.
-    pub time: Option<DateTime<Utc>>,
+    pub time: Option<Timestamp>,
     pub(super) arguments: String,
     pub(super) result: String,
 }
@@ -68,7 +68,7 @@ fn place(row: Row<'_>) -> Place {
 
 #[derive(Default)]
 struct Group {
-    times: Vec<DateTime<Utc>>,
+    times: Vec<Timestamp>,
     count: u64,
     runs: HashSet<String>,
     calls: Vec<FailedCall>,
@@ -77,8 +77,8 @@ struct Group {
 pub(super) struct Failures {
     period: Period,
     times: u64,
-    window: TimeDelta,
-    failed: HashMap<Place, Option<DateTime<Utc>>>,
+    window: Duration,
+    failed: HashMap<Place, Option<Timestamp>>,
 }
 
 impl Failures {
@@ -86,20 +86,14 @@ impl Failures {
         if times == 0 || window.is_zero() {
             return Err(DatasetError::invalid("recurrence", "the count and the window must be more than zero"));
         }
-        Ok(Self {
-            period,
-            times,
-            window: TimeDelta::from_std(window).unwrap_or(TimeDelta::MAX),
-            failed: HashMap::new(),
-        })
+        Ok(Self { period, times, window, failed: HashMap::new() })
     }
 
     /// Takes note of a row of `tool_calls` that failed. Its text is read later, so that no join holds it.
-    pub(super) fn note(&mut self, call: Row<'_>, time: Option<DateTime<Utc>>) {
-        let reaches_period = |time: DateTime<Utc>| {
-            let is_too_early = time
-                .checked_add_signed(self.window)
-                .is_some_and(|end| !self.period.holds(Some(end)) && !self.period.is_over_by(end));
+    pub(super) fn note(&mut self, call: Row<'_>, time: Option<Timestamp>) {
+        let reaches_period = |time: Timestamp| {
+            let end = time + self.window;
+            let is_too_early = !self.period.holds(Some(end)) && !self.period.is_over_by(end);
             !self.period.is_over_by(time) && !is_too_early
         };
         if self.period.holds(time) || time.is_some_and(reaches_period) {
@@ -111,7 +105,7 @@ impl Failures {
     pub(super) fn finish(
         self,
         tables: &Tables,
-        age: impl Fn(DateTime<Utc>) -> Option<TimeDelta>,
+        age: impl Fn(Timestamp) -> Option<Duration>,
         meter: &Meter,
     ) -> Result<Vec<Failure>> {
         let mut failures = Vec::new();
@@ -119,7 +113,9 @@ impl Failures {
             group.times.sort_unstable();
             let (mut peak, mut reached, mut first_seen, mut last_seen) = (0, None, None, None);
             for (at, time) in group.times.iter().enumerate().filter(|(_, time)| self.period.holds(Some(**time))) {
-                let within = (at + 1 - group.times.partition_point(|earlier| *time - *earlier >= self.window)) as u64;
+                let within = (at + 1
+                    - group.times.partition_point(|earlier| time.duration_since(*earlier) >= Some(self.window)))
+                    as u64;
                 reached = (within >= self.times).then_some(*time).or(reached);
                 (peak, first_seen, last_seen) = (peak.max(within), first_seen.or(Some(*time)), Some(*time));
             }

@@ -4,7 +4,8 @@ use std::cmp::Reverse;
 use std::collections::{BTreeMap, HashMap};
 
 use arrow::array::timezone::Tz;
-use chrono::{DateTime, NaiveDate, Utc};
+use bundle::Timestamp;
+use chrono::NaiveDate;
 
 use super::failures::Failures;
 use super::{Dashboard, DashboardOptions, Figures, ToolFigures};
@@ -51,17 +52,17 @@ impl Period {
         }
     }
 
-    fn day(&self, time: DateTime<Utc>) -> NaiveDate {
-        time.with_timezone(&self.zone).date_naive()
+    fn day(&self, time: Timestamp) -> NaiveDate {
+        crate::report::in_zone(time, &self.zone).date_naive()
     }
 
-    pub(super) fn holds(&self, time: Option<DateTime<Utc>>) -> bool {
+    pub(super) fn holds(&self, time: Option<Timestamp>) -> bool {
         let is_within =
             |day| self.since.is_none_or(|since| since <= day) && self.until.is_none_or(|until| day <= until);
         self.since.or(self.until).is_none() || time.is_some_and(|time| is_within(self.day(time)))
     }
 
-    pub(super) fn is_over_by(&self, time: DateTime<Utc>) -> bool {
+    pub(super) fn is_over_by(&self, time: Timestamp) -> bool {
         self.until.is_some_and(|until| self.day(time) > until)
     }
 
@@ -83,14 +84,7 @@ struct Tally {
 }
 
 impl Tally {
-    fn add(
-        &mut self,
-        period: &Period,
-        time: Option<DateTime<Utc>>,
-        run: &RunInfo,
-        model: Option<&str>,
-        more: &Figures,
-    ) {
+    fn add(&mut self, period: &Period, time: Option<Timestamp>, run: &RunInfo, model: Option<&str>, more: &Figures) {
         if time.is_none() {
             self.undated.add(more);
         } else if period.before().is_some_and(|before| before.holds(time)) {
@@ -150,7 +144,11 @@ pub(super) fn dashboard(tables: &Tables, options: DashboardOptions, meter: &Mete
         agents: ranked(agents),
         models: ranked(models),
         tools,
-        failures: failures.finish(tables, |time| last_day.map(|last| last - period.day(time)), meter)?,
+        failures: failures.finish(
+            tables,
+            |time| last_day.map(|last| (last - period.day(time)).to_std().unwrap_or_default()),
+            meter,
+        )?,
         latest: all.iter().take(LATEST_RUNS).map(|run| (run.clone(), judge.of(run))).collect(),
         incomplete_sources,
         zone: period.zone,

@@ -4,7 +4,8 @@ use std::cmp::Reverse;
 use std::collections::BTreeSet;
 
 use askama::Template;
-use chrono::{DateTime, NaiveDate, Utc};
+use bundle::Timestamp;
+use chrono::NaiveDate;
 
 use super::chart::{Chart, charts};
 use super::{Dashboard, FailedCall, Failure, Figures, ToolFigures};
@@ -102,8 +103,8 @@ fn panel_id(call: &FailedCall) -> String {
 }
 
 impl Dashboard {
-    fn time(&self, time: Option<DateTime<Utc>>) -> Cell {
-        time.map(|time| Cell::Time(time.with_timezone(&self.zone))).into()
+    fn time(&self, time: Option<Timestamp>) -> Cell {
+        time.map(|time| Cell::Time(crate::report::in_zone(time, &self.zone))).into()
     }
 
     fn span(&self) -> (Option<NaiveDate>, Option<NaiveDate>) {

@@ -56,13 +56,16 @@ impl Tables {
 
 fn page(tables: &Tables, run_key: &str, zone_name: &str, meter: &Meter) -> Result<Page> {
     let zone = super::time_zone(zone_name)?;
-    let time = |time: Option<Timestamp>| Cell::from(time.map(|time| Cell::Time(time.with_timezone(&zone))));
+    let time = |time: Option<Timestamp>| Cell::from(time.map(|time| Cell::Time(crate::report::in_zone(time, &zone))));
     let mut family = Family::load(tables, run_key, meter)?;
     let mut effects = std::mem::take(&mut family.effects);
     let (trajectory, row) = family.root();
     let steps = Steps::new(&family, &mut effects, zone);
 
-    let took = row.started_at.zip(row.finished_at).map(|(start, end)| (end - start).as_seconds_f64() * 1e3);
+    let took = row
+        .started_at
+        .zip(row.finished_at)
+        .and_then(|(start, end)| Some(end.duration_since(start)?.as_secs_f64() * 1e3));
     let parent = row.parent_relation.zip(row.parent_run_key.as_ref());
     let facts = [
         ("Harness", row.agent_name.clone().into()),

@@ -169,7 +169,7 @@ impl Writer<'_> {
     }
 
     fn facts(&self, step: &Step, row: &RunInfo) -> String {
-        let local = |time: chrono::DateTime<chrono::Utc>| time.with_timezone(&self.zone).naive_local();
+        let local = |time: bundle::Timestamp| crate::report::in_zone(time, &self.zone).naive_local();
         let time = step.timestamp.map(local).map(|time| {
             let is_first_day = row.started_at.is_some_and(|start| local(start).date() == time.date());
             time.format(if is_first_day { "%H:%M:%S" } else { "%Y-%m-%d %H:%M:%S" }).to_string()

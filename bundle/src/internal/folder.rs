@@ -1,4 +1,4 @@
-//! Careful file operations for drivers that keep state in a Bundle's folder.
+//! Careful file operations in a Bundle's folder.
 
 use std::{
     ffi::OsString,

@@ -1,20 +1,22 @@
-//! The tests that every [`BundleCodec`] must pass. Call [`check`] from a test of your own.
+//! The checks that every [`BundleCodec`] must pass.
 
 use std::{
     io::{self, Cursor, Read},
     path::Path,
 };
 
-use super::{ArchiveError, BundleCodec, Member};
-use crate::{Attachment, Bundle, Digest, Identity, Outcome, Recorder};
+use crate::{
+    Attachment, BoxError, Bundle, BundleCodec, Digest, Identity, Outcome, Recorder,
+    archive::{ArchiveError, Member},
+};
 
 type Members = Vec<(String, Vec<u8>)>;
 
-/// Runs the suite in `scratch`, an empty folder.
+/// Checks a codec in `scratch`, an empty folder: a Bundle survives it, and a damaged archive does not.
 ///
 /// # Panics
 /// With the reason, if the codec does not conform.
-pub fn check(codec: &impl BundleCodec, scratch: &Path) {
+pub fn bundle_codec(codec: &impl BundleCodec, scratch: &Path) {
     let bundle = sample(&scratch.join("original")).expect("the sample Bundle is made");
     let mut archive = Vec::new();
     codec.export(&bundle, &mut archive).expect("a Bundle is exported");
@@ -57,7 +59,7 @@ pub fn check(codec: &impl BundleCodec, scratch: &Path) {
     assert!(matches!(refused(&newer, u64::MAX, "a newer archive"), ArchiveError::NewerVersion { found: 1000, .. }));
 }
 
-fn sample(path: &Path) -> Result<Bundle, Box<dyn std::error::Error>> {
+fn sample(path: &Path) -> Result<Bundle, BoxError> {
     let recorder = Recorder::create(path, Identity::new().task("Travel"))?;
     recorder.add_artifact("empty", None, io::empty())?;
     recorder.add_artifact("noise", None, blake3::Hasher::new().finalize_xof().take(300_000))?;
