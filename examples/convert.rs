@@ -5,7 +5,7 @@ use std::ops::ControlFlow;
 use std::process::ExitCode;
 
 use clap::Parser;
-use pchronicle_formats::format::{Collector, Item, Layout, Limits, ReadOptions, WriteError};
+use pchronicle_formats::format::{Collector, Item, Layout, ReadLimits, ReadOptions, WriteError};
 
 /// Converts a trajectory file, whose format is told by its content.
 ///
@@ -64,7 +64,7 @@ fn run(args: &Args) -> Result<bool, Box<dyn std::error::Error>> {
         _ => Box::new(std::fs::File::open(&args.file).map_err(|error| format!("{name}: {error}"))?),
     };
     let mut options =
-        ReadOptions::default().limits(Limits::default().record_bytes(args.max_record.saturating_mul(1 << 20)));
+        ReadOptions::default().limits(ReadLimits::default().record_bytes(args.max_record.saturating_mul(1 << 20)));
     if let Some(from) = &args.from {
         options = options.format(from);
     }

@@ -78,7 +78,7 @@ async fn demonstrate() -> Result<u8> {
     let output = attempt.command("bash").args(["-c", ask]).tool_call("call_1").output().await?;
     print(format_args!("The command heard: {}", String::from_utf8_lossy(&output.stdout)))?;
     for effect in output.status.effects() {
-        print(format_args!("Effect of {:?}: {} {:?}\n", effect.tool_call, effect.action, effect.target))?;
+        print(format_args!("Effect of {:?}: {} {:?}\n", effect.tool_call_id, effect.action, effect.target))?;
     }
     print(attempt.finish(Outcome::Succeeded).await?.evidence())?;
     Ok(u8::from(!output.status.success()))

@@ -6,7 +6,7 @@ use std::{num::NonZero, path::PathBuf, process::ExitCode};
 
 use clap::Parser;
 use examples::{Result, exit, print};
-use pchronicle_core::{Dataset, Objects, format::ReadOptions};
+use pchronicle_core::{Dataset, ObjectSource, format::ReadOptions};
 
 /// Makes or refreshes a Dataset from files, folders and Run Bundles.
 ///
@@ -48,7 +48,7 @@ async fn ingest(arguments: Arguments) -> Result<u8> {
     let dataset = Dataset::open_or_create(history::location(&arguments.dataset)?).await?.with_formats(formats);
     let mut ingest = dataset.ingest().paths(paths).on_progress(history::bar());
     for bucket in buckets {
-        ingest = ingest.source(Objects::new(history::location(bucket)?));
+        ingest = ingest.source(ObjectSource::new(history::location(bucket)?));
     }
     if let Some(name) = arguments.format {
         ingest = ingest.read_options(ReadOptions::default().format(name));

@@ -68,7 +68,7 @@ async fn query(arguments: Arguments) -> Result<u8> {
         query = query.memory_limit(bytes);
     }
     if let Some(format) = arguments.export {
-        let exported = tables.export(format).runs(query).to(Stdout).on_progress(history::bar()).await?;
+        let exported = tables.export(format).runs(query).write_to(Stdout).on_progress(history::bar()).await?;
         exported.losses.iter().for_each(|loss| message(format_args!("not carried over: {loss}")));
     } else if arguments.json {
         print_json(query).await?;

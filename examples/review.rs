@@ -129,7 +129,7 @@ fn review(arguments: Arguments) -> Result<u8> {
         }
         Some(Action::Checkpoints) => {
             let stage = open()?;
-            let listed = serde_json::json!({ "checkpoints": stage.checkpoints()?, "usage": stage.usage()? });
+            let listed = serde_json::json!({ "checkpoints": stage.checkpoints()?, "usage": stage.disk_usage()? });
             print(format_args!("{listed:#}\n"))?;
         }
         Some(Action::Export { file }) => {

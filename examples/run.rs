@@ -104,7 +104,7 @@ struct Arguments {
 
 impl Arguments {
     fn policy(&self, mut policy: Policy) -> Result<Policy> {
-        let mut limits = policy.current_limits().clone();
+        let mut limits = policy.get_limits().clone();
         let timeout = self.timeout.map(Duration::try_from_secs_f64).transpose();
         limits.time = timeout.map_err(|cause| format!("--timeout: {cause}"))?.or(limits.time);
         limits.memory = self.memory.or(limits.memory);
@@ -155,7 +155,7 @@ impl Arguments {
         let prefix = self.replay.prefix(Some(&workspace), parent.as_ref())?;
         let (run, policy) = match (&prefix, &parent) {
             (Some(prefix), _) => (prefix.run(bundle), prefix.policy()),
-            (None, Some(parent)) => (Run::fork(parent, bundle)?, Policy::of(parent)?),
+            (None, Some(parent)) => (Run::fork(parent, bundle)?, Policy::from_bundle(parent)?),
             (None, None) => (Run::builder(bundle), Policy::new()),
         };
         Ok((run.filesystem(parent.as_ref().map_or(OverlayFs::new(workspace), OverlayFs::fork)), policy, prefix))
@@ -164,8 +164,8 @@ impl Arguments {
     fn describe(&self) -> Result<(Run, Option<Replay>)> {
         let (mut run, inherited, prefix) = self.origin()?;
         let policy = self.policy.as_ref().map(Policy::from_file).transpose()?.unwrap_or(inherited);
-        let network = self.network(policy.network().cloned().unwrap_or_default())?;
-        run = run.policy(self.policy(policy)?.with_network(network.clone())).host_toolchains().inherit_env("TERM");
+        let network = self.network(policy.get_network().cloned().unwrap_or_default())?;
+        run = run.policy(self.policy(policy)?.network(network.clone())).host_toolchains().inherit_env("TERM");
         run = self.task.iter().fold(run, Run::task);
         if let Some(url) = &self.governor {
             run = run.governor(examples::governor(url)?);

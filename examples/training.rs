@@ -98,7 +98,7 @@ async fn training(arguments: Arguments) -> Result<u8> {
             print(format_args!("Revision {}\n{}", revision.id(), list(&revision.info().changes)))?;
         }
         Action::Export { folder, validation, author, project, redaction } => {
-            let mut export = snapshot.training_set().recipe(recipe(redaction)?).validation(validation);
+            let mut export = snapshot.export_training().recipe(recipe(redaction)?).validation(validation);
             export = author.into_iter().fold(export, |export, author| export.author(author));
             export = project.into_iter().fold(export, |export, project| export.project(project));
             let set = export.write_to(folder).on_progress(history::bar()).await?;

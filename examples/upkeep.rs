@@ -78,7 +78,7 @@ async fn act(Arguments { dataset, action }: Arguments) -> Result<u8> {
         })),
         Action::Compare { earlier, later } => {
             let (earlier, later) = (dataset.snapshot_at(earlier).await?, dataset.snapshot_at(later).await?);
-            let sources = earlier.compare(&later).await?.sources;
+            let sources = earlier.diff(&later).await?.sources;
             lines.extend(sources.added.iter().map(|source| format!("added   {}", source.path)));
             lines.extend(sources.changed.iter().map(|(_, source)| format!("changed {}", source.path)));
             lines.extend(sources.removed.iter().map(|source| format!("removed {}", source.path)));

@@ -217,7 +217,8 @@ fn read(bytes: impl std::io::Read, lossless: bool) -> Outcome<u64> {
     let mut replies = 0;
     let report = FORMATS.read("corpus", bytes, &ReadOptions::default().lossless(lossless), |item| {
         if let Item::Steps { steps, .. } = black_box(&item) {
-            replies += steps.iter().filter(|step| step.source == pchronicle_formats::model::Role::Agent).count() as u64;
+            replies +=
+                steps.iter().filter(|step| step.source == pchronicle_formats::model::Speaker::Agent).count() as u64;
         }
         ControlFlow::Continue(())
     })?;

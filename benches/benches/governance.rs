@@ -16,7 +16,8 @@ use globset::{Glob, GlobMatcher};
 use pvisor_core::{
     Outcome, Run,
     governance::{
-        Action, Answer, AuditEvent, Authority, Cause, Decision, Governor, Kind, Mode, Request, Role, RunState, Scope,
+        Action, ActionKind, Answer, AuditEvent, Authority, Cause, Decision, Governor, Request, RunState, TokenRole,
+        TripMode, TripScope,
     },
     policy::{ActionRule, Policy, Rulebook, Verdict},
 };
@@ -33,10 +34,10 @@ fn scaled(count: usize) -> usize {
 }
 
 /// A rule's verdict and pattern, and a name that only it matches. Patterns have four shapes, and a tenth of the rules forbid.
-fn rule(kind: Kind, at: usize) -> (Verdict, String, String) {
+fn rule(kind: ActionKind, at: usize) -> (Verdict, String, String) {
     let (pattern, name) = match (kind, at % 4) {
-        (Kind::Connection, 0 | 1) => (format!("*.team{at}.test:443"), format!("api.team{at}.test:443")),
-        (Kind::Connection, _) => (format!("host{at}.test"), format!("host{at}.test:443")),
+        (ActionKind::Connection, 0 | 1) => (format!("*.team{at}.test:443"), format!("api.team{at}.test:443")),
+        (ActionKind::Connection, _) => (format!("host{at}.test"), format!("host{at}.test:443")),
         (_, 0) => (format!("tool_{at}"), format!("tool_{at}")),
         (_, 1) => (format!("server{at}__*"), format!("server{at}__list_issues")),
         (_, 2) => (format!("*__action_{at}"), format!("tracker__action_{at}")),
@@ -46,17 +47,17 @@ fn rule(kind: Kind, at: usize) -> (Verdict, String, String) {
 }
 
 /// Every third rule on tools also has a condition on an argument.
-fn policy(kind: Kind) -> Policy {
+fn policy(kind: ActionKind) -> Policy {
     (0..RULES).fold(Policy::new(), |policy, at| {
         let one = match rule(kind, at) {
             (Verdict::Never, pattern, _) => ActionRule::never(kind, pattern),
             (_, pattern, _) => ActionRule::allow(kind, pattern),
         };
-        policy.rule(if kind == Kind::Tool && at % 3 == 0 { one.argument("to", ["*@example.test"]) } else { one })
+        policy.rule(if kind == ActionKind::Tool && at % 3 == 0 { one.argument("to", ["*@example.test"]) } else { one })
     })
 }
 
-fn action(kind: Kind, at: usize) -> (Action, Verdict) {
+fn action(kind: ActionKind, at: usize) -> (Action, Verdict) {
     let (verdict, _, name) = rule(kind, at % RULES);
     (Action::new(kind, name, json!({"to": "ops@example.test", "number": at})), verdict)
 }
@@ -71,13 +72,13 @@ fn time_each(actions: &[(Action, Verdict)], decide: impl Fn(&Action) -> Verdict)
 }
 
 /// The peer is what a host would write: a loop over compiled globs. It looks at no argument and names no rule.
-fn local(kind: Kind) -> Result {
+fn local(kind: ActionKind) -> Result {
     let (policy, begun) = (policy(kind), Instant::now());
     let rulebook = Rulebook::new(&policy)?;
     println!("compiling {RULES} {kind} rules: {:.1} ms", begun.elapsed().as_secs_f64() * 1e3);
     let compile = |at| -> Result<(Verdict, GlobMatcher)> {
         let (verdict, pattern, _) = rule(kind, at);
-        let any_port = if kind == Kind::Connection && !pattern.contains(':') { ":*" } else { "" };
+        let any_port = if kind == ActionKind::Connection && !pattern.contains(':') { ":*" } else { "" };
         Ok((verdict, Glob::new(&(pattern + any_port))?.compile_matcher()))
     };
     let globs = (0..RULES).map(compile).collect::<Result<Vec<_>>>()?;
@@ -116,7 +117,7 @@ impl Load {
             tokio::spawn(async move {
                 let mut calls = Vec::new();
                 for at in numbers {
-                    let (request, begun) = (Request::new(action(Kind::Tool, at).0), Instant::now());
+                    let (request, begun) = (Request::new(action(ActionKind::Tool, at).0), Instant::now());
                     let answer = governor.decide(&request).await?.answer;
                     calls.push((begun.elapsed(), answer));
                 }
@@ -150,8 +151,8 @@ fn flush_ms(folder: &Path) -> Result<f64> {
 /// The peer is a route of the same server that reads the request and allows it, with no token, rule or record.
 async fn govern(folder: &Path) -> Result {
     let authority = Authority::open(folder.join("govern.db")).await?;
-    authority.set_policy(&policy(Kind::Tool))?;
-    let token = authority.issue_token("bench", Role::Runner).await?;
+    authority.set_policy(&policy(ActionKind::Tool))?;
+    let token = authority.issue_token("bench", TokenRole::Runner).await?;
     let allow = async |_: axum::Json<Request>| axum::Json(Decision::new(Answer::Allow, Cause::Rule, "anything goes"));
     let app = axum::Router::new().route("/bare/govern", axum::routing::post(allow));
     let app = app.nest("/real", Routes::new(authority.clone()).into_router());
@@ -206,7 +207,7 @@ async fn check_chain(authority: &Authority, sent: usize, allowed: usize) -> Resu
 async fn breaker(folder: &Path) -> Result {
     let (host, operator) =
         (Authority::open(folder.join("runs.db")).await?, Authority::open(folder.join("runs.db")).await?);
-    for mode in [Mode::Pause, Mode::End] {
+    for mode in [TripMode::Pause, TripMode::End] {
         let mut slowest = Duration::ZERO;
         let trips = scaled(20);
         for round in 0..trips {
@@ -216,11 +217,13 @@ async fn breaker(folder: &Path) -> Result {
             // Each trip falls at another point between two pulses.
             tokio::time::sleep(Duration::from_millis(200 + 10 * round as u64)).await;
             let begun = Instant::now();
-            operator.trip(Scope::Run(attempt.run_id()), mode, "a benchmark").await?;
-            if mode == Mode::End {
+            operator.trip(TripScope::Run(attempt.run_id()), mode, "a benchmark").await?;
+            if mode == TripMode::End {
                 command.wait().await?;
             }
-            while mode == Mode::Pause && !operator.live_runs().await?.iter().any(|run| run.state == RunState::Paused) {
+            while mode == TripMode::Pause
+                && !operator.live_runs().await?.iter().any(|run| run.state == RunState::Paused)
+            {
                 tokio::time::sleep(Duration::from_millis(2)).await;
             }
             slowest = slowest.max(begun.elapsed());
@@ -237,7 +240,7 @@ async fn main() -> Result {
     // The temporary folder may be in memory, where a flush costs nothing.
     let folder = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR"))?;
     if selected("local") {
-        [Kind::Tool, Kind::Command, Kind::Connection].into_iter().try_for_each(local)?;
+        [ActionKind::Tool, ActionKind::Command, ActionKind::Connection].into_iter().try_for_each(local)?;
     }
     if selected("govern") {
         govern(folder.path()).await?;

@@ -21,6 +21,7 @@ mod tar_zstd;
 use std::{
     io::{self, Read, Seek, Write},
     path::{Path, PathBuf},
+    sync::Arc,
 };
 
 use serde::{Deserialize, Serialize};
@@ -45,22 +46,57 @@ struct Index {
 /// Why a Bundle was not exported or imported.
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
-#[allow(missing_docs, reason = "each variant's message describes its fields")]
 pub enum ArchiveError {
+    /// The archive is cut short, altered, or something else.
     #[error("the archive is damaged, or is no Bundle's: {}", cause.escape_debug())]
-    Damaged { cause: String },
+    #[non_exhaustive]
+    Damaged {
+        /// What is wrong.
+        cause: String,
+    },
+    /// The archive is over the limit of the import.
     #[error("the archive holds {bytes} bytes, and the limit is {limit}")]
-    TooLarge { bytes: u64, limit: u64 },
+    #[non_exhaustive]
+    TooLarge {
+        /// Its size, unpacked.
+        bytes: u64,
+        /// The size that the caller allowed.
+        limit: u64,
+    },
+    /// A file would lie outside the Bundle, or among its local state.
     #[error("{path:?} is no place for a file of a Bundle")]
-    UnsafePath { path: String },
+    #[non_exhaustive]
+    UnsafePath {
+        /// The file's path in the archive.
+        path: String,
+    },
+    /// A later release wrote it.
     #[error("the archive has format version {found}, and this release reads up to {supported}; upgrade to open it")]
-    NewerVersion { found: u64, supported: u64 },
+    #[non_exhaustive]
+    NewerVersion {
+        /// The version that it states.
+        found: u64,
+        /// The newest version that this release reads.
+        supported: u64,
+    },
+    /// The Bundle fails [`Bundle::verify`].
     #[error("the Bundle is not as it was sealed: {}", .0.to_string().trim_end().replace('\n', "; "))]
     NotIntact(Verification),
+    /// The staged files of an interrupted Attempt would be left behind.
     #[error("the Attempt in {path} was interrupted, and its stage has not been gathered; open the stage first")]
-    UngatheredStage { path: PathBuf },
+    #[non_exhaustive]
+    UngatheredStage {
+        /// The Bundle.
+        path: PathBuf,
+    },
+    /// The destination failed.
     #[error("writing the archive failed: {cause}")]
-    Write { cause: io::Error },
+    #[non_exhaustive]
+    Write {
+        /// Its error.
+        cause: io::Error,
+    },
+    /// The Bundle could not be read or written.
     #[error(transparent)]
     Bundle(#[from] crate::Error),
 }
@@ -121,15 +157,28 @@ pub trait BundleCodec {
     }
 }
 
-impl<C: BundleCodec + ?Sized> BundleCodec for Box<C> {
-    fn encode(&self, members: &mut dyn Iterator<Item = io::Result<Member<'_>>>, out: &mut dyn Write) -> io::Result<()> {
-        (**self).encode(members, out)
-    }
+macro_rules! forward {
+    ($($pointer:ident),*) => {$(
+        impl<C: BundleCodec + ?Sized> BundleCodec for $pointer<C> {
+            fn encode(
+                &self,
+                members: &mut dyn Iterator<Item = io::Result<Member<'_>>>,
+                out: &mut dyn Write,
+            ) -> io::Result<()> {
+                C::encode(self, members, out)
+            }
 
-    fn decode(&self, archive: &mut dyn Read, visit: &mut dyn FnMut(Member<'_>) -> io::Result<()>) -> io::Result<()> {
-        (**self).decode(archive, visit)
-    }
+            fn decode(
+                &self,
+                archive: &mut dyn Read,
+                visit: &mut dyn FnMut(Member<'_>) -> io::Result<()>,
+            ) -> io::Result<()> {
+                C::decode(self, archive, visit)
+            }
+        }
+    )*};
 }
+forward!(Arc, Box);
 
 /// A file is part of the record, or lies directly in one folder. Of `state`, which steers what is
 /// written to this machine, only the list of attachments travels.

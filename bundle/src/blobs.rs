@@ -22,7 +22,7 @@ pub struct Artifact {
     pub bytes: u64,
     /// The tool call that produced it.
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub tool_call: Option<String>,
+    pub tool_call_id: Option<String>,
 }
 
 impl Record for Artifact {

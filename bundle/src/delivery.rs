@@ -15,6 +15,27 @@ use crate::{
 ///
 /// Delivery is at least once and in order, so a sink must recognize a repeat by its `attempt_id` and `seq`.
 /// [`conformance::event_sink`](crate::conformance::event_sink) checks an implementation.
+///
+/// A sink that fails never fails the Attempt. Its events stay [`pending`](Delivery::pending), and
+/// [`Bundle::deliver`](crate::Bundle::deliver) sends them or gives the error.
+///
+/// ```
+/// use bundle::{BoxError, Event, EventSink, Rejection};
+///
+/// struct Printer;
+///
+/// #[bundle::async_trait]
+/// impl EventSink for Printer {
+///     fn name(&self) -> String {
+///         "printer".to_owned()
+///     }
+///
+///     async fn append(&self, events: &[Event]) -> Result<Vec<Rejection>, BoxError> {
+///         events.iter().for_each(|event| println!("{} {} {}", event.attempt_id, event.seq, event.kind));
+///         Ok(Vec::new())
+///     }
+/// }
+/// ```
 #[async_trait]
 pub trait EventSink: Send + Sync {
     /// Names the destination, the same in every process. A Bundle remembers its progress per name.
@@ -26,16 +47,21 @@ pub trait EventSink: Send + Sync {
     async fn append(&self, events: &[Event]) -> Result<Vec<Rejection>, BoxError>;
 }
 
-#[async_trait]
-impl<S: EventSink + ?Sized> EventSink for Arc<S> {
-    fn name(&self) -> String {
-        S::name(self)
-    }
+macro_rules! forward {
+    ($($pointer:ident),*) => {$(
+        #[async_trait]
+        impl<S: EventSink + ?Sized> EventSink for $pointer<S> {
+            fn name(&self) -> String {
+                S::name(self)
+            }
 
-    async fn append(&self, events: &[Event]) -> Result<Vec<Rejection>, BoxError> {
-        S::append(self, events).await
-    }
+            async fn append(&self, events: &[Event]) -> Result<Vec<Rejection>, BoxError> {
+                S::append(self, events).await
+            }
+        }
+    )*};
 }
+forward!(Arc, Box);
 
 /// An event that a sink refused for good. It stays in the journal.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -47,7 +47,7 @@ pub struct Effect {
     pub state: EffectState,
     /// The tool call that caused it, where that is known.
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub tool_call: Option<String>,
+    pub tool_call_id: Option<String>,
     /// The command line that caused it, where that is known.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub command: Option<String>,
@@ -70,7 +70,7 @@ impl Effect {
             action: action.into(),
             target: target.into(),
             state,
-            tool_call: None,
+            tool_call_id: None,
             command: None,
             content: None,
             connection: None,
@@ -78,11 +78,18 @@ impl Effect {
         }
     }
 
-    /// Adds one entry to [`detail`](Self::detail).
+    /// Adds one entry to [`detail`](#structfield.detail).
     #[must_use]
     pub fn with(mut self, key: &str, value: impl Into<serde_json::Value>) -> Self {
         self.detail.insert(key.to_owned(), value.into());
         self
+    }
+}
+
+/// One line for a person, such as `denied: connect "example.com:443"`. The target is quoted, since an agent chose it.
+impl fmt::Display for Effect {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}: {} {:?}", self.state, self.action.escape_debug(), self.target)
     }
 }
 

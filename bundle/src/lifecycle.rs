@@ -103,6 +103,12 @@ impl ImportedParent {
 pub struct Identity {
     /// The task, in the host's words.
     pub task: Option<String>,
+    /// The task's name in a set of tasks, by which a comparison pairs Runs.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub task_id: Option<String>,
+    /// Whatever else the host wants to find the Run by. Capture sends it.
+    #[serde(default, skip_serializing_if = "serde_json::Map::is_empty")]
+    pub metadata: serde_json::Map<String, serde_json::Value>,
     /// The agent's name.
     pub agent: Option<String>,
     /// The Run's parent.
@@ -124,6 +130,20 @@ impl Identity {
     #[must_use]
     pub fn task(mut self, task: impl Into<String>) -> Self {
         self.task = Some(task.into());
+        self
+    }
+
+    /// Sets [`task_id`](#structfield.task_id).
+    #[must_use]
+    pub fn task_id(mut self, task_id: impl Into<String>) -> Self {
+        self.task_id = Some(task_id.into());
+        self
+    }
+
+    /// Sets one entry of [`metadata`](#structfield.metadata).
+    #[must_use]
+    pub fn metadata(mut self, key: impl Into<String>, value: impl Into<serde_json::Value>) -> Self {
+        self.metadata.insert(key.into(), value.into());
         self
     }
 

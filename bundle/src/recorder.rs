@@ -164,14 +164,14 @@ impl Recorder {
     }
 
     /// Stores an Artifact, in bounded memory.
-    pub fn add_artifact(&self, name: &str, tool_call: Option<&str>, contents: impl Read) -> Result<Artifact> {
+    pub fn add_artifact(&self, name: &str, tool_call_id: Option<&str>, contents: impl Read) -> Result<Artifact> {
         let layout = &self.0.layout;
         if self.state().closed {
             return Err(Error::Sealed { path: layout.path.clone() });
         }
         let (digest, bytes) =
             blobs::put(&layout.subfolder(BLOBS)?, contents).during("storing an Artifact in", layout.at(BLOBS))?;
-        let artifact = Artifact { name: name.to_owned(), digest, bytes, tool_call: tool_call.map(str::to_owned) };
+        let artifact = Artifact { name: name.to_owned(), digest, bytes, tool_call_id: tool_call_id.map(str::to_owned) };
         self.append(&artifact)?;
         Ok(artifact)
     }

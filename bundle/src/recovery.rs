@@ -20,7 +20,8 @@ impl Bundle {
     /// Opens a Bundle, and first seals it as [`Outcome::Interrupted`] if its Attempt never finished.
     ///
     /// The journal and the stage are kept. Half a last line becomes the Artifact `journal-tail`.
-    /// A live Attempt is left alone, with [`Error::InUse`].
+    /// A live Attempt is left alone, with [`Error::InUse`]. For the Bundle of a pVisor Run, call
+    /// `pvisor_core`'s `recover`, which also clears what the boundary left.
     pub fn recover(path: impl AsRef<Path>) -> Result<Self> {
         let path = path.as_ref();
         match Self::open(path) {

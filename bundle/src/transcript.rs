@@ -42,9 +42,10 @@ pub enum Part {
         arguments: String,
     },
     /// What a tool returned.
+    #[non_exhaustive]
     ToolResult {
         /// The call that it answers.
-        call_id: String,
+        tool_call_id: String,
         /// The result, as text.
         content: String,
         /// Whether the tool failed, where the API says.
@@ -75,8 +76,17 @@ impl Part {
     }
 
     /// The answer to a tool call.
-    pub fn tool_result(call_id: impl Into<String>, content: impl Into<String>) -> Self {
-        Self::ToolResult { call_id: call_id.into(), content: content.into(), is_error: None }
+    pub fn tool_result(tool_call_id: impl Into<String>, content: impl Into<String>) -> Self {
+        Self::tool_result_with_status(tool_call_id, content, None)
+    }
+
+    /// The answer to a tool call, with whether the tool failed.
+    pub fn tool_result_with_status(
+        tool_call_id: impl Into<String>,
+        content: impl Into<String>,
+        is_error: impl Into<Option<bool>>,
+    ) -> Self {
+        Self::ToolResult { tool_call_id: tool_call_id.into(), content: content.into(), is_error: is_error.into() }
     }
 }
 

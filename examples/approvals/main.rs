@@ -7,7 +7,7 @@ use clap::Parser;
 use examples::{Result, message, print};
 use pvisor_core::{
     Error, Outcome, Run,
-    governance::{Authority, Cause, Kind, Role},
+    governance::{ActionKind, Authority, Cause, TokenRole},
     policy::{ActionRule, Policy},
 };
 use pvisor_gateway::governance::Routes;
@@ -73,8 +73,8 @@ async fn serve(arguments: Arguments) -> Result<u8> {
     if arguments.revoke {
         authority.revoke_tokens(RUNNER).await?;
     }
-    let admin = authority.issue_token(&arguments.name, Role::Admin).await?;
-    let runner = authority.issue_token(RUNNER, Role::Runner).await?;
+    let admin = authority.issue_token(&arguments.name, TokenRole::Admin).await?;
+    let runner = authority.issue_token(RUNNER, TokenRole::Runner).await?;
     let (address, mut terminate) = (listener.local_addr()?, signal(SignalKind::terminate())?);
     // A fragment is sent to no server, so the token stays out of logs.
     print(format_args!("page: http://{address}/#{admin}\ngovernor: http://{address}/api\nrunner's token: {runner}\n"))?;
@@ -105,7 +105,8 @@ fn page() -> Router {
 
 /// Asks to deploy one release after another, until the breaker ends the Run.
 async fn demo(authority: &Authority, bundle: PathBuf) -> Result {
-    let policy = Policy::new().rule(ActionRule::ask(Kind::Command, "echo deploying *").id("deploys need approval"));
+    let policy =
+        Policy::new().rule(ActionRule::ask(ActionKind::Command, "echo deploying *").id("deploys need approval"));
     let run = Run::builder(bundle).task("Ship the next release").policy(policy);
     let attempt = run.governor(authority.actor("demo")?).start().await?;
     for release in 1.. {

@@ -3,10 +3,10 @@
 use std::path::Path;
 
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
-use pchronicle_core::{Dataset, DatasetError, Location, Progress, RevisionId, S3Access, Snapshot, Tables};
+use pchronicle_core::{Dataset, Error, Location, Progress, RevisionId, S3Access, Snapshot, Tables};
 
 /// A folder, or `s3://bucket/prefix` with its keys in the usual `AWS_*` variables.
-pub(crate) fn location(name: &Path) -> Result<Location, DatasetError> {
+pub(crate) fn location(name: &Path) -> Result<Location, Error> {
     match name.to_str().filter(|name| name.starts_with("s3://")) {
         Some(url) => Location::s3(url, &S3Access::from_env()?),
         None => Ok(name.into()),
@@ -57,8 +57,8 @@ pub(crate) async fn open(
     let formats = pchronicle_formats::registry();
     let is_plain = path.exists() && snapshot.is_none() && revision.is_none();
     let dataset = match Dataset::open(location(path)?).await {
-        Err(error @ DatasetError::NotADataset { .. }) if is_plain => {
-            let report = Snapshot::of_paths([path], formats).await?;
+        Err(error @ Error::NotADataset { .. }) if is_plain => {
+            let report = Snapshot::from_paths([path], formats).await?;
             warn(&report);
             return if report.added > 0 { Ok(Tables::clone(&report.snapshot)) } else { Err(error.into()) };
         }

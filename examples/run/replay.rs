@@ -103,7 +103,7 @@ impl Options {
     pub(crate) fn start(&self, prefix: Option<&Prefix>, network: NetworkPolicy) -> (Option<Replay>, OverlayNet) {
         let Some(replay) = prefix.map(Replay::builder) else { return (None, OverlayNet::new(network)) };
         let replay = if self.strict { replay.stop_on_divergence() } else { replay };
-        let replay = self.patience.map(Duration::from_secs).into_iter().fold(replay, ReplayBuilder::patience);
+        let replay = self.patience.map(Duration::from_secs).into_iter().fold(replay, ReplayBuilder::timeout);
         if self.open_network || network.is_closed() {
             return (Some(replay.build()), OverlayNet::new(network));
         }

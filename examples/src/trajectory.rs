@@ -1,7 +1,7 @@
 //! From what pChronicle reads to what the Gateway replays. Neither crate knows the other.
 
 use bundle::lifecycle::ImportedParent;
-use pchronicle_core::model::{LinkedRun, Relation, Role, Trajectory, resolve};
+use pchronicle_core::model::{LinkedRun, Relation, Speaker, Trajectory, resolve};
 use pvisor_gateway::replay::{Conversation, Original};
 
 use crate::Result;
@@ -35,6 +35,6 @@ pub fn original(files: &[(String, Vec<Trajectory>)], index: usize) -> Result<(Or
 }
 
 fn conversation(trajectory: &Trajectory) -> Conversation {
-    let replies = trajectory.steps.iter().filter(|step| step.source == Role::Agent);
+    let replies = trajectory.steps.iter().filter(|step| step.source == Speaker::Agent);
     Conversation::new(trajectory.transcript()).step_ids(replies.map(|step| step.step_id))
 }

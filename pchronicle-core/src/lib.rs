@@ -49,5 +49,7 @@ pub mod json;
 pub mod model;
 pub mod projection;
 
+pub use bundle;
+
 #[cfg(feature = "dataset")]
 pub use {arrow, datafusion, dataset::*, object_store};

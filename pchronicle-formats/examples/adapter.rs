@@ -3,7 +3,7 @@
 //! `cargo run -p pchronicle-formats --example adapter` checks the adapter and prints its sample as ATIF.
 
 use pchronicle_core::format::{Detection, Input, Output, ReadError, ReadOptions, Record, SourceFormat, conformance};
-use pchronicle_core::model::{Role, Step, ToolCall, ToolResult, Trajectory};
+use pchronicle_core::model::{Speaker, Step, ToolCall, ToolResult, Trajectory};
 
 struct Tickets;
 
@@ -31,7 +31,7 @@ impl SourceFormat for Tickets {
                 let mut step = Step::default();
                 let [by, text, at, lookup] =
                     post.split(["by", "text", "at", "lookup"], |key, other| step.extra.keep_node(key, other));
-                step.source = if by.as_str() == Some("bot") { Role::Agent } else { Role::User };
+                step.source = if by.as_str() == Some("bot") { Speaker::Agent } else { Speaker::User };
                 step.message = text.into();
                 step.timestamp = out.time(at);
                 if !lookup.is_null() {

@@ -72,7 +72,7 @@ impl CallIndex {
 
     /// Gives a result to the call that it names, or else to the last step. `at` is where it was read.
     pub(crate) fn attach(&mut self, steps: &mut [Step], result: ToolResult, at: Node<'_>, out: &mut Output<'_>) {
-        match result.call_id.as_deref().map(|id| (id, self.find(steps, id))) {
+        match result.tool_call_id.as_deref().map(|id| (id, self.find(steps, id))) {
             Some((_, Some((step, call)))) => return answer(&mut steps[step].tool_calls[call].results, result),
             Some((id, None)) => out.warn(at, format_args!("no call has the id {id:?}; the result is kept unlinked")),
             None => {}

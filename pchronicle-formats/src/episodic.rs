@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use pchronicle_core::format::{Detection, Input, Output, ReadError, Record, SourceFormat};
 use pchronicle_core::json::{Fields, Node};
-use pchronicle_core::model::{Role, Run, Step, ToolResult};
+use pchronicle_core::model::{Run, Speaker, Step, ToolResult};
 
 /// How many steps are handed out at once.
 const BATCH: usize = 32;
@@ -58,7 +58,7 @@ impl SourceFormat for AgentEpisodic {
 
 /// The step, and the line's `source`.
 fn step<'a>(line: Node<'a>, out: &mut Output<'_>) -> Option<(Step, Node<'a>)> {
-    let mut step = Step::new(Role::Agent, String::new());
+    let mut step = Step::new(Speaker::Agent, String::new());
     step.extra = Fields::with_capacity(line.size().min(512));
     let [time, action, detail, result, source] = line
         .split(["timestamp", "action", "detail", "result", "source"], |key, value| step.extra.keep_node(key, value));

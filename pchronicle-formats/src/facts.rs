@@ -2,7 +2,7 @@
 
 use pchronicle_core::format::Output;
 use pchronicle_core::json::{Fields, Json, Kind, Node};
-use pchronicle_core::model::{Link, Role, Run, Target, Trajectory};
+use pchronicle_core::model::{Link, Run, Speaker, Target, Trajectory};
 
 /// The key under which a format with no place for a parent is given one.
 const PARENT: &str = "parent_trajectory";
@@ -84,7 +84,7 @@ pub(crate) fn stated_task(trajectory: &Trajectory) -> Option<&str> {
     let prompts = trajectory
         .steps
         .iter()
-        .flat_map(|step| (step.source == Role::User).then_some(&step.message).into_iter().chain(&step.user_prompt));
+        .flat_map(|step| (step.source == Speaker::User).then_some(&step.message).into_iter().chain(&step.user_prompt));
     let derived =
         trajectory.run.task_id.as_deref() == Some(task) || prompts.into_iter().any(|prompt| prompt.text == task);
     (!derived).then_some(task)
@@ -125,7 +125,7 @@ pub(crate) fn write_parent(extra: &mut Fields, id: &str, link: &Link) {
     parent.keep("id", Json::of(id));
     parent.keep("relation", Json::of(link.relation.as_str()));
     parent.keep_some("step_id", link.step_id);
-    parent.keep_some("call_id", link.call_id.as_ref());
+    parent.keep_some("call_id", link.tool_call_id.as_ref());
     extra.set(PARENT, parent);
 }
 

@@ -4,7 +4,7 @@ use std::borrow::Cow;
 
 use pchronicle_core::format::{Encoder, UniqueIds};
 use pchronicle_core::json::{Fields, Json};
-use pchronicle_core::model::{Content, Link, LinkedRun, Role, Run, Step, Target, ToolResult, Trajectory, resolve};
+use pchronicle_core::model::{Content, Link, LinkedRun, Run, Speaker, Step, Target, ToolResult, Trajectory, resolve};
 
 /// The runs of one call to a writer, with an id and a parent for each.
 pub(crate) struct Family {
@@ -26,7 +26,7 @@ impl Family {
             family.parents.push(match (resolution.parent, &run.links.parent) {
                 (Some(parent), _) => {
                     family.children[parent.run].push(at);
-                    Some(Link::new(Target::Index(parent.run), parent.relation).at(parent.step_id, parent.call_id))
+                    Some(Link::new(Target::Index(parent.run), parent.relation).at(parent.step_id, parent.tool_call_id))
                 }
                 (None, Some(link)) if matches!(link.target, Target::Name(_)) => Some(link.clone()),
                 (None, Some(_)) => {
@@ -69,7 +69,7 @@ pub(crate) fn with_prompts(steps: &[Step]) -> Vec<Cow<'_, Step>> {
     let mut last: [Option<&Content>; 2] = [None; 2];
     for step in steps {
         for (last, (role, prompt)) in
-            last.iter_mut().zip([(Role::System, &step.system_prompt), (Role::User, &step.user_prompt)])
+            last.iter_mut().zip([(Speaker::System, &step.system_prompt), (Speaker::User, &step.user_prompt)])
         {
             if let Some(prompt) = prompt.as_ref().filter(|prompt| !prompt.is_empty() && *last != Some(prompt)) {
                 let mut own = Step::new(role, prompt.clone());
@@ -106,7 +106,7 @@ pub(crate) fn any(content: &Content) -> Json {
 pub(crate) fn result_extra(result: &ToolResult, linked: bool) -> Fields {
     let mut extra = result.extra.clone();
     extra.keep_some("is_error", result.is_error);
-    extra.keep_some("unmatched_call_id", result.call_id.as_ref().filter(|_| !linked));
+    extra.keep_some("unmatched_call_id", result.tool_call_id.as_ref().filter(|_| !linked));
     extra
 }
 

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, HashMap, VecDeque};
 
 use pchronicle_core::format::{Output, Severity};
 use pchronicle_core::json::{Json, Node};
-use pchronicle_core::model::{Content, Role, Run, Step, ToolCall, ToolResult};
+use pchronicle_core::model::{Content, Run, Speaker, Step, ToolCall, ToolResult};
 
 use crate::calls::answer;
 
@@ -121,7 +121,7 @@ impl Log {
 
     /// The held steps since the last agent step, latest first.
     pub(crate) fn since_reply(&mut self) -> impl Iterator<Item = &mut Step> {
-        self.held.iter_mut().rev().map(|held| &mut held.step).take_while(|step| step.source != Role::Agent)
+        self.held.iter_mut().rev().map(|held| &mut held.step).take_while(|step| step.source != Speaker::Agent)
     }
 
     pub(crate) fn add_call(&mut self, step_id: i64, call: ToolCall) {
@@ -141,13 +141,13 @@ impl Log {
 
     /// Gives a result to its call, or keeps it unlinked. `at` is where it was read.
     pub(crate) fn add_result(&mut self, result: ToolResult, at: Node<'_>, out: &mut Output<'_>) {
-        let id = result.call_id.as_deref().unwrap_or_default();
+        let id = result.tool_call_id.as_deref().unwrap_or_default();
         if let Some((_, call)) = self.call(id, at.size()) {
             return answer(&mut call.results, result);
         }
         out.warn(at, format_args!("no recent call has the id {id:?}; the result is kept unlinked"));
         if self.held.is_empty() || self.is_full() {
-            self.push(Step::new(Role::System, Content::default()), 0, out);
+            self.push(Step::new(Speaker::System, Content::default()), 0, out);
         }
         if let Some(step) = self.step(self.last_id, at.size()) {
             step.results.push(result);

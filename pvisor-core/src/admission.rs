@@ -16,7 +16,7 @@ pub(crate) fn check_request(policy: &Policy, parent: Option<&Policy>, abilities:
     if let Some(widening) = parent.and_then(|parent| policy.wider_than(parent)) {
         return Err(Error::refused(
             format!("a fork, a retry or a delegate can only narrow the policy that it inherits, and {widening}"),
-            "start from `Policy::of` the earlier Bundle, or start a new Run",
+            "start from `Policy::from_bundle` the earlier Bundle, or start a new Run",
         ));
     }
     if policy.require_real_paths && !abilities.real_paths {

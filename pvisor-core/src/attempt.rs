@@ -124,15 +124,15 @@ impl Attempt {
     }
 
     /// The workspace, for a file tool that serves this tool call.
-    pub fn files_for(&self, tool_call: impl Into<String>) -> Result<Files<'_>> {
-        self.open_files(Some(tool_call.into()))
+    pub fn files_for(&self, tool_call_id: impl Into<String>) -> Result<Files<'_>> {
+        self.open_files(Some(tool_call_id.into()))
     }
 
-    fn open_files(&self, tool_call: Option<String>) -> Result<Files<'_>> {
+    fn open_files(&self, tool_call_id: Option<String>) -> Result<Files<'_>> {
         self.session.live()?;
         let dir = self.files.as_ref().ok_or(Error::Ended)?;
         let parts = &self.session.parts;
-        let presence = parts.context.enter(None, tool_call);
+        let presence = parts.context.enter(None, tool_call_id);
         self.session.stand_at(|| None)?;
         Ok(Files::new(dir, parts.view.mounts_in_workspace(), presence))
     }
@@ -154,8 +154,8 @@ impl Attempt {
     }
 
     /// Stores an Artifact of the host's in the Bundle. It blocks while it reads.
-    pub fn add_artifact(&self, name: &str, tool_call: Option<&str>, contents: impl Read) -> Result<Artifact> {
-        Ok(self.recorder().add_artifact(name, tool_call, contents)?)
+    pub fn add_artifact(&self, name: &str, tool_call_id: Option<&str>, contents: impl Read) -> Result<Artifact> {
+        Ok(self.recorder().add_artifact(name, tool_call_id, contents)?)
     }
 
     /// Saves the staged files, to rewind to or to fork from. The changes since the last checkpoint are

@@ -40,7 +40,7 @@ pub struct Command {
     terminal: Option<(u16, u16)>,
     timeout: Option<Duration>,
     output_limit: usize,
-    tool_call: Option<String>,
+    tool_call_id: Option<String>,
 }
 
 impl std::fmt::Debug for Command {
@@ -61,7 +61,7 @@ impl Command {
             terminal: None,
             timeout: None,
             output_limit: 8 << 20,
-            tool_call: None,
+            tool_call_id: None,
         }
     }
 
@@ -148,7 +148,7 @@ impl Command {
 
     /// Names the tool call that this command serves. Its Artifacts and Effects carry the id.
     pub fn tool_call(&mut self, id: impl Into<String>) -> &mut Self {
-        self.tool_call = Some(id.into());
+        self.tool_call_id = Some(id.into());
         self
     }
 
@@ -169,7 +169,7 @@ impl Command {
         let keep = Keep::new(
             self.session.parts.context.recorder(),
             &self.session.streams,
-            self.tool_call.clone(),
+            self.tool_call_id.clone(),
             self.output_limit,
         );
         let wiring = match self.terminal {
@@ -184,7 +184,8 @@ impl Command {
             stdio: theirs,
             terminal: self.terminal.is_some(),
         };
-        let supervisor = Supervisor::start(&self.session, &live, launch, self.tool_call.clone(), self.timeout).await?;
+        let supervisor =
+            Supervisor::start(&self.session, &live, launch, self.tool_call_id.clone(), self.timeout).await?;
         Ok(Child::new(Arc::clone(&self.session), supervisor, ours))
     }
 

@@ -95,7 +95,7 @@ pub async fn fs_driver<D: FsDriver>(make: impl Fn(&Path) -> D) {
     assert_eq!(names, ["added", "deleted", "edited"], "each final change, and nothing else, must be an Effect");
     for change in changes {
         assert_eq!(change.state, EffectState::Staged, "{} must be staged", change.target);
-        assert_eq!(change.tool_call.as_deref(), Some("call_1"), "{} must name its tool call", change.target);
+        assert_eq!(change.tool_call_id.as_deref(), Some("call_1"), "{} must name its tool call", change.target);
     }
 }
 

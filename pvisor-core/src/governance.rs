@@ -14,8 +14,8 @@
 //! # let folder = tempfile::tempdir()?;
 //! # let bundle_dir = folder.path().join("bundle");
 //! let policy = Policy::new()
-//!     .rule(ActionRule::never(Kind::Command, "git push*"))
-//!     .rule(ActionRule::allow(Kind::Tool, "mail").argument("to", ["*@example.com"]));
+//!     .rule(ActionRule::never(ActionKind::Command, "git push*"))
+//!     .rule(ActionRule::allow(ActionKind::Tool, "mail").argument("to", ["*@example.com"]));
 //! let attempt = Run::builder(bundle_dir).policy(policy).start().await?;
 //!
 //! assert!(matches!(attempt.command("git").arg("push").status().await, Err(Error::Denied(_))));
@@ -43,13 +43,13 @@ use std::sync::Arc;
 use async_trait::async_trait;
 
 pub(crate) use action::canonical_digest;
-pub use action::{Action, Kind};
+pub use action::{Action, ActionKind};
 #[cfg(feature = "governance")]
 pub use authority::{
-    Approval, ApprovalState, AuditEntry, AuditEvent, AuditFault, Authority, Completion, Head, Holder, LiveRun, Receipt,
-    ReceiptState, Role, Verification,
+    Approval, ApprovalState, AuditEntry, AuditEvent, AuditFault, AuditHead, AuditVerification, Authority, Completion,
+    Holder, LiveRun, Receipt, ReceiptState, TokenRole,
 };
-pub use breaker::{Mode, Pulse, RunState, Scope, Trip, Tripwire};
+pub use breaker::{Pulse, RunState, Trip, TripMode, TripScope, Tripwire};
 pub use decision::{Answer, Cause, Decision, Denial, Request};
 pub use error::{Error, Result};
 pub use gate::Gate;

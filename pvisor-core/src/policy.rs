@@ -10,9 +10,9 @@ mod rules;
 mod run;
 
 #[cfg(feature = "policy-file")]
-pub use file::FileError;
+pub use file::PolicyFileError;
 pub use limits::Limits;
-pub use network::{Decision, Host, NetworkLimits, NetworkPolicy, Rule, RuleError};
+pub use network::{Host, NetworkDecision, NetworkLimits, NetworkPolicy, NetworkRule, NetworkRuleError};
 pub use rulebook::{Rulebook, Ruling};
 pub use rules::{ActionRule, Verdict};
 pub use run::Policy;

@@ -73,7 +73,7 @@ impl Run {
     }
 
     fn inheriting(earlier: &Bundle, bundle_dir: PathBuf) -> Result<Self> {
-        let mut policy = Policy::of(earlier)?;
+        let mut policy = Policy::from_bundle(earlier)?;
         let identity = earlier.manifest().identity.clone();
         let inherited = Some(policy.clone());
         if earlier.is_imported() {
@@ -323,7 +323,7 @@ pub fn recover(bundle_dir: impl AsRef<Path>) -> Result<Bundle> {
     let bundle = Bundle::recover(bundle_dir)?;
     if !bundle.outcome().is_terminal() {
         let scratch = bundle.path().join(SCRATCH);
-        linux::remove_abandoned_cgroups(&scratch, Policy::of(&bundle)?.limits.cgroup.as_deref());
+        linux::remove_abandoned_cgroups(&scratch, Policy::from_bundle(&bundle)?.limits.cgroup.as_deref());
         // In a Bundle from elsewhere it may be a link to anything.
         if bundle.dir().symlink_metadata(SCRATCH).is_ok_and(|found| found.is_dir()) {
             linux::remove_scratch(&scratch)?;

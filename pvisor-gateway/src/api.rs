@@ -105,7 +105,7 @@ fn tool_result(call_id: Json<'_>, output: Json<'_>, is_error: Option<bool>) -> V
             other => parts.push(other),
         }
     }
-    parts.insert(0, Part::ToolResult { call_id: call_id.text().into(), content: texts.join("\n"), is_error });
+    parts.insert(0, Part::tool_result_with_status(call_id.text(), texts.join("\n"), is_error));
     parts
 }
 

@@ -47,7 +47,7 @@ pub struct Spent {
     /// Input and output tokens of the calls that have ended, estimated where the provider reported none.
     pub tokens: u64,
     /// Their cost, leaving out models that have no price.
-    pub usd: f64,
+    pub cost_usd: f64,
     /// The calls that were sent, retries and those in flight included.
     pub calls: u64,
 }
@@ -146,7 +146,7 @@ impl Budget {
 
     /// Limits the cost in US dollars. A model without a [`Price`](crate::Price) is then refused.
     #[must_use]
-    pub fn usd(self, limit: f64) -> Self {
+    pub fn cost_usd(self, limit: f64) -> Self {
         Self { usd: Some(limit), ..self }
     }
 
@@ -228,7 +228,7 @@ impl Budget {
     fn plan(&self, state: &State, demand: Demand) -> Result<Option<(Charge, u64)>, Refusal> {
         let left = Charge {
             tokens: self.tokens.unwrap_or(u64::MAX).saturating_sub(state.spent.tokens),
-            usd: self.usd.unwrap_or(f64::INFINITY) - state.spent.usd,
+            usd: self.usd.unwrap_or(f64::INFINITY) - state.spent.cost_usd,
         };
         let free =
             Charge { tokens: left.tokens.saturating_sub(state.reserved.tokens), usd: left.usd - state.reserved.usd };
@@ -306,7 +306,7 @@ impl Drop for Reservation {
         state.reserved.tokens -= self.held.tokens;
         state.reserved.usd = if state.in_flight == 0 { 0.0 } else { state.reserved.usd - self.held.usd };
         state.spent.tokens = state.spent.tokens.saturating_add(self.charge.tokens);
-        state.spent.usd += self.charge.usd;
+        state.spent.cost_usd += self.charge.usd;
         drop(state);
         if self.cap.is_some() {
             self.ledger.settled.notify_waiters();

@@ -13,7 +13,7 @@ use crate::{
 
 /// Limits on one call. Going over one gets the client an error in its own API's shape.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Limits {
+pub struct GatewayLimits {
     pub(crate) body: usize,
     pub(crate) decompressed: usize,
     pub(crate) event: usize,
@@ -21,14 +21,14 @@ pub struct Limits {
     pub(crate) silence: Duration,
 }
 
-impl Default for Limits {
+impl Default for GatewayLimits {
     fn default() -> Self {
         let silence = Duration::from_secs(1800);
         Self { body: 64 << 20, decompressed: 64 << 20, event: 32 << 20, reply: 256 << 20, silence }
     }
 }
 
-impl Limits {
+impl GatewayLimits {
     /// A request's body as it is sent. The default is 64 MiB.
     #[must_use]
     pub fn body_bytes(self, body: usize) -> Self {
@@ -55,7 +55,7 @@ impl Limits {
 
     /// How long a provider may send nothing. The default is 30 minutes.
     #[must_use]
-    pub fn silence(self, silence: Duration) -> Self {
+    pub fn idle_timeout(self, silence: Duration) -> Self {
         Self { silence: silence.min(Duration::from_secs(u32::MAX.into())), ..self }
     }
 }
@@ -73,7 +73,7 @@ pub struct GatewayBuilder {
     prices: Vec<(String, Price)>,
     pub(crate) budget: Option<Budget>,
     pub(crate) recording: Recording,
-    pub(crate) limits: Limits,
+    pub(crate) limits: GatewayLimits,
     pub(crate) leave_usage_alone: bool,
     pub(crate) self_contained: bool,
     pub(crate) pass_tool_calls: bool,
@@ -125,7 +125,7 @@ impl GatewayBuilder {
     }
 
     /// Limits the size and the silence of each call.
-    pub fn limits(self, limits: Limits) -> Self {
+    pub fn limits(self, limits: GatewayLimits) -> Self {
         Self { limits, ..self }
     }
 

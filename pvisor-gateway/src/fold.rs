@@ -6,7 +6,7 @@ use bundle::{
 };
 
 use crate::{
-    Error, Limits, Result,
+    Error, GatewayLimits, Result,
     api::{self, Bill, Draft},
     json::Json,
     sse::{self, Framer},
@@ -66,7 +66,7 @@ pub struct Reply {
 impl Fold {
     /// For a reply of type `text/event-stream`.
     pub fn events(api: Api) -> Self {
-        Self::limited_events(api, Limits::default().event)
+        Self::limited_events(api, GatewayLimits::default().event)
     }
 
     pub(crate) fn limited_events(api: Api, limit: usize) -> Self {

@@ -1,6 +1,6 @@
 //! Where the calls of one session meet the Run's rules and its governor.
 
-use pvisor_core::governance::{Action, Gate, Kind};
+use pvisor_core::governance::{Action, ActionKind, Gate};
 
 use crate::refusal::{Reason, Refusal};
 
@@ -12,14 +12,14 @@ pub(crate) struct Gates {
 }
 
 impl Gates {
-    pub(crate) fn new(gate: impl Fn(Kind) -> Option<Gate>, holds_tool_calls: bool) -> Self {
-        Self { models: gate(Kind::Model), tools: holds_tool_calls.then(|| gate(Kind::Tool)).flatten() }
+    pub(crate) fn new(gate: impl Fn(ActionKind) -> Option<Gate>, holds_tool_calls: bool) -> Self {
+        Self { models: gate(ActionKind::Model), tools: holds_tool_calls.then(|| gate(ActionKind::Tool)).flatten() }
     }
 
     /// The governor hears of what the allow-list and the budget refuse, since those are denials too.
     pub(crate) fn refused(&self, model: Option<&str>, refusal: &Refusal) {
         if let (Some(gate), Reason::Model | Reason::Budget) = (&self.models, refusal.reason) {
-            gate.report_refusal(Kind::Model, model.unwrap_or_default(), &refusal.message, 1);
+            gate.report_refusal(ActionKind::Model, model.unwrap_or_default(), &refusal.message, 1);
         }
     }
 }

@@ -14,7 +14,7 @@ use pvisor_core::driver;
 use secrecy::{ExposeSecret, SecretString};
 
 use crate::{
-    Body, BoxError, Budget, Error, GatewayBuilder, Limits, Recording, Result, Spent, Upstream,
+    Body, BoxError, Budget, Error, GatewayBuilder, GatewayLimits, Recording, Result, Spent, Upstream,
     capture::Capture,
     flight::Session,
     gates::Gates,
@@ -34,7 +34,7 @@ pub(crate) struct Shared {
     pub(crate) routing: Routing,
     pub(crate) budget: Budget,
     pub(crate) recording: Recording,
-    pub(crate) limits: Limits,
+    pub(crate) limits: GatewayLimits,
     pub(crate) ask_for_usage: bool,
     pub(crate) self_contained: bool,
     pub(crate) replay: Option<Replay>,

@@ -7,7 +7,7 @@
 //! # #[tokio::main] async fn main() -> Result<(), Box<dyn std::error::Error>> {
 //! # let folder = tempfile::tempdir()?;
 //! let authority = Authority::open(folder.path().join("governance.db")).await?;
-//! let token = authority.tenant("acme")?.issue_token("build-bot", Role::Runner).await?;
+//! let token = authority.tenant("acme")?.issue_token("build-bot", TokenRole::Runner).await?;
 //! let app = axum::Router::new().nest("/pvisor", Routes::new(authority).into_router());
 //! let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await?;
 //! let url = format!("http://{}/pvisor", listener.local_addr()?);

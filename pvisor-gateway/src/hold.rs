@@ -75,7 +75,7 @@ impl Hold {
             return;
         };
         let mut effect = Effect::new(Dimension::Model, DENIED_ACTION, format!("{name:.256}"), EffectState::Denied);
-        effect.tool_call = (!id.is_empty()).then(|| format!("{id:.256}"));
+        effect.tool_call_id = (!id.is_empty()).then(|| format!("{id:.256}"));
         if let Err(cause) = context.report(effect.with("rule", denial.reason()), origin) {
             tracing::error!(%cause, "a denied tool call could not be recorded");
         }

@@ -65,7 +65,7 @@ pub use tower_service;
 
 pub use body::Body;
 pub use budget::{Budget, Spent};
-pub use builder::{GatewayBuilder, Limits};
+pub use builder::{GatewayBuilder, GatewayLimits};
 pub use capture::Recording;
 pub use client::Tool;
 pub use error::{Error, Result};

@@ -43,7 +43,7 @@ mod withheld;
 
 pub use conversation::Conversation;
 pub use error::{ReplayError, Warning};
-pub use fidelity::{Fidelity, FileDifference, LiveReply, Observation, StepFidelity, Verdict};
+pub use fidelity::{Fidelity, FileDifference, LiveReply, Observation, ReplayVerdict, StepFidelity};
 pub use handle::{Replay, ReplayBuilder};
 pub use original::Original;
 pub use prefix::Prefix;

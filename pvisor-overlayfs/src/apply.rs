@@ -12,7 +12,7 @@ mod writer;
 use std::{fmt, path::PathBuf};
 
 use bundle::EffectState;
-use pvisor_core::governance::{Action, Kind};
+use pvisor_core::governance::{Action, ActionKind};
 
 pub(crate) use ledger::Ledger;
 pub(crate) use merge::merge;
@@ -102,7 +102,7 @@ impl Stage {
     /// [`Error::Denied`]: use [`apply_governed`](Self::apply_governed).
     pub fn apply(&self, selection: Selection) -> Result<Applied> {
         let gate = self.gate()?;
-        let permit = gate.governs(Kind::Apply).then_some(|action| gate.check_now(&action));
+        let permit = gate.governs(ActionKind::Apply).then_some(|action| gate.check_now(&action));
         Ok(self.apply_if(&selection, permit)??)
     }
 

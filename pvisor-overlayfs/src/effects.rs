@@ -29,7 +29,7 @@ pub(crate) fn staged(setup: &Setup, state: &State, contents: &Contents) -> Resul
     let effect = |action: String, item: &Item| {
         let target = target(setup, &item.key, item.after.as_ref());
         let mut effect = Effect::new(Dimension::FileWrite, action, target, EffectState::Staged);
-        effect.tool_call.clone_from(&item.tool_call);
+        effect.tool_call_id.clone_from(&item.tool_call_id);
         effect
     };
     let mut effects = Vec::new();
@@ -50,7 +50,7 @@ pub(crate) fn staged(setup: &Setup, state: &State, contents: &Contents) -> Resul
     for item in outline.repositories.values().flatten() {
         let effect = effect("modified".to_owned(), item);
         let shared = git.entry(effect.target.clone()).or_insert_with(|| effect.clone());
-        shared.tool_call.take_if(|call| Some(&*call) != effect.tool_call.as_ref());
+        shared.tool_call_id.take_if(|call| Some(&*call) != effect.tool_call_id.as_ref());
     }
     effects.extend(git.into_values());
     Ok(effects)

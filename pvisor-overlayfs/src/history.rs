@@ -55,7 +55,7 @@ pub(crate) struct Staged {
     /// Nothing, for a deletion.
     pub(crate) node: Option<Node>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub(crate) tool_call: Option<String>,
+    pub(crate) tool_call_id: Option<String>,
     /// The first changed path of the root that is the same file, by a hard link.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(crate) link_of: Option<RelPath>,
@@ -92,7 +92,7 @@ pub(crate) enum Occasion {
 pub(crate) struct Line {
     version: u64,
     pub(crate) occasion: Occasion,
-    pub(crate) tool_call: Option<String>,
+    pub(crate) tool_call_id: Option<String>,
     bases: Vec<(Key, Base)>,
     staged: Vec<(Key, Staged)>,
     reverted: Vec<Key>,
@@ -102,7 +102,7 @@ impl Line {
     /// The line that leads from `state` to `changes`, with these further bases.
     pub(crate) fn new(
         occasion: Occasion,
-        tool_call: Option<&str>,
+        tool_call_id: Option<&str>,
         state: &State,
         bases: BTreeMap<Key, Base>,
         changes: Changes,
@@ -110,7 +110,7 @@ impl Line {
         Self {
             version: VERSION,
             occasion,
-            tool_call: tool_call.map(str::to_owned),
+            tool_call_id: tool_call_id.map(str::to_owned),
             bases: bases.into_iter().collect(),
             reverted: state.changes.keys().filter(|key| !changes.contains_key(key)).cloned().collect(),
             staged: changes.into_iter().filter(|(key, staged)| state.changes.get(key) != Some(staged)).collect(),

@@ -75,4 +75,4 @@ pub use review::{Change, ChangeKind, Entry, EntryKind, Ignored, Lines, Review};
 pub use selection::Selection;
 pub use stage::Stage;
 pub use survey::{Conflict, ConflictKind};
-pub use usage::{Checkpoint, Usage};
+pub use usage::{Checkpoint, DiskUsage};

@@ -104,7 +104,7 @@ pub struct Change {
     /// How many lines changed, for text of up to 16 MiB.
     pub lines: Option<Lines>,
     /// The tool call that last changed it, where a checkpoint tells.
-    pub tool_call: Option<String>,
+    pub tool_call_id: Option<String>,
 }
 
 /// One side of a change.
@@ -255,7 +255,7 @@ impl Stage {
             after: item.after.as_ref().map(Entry::of),
             binary: matches!(texts, diff::Texts::Binary),
             lines: texts.lines(),
-            tool_call: item.tool_call.clone(),
+            tool_call_id: item.tool_call_id.clone(),
         })
     }
 }

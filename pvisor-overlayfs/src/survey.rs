@@ -83,7 +83,7 @@ pub(crate) struct Item {
     pub(crate) key: Key,
     pub(crate) base: Base,
     pub(crate) after: Option<Node>,
-    pub(crate) tool_call: Option<String>,
+    pub(crate) tool_call_id: Option<String>,
     /// What the host has there, or the base if nobody has looked.
     pub(crate) now: Option<Node>,
     pub(crate) meta: Option<Meta>,
@@ -103,7 +103,7 @@ impl Item {
             base,
             after,
             now,
-            tool_call: None,
+            tool_call_id: None,
             meta: None,
             conflict: None,
             flag: None,
@@ -114,7 +114,7 @@ impl Item {
 
     pub(crate) fn all_of(state: &State) -> impl Iterator<Item = Self> {
         state.changes.iter().map(|(key, staged)| Self {
-            tool_call: staged.tool_call.clone(),
+            tool_call_id: staged.tool_call_id.clone(),
             link_of: staged.link_of.clone(),
             ..Self::new(key.clone(), state.base(key).clone(), staged.node.clone())
         })

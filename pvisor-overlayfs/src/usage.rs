@@ -22,7 +22,7 @@ pub struct Checkpoint {
     /// Its number within the Attempt.
     pub id: CheckpointId,
     /// The tool call that it followed, if only one had run.
-    pub tool_call: Option<String>,
+    pub tool_call_id: Option<String>,
     /// How many paths differed from the workspace.
     pub changes: usize,
     /// The size of the files among them.
@@ -32,7 +32,7 @@ pub struct Checkpoint {
 /// The storage of a stage.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
 #[non_exhaustive]
-pub struct Usage {
+pub struct DiskUsage {
     /// The size of the changed files, added up over every checkpoint and the final state, as if each had a copy.
     pub logical_bytes: u64,
     /// What the stage and its undo data take on disk. Equal contents are stored once.
@@ -52,24 +52,25 @@ impl Stage {
         let (mut state, mut checkpoints) = (State::default(), Vec::new());
         for line in self.log.lines(&self.log.bytes()?) {
             let line = line?;
-            let (occasion, tool_call) = (line.occasion, line.tool_call.clone());
+            let (occasion, tool_call_id) = (line.occasion, line.tool_call_id.clone());
             line.advance(&mut state);
             if let Occasion::Checkpoint(number) = occasion {
                 let id = CheckpointId::new(number);
-                checkpoints.push(Checkpoint { id, tool_call, changes: state.changes.len(), bytes: size(&state) });
+                checkpoints.push(Checkpoint { id, tool_call_id, changes: state.changes.len(), bytes: size(&state) });
             }
         }
         Ok(checkpoints)
     }
 
     /// How much the stage holds, and how much room that takes.
-    pub fn usage(&self) -> Result<Usage> {
+    pub fn disk_usage(&self) -> Result<DiskUsage> {
         let _lock = Lock::shared(self.bundle.path())?;
         if self.bundle.is_released(STAGE)? {
-            return Ok(Usage::default());
+            return Ok(DiskUsage::default());
         }
         let sizes = self.checkpoints()?.into_iter().map(|checkpoint| checkpoint.bytes);
-        let mut usage = Usage { logical_bytes: sizes.fold(size(&self.state), u64::saturating_add), ..Usage::default() };
+        let mut usage =
+            DiskUsage { logical_bytes: sizes.fold(size(&self.state), u64::saturating_add), ..DiskUsage::default() };
         let (mut tree, mut seen) = (Tree::observe(self.bundle.path())?, HashSet::new());
         for folder in [STAGE, Ledger::FOLDER] {
             tree.walk(&RelPath::default().join(folder), |_, _, meta| {

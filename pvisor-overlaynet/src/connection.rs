@@ -9,7 +9,7 @@ use pvisor_core::governance::Action;
 use tokio::net::TcpStream;
 
 use crate::{
-    Decision, Host, NetworkPolicy,
+    Host, NetworkDecision, NetworkPolicy,
     dial::{LOCALHOST, Server, Unmade},
     inspect::{Asked, Inspector, Malformed},
     ledger::{Entry, INBOUND, Miss, OUTBOUND},
@@ -40,7 +40,7 @@ impl Connection {
         let policy = session.shared.policy();
         let host = host.address().map_or(host, |address| lock(&session.names).host(address));
         let (host, decision) = decide(&policy, host, port);
-        let forwarded = matches!(decision, Decision::Forwarded(_));
+        let forwarded = matches!(decision, NetworkDecision::Forwarded(_));
         let entry = Entry::new(OUTBOUND, host, port, decision.to_string(), session.ledger.context().origin());
         if !decision.is_allowed() {
             session.ledger.count(entry.miss(entry.rule.clone(), None));
@@ -185,11 +185,11 @@ fn localhost() -> Host {
 
 /// A client of `localhost` picks either family, whichever the rule names or the host's server listens on. So
 /// unless a rule is about its very address, it stands for the name, whose addresses are each checked.
-fn decide(policy: &NetworkPolicy, host: Host, port: u16) -> (Host, Decision<'_>) {
+fn decide(policy: &NetworkPolicy, host: Host, port: u16) -> (Host, NetworkDecision<'_>) {
     let decision = policy.decide(&host, port);
     let about_the_address = match decision {
-        Decision::Allowed(rule) => !rule.is_localhost(),
-        other => matches!(other, Decision::Denied(_)),
+        NetworkDecision::Allowed(rule) => !rule.is_localhost(),
+        other => matches!(other, NetworkDecision::Denied(_)),
     };
     if !about_the_address && host.address().is_some_and(|address| LOCALHOST.contains(&address)) {
         let by_name = policy.decide(&localhost(), port);

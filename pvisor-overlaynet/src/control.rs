@@ -10,7 +10,7 @@ use std::{
 use bundle::Record;
 use serde::{Deserialize, Serialize};
 
-use crate::{Error, NetworkPolicy, RuleError, entrance::Ports, lock, meter::Meter, session::Session};
+use crate::{Error, NetworkPolicy, NetworkRuleError, entrance::Ports, lock, meter::Meter, session::Session};
 
 /// What outlasts one boundary, since a rewind starts another.
 pub(crate) struct Shared {
@@ -70,7 +70,7 @@ impl Control {
     /// Connections that it no longer allows are reset. After an error the policy is as it was.
     pub async fn update(
         &self,
-        change: impl FnOnce(NetworkPolicy) -> Result<NetworkPolicy, RuleError>,
+        change: impl FnOnce(NetworkPolicy) -> Result<NetworkPolicy, NetworkRuleError>,
     ) -> Result<(), Error> {
         let attached = self.0.session.lock().await;
         let changed = PolicyChanged { policy: change(self.policy())? };

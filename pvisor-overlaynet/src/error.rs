@@ -2,7 +2,7 @@
 
 use std::{io, net::SocketAddr};
 
-use crate::RuleError;
+use crate::NetworkRuleError;
 
 /// Why the driver could not start, change or stop.
 #[derive(Debug, thiserror::Error)]
@@ -10,7 +10,7 @@ use crate::RuleError;
 pub enum Error {
     /// A rule cannot be read.
     #[error(transparent)]
-    Rule(#[from] RuleError),
+    Rule(#[from] NetworkRuleError),
     /// The upstream proxy's URL cannot be used. The URL may hold a password, so it is not repeated.
     #[error("the upstream proxy's URL is not valid: {0}")]
     ProxyUrl(String),

@@ -11,7 +11,7 @@ use std::{
 use bundle::Effect;
 use pvisor_core::{
     driver::{Context, Origin},
-    governance::{Gate, Kind},
+    governance::{ActionKind, Gate},
 };
 use tokio::sync::Notify;
 
@@ -58,7 +58,7 @@ impl Ledger {
             closed: false,
             failure: None,
         };
-        Self { gate: context.gate(Kind::Connection), context, books: books.into(), counted: Notify::new() }
+        Self { gate: context.gate(ActionKind::Connection), context, books: books.into(), counted: Notify::new() }
     }
 
     pub(crate) fn context(&self) -> &Context {
@@ -121,7 +121,7 @@ impl Ledger {
 
     fn tell_gate(&self, miss: &Miss, times: u64) {
         if let Some(gate) = self.gate.as_ref().filter(|_| miss.error.is_none()) {
-            gate.report_refusal(Kind::Connection, &miss.effect(times).target, &miss.rule, times);
+            gate.report_refusal(ActionKind::Connection, &miss.effect(times).target, &miss.rule, times);
         }
     }
 

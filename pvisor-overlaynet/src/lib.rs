@@ -41,7 +41,7 @@ mod suggestion;
 mod upstream;
 
 pub use bundle::async_trait;
-pub use pvisor_core::policy::{Decision, Host, NetworkLimits, NetworkPolicy, Rule, RuleError};
+pub use pvisor_core::policy::{Host, NetworkDecision, NetworkLimits, NetworkPolicy, NetworkRule, NetworkRuleError};
 
 pub use control::{Control, PolicyChanged};
 pub use driver::{Interception, OverlayNet};

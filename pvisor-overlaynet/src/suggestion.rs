@@ -9,7 +9,7 @@ use std::{
 use bundle::{Bundle, Effect, EffectState};
 
 use crate::{
-    Error, Host, NetworkPolicy, Rule,
+    Error, Host, NetworkPolicy, NetworkRule,
     ledger::{INBOUND, OUTBOUND},
 };
 
@@ -19,7 +19,7 @@ use crate::{
 pub struct Suggestion {
     policy: NetworkPolicy,
     pins: BTreeSet<(Host, IpAddr)>,
-    refused: Vec<Rule>,
+    refused: Vec<NetworkRule>,
 }
 
 type Ports = BTreeMap<Host, BTreeSet<u16>>;
@@ -82,7 +82,7 @@ impl Suggestion {
     }
 
     /// What the Run asked for and never got. Whether it should have is for a person to say.
-    pub fn refused(&self) -> &[Rule] {
+    pub fn refused(&self) -> &[NetworkRule] {
         &self.refused
     }
 }

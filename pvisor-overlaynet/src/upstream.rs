@@ -10,7 +10,7 @@ use tokio::{
 };
 use url::Url;
 
-use crate::{Error, Host, Rule, inspect::http::MOST_HEADERS};
+use crate::{Error, Host, NetworkRule, inspect::http::MOST_HEADERS};
 
 const LONGEST_REPLY: usize = 16 * 1024;
 
@@ -21,7 +21,7 @@ pub struct UpstreamProxy {
     authority: String,
     /// A whole header line, or nothing.
     authorization: String,
-    bypass: Vec<Rule>,
+    bypass: Vec<NetworkRule>,
     pub(crate) resolves_names: bool,
 }
 
@@ -70,7 +70,7 @@ impl UpstreamProxy {
             // There a name includes its subdomains, with or without a leading dot.
             let entry = entry.trim_start_matches("*.").trim_start_matches('.');
             proxy = proxy.bypass(entry)?;
-            proxy.bypass.extend(format!("*.{entry}").parse::<Rule>());
+            proxy.bypass.extend(format!("*.{entry}").parse::<NetworkRule>());
         }
         Ok(Some(proxy))
     }

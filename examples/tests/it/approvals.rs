@@ -10,7 +10,7 @@ use std::{
 
 use pvisor_core::{
     Bundle, Outcome,
-    governance::{Action, Answer, Authority, Governor, Mode, Request, Scope},
+    governance::{Action, Answer, Authority, Governor, Request, TripMode, TripScope},
     policy::Policy,
 };
 use rustix::process::{Pid, Signal, kill_process};
@@ -256,7 +256,7 @@ async fn an_agents_text_stays_text_on_the_page() {
     let request = Request::new(Action::tool("pay \u{202e}lanretni\u{200b}", arguments));
     assert_eq!(authority.decide(&request).await.unwrap().answer, Answer::Pending);
     let run = authority.live_runs().await.unwrap()[0].run;
-    authority.trip(Scope::Run(run), Mode::Pause, MARKUP).await.unwrap();
+    authority.trip(TripScope::Run(run), TripMode::Pause, MARKUP).await.unwrap();
     browser.wait_for_text("#breaker", MARKUP);
     browser.wait_for_text("#requests li:nth-child(2) .name", r"pay \u{202e}lanretni\u{200b}");
     let card = browser.text("#requests li:nth-child(2)");

@@ -10,24 +10,24 @@ use std::thread::{self, Scope, ScopedJoinHandle};
 use tokio::runtime::Handle;
 use tokio::sync::oneshot;
 
-use super::error::{DatasetError, Result};
+use super::error::{Error, Result};
 
 /// Starts `work` on a new thread from which [`wait`] may be called.
 pub(crate) fn detach(work: impl FnOnce() + Send + 'static) -> Result<()> {
-    let runtime = Handle::try_current().map_err(DatasetError::internal)?;
+    let runtime = Handle::try_current().map_err(Error::internal)?;
     let thread = thread::Builder::new().name("pchronicle".into());
     let started = thread.spawn(move || {
         let _context = runtime.enter();
         work();
     });
-    started.map(drop).map_err(DatasetError::internal)
+    started.map(drop).map_err(Error::internal)
 }
 
 /// Runs `work` on a new thread and resolves to its result.
 pub(crate) async fn run<T: Send + 'static>(work: impl FnOnce() -> Result<T> + Send + 'static) -> Result<T> {
     let (done, result) = oneshot::channel();
     detach(move || drop(done.send(catch_unwind(AssertUnwindSafe(work)))))?;
-    let result = result.await.map_err(DatasetError::internal)?;
+    let result = result.await.map_err(Error::internal)?;
     result.unwrap_or_else(|panic| resume_unwind(panic))
 }
 

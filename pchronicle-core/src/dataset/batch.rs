@@ -10,7 +10,7 @@ use arrow::array::{
 use arrow::datatypes::SchemaRef;
 use bundle::Timestamp;
 
-use super::error::{DatasetError, Result};
+use super::error::{Error, Result};
 use super::table::{Columns, Kind, schema_of};
 use crate::model::Usage;
 
@@ -118,7 +118,7 @@ impl Rows {
         };
         (self.values, self.text_bytes) = (0, 0);
         let columns = self.builders.iter_mut().map(finish).collect();
-        RecordBatch::try_new(Arc::clone(&self.schema), columns).map_err(DatasetError::internal)
+        RecordBatch::try_new(Arc::clone(&self.schema), columns).map_err(Error::internal)
     }
 }
 
@@ -194,7 +194,7 @@ impl<'a> Row<'a> {
     /// A column that holds an id or a digest, and is never null.
     pub(crate) fn parse<T: std::str::FromStr>(self, name: &str) -> Result<T> {
         let text = self.text(name).unwrap_or_default();
-        text.parse().map_err(|_| DatasetError::damaged(format!("column {name}"), format!("it holds {text:?}")))
+        text.parse().map_err(|_| Error::damaged(format!("column {name}"), format!("it holds {text:?}")))
     }
 }
 
@@ -202,5 +202,5 @@ impl<'a> Row<'a> {
 pub(crate) fn replace(batch: &RecordBatch, with: &RecordBatch) -> Result<RecordBatch> {
     let columns = batch.schema_ref().fields().iter().zip(batch.columns());
     let columns = columns.map(|(field, old)| Arc::clone(with.column_by_name(field.name()).unwrap_or(old)));
-    RecordBatch::try_new(batch.schema(), columns.collect()).map_err(DatasetError::internal)
+    RecordBatch::try_new(batch.schema(), columns.collect()).map_err(Error::internal)
 }

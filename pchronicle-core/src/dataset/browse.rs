@@ -4,7 +4,7 @@ use bundle::Timestamp;
 use datafusion::common::ScalarValue;
 
 use super::batch::{self, Row};
-use super::error::{DatasetError, Result};
+use super::error::{Error, Result};
 use super::sql::Query;
 use super::tables::Tables;
 use crate::model::{Relation, Usage};
@@ -197,7 +197,7 @@ impl Tables {
     /// The first `limit` places, in the order of runs and steps, where a message, reasoning, or a
     /// call's arguments or result holds `text`. Case is ignored, and no character is special.
     pub async fn search(&self, text: &str, limit: u32) -> Result<Vec<Hit>> {
-        let invalid = |error| DatasetError::invalid("search text", error);
+        let invalid = |error| Error::invalid("search text", error);
         // Arguments are JSON, where quotes, backslashes and line breaks are escaped.
         let quoted = crate::model::Json::of(text).to_string();
         let spellings = [text, &quoted[1..quoted.len() - 1]].map(regex::escape);
@@ -248,7 +248,7 @@ impl Tables {
                 false => children.entry(row.text("parent_run_key")).or_default().push(row),
             }
         }
-        let root = root.ok_or_else(|| DatasetError::not_found("run", run_key))?;
+        let root = root.ok_or_else(|| Error::not_found("run", run_key))?;
         let mut totals = FamilyTotals { own: root.usage(), with_children: root.usage(), descendants: 0 };
         let mut parents = vec![root];
         while let Some(parent) = parents.pop() {

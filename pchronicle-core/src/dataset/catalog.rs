@@ -8,7 +8,7 @@ use bundle::{Digest, RunId};
 
 use super::batch::Row;
 use super::encode::Encoder;
-use super::error::{DatasetError, Result};
+use super::error::{Error, Result};
 use super::id::{SnapshotId, SourceId};
 use super::manifest::Manifest;
 use super::shared::Shared;
@@ -130,7 +130,7 @@ impl Entry {
             format: row.string("format"),
             digest: row.text("digest").and_then(|digest| digest.parse().ok()),
             bytes: row.count("bytes"),
-            status: status.ok_or_else(|| DatasetError::damaged("sources", "a status is unknown"))?,
+            status: status.ok_or_else(|| Error::damaged("sources", "a status is unknown"))?,
             run_id: row.text("_run_id").and_then(|run| run.parse().ok()),
             reason: row.string("reason"),
         };

@@ -11,7 +11,7 @@ use parquet::schema::types::ColumnPath;
 
 use super::background;
 use super::batch::Rows;
-use super::error::{DatasetError, Result};
+use super::error::{Error, Result};
 use super::id::SourceId;
 use super::manifest::{Manifest, TableFile};
 use super::store::seal::{self, Span};
@@ -97,7 +97,7 @@ impl<'a> TableEncoder<'a> {
             self.count_row(source);
         }
         let batch = RecordBatch::try_new(Arc::clone(self.rows.schema()), batch.columns().to_vec());
-        self.encode(&batch.map_err(DatasetError::internal)?)
+        self.encode(&batch.map_err(Error::internal)?)
     }
 
     fn encode_rows(&mut self) -> Result<()> {
@@ -117,12 +117,12 @@ impl<'a> TableEncoder<'a> {
                 let options = options.with_properties(properties(self.table));
                 let file =
                     ArrowWriter::try_new_with_options(Vec::with_capacity(self.capacity), batch.schema(), options);
-                empty.insert(file.map_err(DatasetError::internal)?)
+                empty.insert(file.map_err(Error::internal)?)
             }
         };
-        file.write(batch).map_err(DatasetError::internal)?;
+        file.write(batch).map_err(Error::internal)?;
         if file.in_progress_size() >= ROW_GROUP_BYTES {
-            file.flush().map_err(DatasetError::internal)?;
+            file.flush().map_err(Error::internal)?;
         }
         if file.bytes_written() as u64 >= FILE_BYTES {
             self.close_file()?;
@@ -132,7 +132,7 @@ impl<'a> TableEncoder<'a> {
 
     fn close_file(&mut self) -> Result<()> {
         let Some(file) = self.file.take() else { return Ok(()) };
-        let mut bytes = file.into_inner().map_err(DatasetError::internal)?;
+        let mut bytes = file.into_inner().map_err(Error::internal)?;
         let hash = seal::seal(&mut bytes, &self.spans);
         let (size, rows) = (bytes.len() as u64, self.spans.drain(..).map(|span| span.rows).sum());
         let path = self.writer.put(self.table.name(), &hash, "parquet", bytes.into())?;

@@ -1,21 +1,21 @@
 //! Why an operation on a Dataset failed.
 
-use std::error::Error;
 use std::sync::Arc;
 use std::time::Duration;
 
 use super::ingest::SetAside;
 
-pub(crate) type Result<T, E = DatasetError> = std::result::Result<T, E>;
+/// The result of an operation on a Dataset.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
 
-/// The underlying failure of a [`DatasetError`].
-type Cause = Arc<dyn Error + Send + Sync>;
+/// The underlying failure of a [`Error`].
+type Cause = Arc<dyn std::error::Error + Send + Sync>;
 
 /// Why an operation on a Dataset failed. Each message includes its cause.
 #[derive(Clone, Debug, thiserror::Error)]
 #[non_exhaustive]
 #[allow(missing_docs, reason = "each message shows what its fields hold")]
-pub enum DatasetError {
+pub enum Error {
     /// There is no Dataset at the location, or none can be made there.
     #[error("{location} is not a Dataset: {reason}")]
     NotADataset { location: String, reason: String },
@@ -89,16 +89,16 @@ fn hint(suggestion: &Option<String>, known: &[String]) -> String {
     }
 }
 
-pub(crate) fn cause(error: impl Into<Box<dyn Error + Send + Sync>>) -> Cause {
+pub(crate) fn cause(error: impl Into<bundle::BoxError>) -> Cause {
     error.into().into()
 }
 
-impl DatasetError {
-    pub(crate) fn internal(error: impl Into<Box<dyn Error + Send + Sync>>) -> Self {
+impl Error {
+    pub(crate) fn internal(error: impl Into<bundle::BoxError>) -> Self {
         Self::Internal { cause: cause(error) }
     }
 
-    pub(crate) fn storage(path: impl ToString, error: impl Into<Box<dyn Error + Send + Sync>>) -> Self {
+    pub(crate) fn storage(path: impl ToString, error: impl Into<bundle::BoxError>) -> Self {
         Self::Storage { path: path.to_string(), cause: cause(error) }
     }
 
@@ -131,7 +131,7 @@ impl DatasetError {
     }
 
     /// The error of ours that another library wrapped, if there is one.
-    pub(crate) fn within(error: &(dyn Error + 'static)) -> Option<Self> {
+    pub(crate) fn within(error: &(dyn std::error::Error + 'static)) -> Option<Self> {
         std::iter::successors(Some(error), |&error| error.source())
             .find_map(|error| error.downcast_ref::<Self>().cloned())
     }

@@ -3,7 +3,7 @@
 use std::io::Write;
 
 use super::background::wait;
-use super::error::{DatasetError, cause};
+use super::error::{Error, cause};
 use super::load::Selection;
 use super::progress::{Job, Phase};
 use super::sql::Query;
@@ -58,10 +58,10 @@ impl Export {
 
     /// Streams the runs into `out`, in the order of their Sources' paths. Only one group of related
     /// runs is in memory at a time. `out` may block, and needs no buffer.
-    pub fn to<W: Write + Send + 'static>(self, mut out: W) -> Job<Exported<W>> {
+    pub fn write_to<W: Write + Send + 'static>(self, mut out: W) -> Job<Exported<W>> {
         Job::new(move |meter| {
             let Self { tables, format, runs, strict } = self;
-            let failed = |error| DatasetError::Export { format: format.clone(), cause: cause(error) };
+            let failed = |error| Error::Export { format: format.clone(), cause: cause(error) };
             let formats = tables.dataset.registry()?;
             let mut writer = formats.writer(&format, &mut out).map_err(failed)?;
             if let Some(layout) = formats.get(&format).and_then(|format| format.layout()) {

@@ -6,7 +6,7 @@ use std::str::FromStr;
 use bundle::{Digest, RunId};
 use serde::{Deserialize, Serialize};
 
-use super::error::DatasetError;
+use super::error::Error;
 
 /// Names a Source in a Dataset: 16 hexadecimal digits, which depend on its path alone.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -55,12 +55,12 @@ impl fmt::Debug for SourceId {
 }
 
 impl FromStr for SourceId {
-    type Err = DatasetError;
+    type Err = Error;
 
-    fn from_str(text: &str) -> Result<Self, DatasetError> {
+    fn from_str(text: &str) -> Result<Self, Error> {
         match u64::from_str_radix(text, 16) {
             Ok(number) if text.len() == 16 && !text.starts_with('+') => Ok(Self(number)),
-            _ => Err(DatasetError::invalid("Source id", format!("{text:?} is not 16 hexadecimal digits"))),
+            _ => Err(Error::invalid("Source id", format!("{text:?} is not 16 hexadecimal digits"))),
         }
     }
 }
@@ -72,9 +72,9 @@ impl From<SourceId> for String {
 }
 
 impl TryFrom<String> for SourceId {
-    type Error = DatasetError;
+    type Error = Error;
 
-    fn try_from(text: String) -> Result<Self, DatasetError> {
+    fn try_from(text: String) -> Result<Self, Error> {
         text.parse()
     }
 }
@@ -93,10 +93,10 @@ macro_rules! digest_id {
         }
 
         impl FromStr for $name {
-            type Err = DatasetError;
+            type Err = Error;
 
-            fn from_str(text: &str) -> Result<Self, DatasetError> {
-                text.parse().map(Self).map_err(|error| DatasetError::invalid($what, error))
+            fn from_str(text: &str) -> Result<Self, Error> {
+                text.parse().map(Self).map_err(|error| Error::invalid($what, error))
             }
         }
     };

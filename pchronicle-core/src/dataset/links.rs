@@ -9,7 +9,7 @@ use std::sync::Arc;
 use super::batch::{self, Row, Rows, replace};
 use super::catalog::EVENTS;
 use super::encode::Encoder;
-use super::error::{DatasetError, Result};
+use super::error::{Error, Result};
 use super::id::SourceId;
 use super::manifest::Manifest;
 use super::normalize::{run_key, split_run_key};
@@ -41,7 +41,7 @@ pub(crate) struct Linked {
 
 fn json_column<T: serde::de::DeserializeOwned + Default>(row: Row<'_>, name: &str) -> Result<T> {
     let value = row.text(name).map(serde_json::from_str).transpose();
-    Ok(value.map_err(|error| DatasetError::damaged(format!("column {name}"), error))?.unwrap_or_default())
+    Ok(value.map_err(|error| Error::damaged(format!("column {name}"), error))?.unwrap_or_default())
 }
 
 /// The steps of a row of `runs` that other Sources show to be copies.
@@ -58,7 +58,7 @@ impl Linked {
 
     fn read(row: Row<'_>) -> Result<Self> {
         let key = row.text("run_key").and_then(split_run_key);
-        let (source, index) = key.ok_or_else(|| DatasetError::damaged("runs", "a run_key is malformed"))?;
+        let (source, index) = key.ok_or_else(|| Error::damaged("runs", "a run_key is malformed"))?;
         let stored = Resolved {
             parent: row.string("parent_run_key"),
             relation: row.text("parent_relation").and_then(|name| name.parse().ok()),
@@ -135,7 +135,7 @@ impl Writer {
                     runs.extend(linked.iter().filter_map(|run| Some((member(run.source)?, run))));
                 }
             }
-            Ok::<_, DatasetError>(runs)
+            Ok::<_, Error>(runs)
         };
         let mut runs = members(family)?;
         let is_alone = |links: &Links| links.parent.is_none() && links.children.is_empty() && links.steps.is_empty();
@@ -156,7 +156,7 @@ impl Writer {
                 parent: parent.map(|parent| run_key(runs[parent.run].1.source, runs[parent.run].1.index)),
                 relation: parent.map(|parent| parent.relation),
                 step: parent.and_then(|parent| parent.step_id),
-                call: parent.and_then(|parent| parent.call_id.clone()),
+                call: parent.and_then(|parent| parent.tool_call_id.clone()),
                 copied: resolution.copied_steps,
             };
             if now != run.stored {

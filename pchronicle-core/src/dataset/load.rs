@@ -10,14 +10,14 @@ use super::background;
 use super::batch;
 use super::browse::RunInfo;
 use super::catalog::{Catalog, EVENTS, Entry};
-use super::error::{DatasetError, Result};
+use super::error::{Error, Result};
 use super::id::SourceId;
 use super::links::copied_steps;
 use super::normalize::split_run_key;
 use super::pin::Pinned;
 use super::table::Table;
 use super::tables::Tables;
-use crate::format::{Collector, Limits, ReadOptions};
+use crate::format::{Collector, ReadLimits, ReadOptions};
 use crate::model::{Resolution, Trajectory};
 use crate::projection::project;
 
@@ -26,7 +26,7 @@ const SOURCES_AT_ONCE: usize = 1024;
 
 /// Pinned bytes passed the host's limits once, whatever those were.
 pub(crate) fn pinned_options() -> ReadOptions {
-    let limits = Limits::default().record_bytes(usize::MAX).depth(usize::MAX).decompressed_bytes(u64::MAX);
+    let limits = ReadLimits::default().record_bytes(usize::MAX).depth(usize::MAX).decompressed_bytes(u64::MAX);
     ReadOptions::default().limits(limits)
 }
 
@@ -40,7 +40,7 @@ impl Selection {
         let mut selection = Self::default();
         for batch in batches {
             if batch.column_by_name("run_key").is_none_or(|column| !column.data_type().is_string()) {
-                return Err(DatasetError::invalid("selection", "the query must give a text column named run_key"));
+                return Err(Error::invalid("selection", "the query must give a text column named run_key"));
             }
             batch::rows(batch).filter_map(|row| row.text("run_key")).try_for_each(|key| selection.add(key))?;
         }
@@ -48,7 +48,7 @@ impl Selection {
     }
 
     pub(crate) fn add(&mut self, run_key: &str) -> Result<()> {
-        let (source, index) = split_run_key(run_key).ok_or_else(|| DatasetError::not_found("run", run_key))?;
+        let (source, index) = split_run_key(run_key).ok_or_else(|| Error::not_found("run", run_key))?;
         self.0.entry(source).or_default().insert(index);
         Ok(())
     }
@@ -83,7 +83,7 @@ impl Tables {
                 found = group.into_iter().next();
                 Ok(())
             })?;
-            Ok(found.ok_or_else(|| DatasetError::not_found("run", run_key))?.0)
+            Ok(found.ok_or_else(|| Error::not_found("run", run_key))?.0)
         })
         .await
     }
@@ -93,7 +93,7 @@ impl Tables {
         let shared = &self.dataset.shared;
         let catalog: Catalog = shared.catalog(&self.manifest)?;
         let missing = |source: SourceId, runs: &BTreeSet<usize>| {
-            DatasetError::not_found("run", super::normalize::run_key(source, runs.first().copied().unwrap_or_default()))
+            Error::not_found("run", super::normalize::run_key(source, runs.first().copied().unwrap_or_default()))
         };
         let entries =
             selection.0.iter().map(|(source, runs)| catalog.get(*source).ok_or_else(|| missing(*source, runs)));
@@ -152,7 +152,7 @@ impl Tables {
             return take(project(events.values().flatten()).trajectories).map(drop);
         }
         let (formats, format) = (self.dataset.registry()?, info.format.as_deref().unwrap_or_default());
-        formats.get(format).ok_or_else(|| DatasetError::not_found("registered format", format))?;
+        formats.get(format).ok_or_else(|| Error::not_found("registered format", format))?;
         let mut pinned = Pinned::open(shared, &self.manifest, info.id, info.digest)?;
         let (mut collector, mut stopped) = (Collector::default(), None);
         let read = formats.read(&info.path, &mut pinned, &pinned_options().format(format), |item| {
@@ -163,7 +163,7 @@ impl Tables {
             ControlFlow::Break(())
         });
         stopped.unwrap_or_else(|| {
-            read.map(drop).map_err(|error| pinned.failure().unwrap_or_else(|| DatasetError::invalid("formats", error)))
+            read.map(drop).map_err(|error| pinned.failure().unwrap_or_else(|| Error::invalid("formats", error)))
         })
     }
 
@@ -171,8 +171,7 @@ impl Tables {
     fn read_edited(&self, entry: &Entry, mut take: impl FnMut(Vec<Trajectory>) -> Result<bool>) -> Result<()> {
         let digest = entry.version.as_ref().and_then(|digest| digest.parse().ok());
         let mut reader = BufReader::new(Pinned::open(&self.dataset.shared, &self.manifest, entry.info.id, digest)?);
-        let damaged =
-            |reason: String| DatasetError::damaged(format!("the Revision's runs of {}", entry.info.path), reason);
+        let damaged = |reason: String| Error::damaged(format!("the Revision's runs of {}", entry.info.path), reason);
         loop {
             let mut line = Vec::new();
             let read = reader.read_until(b'\n', &mut line);

@@ -8,7 +8,7 @@ use bundle::{Digest, Timestamp};
 use serde::{Deserialize, Serialize};
 
 use super::background::lock;
-use super::error::{DatasetError, Result};
+use super::error::{Error, Result};
 use super::id::{RevisionId, SnapshotId};
 use super::label::LabelFile;
 use super::manifest::Manifest;
@@ -20,7 +20,7 @@ use super::upkeep::Tombstone;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
-pub enum Operation {
+pub enum SnapshotKind {
     /// The Dataset was made.
     Create,
     /// Sources were added or refreshed.
@@ -33,7 +33,7 @@ pub enum Operation {
     Erase,
 }
 
-impl fmt::Display for Operation {
+impl fmt::Display for SnapshotKind {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.serialize(f)
     }
@@ -44,7 +44,7 @@ impl fmt::Display for Operation {
 pub(crate) struct Version {
     pub(crate) id: SnapshotId,
     pub(crate) created_at: Timestamp,
-    pub(crate) operation: Operation,
+    pub(crate) operation: SnapshotKind,
     /// When this layout became the latest.
     pub(crate) committed_at: Timestamp,
     pub(crate) tables: Manifest,
@@ -108,7 +108,7 @@ fn decode(sequence: u64, bytes: &[u8]) -> Result<Commit> {
     let commit: Commit = document::decode(&path(sequence), bytes)?;
     match commit.sequence == sequence {
         true => Ok(commit),
-        false => Err(DatasetError::damaged(path(sequence), format!("it holds commit {}", commit.sequence))),
+        false => Err(Error::damaged(path(sequence), format!("it holds commit {}", commit.sequence))),
     }
 }
 
@@ -131,10 +131,10 @@ impl Shared {
         loop {
             let listed = self.store.list(LOG)?;
             let latest = listed.iter().filter_map(|file| sequence_of(&file.path)).max();
-            let latest = latest.ok_or_else(|| DatasetError::damaged(LOG, "it holds no commit"))?;
+            let latest = latest.ok_or_else(|| Error::damaged(LOG, "it holds no commit"))?;
             match self.store.get(&path(latest))? {
                 Some(bytes) => return Ok(self.advance(decode(latest, &bytes)?)),
-                None if vanished == Some(latest) => return Err(DatasetError::missing(path(latest))),
+                None if vanished == Some(latest) => return Err(Error::missing(path(latest))),
                 None => vanished = Some(latest),
             }
         }
@@ -160,7 +160,7 @@ impl Shared {
     }
 
     /// Gives a Snapshot whose Sources were changed its id.
-    pub(crate) fn identify(&self, version: &mut Version, operation: Operation) -> Result<()> {
+    pub(crate) fn identify(&self, version: &mut Version, operation: SnapshotKind) -> Result<()> {
         let id = self.catalog(&version.tables)?.snapshot_id();
         if id != version.id {
             (version.id, version.created_at, version.operation) = (id, Timestamp::now(), operation);
@@ -185,7 +185,7 @@ impl Shared {
         for sequences in sequences.chunks(256) {
             let paths: Vec<_> = sequences.iter().copied().map(path).collect();
             for (sequence, bytes) in sequences.iter().zip(self.store.get_all(&paths)?) {
-                let bytes = bytes.ok_or_else(|| DatasetError::missing(path(*sequence)))?;
+                let bytes = bytes.ok_or_else(|| Error::missing(path(*sequence)))?;
                 versions.push(decode(*sequence, &bytes)?.snapshot);
             }
         }
@@ -198,7 +198,7 @@ impl Shared {
         loop {
             let head = self.head()?;
             match read(&head) {
-                Err(DatasetError::Damaged { .. }) if self.was_swept_since(&head)? => {}
+                Err(Error::Damaged { .. }) if self.was_swept_since(&head)? => {}
                 result => return result,
             }
         }
@@ -219,10 +219,10 @@ impl Shared {
     }
 
     /// Why an id cannot be opened.
-    pub(crate) fn gone(&self, head: &Commit, kind: &'static str, id: Digest) -> DatasetError {
+    pub(crate) fn gone(&self, head: &Commit, kind: &'static str, id: Digest) -> Error {
         match self.erasures(head).map(|erasures| erasures.retired.get(&id).copied()) {
-            Ok(Some(successor)) => DatasetError::Retired { id: id.to_string(), successor: successor.to_string() },
-            Ok(None) => DatasetError::not_found(kind, id),
+            Ok(Some(successor)) => Error::Retired { id: id.to_string(), successor: successor.to_string() },
+            Ok(None) => Error::not_found(kind, id),
             Err(error) => error,
         }
     }

@@ -2,7 +2,7 @@
 
 use super::browse::RunInfo;
 use super::encode::Encoder;
-use super::error::{DatasetError, Result};
+use super::error::{Error, Result};
 use super::id::SourceId;
 use super::table::Table;
 use crate::format::Diagnostic;
@@ -49,7 +49,7 @@ impl Encoder<'_> {
     pub(crate) fn run(&mut self, source: SourceId, run: &Run, before: Option<&RunInfo>) -> Result<()> {
         let key = run_key(source, run.index);
         let links = before.is_none().then(|| serde_json::to_string(&run.links));
-        let links = links.transpose().map_err(DatasetError::internal)?;
+        let links = links.transpose().map_err(Error::internal)?;
         let row = self.table(Table::Runs).row(source)?;
         row.text(&*key).text(&key[..16]).text(run.run_id.as_deref()).text(run.session_id.as_deref());
         row.text(before.and_then(|run| run.parent_run_key.as_deref()));

@@ -10,8 +10,8 @@ use serde::de::IgnoredAny;
 
 use super::background;
 use super::catalog::Catalog;
-use super::error::{DatasetError, Result};
-use super::log::{self, Commit, Operation, Version};
+use super::error::{Error, Result};
+use super::log::{self, Commit, SnapshotKind, Version};
 use super::manifest::Manifest;
 use super::shared::Shared;
 use super::store::lease::Lease;
@@ -57,7 +57,7 @@ impl Dataset {
             if let Some(folder) = folder(&location)?.filter(|folder| !folder.is_dir()) {
                 make_folder(folder).map_err(|error| match folder.exists() {
                     true => not_a_dataset(&location, "it is not a folder"),
-                    false => DatasetError::storage(&location, error),
+                    false => Error::storage(&location, error),
                 })?;
             }
             let store = Store::new(&location)?;
@@ -91,7 +91,7 @@ impl Dataset {
     pub(crate) fn registry(&self) -> Result<&Registry> {
         match self.formats.formats().next() {
             Some(_) => Ok(&self.formats),
-            None => Err(DatasetError::invalid("formats", "none is registered; pass some to `Dataset::with_formats`")),
+            None => Err(Error::invalid("formats", "none is registered; pass some to `Dataset::with_formats`")),
         }
     }
 
@@ -111,8 +111,8 @@ impl fmt::Debug for Dataset {
     }
 }
 
-fn not_a_dataset(location: &Location, reason: impl ToString) -> DatasetError {
-    DatasetError::NotADataset { location: location.to_string(), reason: reason.to_string() }
+fn not_a_dataset(location: &Location, reason: impl ToString) -> Error {
+    Error::NotADataset { location: location.to_string(), reason: reason.to_string() }
 }
 
 fn folder(location: &Location) -> Result<Option<&Path>> {
@@ -160,14 +160,14 @@ fn create(store: &Store) -> Result<()> {
         };
     }
     for folder in store.folder().iter().flat_map(|root| ours.map(|name| root.join(name))) {
-        make_folder(&folder).map_err(|error| DatasetError::storage(folder.display(), error))?;
+        make_folder(&folder).map_err(|error| Error::storage(folder.display(), error))?;
     }
     let lease = Lease::acquire(store)?;
     let now = Timestamp::now();
     let snapshot = Version {
         id: Catalog::empty().snapshot_id(),
         created_at: now,
-        operation: Operation::Create,
+        operation: SnapshotKind::Create,
         committed_at: now,
         tables: Manifest::empty(),
     };

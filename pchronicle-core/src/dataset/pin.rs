@@ -8,7 +8,7 @@ use bundle::Digest;
 
 use super::batch;
 use super::encode::TableEncoder;
-use super::error::{DatasetError, Result};
+use super::error::{Error, Result};
 use super::id::SourceId;
 use super::manifest::Manifest;
 use super::shared::Shared;
@@ -34,7 +34,7 @@ pub(crate) struct Pinned {
     chunk: io::Cursor<Vec<u8>>,
     hasher: blake3::Hasher,
     digest: Option<Digest>,
-    failure: Option<DatasetError>,
+    failure: Option<Error>,
 }
 
 impl Pinned {
@@ -46,7 +46,7 @@ impl Pinned {
     }
 
     /// The error behind the `io::Error` that a reader of this was given.
-    pub(crate) fn failure(&self) -> Option<DatasetError> {
+    pub(crate) fn failure(&self) -> Option<Error> {
         self.failure.clone()
     }
 
@@ -63,9 +63,7 @@ impl Pinned {
         }
         match Some(Digest::from_bytes(self.hasher.finalize().into())) == self.digest {
             true => Ok(Vec::new()),
-            false => {
-                Err(DatasetError::damaged(format!("the pinned Source {}", self.source), "it does not match its digest"))
-            }
+            false => Err(Error::damaged(format!("the pinned Source {}", self.source), "it does not match its digest")),
         }
     }
 }

@@ -7,7 +7,7 @@ use futures::future::BoxFuture;
 use tokio::sync::watch;
 
 use super::background::{self, lock};
-use super::error::{DatasetError, Result};
+use super::error::{Error, Result};
 
 /// The part of a long operation that is under way.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -49,7 +49,7 @@ impl Cancel {
         Self::default()
     }
 
-    /// Sets the switch. The operations end with [`DatasetError::Cancelled`].
+    /// Sets the switch. The operations end with [`Error::Cancelled`].
     pub fn cancel(&self) {
         self.0.send_replace(true);
     }
@@ -140,7 +140,7 @@ impl Meter {
     pub(crate) fn advance(&self, amount: u64) -> Result<()> {
         self.report(|progress| progress.done = progress.done.saturating_add(amount).min(progress.total));
         match *self.abandoned.0.borrow() {
-            true => Err(DatasetError::Cancelled),
+            true => Err(Error::Cancelled),
             false => Ok(()),
         }
     }

@@ -9,10 +9,10 @@ use bundle::Timestamp;
 
 use super::browse::RunInfo;
 use super::catalog::SourceInfo;
-use super::error::{DatasetError, Result};
+use super::error::{Error, Result};
 use super::id::{SnapshotId, SourceId};
 use super::ingest::IngestReport;
-use super::log::{Commit, Operation, Version};
+use super::log::{Commit, SnapshotKind, Version};
 use super::open::Dataset;
 use super::store::location::Location;
 use super::table::Table;
@@ -37,7 +37,7 @@ pub struct SnapshotInfo {
     /// When it was published.
     pub created_at: Timestamp,
     /// What published it.
-    pub operation: Operation,
+    pub operation: SnapshotKind,
     /// How many Sources it holds.
     pub sources: u64,
     /// How many runs it holds.
@@ -63,7 +63,7 @@ impl SnapshotInfo {
 /// What differs between two sets.
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
-pub struct Changes<T> {
+pub struct Diff<T> {
     /// Only in the later one.
     pub added: Vec<T>,
     /// Only in the earlier one.
@@ -72,7 +72,7 @@ pub struct Changes<T> {
     pub changed: Vec<(T, T)>,
 }
 
-impl<T: PartialEq> Changes<T> {
+impl<T: PartialEq> Diff<T> {
     fn between<K: Ord>(mut earlier: BTreeMap<K, T>, later: BTreeMap<K, T>) -> Self {
         let (mut added, mut changed) = (Vec::new(), Vec::new());
         for (key, now) in later {
@@ -94,11 +94,11 @@ impl<T: PartialEq> Changes<T> {
 /// What differs between two Snapshots.
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
-pub struct Comparison {
+pub struct SnapshotDiff {
     /// The Sources. One has changed if its bytes or its status have.
-    pub sources: Changes<SourceInfo>,
+    pub sources: Diff<SourceInfo>,
     /// The runs. One has changed if its row in `runs` has.
-    pub runs: Changes<RunInfo>,
+    pub runs: Diff<RunInfo>,
 }
 
 impl Snapshot {
@@ -108,7 +108,7 @@ impl Snapshot {
 
     /// Reads files, folders and Bundles into memory, to query them without making a Dataset.
     /// The report's `snapshot` is the result. Nothing is written to disk.
-    pub async fn of_paths(
+    pub async fn from_paths(
         paths: impl IntoIterator<Item = impl Into<PathBuf>>,
         formats: Registry,
     ) -> Result<IngestReport> {
@@ -127,13 +127,13 @@ impl Snapshot {
     }
 
     /// What changed from this Snapshot to `later`. To compare them in SQL, [register](Tables::register) both.
-    pub async fn compare(&self, later: &Self) -> Result<Comparison> {
+    pub async fn diff(&self, later: &Self) -> Result<SnapshotDiff> {
         let (earlier, later) = (self.tables.clone(), later.tables.clone());
         let by_id = |sources: Vec<SourceInfo>| sources.into_iter().map(|source| (source.id, source)).collect();
-        let sources = Changes::between::<SourceId>(by_id(earlier.sources().await?), by_id(later.sources().await?));
+        let sources = Diff::between::<SourceId>(by_id(earlier.sources().await?), by_id(later.sources().await?));
         background::run(move || {
-            let runs = Changes::between(earlier.runs_not_in(&later)?, later.runs_not_in(&earlier)?);
-            Ok(Comparison { sources, runs })
+            let runs = Diff::between(earlier.runs_not_in(&later)?, later.runs_not_in(&earlier)?);
+            Ok(SnapshotDiff { sources, runs })
         })
         .await
     }
@@ -183,7 +183,7 @@ impl Dataset {
     /// The Snapshot that is [kept](Self::keep) under this name.
     pub async fn snapshot_named(&self, name: &str) -> Result<Snapshot> {
         let id = self.snapshot().await?.head.kept.get(name).copied();
-        self.snapshot_at(id.ok_or_else(|| DatasetError::not_found("Snapshot named", name))?).await
+        self.snapshot_at(id.ok_or_else(|| Error::not_found("Snapshot named", name))?).await
     }
 
     /// The Snapshots that can be opened, oldest first.
@@ -217,7 +217,7 @@ impl Dataset {
         self.background(move |Dataset { shared, .. }| {
             let release = |_: &Commit, next: &mut Commit| match next.kept.remove(&name) {
                 Some(_) => Ok(true),
-                None => Err(DatasetError::not_found("Snapshot named", &name)),
+                None => Err(Error::not_found("Snapshot named", &name)),
             };
             Writer::begin(shared)?.commit(release).map(drop)
         })

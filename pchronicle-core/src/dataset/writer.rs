@@ -9,7 +9,7 @@ use bytes::Bytes;
 use serde::Serialize;
 
 use super::background::lock;
-use super::error::{DatasetError, Result};
+use super::error::{Error, Result};
 use super::log::{self, Checkpoint, Commit, Version};
 use super::rewrite::Rewrite;
 use super::shared::Shared;
@@ -85,7 +85,7 @@ impl Writer {
             match change(&head, &mut next) {
                 Ok(true) => {}
                 Ok(false) => return Ok(head),
-                Err(error @ DatasetError::Damaged { .. }) => {
+                Err(error @ Error::Damaged { .. }) => {
                     self.lease.check(&self.shared.store)?;
                     match self.shared.was_swept_since(&head)? {
                         true => continue,
@@ -103,7 +103,7 @@ impl Writer {
             let jitter = u64::from(uuid::Uuid::now_v7().as_bytes()[15]);
             std::thread::sleep(Duration::from_micros(jitter * (8 << attempt.min(6))));
         }
-        Err(DatasetError::overtaken(format!("other writers won {ATTEMPTS} times in a row")))
+        Err(Error::overtaken(format!("other writers won {ATTEMPTS} times in a row")))
     }
 
     fn publish(&self, commit: &Commit) -> Result<bool> {

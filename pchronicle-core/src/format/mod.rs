@@ -16,11 +16,11 @@ mod writer;
 
 pub use diagnostic::{Diagnostic, ReadError, ReadErrorKind, Severity};
 pub use input::{Input, Place, Record};
-pub use options::{Limits, ReadOptions};
+pub use options::{ReadLimits, ReadOptions};
 pub use original::Collector;
 pub(crate) use original::Original;
 pub use output::{Item, Output};
-pub use registry::{Contents, Registry, Report};
+pub use registry::{Contents, ReadReport, Registry};
 pub use writer::{Encoder, Layout, Loss, UniqueIds, WriteError, Writer};
 
 use crate::model::Trajectory;

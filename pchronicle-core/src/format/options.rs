@@ -1,19 +1,19 @@
 /// Bounds on hostile or accidental input. Passing one refuses the Source at once.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub struct Limits {
+pub struct ReadLimits {
     pub(super) record_bytes: usize,
     pub(super) depth: usize,
     pub(super) decompressed_bytes: u64,
     pub(super) diagnostics: u64,
 }
 
-impl Default for Limits {
+impl Default for ReadLimits {
     fn default() -> Self {
         Self { record_bytes: 256 << 20, depth: 128, decompressed_bytes: 16 << 30, diagnostics: 1000 }
     }
 }
 
-impl Limits {
+impl ReadLimits {
     /// The size of one record: a line, an item of the root array, or a whole document.
     /// 256 MiB by default, and at most 1 GiB.
     #[must_use]
@@ -47,12 +47,12 @@ pub struct ReadOptions {
     pub(crate) format: Option<String>,
     pub(super) lossless: bool,
     pub(super) target: Option<String>,
-    pub(super) limits: Limits,
+    pub(super) limits: ReadLimits,
 }
 
 impl Default for ReadOptions {
     fn default() -> Self {
-        Self { format: None, lossless: true, target: None, limits: Limits::default() }
+        Self { format: None, lossless: true, target: None, limits: ReadLimits::default() }
     }
 }
 
@@ -79,7 +79,7 @@ impl ReadOptions {
 
     /// Replaces the default limits.
     #[must_use]
-    pub fn limits(self, limits: Limits) -> Self {
+    pub fn limits(self, limits: ReadLimits) -> Self {
         Self { limits, ..self }
     }
 }

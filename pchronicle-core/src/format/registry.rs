@@ -21,7 +21,7 @@ pub struct Registry {
 /// How reading a Source went.
 #[derive(Debug, Clone, PartialEq, Eq)]
 #[non_exhaustive]
-pub struct Report {
+pub struct ReadReport {
     /// The name of its format.
     pub format: &'static str,
     /// How many runs it holds.
@@ -39,7 +39,7 @@ pub struct Report {
 #[non_exhaustive]
 pub struct Contents {
     /// How reading went.
-    pub report: Report,
+    pub report: ReadReport,
     /// The runs, in the order of their indexes.
     pub trajectories: Vec<Trajectory>,
     /// What was repaired, doubted or left out.
@@ -90,7 +90,7 @@ impl Registry {
         reader: impl Read,
         options: &ReadOptions,
         mut sink: impl FnMut(Item) -> ControlFlow<()>,
-    ) -> Result<Report, ReadError> {
+    ) -> Result<ReadReport, ReadError> {
         let (report, first_error) =
             self.pass(name, Box::new(reader), options, &mut sink, |format, input, out| format.read(input, out))?;
         match first_error {
@@ -145,7 +145,7 @@ impl Registry {
         options: &ReadOptions,
         sink: &mut dyn FnMut(Item) -> ControlFlow<()>,
         pass: Pass,
-    ) -> Result<(Report, Option<Diagnostic>), ReadError> {
+    ) -> Result<(ReadReport, Option<Diagnostic>), ReadError> {
         let name = Arc::from(name);
         let mut input = Input::open(Arc::clone(&name), reader, options.limits)?;
         let format = self.choose(&name, &mut input, options)?;
@@ -158,7 +158,7 @@ impl Registry {
         out.check().map_err(|kind| ReadError::new(&name, kind))?;
         let [_, warnings, errors] = out.counts;
         Ok((
-            Report { format: format.name(), runs: out.runs, warnings, errors, unfinished: input.unfinished },
+            ReadReport { format: format.name(), runs: out.runs, warnings, errors, unfinished: input.unfinished },
             out.first_error,
         ))
     }

@@ -36,19 +36,19 @@ pub struct Link {
     /// The parent's step at which the child begins.
     pub step_id: Option<i64>,
     /// The parent's call that started the child.
-    pub call_id: Option<String>,
+    pub tool_call_id: Option<String>,
 }
 
 impl Link {
     /// A link at no particular step.
     pub fn new(target: Target, relation: Relation) -> Self {
-        Self { target, relation, step_id: None, call_id: None }
+        Self { target, relation, step_id: None, tool_call_id: None }
     }
 
     /// Sets the parent's step and call.
     #[must_use]
     pub fn at(self, step_id: Option<i64>, call_id: Option<String>) -> Self {
-        Self { step_id, call_id, ..self }
+        Self { step_id, tool_call_id: call_id, ..self }
     }
 }
 

@@ -6,10 +6,10 @@
 //! ```
 //! use pchronicle_core::model::{Role, Run, Step, Trajectory};
 //!
-//! let mut reply = Step::new(Role::Agent, "Done.");
+//! let mut reply = Step::new(Speaker::Agent, "Done.");
 //! reply.usage.prompt_tokens = Some(12);
 //! let mut trajectory = Trajectory::new(Run::default());
-//! trajectory.push(Step::new(Role::User, "Fix the bug."));
+//! trajectory.push(Step::new(Speaker::User, "Fix the bug."));
 //! trajectory.push(reply);
 //! trajectory.summarize();
 //! assert_eq!(trajectory.run.totals.usage.prompt_tokens, Some(12));
@@ -31,6 +31,6 @@ pub(crate) use resolve::file_name;
 pub use resolve::{LinkedRun, Parent, Resolution, resolve};
 pub(crate) use run::Summary;
 pub use run::{Agent, Run, Totals, Trajectory};
-pub use step::{Role, Step, ToolCall, ToolResult, Usage};
+pub use step::{Speaker, Step, ToolCall, ToolResult, Usage};
 
 pub use crate::json::{Fields, Json};

@@ -31,7 +31,7 @@ pub struct Parent {
     /// Its step at which the child begins.
     pub step_id: Option<i64>,
     /// Its call that started the child.
-    pub call_id: Option<String>,
+    pub tool_call_id: Option<String>,
 }
 
 /// What the other runs reveal about one run.
@@ -216,11 +216,11 @@ impl Forest {
         match &mut self.resolved[child].parent {
             Some(known) if known.run == parent => {
                 known.step_id = known.step_id.or(link.step_id);
-                known.call_id = known.call_id.take().or_else(|| link.call_id.clone());
+                known.tool_call_id = known.tool_call_id.take().or_else(|| link.tool_call_id.clone());
             }
             slot @ None if root != child => {
-                let (relation, step_id, call_id) = (link.relation, link.step_id, link.call_id.clone());
-                *slot = Some(Parent { run: parent, relation, step_id, call_id });
+                let (relation, step_id, call_id) = (link.relation, link.step_id, link.tool_call_id.clone());
+                *slot = Some(Parent { run: parent, relation, step_id, tool_call_id: call_id });
                 self.up[child] = root;
             }
             _ => {}

@@ -1,7 +1,7 @@
 use serde::{Deserialize, Serialize};
 
 use super::link::StepMark;
-use super::{Fields, Json, Links, Role, Step, Timestamp, Usage};
+use super::{Fields, Json, Links, Speaker, Step, Timestamp, Usage};
 use crate::format::Original;
 
 /// The program that did the work.
@@ -153,11 +153,11 @@ impl Summary {
             let (first, last) = self.span.unwrap_or((time, time));
             self.span = Some((first.min(time), last.max(time)));
         }
-        if self.model.is_none() && step.source == Role::Agent {
+        if self.model.is_none() && step.source == Speaker::Agent {
             self.model.clone_from(&step.model_name);
         }
         if self.prompt.is_none() || (self.prompt_is_copied && !step.is_copied) {
-            let typed = (step.source == Role::User).then_some(&step.message);
+            let typed = (step.source == Speaker::User).then_some(&step.message);
             if let Some(prompt) = typed.or(step.user_prompt.as_ref()).filter(|p| !p.text.is_empty()) {
                 self.prompt = Some(prompt.text.clone());
                 self.prompt_is_copied = step.is_copied;

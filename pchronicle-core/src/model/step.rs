@@ -5,7 +5,7 @@ use super::{Content, Fields, Json, StepIdentity, Timestamp};
 /// Who a step comes from: the `source` column.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
-pub enum Role {
+pub enum Speaker {
     /// The harness: instructions, injected context, compaction.
     System,
     /// Whoever gave the agent its task.
@@ -15,7 +15,7 @@ pub enum Role {
     Agent,
 }
 
-impl Role {
+impl Speaker {
     /// `system`, `user` or `agent`.
     pub fn as_str(self) -> &'static str {
         match self {
@@ -68,7 +68,7 @@ pub struct Step {
     /// Unique in its run. It may have gaps; the order of steps is the order in which they are given.
     pub step_id: i64,
     /// Who speaks.
-    pub source: Role,
+    pub source: Speaker,
     /// When the step began.
     pub timestamp: Option<Timestamp>,
     /// When the step ended.
@@ -110,7 +110,7 @@ pub struct Step {
 
 impl Step {
     /// A step with no id yet. [`Trajectory::push`](super::Trajectory::push) numbers it.
-    pub fn new(source: Role, message: impl Into<Content>) -> Self {
+    pub fn new(source: Speaker, message: impl Into<Content>) -> Self {
         Self { source, message: message.into(), ..Self::default() }
     }
 
@@ -127,7 +127,7 @@ impl Step {
         all.keep_some("metrics", self.metrics.non_empty());
         let unlinked = self.results.iter().map(|result| {
             let mut fields = Fields::new();
-            fields.keep_some("source_call_id", result.call_id.as_ref());
+            fields.keep_some("source_call_id", result.tool_call_id.as_ref());
             fields.keep("content", Json::of(&result.content.text));
             fields.keep_some("is_error", result.is_error);
             fields
@@ -187,7 +187,7 @@ impl ToolCall {
 #[non_exhaustive]
 pub struct ToolResult {
     /// The call that the Source names. `None` on a linked result means that the link was inferred.
-    pub call_id: Option<String>,
+    pub tool_call_id: Option<String>,
     /// The output.
     pub content: Content,
     /// Whether the tool failed.

@@ -1,6 +1,6 @@
 use bundle::transcript::{self, Message, Part};
 
-use super::{Content, Role, Step, Trajectory};
+use super::{Content, Speaker, Step, Trajectory};
 use crate::json::Kind;
 
 impl Trajectory {
@@ -20,12 +20,12 @@ impl Trajectory {
                 );
             }
             let said = said(step);
-            if step.source == Role::Agent || !said.parts.is_empty() {
+            if step.source == Speaker::Agent || !said.parts.is_empty() {
                 messages.push(said);
             }
             let answers = step.tool_calls.iter().filter_map(|call| {
                 let content = call.result_text()?.into_owned();
-                Some(Part::ToolResult { call_id: call.tool_call_id.clone(), content, is_error: call.is_error() })
+                Some(Part::tool_result_with_status(&call.tool_call_id, content, call.is_error()))
             });
             let unlinked = step.results.iter().flat_map(|result| parts(&result.content));
             let after = [
@@ -40,13 +40,13 @@ impl Trajectory {
 
 fn said(step: &Step) -> Message {
     let role = match step.source {
-        Role::Agent => transcript::Role::Assistant,
-        Role::User => transcript::Role::User,
+        Speaker::Agent => transcript::Role::Assistant,
+        Speaker::User => transcript::Role::User,
         // Harnesses send their own context in the user's name, and readers remember that.
-        Role::System if step.extra.get("role").is_some_and(|role| role.as_str() == "\"user\"") => {
+        Speaker::System if step.extra.get("role").is_some_and(|role| role.as_str() == "\"user\"") => {
             transcript::Role::User
         }
-        Role::System => transcript::Role::System,
+        Speaker::System => transcript::Role::System,
     };
     let reasoning = step.reasoning.iter().map(|text| Part::Reasoning { text: text.clone() });
     let calls = step.tool_calls.iter().map(|call| Part::ToolCall {

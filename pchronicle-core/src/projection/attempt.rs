@@ -11,7 +11,7 @@ use super::{
     steps::{HostStep, Writer},
     turns::Turns,
 };
-use crate::model::{Json, Link, Relation, Role, Run, Target, Trajectory};
+use crate::model::{Json, Link, Relation, Run, Speaker, Target, Trajectory};
 
 pub(super) struct Attempt {
     id: AttemptId,
@@ -87,7 +87,7 @@ impl Attempt {
 
 /// Once a replay holds all the replies that it copies, its last copy has the number of the parent's step.
 fn branch_point(runs: &[Trajectory], replies: u64) -> Option<i64> {
-    let copied = |step: &&crate::model::Step| step.is_copied && step.source == Role::Agent;
+    let copied = |step: &&crate::model::Step| step.is_copied && step.source == Speaker::Agent;
     let held = runs.iter().flat_map(|run| &run.steps).filter(copied).count();
     runs.first()?.steps.iter().rfind(copied).filter(|_| held as u64 >= replies).map(|step| step.step_id)
 }

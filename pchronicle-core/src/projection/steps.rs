@@ -16,7 +16,7 @@ use super::{
     fingerprint::Fingerprint,
     turns::Turn,
 };
-use crate::model::{Content, Json, Link, Role, Run, Step, Target, Timestamp, ToolCall, ToolResult, Trajectory};
+use crate::model::{Content, Json, Link, Run, Speaker, Step, Target, Timestamp, ToolCall, ToolResult, Trajectory};
 
 /// A step that the host recorded.
 pub(super) struct HostStep {
@@ -168,9 +168,10 @@ impl<'a> Writer<'a> {
         let mut step = Step { timestamp: Some(at), is_copied: copied, ..step_of(message) };
         let mut answered = false;
         for part in &message.parts {
-            if let Part::ToolResult { call_id, content, is_error } = part {
+            if let Part::ToolResult { tool_call_id: call_id, content, is_error, .. } = part {
                 let call_id = Some(call_id.clone());
-                let result = ToolResult { call_id, is_error: *is_error, ..ToolResult::new(content.as_str()) };
+                let result =
+                    ToolResult { tool_call_id: call_id, is_error: *is_error, ..ToolResult::new(content.as_str()) };
                 step.results.extend(self.join(result));
                 answered = true;
             }
@@ -181,7 +182,7 @@ impl<'a> Writer<'a> {
 
     /// Gives a result to its call, or gives it back.
     fn join(&mut self, result: ToolResult) -> Option<ToolResult> {
-        let id = result.call_id.clone().unwrap_or_default();
+        let id = result.tool_call_id.clone().unwrap_or_default();
         let mut known = false;
         for place in self.latest.into_iter().chain(self.calls.get(&id).copied()) {
             let calls = &mut self.runs[place.0].steps[place.1].tool_calls;
@@ -192,7 +193,7 @@ impl<'a> Writer<'a> {
             let found = named().find(open).or_else(|| nameless().find(|&at| calls[at].function_name == id));
             if let Some(at) = found.or_else(|| nameless().next()) {
                 let call_id = Some(calls[at].tool_call_id.clone()).filter(|own| *own == id);
-                calls[at].results.push(ToolResult { call_id, ..result });
+                calls[at].results.push(ToolResult { tool_call_id: call_id, ..result });
                 return None;
             }
             let mut answered =
@@ -220,7 +221,7 @@ impl<'a> Writer<'a> {
                 self.calls.insert(call.tool_call_id.clone(), place);
             }
         }
-        if step.source == Role::Agent {
+        if step.source == Speaker::Agent {
             self.latest = Some(place);
         }
         self.current().push(step);
@@ -231,9 +232,9 @@ impl<'a> Writer<'a> {
 /// A message without its tool results.
 fn step_of(message: &Message) -> Step {
     let source = match message.role {
-        transcript::Role::Assistant => Role::Agent,
-        transcript::Role::User => Role::User,
-        _ => Role::System,
+        transcript::Role::Assistant => Speaker::Agent,
+        transcript::Role::User => Speaker::User,
+        _ => Speaker::System,
     };
     let mut step = Step::new(source, Content::from(message.plain_text()));
     let (mut thoughts, mut others) = (Vec::new(), Vec::new());
@@ -257,7 +258,7 @@ fn step_of(message: &Message) -> Step {
 
 fn reply_step(turn: &Turn) -> Step {
     let exchange = &turn.exchange;
-    let mut step = turn.replies.first().map_or_else(|| Step::new(Role::Agent, ""), |reply| step_of(reply));
+    let mut step = turn.replies.first().map_or_else(|| Step::new(Speaker::Agent, ""), |reply| step_of(reply));
     step.timestamp = Some(exchange.started_at);
     step.finished_at = Some(exchange.started_at + std::time::Duration::from_micros(exchange.duration_us));
     step.model_name =

@@ -73,7 +73,7 @@ impl Journal {
         assert_eq!(prompt_tokens(&projection), spent.sum::<u64>(), "each token counts once");
         let outline = |trajectory: &crate::model::Trajectory| {
             let link = trajectory.run.links.parent.iter().map(|link| {
-                let call = link.call_id.as_ref().map(|id| format!(" {id}")).unwrap_or_default();
+                let call = link.tool_call_id.as_ref().map(|id| format!(" {id}")).unwrap_or_default();
                 format!("({} of {:?} at {}{call})", link.relation.as_str(), link.target, link.step_id.unwrap())
             });
             let steps = trajectory.steps.iter().map(|step| {

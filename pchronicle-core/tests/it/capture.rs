@@ -104,7 +104,7 @@ pub(crate) fn record(it: &Fixture, name: &str) -> Recorder {
         Effect::new(Dimension::FileWrite, "modified", "src/lib.rs", EffectState::Staged),
         Effect::new(Dimension::Network, "connect", "example.com:443", EffectState::Denied),
     ] {
-        effect.tool_call = Some("call_7".into());
+        effect.tool_call_id = Some("call_7".into());
         recorder.record(&effect).unwrap();
     }
     recorder

@@ -10,7 +10,7 @@ use bundle::EventSink;
 use pchronicle_core::cluster::ballista_executor::executor_process::start_executor_process;
 use pchronicle_core::cluster::ballista_scheduler::{cluster::BallistaCluster, scheduler_process::start_server};
 use pchronicle_core::cluster::{Cluster, Nodes};
-use pchronicle_core::{DatasetError, Location, Query, Recipe, Table};
+use pchronicle_core::{Error, Location, Query, Recipe, Table};
 use serde_json::{Value, json};
 
 use crate::fixture::{Fixture, Script, atif, child, heavy, open, table};
@@ -100,7 +100,7 @@ async fn slow_a_cluster_gives_the_same_answers_and_outlives_an_executor() {
         let remote = far(query.clone()).await.unwrap_or_else(|error| panic!("{query:?}: {error}"));
         assert_eq!(table(&remote), table(&query.collect().await.unwrap()));
     }
-    assert!(matches!(far(snapshot.sql("DELETE FROM runs")).await, Err(DatasetError::NotReadOnly { .. })));
+    assert!(matches!(far(snapshot.sql("DELETE FROM runs")).await, Err(Error::NotReadOnly { .. })));
 
     let slow = snapshot.sql(
         "SELECT step_id, count(*), sum(length(regexp_replace(s.message, '[a-c]+[0-4]', '', 'g')) + length(regexp_replace(result, '[d-f]+[5-9]', '', 'g'))) \

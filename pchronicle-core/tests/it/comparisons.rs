@@ -1,7 +1,7 @@
 //! Comparing two sides, task by task.
 
 use bundle::{AttemptId, EventSink, Outcome};
-use pchronicle_core::report::{Change, Report, Side, TaskComparison};
+use pchronicle_core::report::{Report, Side, TaskChange, TaskComparison};
 use serde_json::{Value, json};
 
 use crate::fixture::{Fixture, Script, atif};
@@ -80,7 +80,7 @@ async fn two_models_are_compared_on_the_tasks_that_both_tried() {
     let apart = side("old").filter("task_id = 'a'").compare(side("new").filter("task_id = 'b'")).await;
     assert!(apart.unwrap_err().to_string().contains("no task has a verdict on both sides"));
     let lenient = side("old").success("true").compare(side("new").success("true")).await.unwrap();
-    assert_eq!(lenient.tasks.iter().filter(|task| task.change == Change::Same).count(), 6);
+    assert_eq!(lenient.tasks.iter().filter(|task| task.change == TaskChange::Same).count(), 6);
 }
 
 #[tokio::test]

@@ -6,7 +6,7 @@ use std::process::Command;
 use std::time::Duration;
 
 use bundle::EventSink;
-use pchronicle_core::{Dataset, DatasetError, Location};
+use pchronicle_core::{Dataset, Error, Location};
 use serde_json::{Value, json};
 
 use crate::fixture::{Fixture, Script, atif, child, open, rows, ruthless};
@@ -225,7 +225,7 @@ async fn a_writer_that_was_taken_for_dead_cannot_commit() {
         }
     };
     let result = it.dataset.ingest().path(&it.inputs).on_progress(stall).await;
-    assert!(matches!(result, Err(DatasetError::Overtaken { .. })), "{result:?}");
+    assert!(matches!(result, Err(Error::Overtaken { .. })), "{result:?}");
     assert_eq!(it.rows(COUNTS).await, json!([[0, 0, 0]]));
     assert_eq!(it.ingest().await.added, 1);
 }

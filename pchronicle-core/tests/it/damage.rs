@@ -1,14 +1,14 @@
 //! A damaged file is named, and never misread.
 
 use pchronicle_core::object_store::ObjectStoreExt;
-use pchronicle_core::{Dataset, DatasetError};
+use pchronicle_core::{Dataset, Error};
 
 use crate::fixture::{Fixture, atif, heavy};
 
 on_every_store!(a_damaged_table_file_is_named, a_damaged_commit_is_named, a_newer_version_is_refused_and_left_alone);
 
-fn assert_names(error: &DatasetError, file: &str) {
-    assert!(matches!(error, DatasetError::Damaged { path, .. } if path.ends_with(file)), "{file}: {error}");
+fn assert_names(error: &Error, file: &str) {
+    assert!(matches!(error, Error::Damaged { path, .. } if path.ends_with(file)), "{file}: {error}");
 }
 
 async fn a_damaged_table_file_is_named(it: Fixture) {
@@ -70,7 +70,7 @@ async fn a_newer_version_is_refused_and_left_alone(it: Fixture) {
         it.replace_file(file, String::from_utf8_lossy(&good).replace("\"version\":1", "\"version\":2").into()).await;
         let error = Dataset::open_or_create(it.dataset.location().clone()).await.unwrap_err();
         assert!(
-            matches!(&error, DatasetError::NewerFormat { path, found: 2, supported: 1 } if path.ends_with(file)),
+            matches!(&error, Error::NewerFormat { path, found: 2, supported: 1 } if path.ends_with(file)),
             "{error}"
         );
         it.replace_file(file, good).await;

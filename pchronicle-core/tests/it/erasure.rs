@@ -3,7 +3,7 @@
 use bundle::{EventSink, Outcome};
 use parquet::arrow::arrow_reader::ParquetRecordBatchReaderBuilder;
 use pchronicle_core::arrow::array::{Array, AsArray};
-use pchronicle_core::{DatasetError, Recipe, SourceId};
+use pchronicle_core::{Error, Recipe, SourceId};
 use serde_json::json;
 
 use crate::fixture::{Fixture, Script, atif, heavy, rows};
@@ -60,13 +60,13 @@ async fn an_erased_source_is_gone_from_all_of_history(it: Fixture) {
     for (old, tokens) in [(first.id(), 9), (second.id(), 1008)] {
         let successor = erasure.snapshots[&old];
         assert!(
-            matches!(dataset.snapshot_at(old).await, Err(DatasetError::Retired { successor: named, .. }) if named == successor.to_string())
+            matches!(dataset.snapshot_at(old).await, Err(Error::Retired { successor: named, .. }) if named == successor.to_string())
         );
         assert_eq!(rows(&dataset.snapshot_at(successor).await.unwrap(), total).await, json!([[tokens]]));
     }
     assert_eq!(rows(&dataset.snapshot_at(untouched).await.unwrap(), total).await, json!([[1]]));
     assert_eq!(dataset.snapshot_named("first").await.unwrap().id(), erasure.snapshots[&first.id()]);
-    assert!(matches!(dataset.revision(revision.id()).await, Err(DatasetError::Retired { .. })));
+    assert!(matches!(dataset.revision(revision.id()).await, Err(Error::Retired { .. })));
     let lineage = dataset.revision(erasure.revisions[&without.id()]).await.unwrap().lineage().await.unwrap();
     assert_eq!((lineage.revisions[1].id, lineage.revisions[1].runs), (erasure.revisions[&revision.id()], 9));
     assert_eq!(lineage.snapshot_id, erasure.snapshots[&first.id()]);
@@ -102,7 +102,7 @@ async fn an_erased_run_takes_its_bundle_and_stays_away(it: Fixture) {
     // The check looks at the storage, and so finds a file that someone restored.
     it.replace_file(&holders[0], backup).await;
     assert!(matches!(&it.dataset.check_erasure(&tombstone).await.unwrap()[..], [url] if url.ends_with(&holders[0])));
-    assert!(matches!(it.dataset.erase_run(Script::new().run, "").await, Err(DatasetError::NotFound { .. })));
+    assert!(matches!(it.dataset.erase_run(Script::new().run, "").await, Err(Error::NotFound { .. })));
 }
 
 #[tokio::test]

@@ -4,7 +4,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use pchronicle_core::{DatasetError, Operation, Progress, Recipe, Retention};
+use pchronicle_core::{Error, Progress, Recipe, Retention, SnapshotKind};
 use serde_json::json;
 
 use crate::fixture::{Fixture, atif, heavy, rows, ruthless};
@@ -26,19 +26,19 @@ async fn old_snapshots_stay_and_can_be_compared(it: Fixture) {
 
     let dataset = it.reopen().await;
     let history: Vec<_> = dataset.history().await.unwrap().iter().map(|it| (it.operation, it.runs)).collect();
-    assert_eq!(history, [(Operation::Create, 0), (Operation::Ingest, 2), (Operation::Ingest, 3)]);
+    assert_eq!(history, [(SnapshotKind::Create, 0), (SnapshotKind::Ingest, 2), (SnapshotKind::Ingest, 3)]);
     let earlier = dataset.snapshot_at(first.to_string().parse().unwrap()).await.unwrap();
     assert_eq!(rows(&earlier, "SELECT sum(prompt_tokens) FROM steps").await, json!([[2]]));
 
-    let change = earlier.compare(&later).await.unwrap();
+    let change = earlier.diff(&later).await.unwrap();
     assert!(matches!(&change.sources.added[..], [new] if new.path.ends_with("new.json")));
     assert!(matches!(&change.sources.changed[..], [(old, new)] if old.digest != new.digest));
     assert!(
         matches!(&change.runs.changed[..], [(old, new)] if (old.usage.prompt_tokens, new.usage.prompt_tokens) == (Some(1), Some(2)))
     );
     assert_eq!((change.runs.added.len(), change.runs.removed.len()), (1, 0));
-    assert_eq!(later.compare(&earlier).await.unwrap().runs.removed, change.runs.added);
-    assert!(later.compare(&dataset.snapshot().await.unwrap()).await.unwrap().runs.is_empty());
+    assert_eq!(later.diff(&earlier).await.unwrap().runs.removed, change.runs.added);
+    assert!(later.diff(&dataset.snapshot().await.unwrap()).await.unwrap().runs.is_empty());
 }
 
 async fn collection_spares_what_is_kept_or_revised(it: Fixture) {
@@ -54,7 +54,7 @@ async fn collection_spares_what_is_kept_or_revised(it: Fixture) {
     assert_eq!(it.dataset.collect_garbage(ruthless().last(2)).await.unwrap().snapshots, 2);
 
     let dataset = it.reopen().await;
-    assert!(matches!(dataset.snapshot_at(snapshots[2].id()).await, Err(DatasetError::NotFound { .. })));
+    assert!(matches!(dataset.snapshot_at(snapshots[2].id()).await, Err(Error::NotFound { .. })));
     for tokens in [0, 1, 3, 4] {
         let snapshot = dataset.snapshot_at(snapshots[tokens].id()).await.unwrap();
         assert_eq!(rows(&snapshot, "SELECT sum(prompt_tokens) FROM steps").await, json!([[tokens]]));
@@ -101,7 +101,7 @@ async fn upkeep_runs_beside_writers_and_readers(it: Fixture) {
     let upkeep = async {
         let dataset = it.reopen().await;
         while !done.load(Ordering::Relaxed) {
-            assert!(matches!(dataset.compact().await, Ok(_) | Err(DatasetError::Overtaken { .. })));
+            assert!(matches!(dataset.compact().await, Ok(_) | Err(Error::Overtaken { .. })));
             dataset.collect_garbage(ruthless()).await.unwrap();
             let whole = "SELECT count(*) = (SELECT count(*) FROM tool_calls) FROM runs";
             assert_eq!(rows(&dataset.snapshot().await.unwrap(), whole).await, json!([[true]]));

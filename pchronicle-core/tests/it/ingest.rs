@@ -3,8 +3,8 @@
 use std::io::Write;
 use std::sync::{Arc, Mutex};
 
-use pchronicle_core::format::{Limits, ReadOptions};
-use pchronicle_core::{Dataset, DatasetError, Obstacle, Operation, Snapshot, SourceStatus, Table};
+use pchronicle_core::format::{ReadLimits, ReadOptions};
+use pchronicle_core::{Dataset, Error, Obstacle, Snapshot, SnapshotKind, SourceStatus, Table};
 use serde_json::json;
 
 use crate::fixture::{Fixture, atif, heavy, rows};
@@ -26,7 +26,7 @@ async fn a_file_fills_the_tables_and_never_becomes_events(it: Fixture) {
     let report = it.ingest().await;
     assert_eq!(
         (report.added, report.snapshot.info().runs, report.snapshot.info().operation),
-        (1, 1, Operation::Ingest)
+        (1, 1, SnapshotKind::Ingest)
     );
     let bytes = std::fs::read(&path).unwrap();
     assert_eq!(
@@ -105,7 +105,7 @@ async fn bad_files_are_named_and_the_good_ones_go_in(it: Fixture) {
 
     let refused =
         it.dataset.ingest().path(it.inputs.join("truncated.json")).path(it.inputs.join("good.json")).strict().await;
-    assert!(matches!(refused, Err(DatasetError::Unreadable(source)) if source.obstacle == Obstacle::Malformed));
+    assert!(matches!(refused, Err(Error::Unreadable(source)) if source.obstacle == Obstacle::Malformed));
     assert_eq!(it.files().await, ["dataset.json", "log/00000000000000000000.json"]);
 
     // The second time, nothing is read, and the caller is told all the same.
@@ -214,7 +214,7 @@ async fn a_rebuild_needs_no_source(it: Fixture) {
 async fn a_source_that_fails_halfway_leaves_no_rows_and_gets_another_chance() {
     let it = Fixture::folder().await;
     it.write("log.jsonl", format!("{}\n{}\n", atif("a", 1), heavy("b", 1, 1 << 20)));
-    let tight = ReadOptions::default().limits(Limits::default().record_bytes(100_000));
+    let tight = ReadOptions::default().limits(ReadLimits::default().record_bytes(100_000));
     let report = it.dataset.ingest().path(&it.inputs).read_options(tight).await.unwrap();
     assert_eq!(report.set_aside[0].obstacle, Obstacle::OverLimit);
     assert_eq!(it.rows("SELECT count(*) FROM steps").await, json!([[0]]));
@@ -234,7 +234,7 @@ async fn the_same_sources_give_the_same_snapshot_in_any_order_and_place() {
 async fn a_folder_is_queried_without_a_dataset() {
     let it = Fixture::folder().await;
     it.write("deep/down/a.json", atif("a", 4));
-    let report = Snapshot::of_paths([&it.inputs], pchronicle_formats::registry()).await.unwrap();
+    let report = Snapshot::from_paths([&it.inputs], pchronicle_formats::registry()).await.unwrap();
     assert_eq!(rows(&report.snapshot, "SELECT prompt_tokens FROM runs").await, json!([[4]]));
     assert_eq!(std::fs::read_dir(&it.inputs).unwrap().count(), 1);
 }
@@ -262,19 +262,16 @@ async fn mistakes_get_typed_errors_and_change_nothing() {
     let file = it.write("a.json", atif("a", 1));
     let before = it.files().await;
     let missing = it.dataset.ingest().path(&file).path(it.inputs.join("typo")).await.unwrap_err();
-    assert!(matches!(&missing, DatasetError::Source { name, .. } if name.ends_with("typo")), "{missing}");
+    assert!(matches!(&missing, Error::Source { name, .. } if name.ends_with("typo")), "{missing}");
     let bare = Dataset::open(it.dataset.location().clone()).await.unwrap();
-    assert!(matches!(bare.ingest().path(&file).await, Err(DatasetError::Invalid { what: "formats", .. })));
+    assert!(matches!(bare.ingest().path(&file).await, Err(Error::Invalid { what: "formats", .. })));
     assert_eq!(it.files().await, before);
 
     let absent = it.inputs.join("absent");
-    assert!(matches!(Dataset::open(&absent).await, Err(DatasetError::NotADataset { .. })));
+    assert!(matches!(Dataset::open(&absent).await, Err(Error::NotADataset { .. })));
     it.write("project/data/mine.txt", "mine");
     for occupied in [&it.inputs, &file, &it.inputs.join("project"), &"s3://bucket/prefix".into()] {
-        assert!(
-            matches!(Dataset::open_or_create(occupied).await, Err(DatasetError::NotADataset { .. })),
-            "{occupied:?}"
-        );
+        assert!(matches!(Dataset::open_or_create(occupied).await, Err(Error::NotADataset { .. })), "{occupied:?}");
     }
     assert_eq!(std::fs::read_dir(&it.inputs).unwrap().count(), 2);
 }

@@ -1,7 +1,7 @@
 //! Labels.
 
 use bundle::Timestamp;
-use pchronicle_core::{DatasetError, Label, Recipe, RunFilter, Snapshot, SourceId, Verdict};
+use pchronicle_core::{Error, Label, LabelVerdict, Recipe, RunFilter, Snapshot, SourceId};
 use serde_json::json;
 
 use crate::erasure::files_with;
@@ -49,7 +49,7 @@ async fn labels_record_their_author_and_time_and_change_no_fact(it: Fixture) {
     assert_eq!(rows(&later, sql).await, expected);
     let labels = later.labels().await.unwrap();
     assert!(labels.iter().all(|label| (start..=Timestamp::now()).contains(&label.created_at)));
-    assert_eq!(labels[2].verdict, Some(Verdict::Edited));
+    assert_eq!(labels[2].verdict, Some(LabelVerdict::Edited));
     let chosen =
         later.revise(Recipe::new().filter("run_key IN (SELECT run_key FROM labels WHERE score > 0)")).await.unwrap();
     assert_eq!((chosen.info().runs, chosen.labels().await.unwrap().len()), (1, 0));
@@ -104,6 +104,6 @@ async fn racing_authors_lose_nothing_and_leave_few_files_which_are_verified() {
     let text = String::from_utf8(it.read_file(&files[0]).await).unwrap();
     it.replace_file(&files[0], text.replace("\"x\"", "\"w\"").replace("\"y\"", "\"w\"").into_bytes()).await;
     let dataset = it.reopen().await;
-    assert!(matches!(dataset.snapshot().await.unwrap().labels().await, Err(DatasetError::Damaged { .. })));
+    assert!(matches!(dataset.snapshot().await.unwrap().labels().await, Err(Error::Damaged { .. })));
     assert!(format!("{:?}", dataset.verify().await).contains(&files[0]));
 }

@@ -3,7 +3,7 @@
 use bundle::EventSink;
 use pchronicle_core::format::ReadOptions;
 use pchronicle_core::model::Json;
-use pchronicle_core::{DatasetError, Recipe, Tables};
+use pchronicle_core::{Error, Recipe, Tables};
 use serde_json::{Value, json};
 
 use crate::fixture::{Fixture, Script, atif, rows};
@@ -11,7 +11,7 @@ use crate::fixture::{Fixture, Script, atif, rows};
 on_every_store!(a_recipe_is_applied_recorded_and_traced, redaction_reaches_every_table_and_export);
 
 async fn export(tables: &Tables, format: &str) -> String {
-    String::from_utf8(tables.export(format).to(Vec::new()).await.unwrap().out).unwrap()
+    String::from_utf8(tables.export(format).write_to(Vec::new()).await.unwrap().out).unwrap()
 }
 
 async fn a_recipe_is_applied_recorded_and_traced(it: Fixture) {
@@ -56,7 +56,7 @@ async fn a_recipe_is_applied_recorded_and_traced(it: Fixture) {
             [child.id(), format!("[\"{}\"]", revision.id()), snapshot.id(), "edit", "edit"],
         ])
     );
-    assert!(matches!(it.dataset.remove_revision(revision.id()).await, Err(DatasetError::Invalid { .. })));
+    assert!(matches!(it.dataset.remove_revision(revision.id()).await, Err(Error::Invalid { .. })));
     assert_eq!(it.dataset.snapshot().await.unwrap().id(), snapshot.id());
 }
 
@@ -90,7 +90,7 @@ async fn redaction_reaches_every_table_and_export(it: Fixture) {
     let same = "SELECT session_id, arguments->>'command' AS command FROM runs JOIN tool_calls USING (run_key)";
     assert_eq!(rows(&revision, same).await, json!([["[key-1]", "ls [key-1]"]]));
     let source = revision.sources().await.unwrap()[0].id;
-    assert!(matches!(revision.original(source, Vec::new()).await, Err(DatasetError::NotFound { .. })));
+    assert!(matches!(revision.original(source, Vec::new()).await, Err(Error::NotFound { .. })));
 }
 
 #[tokio::test]
@@ -99,16 +99,13 @@ async fn a_recipe_that_fails_records_nothing() {
     it.write("a.json", atif("a", 1));
     let (snapshot, before) = (it.ingest().await.snapshot, it.files().await);
     let error = async |recipe| snapshot.revise(recipe).await.unwrap_err();
-    assert!(matches!(error(Recipe::new().filter("rewad > 0")).await, DatasetError::UnknownColumn { .. }));
-    assert!(matches!(error(Recipe::new().redact("x", "(")).await, DatasetError::Invalid { .. }));
+    assert!(matches!(error(Recipe::new().filter("rewad > 0")).await, Error::UnknownColumn { .. }));
+    assert!(matches!(error(Recipe::new().redact("x", "(")).await, Error::Invalid { .. }));
     assert!(matches!(
         error(Recipe::new().augment("x", "SELECT run_key, step_id FROM steps")).await,
-        DatasetError::Invalid { .. }
+        Error::Invalid { .. }
     ));
-    assert!(matches!(
-        error(Recipe::new().edit("x", Json::NULL, |_| Err("no".into()))).await,
-        DatasetError::Recipe { .. }
-    ));
+    assert!(matches!(error(Recipe::new().edit("x", Json::NULL, |_| Err("no".into()))).await, Error::Recipe { .. }));
     assert_eq!(it.files().await, before);
 }
 
@@ -122,14 +119,14 @@ async fn any_selection_is_exported_in_any_writable_format() {
     let (snapshot, formats) = (it.ingest().await.snapshot, pchronicle_formats::registry());
 
     let one = snapshot.export("atif").runs(snapshot.sql("SELECT run_key FROM steps WHERE message LIKE $1").bind("% b"));
-    let one = one.to(Vec::new()).await.unwrap();
+    let one = one.write_to(Vec::new()).await.unwrap();
     assert_eq!((one.runs, serde_json::from_slice::<Value>(&one.out).unwrap()), (1, odd));
     for format in formats.formats().filter(|format| format.layout().is_some()) {
         let text = export(&snapshot, format.name()).await;
         let read = formats.read_all("export", text.as_bytes(), &ReadOptions::default()).unwrap();
         assert_eq!(read.trajectories.len(), 4, "{}", format.name());
     }
-    assert!(matches!(snapshot.export("codex").to(Vec::new()).await, Err(DatasetError::Export { .. })));
+    assert!(matches!(snapshot.export("codex").write_to(Vec::new()).await, Err(Error::Export { .. })));
     let keyless = snapshot.export("atif").runs(snapshot.sql("SELECT task FROM runs"));
-    assert!(matches!(keyless.to(Vec::new()).await, Err(DatasetError::Invalid { .. })));
+    assert!(matches!(keyless.write_to(Vec::new()).await, Err(Error::Invalid { .. })));
 }

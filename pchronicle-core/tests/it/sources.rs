@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex};
 
 use pchronicle_core::object_store::ObjectStoreExt;
 use pchronicle_core::source::conformance;
-use pchronicle_core::{Files, Location, Objects, Obstacle, Source, SourceItem};
+use pchronicle_core::{FileSource, Location, ObjectSource, Obstacle, Source, SourceItem};
 use serde_json::json;
 
 use crate::fixture::{Fixture, atif};
@@ -17,7 +17,7 @@ mod chats;
 on_every_store!(objects_conform_and_are_ingested);
 
 async fn objects_conform_and_are_ingested(it: Fixture) {
-    let under = |prefix| Objects::new(Location::object_store("store://test", Arc::clone(&it.raw), prefix));
+    let under = |prefix| ObjectSource::new(Location::object_store("store://test", Arc::clone(&it.raw), prefix));
     it.replace_file("checked/.keep", vec![0]).await;
     let store = Arc::clone(&it.raw);
     let set = move |name: &str, bytes: Option<&[u8]>| {
@@ -59,7 +59,7 @@ fn set_file(root: std::path::PathBuf) -> impl FnMut(&str, Option<&[u8]>) -> io::
 
 #[tokio::test]
 async fn files_conform_and_a_source_with_stuck_versions_does_not() {
-    struct Stuck(Files);
+    struct Stuck(FileSource);
     impl Source for Stuck {
         fn name(&self) -> String {
             self.0.name()
@@ -75,8 +75,9 @@ async fn files_conform_and_a_source_with_stuck_versions_does_not() {
         }
     }
     let [good, bad] = [(); 2].map(|()| tempfile::tempdir().unwrap());
-    conformance::check(Files::new(good.path()), set_file(good.path().into())).await.unwrap();
-    let violation = conformance::check(Stuck(Files::new(bad.path())), set_file(bad.path().into())).await.unwrap_err();
+    conformance::check(FileSource::new(good.path()), set_file(good.path().into())).await.unwrap();
+    let violation =
+        conformance::check(Stuck(FileSource::new(bad.path())), set_file(bad.path().into())).await.unwrap_err();
     assert_eq!(violation.promise, "a version changes whenever the bytes do");
 }
 

@@ -5,7 +5,7 @@ use std::time::Duration;
 use futures::{StreamExt, TryStreamExt};
 use pchronicle_core::arrow::datatypes::DataType;
 use pchronicle_core::datafusion::prelude::SessionContext;
-use pchronicle_core::{Cancel, DatasetError, RunFilter, Snapshot};
+use pchronicle_core::{Cancel, Error, RunFilter, Snapshot};
 use serde_json::json;
 
 use crate::fixture::{Fixture, atif, rows, table};
@@ -73,7 +73,7 @@ async fn sql_that_writes_or_reads_files_is_refused_by_name() {
         "SELECT 1; DROP TABLE runs",
     ] {
         let error = snapshot.sql(sql).collect().await.unwrap_err();
-        assert!(matches!(error, DatasetError::NotReadOnly { .. }), "{sql}: {error}");
+        assert!(matches!(error, Error::NotReadOnly { .. }), "{sql}: {error}");
     }
     for sql in [
         format!("SELECT * FROM '{secret}'"),
@@ -84,7 +84,7 @@ async fn sql_that_writes_or_reads_files_is_refused_by_name() {
         format!("CREATE EXTERNAL TABLE t STORED AS CSV LOCATION '{secret}'"),
     ] {
         let error = snapshot.sql(&sql).collect().await.unwrap_err();
-        assert!(matches!(error, DatasetError::ReadsFiles { .. }), "{sql}: {error}");
+        assert!(matches!(error, Error::ReadsFiles { .. }), "{sql}: {error}");
     }
     assert!(!out.exists());
     assert_eq!((it.files().await, rows(&snapshot, "SELECT count(*) FROM runs").await), (before, json!([[3]])));
@@ -101,8 +101,7 @@ async fn a_misspelt_name_gets_the_right_one_suggested() {
         ("SELECT * FROM toolcalls", "toolcalls", "tool_calls"),
     ] {
         let error = snapshot.sql(sql).collect().await.unwrap_err();
-        let (DatasetError::UnknownColumn { name, suggestion, .. }
-        | DatasetError::UnknownTable { name, suggestion, .. }) = &error
+        let (Error::UnknownColumn { name, suggestion, .. } | Error::UnknownTable { name, suggestion, .. }) = &error
         else {
             panic!("{sql}: {error}");
         };
@@ -110,7 +109,7 @@ async fn a_misspelt_name_gets_the_right_one_suggested() {
         assert!(error.to_string().contains(wrong) && error.to_string().contains(right));
     }
     for nonsense in ["", "SELEC 1", "SELECT 1 +", "SELECT 1; SELECT 2", "SELECT 1 / 0", &"(".repeat(5000)] {
-        assert!(matches!(snapshot.sql(nonsense).collect().await, Err(DatasetError::Sql { .. })), "{nonsense}");
+        assert!(matches!(snapshot.sql(nonsense).collect().await, Err(Error::Sql { .. })), "{nonsense}");
     }
 }
 
@@ -124,7 +123,7 @@ async fn parameters_are_values_and_never_sql() {
     assert_eq!(found[0].schema().field(0).data_type(), &DataType::Utf8);
     assert_eq!(table(&query().bind("' OR true --").bind_named("below", 0).collect().await.unwrap()), json!([]));
     for wrong in [query().bind("a"), query().bind("a").bind("b").bind_named("below", 1)] {
-        assert!(matches!(wrong.collect().await, Err(DatasetError::Invalid { what: "parameters", .. })));
+        assert!(matches!(wrong.collect().await, Err(Error::Invalid { what: "parameters", .. })));
     }
     let as_text = snapshot
         .sql("SELECT count(*) FROM runs WHERE prompt_tokens < $1 AND started_at > $2")
@@ -189,7 +188,7 @@ async fn days_and_literals_follow_the_time_zone() {
     assert_eq!(table(&tokyo), json!([[true, true, false]]));
     let shifted = "SELECT DISTINCT date_part('hour', started_at AT TIME ZONE 'America/New_York') FROM runs WHERE started_at < now()";
     assert_eq!(rows(&snapshot, shifted).await, json!([[15]]));
-    assert!(matches!(snapshot.sql(sql).time_zone("Mars").collect().await, Err(DatasetError::Invalid { .. })));
+    assert!(matches!(snapshot.sql(sql).time_zone("Mars").collect().await, Err(Error::Invalid { .. })));
 }
 
 #[tokio::test]
@@ -222,7 +221,7 @@ async fn results_stream_and_a_query_can_be_stopped() {
     assert!(endless.try_next().await.unwrap().unwrap().num_rows() > 0);
 
     let late = snapshot.sql(ENDLESS).timeout(Duration::from_millis(50)).collect().await;
-    assert!(matches!(late, Err(DatasetError::Timeout { .. })));
+    assert!(matches!(late, Err(Error::Timeout { .. })));
 
     let cancel = Cancel::new();
     let mut stream = snapshot.sql(ENDLESS).cancel(&cancel).stream().await.unwrap();
@@ -230,7 +229,7 @@ async fn results_stream_and_a_query_can_be_stopped() {
         tokio::time::sleep(Duration::from_millis(20)).await;
         cancel.cancel();
     });
-    assert!(matches!(first, Some(Err(DatasetError::Cancelled))));
+    assert!(matches!(first, Some(Err(Error::Cancelled))));
     assert!(stream.next().await.is_none());
 }
 
@@ -243,7 +242,7 @@ async fn memory_is_limited() {
         "SELECT value FROM generate_series(1, 100000000)",
     ] {
         let error = snapshot.sql(hungry).memory_limit(2 << 20).collect().await.unwrap_err();
-        assert!(matches!(error, DatasetError::MemoryLimit { .. }), "{hungry}: {error}");
+        assert!(matches!(error, Error::MemoryLimit { .. }), "{hungry}: {error}");
     }
     let modest = snapshot.sql("SELECT session_id FROM runs ORDER BY 1 DESC").memory_limit(2 << 20);
     assert_eq!(table(&modest.collect().await.unwrap())[2], json!(["a"]));
@@ -275,8 +274,8 @@ async fn the_usual_questions_need_no_sql() {
     let trajectory = snapshot.trajectory(&run.run_key).await.unwrap();
     assert_eq!(trajectory.steps[1].tool_calls[0].result_text().unwrap(), "files of it's 100%");
     for unknown in ["nonsense", &format!("{}7", run.run_key), "0123456789abcdef:0"] {
-        assert!(matches!(snapshot.trajectory(unknown).await, Err(DatasetError::NotFound { .. })), "{unknown}");
-        assert!(matches!(snapshot.totals(unknown).await, Err(DatasetError::NotFound { .. })), "{unknown}");
+        assert!(matches!(snapshot.trajectory(unknown).await, Err(Error::NotFound { .. })), "{unknown}");
+        assert!(matches!(snapshot.totals(unknown).await, Err(Error::NotFound { .. })), "{unknown}");
     }
 
     let hits = snapshot.search("IT'S 100%", 10).await.unwrap();

@@ -31,7 +31,7 @@ fn all_text(folder: &Path) -> String {
 
 async fn export(it: &Fixture, snapshot: &Snapshot) -> (TrainingSet, PathBuf) {
     let folder = it.scratch.path().join(format!("set-{}", it.dataset.revisions().await.unwrap().len()));
-    (snapshot.training_set().validation(0.0).write_to(&folder).await.unwrap(), folder)
+    (snapshot.export_training().validation(0.0).write_to(&folder).await.unwrap(), folder)
 }
 
 /// The rules of OpenAI's chat fine-tuning format.
@@ -107,8 +107,11 @@ async fn only_accepted_runs_go_out_redacted_and_as_a_revision() {
     snapshot.label(labels).await.unwrap();
     it.write("changed.json", answered("changed", "Something that nobody reviewed."));
     let (snapshot, folder) = (it.ingest().await.snapshot, it.scratch.path().join("set"));
-    let export =
-        snapshot.training_set().recipe(Recipe::new().redact("customer", r"CUST-\d+")).validation(0.0).project("demo");
+    let export = snapshot
+        .export_training()
+        .recipe(Recipe::new().redact("customer", r"CUST-\d+"))
+        .validation(0.0)
+        .project("demo");
     let set = export.clone().write_to(&folder).await.unwrap();
 
     let removed = json!({
@@ -265,7 +268,7 @@ async fn the_split_keeps_a_task_and_its_forks_on_one_side_as_the_dataset_grows()
         let (snapshot, folder) = (it.ingest().await.snapshot, it.scratch.path().join(round.to_string()));
         let runs = snapshot.runs(RunFilter::new()).await.unwrap();
         snapshot.label(runs.iter().map(|run| Label::new(&run.run_key, "lead").accepted())).await.unwrap();
-        let set = snapshot.training_set().validation(0.4).write_to(&folder).await.unwrap();
+        let set = snapshot.export_training().validation(0.4).write_to(&folder).await.unwrap();
         assert_eq!(set.records["chat-train.jsonl"] + set.records["chat-validation.jsonl"], runs.len() as u64);
         for side in ["train", "validation"] {
             let chats = lines(&folder, &format!("chat-{side}.jsonl"));

@@ -2,7 +2,7 @@
 
 use pchronicle_core::format::Output;
 use pchronicle_core::json::{Json, Kind, Node};
-use pchronicle_core::model::{Content, Role, Step, ToolResult, Trajectory};
+use pchronicle_core::model::{Content, Speaker, Step, ToolResult, Trajectory};
 
 use super::read::{call, new_run};
 use crate::calls::{CallIndex, failure};
@@ -23,14 +23,14 @@ pub(super) fn trajectory(events: Node<'_>, out: &mut Output<'_>) -> Trajectory {
             (Some("message"), Some(role @ ("user" | "assistant"))) => {
                 let mut step = step(message, role == "assistant", read.steps.len() as i64 + 1, out);
                 step.timestamp = time;
-                if step.source == Role::Agent {
+                if step.source == Speaker::Agent {
                     step.model_name = step.model_name.or_else(|| read.run.agent.model_name.clone());
                 }
                 read.steps.push(step);
             }
             (Some("message"), Some("toolResult")) if !read.steps.is_empty() => {
                 let (result, duration) = result(message, out);
-                if let Some((step, call)) = result.call_id.as_ref().and_then(|id| calls.find(&read.steps, id)) {
+                if let Some((step, call)) = result.tool_call_id.as_ref().and_then(|id| calls.find(&read.steps, id)) {
                     read.steps[step].tool_calls[call].duration_ms = duration;
                 }
                 calls.attach(&mut read.steps, result, message, out);
@@ -49,7 +49,7 @@ pub(super) fn trajectory(events: Node<'_>, out: &mut Output<'_>) -> Trajectory {
 }
 
 fn step(message: Node<'_>, by_agent: bool, id: i64, out: &mut Output<'_>) -> Step {
-    let mut step = Step::new(if by_agent { Role::Agent } else { Role::User }, String::new());
+    let mut step = Step::new(if by_agent { Speaker::Agent } else { Speaker::User }, String::new());
     let [_, content, model, usage] =
         message.split(["role", "content", "model", "usage"], |key, value| step.extra.keep_node(key, value));
     (step.step_id, step.model_name, step.metrics) = (id, out.text(model), usage.into());
@@ -74,7 +74,7 @@ fn result(message: Node<'_>, out: &mut Output<'_>) -> (ToolResult, Option<f64>) 
     let [id, content, details] = message.pick(["toolCallId", "content", "details"]);
     let mut result =
         ToolResult::new(Content::from(if content.is_blank() { details.get("aggregated") } else { content }));
-    result.call_id = out.text(id);
+    result.tool_call_id = out.text(id);
     result.is_error = failure(message).max(failure(details));
     let [duration, aggregated] =
         details.split(["durationMs", "aggregated"], |key, value| result.extra.keep_node(key, value));

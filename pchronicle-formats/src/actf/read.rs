@@ -1,6 +1,6 @@
 use pchronicle_core::format::{Output, Severity};
 use pchronicle_core::json::{Fields, Json, Kind, Node};
-use pchronicle_core::model::{Role, Run, Step, Timestamp, ToolCall, ToolResult, Trajectory};
+use pchronicle_core::model::{Run, Speaker, Step, Timestamp, ToolCall, ToolResult, Trajectory};
 
 use super::{VERSION, chosen_calls, events, is_bare, unsupported};
 use crate::calls::{CallIndex, answer, arguments, failure, list, made_up_id, settle_ids};
@@ -137,7 +137,7 @@ fn step<'a>(
     calls: &mut CallIndex,
     out: &mut Output<'_>,
 ) {
-    let mut step = Step::new(Role::Agent, String::new());
+    let mut step = Step::new(Speaker::Agent, String::new());
     let keys = [
         "step_id",
         "assistant_content",
@@ -276,9 +276,9 @@ fn observation(node: Node<'_>) -> ToolResult {
     let [use_id, _, content, _, id, call_id, aggregated, _, _, command, extra] =
         node.split(keys, |key, value| result.extra.keep_node(key, value));
     absorb(&mut result.extra, extra);
-    result.call_id =
+    result.tool_call_id =
         [use_id, id, call_id].into_iter().find_map(|id| id.scalar().filter(|id| !id.is_empty())).map(str::to_owned);
-    if result.call_id.is_none() {
+    if result.tool_call_id.is_none() {
         result.extra.keep_node("command", command);
     }
     if !aggregated.is_null() && !content.same_as(aggregated) {

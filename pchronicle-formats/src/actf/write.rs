@@ -2,7 +2,7 @@ use std::collections::HashSet;
 
 use pchronicle_core::format::Encoder;
 use pchronicle_core::json::{Fields, Json, Kind};
-use pchronicle_core::model::{Content, Role, Run, Step, Timestamp, ToolResult, Trajectory};
+use pchronicle_core::model::{Content, Run, Speaker, Step, Timestamp, ToolResult, Trajectory};
 
 use super::{VERSION, strict};
 use crate::facts::{self, is_flag, is_integer, is_text, take_if};
@@ -59,7 +59,7 @@ fn task(runs: &[Trajectory], out: &mut Encoder<'_>) -> Json {
             shared.keep_some(key, value.filter(|_| shared.get(key).is_none()));
         }
         // Pointers count steps, so they hold only while every step is written as one.
-        if trajectory.steps.iter().all(|step| step.source == Role::Agent) {
+        if trajectory.steps.iter().all(|step| step.source == Speaker::Agent) {
             restored.extend(leftovers::take(&mut extra, "actf"));
         }
         attempts.keep(attempt_key(&trajectory.run).unwrap_or("1"), attempt(trajectory, extra, out));
@@ -151,7 +151,7 @@ fn steps(trajectory: &Trajectory, out: &mut Encoder<'_>) -> (Vec<Json>, Vec<Json
     let keep_ids = trajectory.steps.is_sorted_by(|a, b| a.step_id < b.step_id)
         && trajectory.steps.first().is_some_and(|step| step.step_id > 0);
     for step in &trajectory.steps {
-        if step.source != Role::Agent {
+        if step.source != Speaker::Agent {
             waiting.push(step);
             continue;
         }
@@ -160,7 +160,7 @@ fn steps(trajectory: &Trajectory, out: &mut Encoder<'_>) -> (Vec<Json>, Vec<Json
     }
     if written.is_empty() {
         out.lose(run, "the run has no agent step: wrote an empty one to hold its prompts");
-        written.push(step(&Step::new(Role::Agent, ""), 1, &std::mem::take(&mut waiting), run, out));
+        written.push(step(&Step::new(Speaker::Agent, ""), 1, &std::mem::take(&mut waiting), run, out));
     }
     let trailing = waiting.into_iter().map(|step| {
         let mut message = Fields::new();
@@ -207,7 +207,7 @@ fn step(step: &Step, id: i64, before: &[&Step], run: &Run, out: &mut Encoder<'_>
     fields.keep("assistant_content", reply);
     fields.keep("metric", metric(step, &mut extra));
     for (key, role, own) in
-        [("system_prompt", Role::System, &step.system_prompt), ("user_content", Role::User, &step.user_prompt)]
+        [("system_prompt", Speaker::System, &step.system_prompt), ("user_content", Speaker::User, &step.user_prompt)]
     {
         let folded = before.iter().filter(|earlier| earlier.source == role);
         let contents = folded.flat_map(|earlier| {

@@ -32,7 +32,7 @@ impl SourceFormat for Atif {
             let runs = read::document(record.value, out);
             // A result that names no call was unlinked. That is a repair, so the record is not given back as it came.
             let mut unlinked = runs.iter().flat_map(|run| &run.steps).flat_map(|step| &step.results);
-            match unlinked.any(|result| result.call_id.is_some()) {
+            match unlinked.any(|result| result.tool_call_id.is_some()) {
                 true => runs.into_iter().for_each(|run| out.trajectory(run)),
                 false => out.document(&record, runs),
             }

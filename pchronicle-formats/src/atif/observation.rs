@@ -41,10 +41,13 @@ pub(crate) fn read<'a>(
         let (result, mentioned) = result(node, out);
         let sole_call = steps
             .last_mut()
-            .filter(|_| alone && result.call_id.is_none() && result.extra.get("unmatched_call_id").is_none());
+            .filter(|_| alone && result.tool_call_id.is_none() && result.extra.get("unmatched_call_id").is_none());
         let sole_call = sole_call.map(|step| &mut step.tool_calls[0]);
         for reference in list(mentioned, out) {
-            refs.push((reference, result.call_id.clone().or_else(|| Some(sole_call.as_ref()?.tool_call_id.clone()))));
+            refs.push((
+                reference,
+                result.tool_call_id.clone().or_else(|| Some(sole_call.as_ref()?.tool_call_id.clone())),
+            ));
         }
         match sole_call {
             Some(call) => answer(&mut call.results, result),
@@ -70,7 +73,7 @@ fn result<'a>(node: Node<'a>, out: &mut Output<'_>) -> (ToolResult, Node<'a>) {
         out.warn(node, "a result has no `content`; the whole value is read as its content");
         return (ToolResult::new(node), refs);
     }
-    result.call_id = out.text(id);
+    result.tool_call_id = out.text(id);
     result.content = content.into();
     if others || extra.exists() || refs.exists() {
         result.is_error = failure(node).or_else(|| failure(extra));
@@ -87,7 +90,7 @@ pub(crate) fn inline_results(inline: Vec<(usize, Node<'_>)>, steps: &mut [Step])
         let (call, content) = (&mut step.tool_calls[index], Content::from(node));
         if call.results.is_empty() {
             let mut result = ToolResult::new(content);
-            result.call_id = Some(call.tool_call_id.clone());
+            result.tool_call_id = Some(call.tool_call_id.clone());
             answer(&mut call.results, result);
         } else if call.results.iter().all(|result| result.content != content) {
             call.extra.keep_node("result", node);

@@ -2,7 +2,7 @@ use std::collections::HashMap;
 
 use pchronicle_core::format::{Output, Severity};
 use pchronicle_core::json::{Kind, Node};
-use pchronicle_core::model::{Link, Relation, Role, Run, Step, Target, ToolCall, Trajectory};
+use pchronicle_core::model::{Link, Relation, Run, Speaker, Step, Target, ToolCall, Trajectory};
 
 use super::{minor_version, observation, unsupported};
 use crate::calls::{CallIndex, arguments, list, made_up_id, settle_ids};
@@ -185,14 +185,14 @@ fn read_step<'a>(
         out.missing(Severity::Warning, node, "step_id", "the step has no id; numbered by position");
     }
     step.source = match source.as_str() {
-        Some("agent") => Role::Agent,
-        Some("user") => Role::User,
-        Some("system") => Role::System,
+        Some("agent") => Speaker::Agent,
+        Some("user") => Speaker::User,
+        Some("system") => Speaker::System,
         _ => {
             let role = crate::openai::role_named(source).unwrap_or(if tool_calls.or(metrics).is_null() {
-                Role::User
+                Speaker::User
             } else {
-                Role::Agent
+                Speaker::Agent
             });
             out.missing(
                 Severity::Warning,
@@ -209,7 +209,8 @@ fn read_step<'a>(
         step.extra.keep_node("timestamp", time);
     }
     step.message = message.into();
-    step.model_name = out.text(model).or_else(|| run.agent.model_name.clone().filter(|_| step.source == Role::Agent));
+    step.model_name =
+        out.text(model).or_else(|| run.agent.model_name.clone().filter(|_| step.source == Speaker::Agent));
     step.reasoning = out.text(reasoning);
     step.reasoning_effort = (!effort.is_null()).then(|| effort.to_json());
     step.llm_call_count = out.count(count);

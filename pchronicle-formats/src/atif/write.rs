@@ -3,7 +3,7 @@ use std::collections::{HashMap, HashSet};
 use pchronicle_core::format::Encoder;
 use pchronicle_core::json::{Fields, Json, Kind, Node};
 use pchronicle_core::model::{
-    Content, Link, Relation, Role, Run, Step, Target, ToolCall, ToolResult, Trajectory, Usage,
+    Content, Link, Relation, Run, Speaker, Step, Target, ToolCall, ToolResult, Trajectory, Usage,
 };
 
 use super::observation::{REFS, TOKEN_ARRAYS};
@@ -108,7 +108,7 @@ impl<'a> Nest<'a> {
         let mut spawns = Spawns::new();
         for (link, key, id) in embedded.chain(elsewhere) {
             match link.step_id {
-                Some(step) => spawns.entry(step).or_default().push((link.call_id.as_deref(), key, id)),
+                Some(step) => spawns.entry(step).or_default().push((link.tool_call_id.as_deref(), key, id)),
                 None if matches!(link.target, Target::Index(_)) => {}
                 None => out.lose(run, "the link to a subagent in another file that no step started"),
             }
@@ -164,7 +164,7 @@ impl StepWriter<'_, '_> {
         fields.keep("source", Json::of(step.source.as_str()));
         fields.keep("message", self.content(&step.message, "message", &mut extra));
 
-        let by_agent = step.source == Role::Agent;
+        let by_agent = step.source == Speaker::Agent;
         let metrics = metrics(step);
         if !by_agent && (!step.tool_calls.is_empty() || !step.usage.is_empty()) {
             self.out.lose(self.run, "calls or tokens on a step that is not the agent's: moved to `extra`");
@@ -253,7 +253,7 @@ impl StepWriter<'_, '_> {
     /// The call that a result answers, its other fields, and the references that it came with.
     fn result<'s>(&mut self, call: Option<&'s str>, result: &ToolResult) -> (Option<&'s str>, Fields, Vec<Json>) {
         let (mut fields, mut extra) = (Fields::new(), family::result_extra(result, call.is_some()));
-        if call.is_none() && result.call_id.is_some() {
+        if call.is_none() && result.tool_call_id.is_some() {
             self.out.lose(self.run, "a result names a call that does not exist: its id was moved to `extra`");
         }
         let given =

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use pchronicle_core::format::Output;
 use pchronicle_core::json::{Json, Kind, Node};
-use pchronicle_core::model::{Content, Link, Relation, Role, Step, StepIdentity, Target, ToolCall, ToolResult};
+use pchronicle_core::model::{Content, Link, Relation, Speaker, Step, StepIdentity, Target, ToolCall, ToolResult};
 
 use super::Line;
 use super::sessions::{Memory, name};
@@ -54,7 +54,7 @@ impl Conversation {
             Some("assistant") => self.reply(line, copied, memory, out),
             Some("user") => self.user(line, copied, out),
             _ => {
-                let mut step = step(line, Role::System, copied, out);
+                let mut step = step(line, Speaker::System, copied, out);
                 step.message = line.record.get("content").into();
                 step.identity = line.uuid.map(|uuid| StepIdentity::of(&["claude-line", uuid]));
                 step.extra.keep("context_management", crate::log::compaction());
@@ -91,7 +91,7 @@ impl Conversation {
         let last_text = said.iter().rev().find_map(|block| block.get("text").as_str()).unwrap_or(&message.text);
         let by_harness =
             line.flag("isMeta") || line.flag("isCompactSummary") || (tagged(&message.text) && tagged(last_text));
-        let mut step = step(line, if by_harness { Role::System } else { Role::User }, copied, out);
+        let mut step = step(line, if by_harness { Speaker::System } else { Speaker::User }, copied, out);
         if by_harness {
             step.extra.keep("role", Json::of("user"));
         }
@@ -104,7 +104,7 @@ impl Conversation {
     fn result(&mut self, block: Node<'_>, line: &Line<'_>, out: &mut Output<'_>) {
         let [id, content, is_error] = block.pick(["tool_use_id", "content", "is_error"]);
         let mut result = ToolResult::new(Content::from(content));
-        (result.call_id, result.is_error) = (out.text(id), out.flag(is_error));
+        (result.tool_call_id, result.is_error) = (out.text(id), out.flag(is_error));
         let [agent, duration, total_duration] = line.tool_use_result.pick(["agentId", "durationMs", "totalDurationMs"]);
         if out.is_lossless() {
             result.extra.keep_node("toolUseResult", line.tool_use_result);
@@ -117,7 +117,7 @@ impl Conversation {
         }
         if let (Some(agent), Some(session)) = (agent.scalar(), &self.log.run.session_id) {
             let link = Link::new(Target::Name(name(session, Some(agent))), Relation::Subagent);
-            self.log.run.links.children.push(link.at(step_id, result.call_id.clone()));
+            self.log.run.links.children.push(link.at(step_id, result.tool_call_id.clone()));
         }
         self.log.add_result(result, block, out);
     }
@@ -137,7 +137,7 @@ impl Conversation {
                 }
                 let index = self.log.run.index as u32;
                 let elsewhere = key.is_some_and(|key| *memory.replies.entry(key).or_insert(index) != index);
-                let mut step = step(line, Role::Agent, copied || elsewhere || late.is_some(), out);
+                let mut step = step(line, Speaker::Agent, copied || elsewhere || late.is_some(), out);
                 let synthetic = model.as_str() == Some("<synthetic>") || line.flag("isApiErrorMessage");
                 step.llm_call_count = Some(u64::from(!synthetic));
                 step.model_name = out.text(model).filter(|_| !synthetic);
@@ -192,7 +192,7 @@ impl Conversation {
             }
             Some(kind) if kind.ends_with("_tool_result") => {
                 let mut result = ToolResult::new(block.get("content"));
-                result.call_id = out.text(block.get("tool_use_id"));
+                result.tool_call_id = out.text(block.get("tool_use_id"));
                 self.log.add_result(result, block, out);
             }
             Some("redacted_thinking") if !out.is_lossless() => {}
@@ -201,7 +201,7 @@ impl Conversation {
     }
 }
 
-fn step(line: &Line<'_>, source: Role, copied: bool, out: &mut Output<'_>) -> Step {
+fn step(line: &Line<'_>, source: Speaker, copied: bool, out: &mut Output<'_>) -> Step {
     let mut step = Step::new(source, Content::default());
     (step.timestamp, step.is_copied) = (out.time(line.time), copied);
     // These two make the tree in which rewinds leave dead branches.

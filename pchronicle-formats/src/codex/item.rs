@@ -54,7 +54,7 @@ pub(super) fn result(item: Node<'_>, out: &mut Output<'_>) -> (ToolResult, Optio
             }
         }
     }
-    result.call_id = out.text(id);
+    result.tool_call_id = out.text(id);
     (result, seconds.map(|seconds| seconds * 1e3).filter(|time| time.is_finite()))
 }
 

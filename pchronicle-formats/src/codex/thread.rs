@@ -4,7 +4,7 @@ use std::collections::HashSet;
 
 use pchronicle_core::format::Output;
 use pchronicle_core::json::{Fields, Json, Node, Tree};
-use pchronicle_core::model::{Content, CopyScope, Link, Relation, Role, Step, StepIdentity, Target, Timestamp};
+use pchronicle_core::model::{Content, CopyScope, Link, Relation, Speaker, Step, StepIdentity, Target, Timestamp};
 
 use super::usage::{Meter, Tokens};
 use super::{is_bare_header, item};
@@ -161,7 +161,7 @@ impl Thread {
                 }
             }
             Some("compacted") => {
-                let mut step = Step::new(Role::System, payload.get("message"));
+                let mut step = Step::new(Speaker::System, payload.get("message"));
                 step.extra.keep("context_management", compaction());
                 self.say(step, line, out);
             }
@@ -215,7 +215,7 @@ impl Thread {
     }
 
     /// What a step has in common with its copy in a fork: its turn, and its place or text in it.
-    fn identity(&mut self, role: Role, within: &str) -> Option<StepIdentity> {
+    fn identity(&mut self, role: Speaker, within: &str) -> Option<StepIdentity> {
         let (turn, _) = self.turn.as_ref()?;
         let unique = turn.len() >= UNIQUE_ID_LENGTH;
         if !std::mem::replace(&mut self.has_identities, true) && !unique {
@@ -234,7 +234,7 @@ impl Thread {
         if step.timestamp.is_none() {
             step.extra.keep_node("timestamp", line.time);
         }
-        if step.source == Role::Agent {
+        if step.source == Speaker::Agent {
             self.replied_at = step.timestamp;
         }
         (step.is_copied, step.system_prompt) = (self.copying, self.instructions.take());
@@ -246,7 +246,7 @@ impl Thread {
         if let Some(open) = self.open.take() {
             self.closed = Some((open, None));
         }
-        step.identity = self.identity(Role::User, &step.message.text[..step.message.text.floor_char_boundary(64)]);
+        step.identity = self.identity(Speaker::User, &step.message.text[..step.message.text.floor_char_boundary(64)]);
         self.push(step, line, out);
     }
 
@@ -257,12 +257,12 @@ impl Thread {
         {
             return open;
         }
-        let mut step = Step::new(Role::Agent, Content::default());
+        let mut step = Step::new(Speaker::Agent, Content::default());
         (step.model_name, step.reasoning_effort) = (self.model.clone(), self.effort.clone());
         if let Some((_, replies)) = &mut self.turn {
             *replies += 1;
             let place = replies.to_string();
-            step.identity = self.identity(Role::Agent, &place);
+            step.identity = self.identity(Speaker::Agent, &place);
         }
         self.closed = None;
         let id = self.push(step, line, out);
@@ -310,11 +310,11 @@ impl Thread {
                 }
             }
             (kind @ ("message" | "agent_message"), _) => {
-                let mut step = Step::new(Role::System, content);
+                let mut step = Step::new(Speaker::System, content);
                 let text = &step.message.text;
                 let context = opens_with_tag(text, &HARNESS_TAGS) || text.starts_with("# AGENTS.md instructions");
                 match kind == "agent_message" || (role.as_str() == Some("user") && !context) {
-                    true => step.source = Role::User,
+                    true => step.source = Speaker::User,
                     false => step.extra.keep_node("role", role),
                 }
                 step.extra.keep_node("author", item.get("author"));
@@ -343,7 +343,7 @@ impl Thread {
     fn output(&mut self, item: Node<'_>, out: &mut Output<'_>) {
         let (mut result, duration) = item::result(item, out);
         let mut spawned = None;
-        if let Some((step, call)) = result.call_id.as_ref().and_then(|id| self.log.call(id, 0)) {
+        if let Some((step, call)) = result.tool_call_id.as_ref().and_then(|id| self.log.call(id, 0)) {
             call.duration_ms = call.duration_ms.or(duration);
             result.is_error = call.extra.remove("is_error").map(|failed| failed.as_str() == "true").or(result.is_error);
             if call.function_name == "spawn_agent" {
@@ -353,7 +353,7 @@ impl Thread {
             }
         }
         if let Some((step, child)) = spawned {
-            self.spawn(child, Some(step), result.call_id.clone());
+            self.spawn(child, Some(step), result.tool_call_id.clone());
         }
         self.log.add_result(result, item, out);
         // Without token counts, a result is the only sign that the reply is over.
@@ -416,11 +416,11 @@ impl Thread {
         let Some(typed) = steps.find(|step| !text.is_empty() && step.message.text.contains(text)) else { return };
         if typed.extra.get("role").is_some_and(|role| role.as_str() == "\"user\"") {
             typed.extra.remove("role");
-            typed.source = Role::User;
+            typed.source = Speaker::User;
         }
         let typed = typed.step_id;
-        for step in steps.filter(|step| step.source == Role::User) {
-            step.source = Role::System;
+        for step in steps.filter(|step| step.source == Speaker::User) {
+            step.source = Speaker::System;
             step.extra.keep("role", Json::of("user"));
         }
         self.typed = typed;

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use pchronicle_core::format::{Layout, Output, Place, Record, Severity};
 use pchronicle_core::json::{Fields, Json, Kind, Node};
-use pchronicle_core::model::{Role, Step, ToolResult, Trajectory};
+use pchronicle_core::model::{Speaker, Step, ToolResult, Trajectory};
 
 use super::{Shape, message};
 use crate::calls::{CallIndex, answer};
@@ -40,7 +40,7 @@ impl Chat {
             out.warn(node, "a result comes before any call; it is kept unlinked");
             return self.early.push(result);
         }
-        if result.call_id.is_none() {
+        if result.tool_call_id.is_none() {
             match node.get("name").as_str().and_then(|name| self.unanswered(name)) {
                 Some((step, call)) => return answer(&mut self.steps[step].tool_calls[call].results, result),
                 None => out.warn(node, "a result names no call; it is kept unlinked"),
@@ -95,7 +95,7 @@ pub(super) fn whole(record: Node<'_>, messages: Node<'_>, out: &mut Output<'_>) 
         }
         facts::doubt_reward(run, record, out);
     }
-    for step in trajectory.steps.iter_mut().filter(|step| step.source == Role::Agent) {
+    for step in trajectory.steps.iter_mut().filter(|step| step.source == Speaker::Agent) {
         step.model_name.clone_from(&run.agent.model_name);
     }
     trajectory

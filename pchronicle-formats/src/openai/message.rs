@@ -2,22 +2,22 @@
 
 use pchronicle_core::format::Output;
 use pchronicle_core::json::{Json, Kind, Node};
-use pchronicle_core::model::{Role, Step, ToolCall, ToolResult};
+use pchronicle_core::model::{Speaker, Step, ToolCall, ToolResult};
 
 use crate::calls::{arguments, list, made_up_id};
 
 pub(super) const RESPONSES: &str = "Responses API items, which are not Chat Completions messages";
 
 /// The role that a usual name for a speaker stands for.
-pub(crate) fn role_named(name: Node<'_>) -> Option<Role> {
+pub(crate) fn role_named(name: Node<'_>) -> Option<Speaker> {
     let name = name.as_str()?.trim();
     let any = |names: &[&str]| names.iter().any(|known| name.eq_ignore_ascii_case(known));
     if any(&["agent", "assistant"]) {
-        Some(Role::Agent)
+        Some(Speaker::Agent)
     } else if any(&["user", "human"]) {
-        Some(Role::User)
+        Some(Speaker::User)
     } else {
-        any(&["system", "developer", "tool", "function", "environment"]).then_some(Role::System)
+        any(&["system", "developer", "tool", "function", "environment"]).then_some(Speaker::System)
     }
 }
 
@@ -72,9 +72,9 @@ pub(super) fn step(message: Node<'_>, step_id: i64, out: &mut Output<'_>) -> Ste
         message.split(keys, |key, value| step.extra.keep_node(key, value));
     step.step_id = step_id;
     step.source = match role.as_str() {
-        Some("assistant") => Role::Agent,
-        Some("user") => Role::User,
-        Some("system") => Role::System,
+        Some("assistant") => Speaker::Agent,
+        Some("user") => Speaker::User,
+        Some("system") => Speaker::System,
         other => {
             let known = role_named(role);
             if other != Some("developer") {
@@ -136,7 +136,7 @@ pub(super) fn result(message: Node<'_>, out: &mut Output<'_>) -> ToolResult {
     let mut result = ToolResult::default();
     let [_, content, id] =
         message.split(["role", "content", "tool_call_id"], |key, value| result.extra.keep_node(key, value));
-    (result.call_id, result.content) = (out.text(id), content.into());
+    (result.tool_call_id, result.content) = (out.text(id), content.into());
     if !result.extra.is_empty() {
         result.is_error = crate::calls::failure(message);
     }

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use pchronicle_core::format::{Layout, Output, Place, Record, Severity};
 use pchronicle_core::json::{Fields, Json, Kind, Node, Tree};
-use pchronicle_core::model::{Role, ToolCall};
+use pchronicle_core::model::{Speaker, ToolCall};
 
 use super::session::{Row, Session};
 use super::{CHATS_NAME, ROWS, ROWS_NAME, message};
@@ -118,7 +118,7 @@ impl Corpus {
         let request = request.map(|index| session.request(index, history[index].1, out));
         let mut reply = message::step(reply, 0, out);
         reply.extra.remove("role");
-        (reply.source, reply.llm_call_count) = (Role::Agent, Some(1));
+        (reply.source, reply.llm_call_count) = (Speaker::Agent, Some(1));
         if reply.tool_calls.is_empty() {
             reply.tool_calls.extend(embedded_call(&reply.message.text, step_id));
         }

@@ -72,7 +72,7 @@ impl Session {
         let alike = self.answers.entry(self.hasher.hash_one((id, text.len(), ends))).or_default();
         match alike
             .iter_mut()
-            .find(|known| known.result.call_id.as_deref() == id && says(&known.result.content, content))
+            .find(|known| known.result.tool_call_id.as_deref() == id && says(&known.result.content, content))
         {
             Some(known) => known.first_seen = known.first_seen.min(seen),
             None => {
@@ -118,7 +118,7 @@ impl Session {
 
             let mut own = Vec::new();
             while let Some(next) = answers.next_if(|next| next.first_seen.0 <= row_id) {
-                match next.result.call_id.as_ref().and_then(|id| calls.find(steps, id)) {
+                match next.result.tool_call_id.as_ref().and_then(|id| calls.find(steps, id)) {
                     Some((step, call)) => answer(&mut steps[step].tool_calls[call].results, next.result),
                     None => own.push(next),
                 }
@@ -142,10 +142,11 @@ impl Session {
                 }
             }
             for Answer { line, result, .. } in own {
-                match reply.tool_calls.iter_mut().find(|call| Some(&call.tool_call_id) == result.call_id.as_ref()) {
+                match reply.tool_calls.iter_mut().find(|call| Some(&call.tool_call_id) == result.tool_call_id.as_ref())
+                {
                     Some(call) => answer(&mut call.results, result),
                     None => {
-                        let id = result.call_id.as_deref().unwrap_or_default();
+                        let id = result.tool_call_id.as_deref().unwrap_or_default();
                         out.report_line(
                             Severity::Warning,
                             Some(line),

@@ -1,6 +1,6 @@
 use pchronicle_core::format::Encoder;
 use pchronicle_core::json::{Fields, Json, Node};
-use pchronicle_core::model::{Content, Role, Run, Step, ToolCall, Trajectory};
+use pchronicle_core::model::{Content, Run, Speaker, Step, ToolCall, Trajectory};
 
 use super::strict;
 use crate::facts::{self, is_text, take_if};
@@ -54,9 +54,9 @@ impl Messages<'_, '_> {
     fn turn(&mut self, step: &Step, is_last: bool) -> Turn {
         let mut extra = step.extra.clone();
         let remembered =
-            |role: Node<'_>| step.source == Role::System && matches!(role.as_str(), Some("developer" | "user"));
+            |role: Node<'_>| step.source == Speaker::System && matches!(role.as_str(), Some("developer" | "user"));
         let role = take_if(&mut extra, "role", remembered);
-        let by_agent = step.source == Role::Agent;
+        let by_agent = step.source == Speaker::Agent;
         let calls = if by_agent { &step.tool_calls[..] } else { &[] };
         self.lose(!by_agent && !step.tool_calls.is_empty(), "calls on a step that is not the agent's");
 
@@ -68,7 +68,7 @@ impl Messages<'_, '_> {
             if silent && !calls.is_empty() {
                 Json::NULL
             } else {
-                self.content(&step.message, step.source == Role::User)
+                self.content(&step.message, step.source == Speaker::User)
             },
         );
         said.keep_some("reasoning_content", step.reasoning.as_ref());
@@ -249,7 +249,7 @@ pub(super) fn rows(trajectory: &Trajectory, out: &mut Encoder<'_>) {
     let mut writer = Messages { run, out, run_ids: Some(CallIds::default()) };
     let steps = family::with_prompts(&trajectory.steps);
     let has_output =
-        |step: &Step| step.source == Role::Agent && (!step.message.text.is_empty() || !step.tool_calls.is_empty());
+        |step: &Step| step.source == Speaker::Agent && (!step.message.text.is_empty() || !step.tool_calls.is_empty());
     let Some(last) = steps.iter().rposition(|step| has_output(step) && !step.is_copied) else {
         return writer.lose(true, "a run with no reply of its own: it was left out");
     };
@@ -279,10 +279,10 @@ pub(super) fn rows(trajectory: &Trajectory, out: &mut Encoder<'_>) {
             writer.out.record(row);
         } else {
             writer.lose(
-                step.source == Role::Agent,
+                step.source == Speaker::Agent,
                 "a copied or empty reply: it is only in later rows' history, without its tokens",
             );
-            writer.lose(step.source != Role::Agent && step.timestamp.is_some(), "the time of a system or user step");
+            writer.lose(step.source != Speaker::Agent && step.timestamp.is_some(), "the time of a system or user step");
         }
         history.extend(turn.said.into_iter().chain(turn.answers).chain(turn.unlinked));
     }

@@ -1,6 +1,6 @@
 use pchronicle_core::format::{Output, Severity};
 use pchronicle_core::json::{Fields, Kind, Node};
-use pchronicle_core::model::{Link, Relation, Role, Run, Step, Target, Timestamp, ToolCall, Trajectory};
+use pchronicle_core::model::{Link, Relation, Run, Speaker, Step, Target, Timestamp, ToolCall, Trajectory};
 
 use super::{VERSION, unsupported};
 use crate::atif::observation;
@@ -242,7 +242,7 @@ impl<'a> Turns<'a> {
             read.steps.len() as i64 + 1
         });
         step.source =
-            crate::openai::role_named(source).unwrap_or(if calls.is_blank() { Role::User } else { Role::Agent });
+            crate::openai::role_named(source).unwrap_or(if calls.is_blank() { Speaker::User } else { Speaker::Agent });
         if source.as_str() != Some(step.source.as_str()) {
             out.info(source.or(node), format_args!("read the source {source} as {}", step.source.as_str()));
             step.extra.keep_node("src", source);
@@ -255,7 +255,7 @@ impl<'a> Turns<'a> {
         step.timestamp = time(started, "ts", &mut step.extra, out);
         step.finished_at = time(finished, "finished_at", &mut step.extra, out);
         step.model_name =
-            out.text(model).or_else(|| read.run.agent.model_name.clone().filter(|_| step.source == Role::Agent));
+            out.text(model).or_else(|| read.run.agent.model_name.clone().filter(|_| step.source == Speaker::Agent));
         step.reasoning = out.text(reason);
         step.reasoning_effort = (!effort.is_null()).then(|| effort.to_json());
         (step.llm_call_count, step.is_copied) = (out.count(count), out.flag(copied).unwrap_or(false));

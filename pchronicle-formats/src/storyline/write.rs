@@ -1,6 +1,6 @@
 use pchronicle_core::format::Encoder;
 use pchronicle_core::json::{Fields, Json, Kind, Node};
-use pchronicle_core::model::{Relation, Role, Run, Step, Target, ToolCall, ToolResult, Trajectory};
+use pchronicle_core::model::{Relation, Run, Speaker, Step, Target, ToolCall, ToolResult, Trajectory};
 
 use super::{VERSION, strict};
 use crate::atif::observation::REFS;
@@ -10,10 +10,10 @@ use crate::family::{self, CallIds, Family};
 use crate::leftovers::key_counts;
 
 /// A turn's kind when it states none.
-pub(super) fn default_kind(source: Role, has_calls: bool) -> &'static str {
+pub(super) fn default_kind(source: Speaker, has_calls: bool) -> &'static str {
     match source {
-        Role::System => "internal",
-        Role::Agent if has_calls => "autonomous",
+        Speaker::System => "internal",
+        Speaker::Agent if has_calls => "autonomous",
         _ => "dialogue",
     }
 }
@@ -45,7 +45,7 @@ fn document(runs: &[Trajectory], family: &Family, at: usize, out: &mut Encoder<'
     if let Some((parent_id, link)) = family.parent(at) {
         let mut parent = Fields::new();
         parent.keep("psid", Json::of(parent_id));
-        parent.keep_some("scid", link.call_id.as_ref());
+        parent.keep_some("scid", link.tool_call_id.as_ref());
         parent.keep_some("ptid", link.step_id);
         parent.keep_some("rel", (link.relation != Relation::Subagent).then(|| link.relation.as_str()));
         document.keep("parent", parent);

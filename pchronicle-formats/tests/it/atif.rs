@@ -27,7 +27,7 @@ fn every_column_is_filled() {
     );
     let link = child.run.links.parent.as_ref().unwrap();
     assert_eq!(
-        (&link.target, link.relation, link.step_id, link.call_id.as_deref()),
+        (&link.target, link.relation, link.step_id, link.tool_call_id.as_deref()),
         (&Target::Index(0), Relation::Subagent, Some(2), Some("c2"))
     );
     assert_eq!(

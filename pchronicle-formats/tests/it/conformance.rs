@@ -1,6 +1,6 @@
 use pchronicle_formats::format::conformance::check;
 use pchronicle_formats::format::{Detection, Input, Output, ReadError, Record, SourceFormat};
-use pchronicle_formats::model::{Role, Step, Trajectory};
+use pchronicle_formats::model::{Speaker, Step, Trajectory};
 use pchronicle_formats::{Actf, AgentEpisodic, Atif, ClaudeCode, Codex, OpenAiMessages, Storyline};
 
 use crate::harness::*;
@@ -43,7 +43,7 @@ impl SourceFormat for Flawed {
             if said.exists() {
                 assert!(*self != Self::Panicky || said.as_str().is_some());
                 let mut trajectory = Trajectory::new(out.new_run());
-                trajectory.push(Step::new(Role::User, said));
+                trajectory.push(Step::new(Speaker::User, said));
                 out.trajectory(trajectory);
             } else if *self != Self::Silent {
                 out.error(record.value, "no `say`");
@@ -79,7 +79,7 @@ impl SourceFormat for PlainText {
     fn read(&self, input: &mut Input<'_>, out: &mut Output<'_>) -> Result<(), ReadError> {
         let run = out.new_run();
         while let Some(line) = input.next_line(out)? {
-            out.steps(&run, vec![Step::new(Role::User, line)]);
+            out.steps(&run, vec![Step::new(Speaker::User, line)]);
         }
         out.finish(run);
         Ok(())

@@ -3,7 +3,7 @@
 use std::io::{self, Read, Write};
 use std::ops::ControlFlow;
 
-use pchronicle_formats::format::{Item, Limits, ReadErrorKind, ReadOptions, Severity};
+use pchronicle_formats::format::{Item, ReadErrorKind, ReadLimits, ReadOptions, Severity};
 use pchronicle_formats::registry;
 
 use crate::harness::*;
@@ -148,12 +148,12 @@ fn limits_refuse_endless_input_at_once() {
         ReadErrorKind::Limit { what, limit } => (what, limit),
         other => panic!("{other}"),
     };
-    assert_eq!(limit(Box::new(io::repeat(b'[')), Limits::default()), ("levels of nesting", 128));
+    assert_eq!(limit(Box::new(io::repeat(b'[')), ReadLimits::default()), ("levels of nesting", 128));
     let string = Box::new(b"{\"a\":\"".chain(io::repeat(b'x')));
-    assert_eq!(limit(string, Limits::default().record_bytes(1 << 20)), ("bytes in one record", 1 << 20));
+    assert_eq!(limit(string, ReadLimits::default().record_bytes(1 << 20)), ("bytes in one record", 1 << 20));
     let bomb = zstd::encode_all(said("a").as_bytes().chain(io::repeat(b' ').take(4 << 20)), 1).unwrap();
     assert_eq!(
-        limit(Box::new(io::Cursor::new(bomb)), Limits::default().decompressed_bytes(1 << 20)),
+        limit(Box::new(io::Cursor::new(bomb)), ReadLimits::default().decompressed_bytes(1 << 20)),
         ("decompressed bytes", 1 << 20)
     );
 }
@@ -162,7 +162,7 @@ fn limits_refuse_endless_input_at_once() {
 fn a_flood_of_faults_is_counted_and_not_listed() {
     let text = said("a") + &"\n{x}".repeat(50);
     let read = registry()
-        .read_all("file", text.as_bytes(), &ReadOptions::default().limits(Limits::default().diagnostics(3)))
+        .read_all("file", text.as_bytes(), &ReadOptions::default().limits(ReadLimits::default().diagnostics(3)))
         .unwrap();
     assert_eq!((read.report.errors, read.diagnostics.len()), (50, 4));
     assert!(read.diagnostics[3].message.starts_with("47 more"));

@@ -1,7 +1,7 @@
 //! Seeded properties of the parser and of the round trips.
 
 use pchronicle_formats::json::Json;
-use pchronicle_formats::model::{Role, Run, Step, Timestamp, ToolCall, ToolResult, Trajectory};
+use pchronicle_formats::model::{Run, Speaker, Step, Timestamp, ToolCall, ToolResult, Trajectory};
 use proptest::collection::vec;
 use proptest::prelude::*;
 use proptest::sample::{Index, select};
@@ -54,7 +54,7 @@ fn step() -> impl Strategy<Value = Step> {
         },
     );
     let parts = (
-        select(vec![Role::System, Role::User, Role::Agent, Role::Agent]),
+        select(vec![Speaker::System, Speaker::User, Speaker::Agent, Speaker::Agent]),
         text(),
         vec(call, 0..3),
         option::of(0..1u64 << 40),
@@ -65,7 +65,7 @@ fn step() -> impl Strategy<Value = Step> {
             (step.timestamp, step.is_copied) =
                 (time.map(|nanos| Timestamp::UNIX_EPOCH + std::time::Duration::from_nanos(nanos)), copied);
             step.extra.keep("free", Json::parse(&extra).unwrap());
-            if source == Role::Agent {
+            if source == Speaker::Agent {
                 (step.tool_calls, step.usage.prompt_tokens) = (calls, tokens);
             }
             step
@@ -77,7 +77,7 @@ fn trajectory() -> impl Strategy<Value = Trajectory> {
     (vec(step(), 0..5), option::of(-1e3..1e3)).prop_map(|(steps, reward)| {
         let mut trajectory = Trajectory::new(Run::default());
         trajectory.run.reward = reward;
-        steps.into_iter().chain([Step::new(Role::Agent, "Done.")]).for_each(|step| trajectory.push(step));
+        steps.into_iter().chain([Step::new(Speaker::Agent, "Done.")]).for_each(|step| trajectory.push(step));
         trajectory.summarize();
         trajectory
     })

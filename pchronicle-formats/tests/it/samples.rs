@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use pchronicle_formats::model::{Role, Step, Trajectory};
+use pchronicle_formats::model::{Speaker, Step, Trajectory};
 
 use crate::harness::*;
 
@@ -59,7 +59,8 @@ fn documents_give_their_totals_and_round_trip() {
 fn logs_give_their_totals() {
     for (name, expected) in LOGS {
         let runs = read(sample(name)).trajectories;
-        let replies = runs.iter().flat_map(|run| &run.steps).filter(|step: &&Step| step.source == Role::Agent).count();
+        let replies =
+            runs.iter().flat_map(|run| &run.steps).filter(|step: &&Step| step.source == Speaker::Agent).count();
         let sum = |of: fn(&Trajectory) -> Option<u64>| runs.iter().filter_map(of).sum();
         let tokens: [u64; 3] = [
             sum(|t| t.run.totals.usage.prompt_tokens),

@@ -101,8 +101,5 @@ fn a_transcript_has_one_assistant_message_for_each_reply() {
         arguments: r#"{"command":"sort f"}"#.into(),
     };
     assert_eq!(messages[2].parts, [call]);
-    assert_eq!(
-        messages[3].parts,
-        [Part::ToolResult { call_id: "i1".into(), content: "a\nb".into(), is_error: Some(false) }]
-    );
+    assert_eq!(messages[3].parts, [Part::tool_result_with_status("i1", "a\nb", false)]);
 }

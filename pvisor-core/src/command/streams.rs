@@ -52,13 +52,13 @@ impl AsyncWrite for ChildInput {
 pub(super) struct Keep {
     recorder: Recorder,
     open: OpenStreams,
-    tool_call: Option<String>,
+    tool_call_id: Option<String>,
     limit: usize,
 }
 
 impl Keep {
-    pub(super) fn new(recorder: &Recorder, open: &OpenStreams, tool_call: Option<String>, limit: usize) -> Self {
-        Self { recorder: recorder.clone(), open: open.clone(), tool_call, limit }
+    pub(super) fn new(recorder: &Recorder, open: &OpenStreams, tool_call_id: Option<String>, limit: usize) -> Self {
+        Self { recorder: recorder.clone(), open: open.clone(), tool_call_id, limit }
     }
 }
 
@@ -164,7 +164,7 @@ impl Stream {
             };
             self.keep
                 .recorder
-                .add_artifact(&name, self.keep.tool_call.as_deref(), &self.kept[..])
+                .add_artifact(&name, self.keep.tool_call_id.as_deref(), &self.kept[..])
                 .map_err(io::Error::other)?;
         }
         Ok(fd)

@@ -45,7 +45,7 @@ pub(super) struct Handle {
 struct Starting<'a> {
     command: &'a str,
     directory: Cow<'a, str>,
-    tool_call: Option<&'a str>,
+    tool_call_id: Option<&'a str>,
 }
 
 impl Record for Starting<'_> {
@@ -92,7 +92,7 @@ impl Supervisor {
         session: &Arc<Session>,
         live: &Live,
         launch: Launch,
-        tool_call: Option<String>,
+        tool_call_id: Option<String>,
         timeout: Option<Duration>,
     ) -> Result<Handle> {
         let context = &session.parts.context;
@@ -101,15 +101,15 @@ impl Supervisor {
             // What ended the Run while the command waited says more.
             session.live()?;
             let mut effect = Effect::new(Dimension::Process, "execute", command, EffectState::Denied);
-            effect.tool_call = tool_call;
+            effect.tool_call_id = tool_call_id;
             context.report(effect.with("rule", denial.reason()), &Origin::default())?;
             return Err(denial.into());
         }
         let directory = launch.directory.to_string_lossy();
-        context.recorder().record(&Starting { command: &command, directory, tool_call: tool_call.as_deref() })?;
+        context.recorder().record(&Starting { command: &command, directory, tool_call_id: tool_call_id.as_deref() })?;
         let presence = {
             let _between_checkpoints = session.checkpointing.lock().await;
-            context.enter(Some(command.clone()), tool_call)
+            context.enter(Some(command.clone()), tool_call_id)
         };
         session.stand_at(|| None)?;
         let (inbox, started) = (presence.inbox(), Instant::now());

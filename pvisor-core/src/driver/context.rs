@@ -11,7 +11,7 @@ use bundle::{Effect, Recorder};
 use futures::Stream;
 use tokio::sync::mpsc;
 
-use crate::governance::{Gate, Kind};
+use crate::governance::{ActionKind, Gate};
 
 /// A driver's handle on its Attempt: the journal, and who is acting. Clones share it.
 #[derive(Clone, Debug)]
@@ -29,7 +29,7 @@ pub struct Origin(Option<Arc<Actor>>);
 struct Actor {
     id: u64,
     command: Option<String>,
-    tool_call: Option<String>,
+    tool_call_id: Option<String>,
 }
 
 #[derive(Debug, Default)]
@@ -45,7 +45,7 @@ struct Activity {
     /// Whether any connection was let out.
     connected: bool,
     /// The kinds of action that a driver has taken the gate for.
-    guarded: BTreeSet<Kind>,
+    guarded: BTreeSet<ActionKind>,
 }
 
 #[derive(Debug, Default)]
@@ -57,8 +57,8 @@ enum Writers {
 }
 
 impl Writers {
-    fn add(&mut self, tool_call: Option<&str>) {
-        *self = match (&*self, tool_call) {
+    fn add(&mut self, tool_call_id: Option<&str>) {
+        *self = match (&*self, tool_call_id) {
             (Self::Nobody, Some(call)) => Self::One(call.to_owned()),
             (Self::One(only), Some(call)) if only == call => return,
             _ => Self::Unknown,
@@ -69,7 +69,7 @@ impl Writers {
 impl Origin {
     /// The id of the command's tool call.
     pub fn tool_call(&self) -> Option<&str> {
-        self.0.as_ref()?.tool_call.as_deref()
+        self.0.as_ref()?.tool_call_id.as_deref()
     }
 
     /// The command line.
@@ -108,14 +108,14 @@ impl Context {
     ///
     /// Take it while attaching, which is the driver's promise to ask. A Run whose policy has rules on
     /// connections or models is refused if its driver has not.
-    pub fn gate(&self, kind: Kind) -> Option<Gate> {
+    pub fn gate(&self, kind: ActionKind) -> Option<Gate> {
         self.gate.governs(kind).then(|| {
             self.activity().guarded.insert(kind);
             self.gate.clone()
         })
     }
 
-    pub(crate) fn is_guarded(&self, kind: Kind) -> bool {
+    pub(crate) fn is_guarded(&self, kind: ActionKind) -> bool {
         self.activity().guarded.contains(&kind)
     }
 
@@ -138,7 +138,7 @@ impl Context {
 
     /// Records an Effect of `origin`, and hands it to the host's streams and the command's result.
     pub fn report(&self, mut effect: Effect, origin: &Origin) -> bundle::Result<()> {
-        effect.tool_call = effect.tool_call.or_else(|| origin.tool_call().map(str::to_owned));
+        effect.tool_call_id = effect.tool_call_id.or_else(|| origin.tool_call().map(str::to_owned));
         effect.command = effect.command.or_else(|| origin.command().map(str::to_owned));
         let recorded = self.recorder.record(&effect);
         let mut activity = self.activity();
@@ -160,11 +160,11 @@ impl Context {
     }
 
     /// Notes that a command, or with `None` a file tool, acts until the guard is dropped.
-    pub(crate) fn enter(&self, command: Option<String>, tool_call: Option<String>) -> Presence {
+    pub(crate) fn enter(&self, command: Option<String>, tool_call_id: Option<String>) -> Presence {
         let mut activity = self.activity();
         activity.next_id += 1;
-        let actor = Arc::new(Actor { id: activity.next_id, command, tool_call });
-        activity.writers.add(actor.tool_call.as_deref());
+        let actor = Arc::new(Actor { id: activity.next_id, command, tool_call_id });
+        activity.writers.add(actor.tool_call_id.as_deref());
         activity.live.insert(actor.id, Arc::clone(&actor));
         Presence { activity: Arc::clone(&self.activity), actor }
     }
@@ -179,7 +179,7 @@ impl Context {
     pub(crate) fn take_writer(&self) -> Option<String> {
         let activity = &mut *self.activity();
         let writers = std::mem::take(&mut activity.writers);
-        activity.live.values().for_each(|actor| activity.writers.add(actor.tool_call.as_deref()));
+        activity.live.values().for_each(|actor| activity.writers.add(actor.tool_call_id.as_deref()));
         match writers {
             Writers::One(call) => Some(call),
             Writers::Nobody | Writers::Unknown => None,

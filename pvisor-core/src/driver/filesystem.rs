@@ -46,8 +46,8 @@ pub trait Staging: Send + Sync {
     async fn layers(&self, abilities: Abilities) -> Result<Vec<StagedRoot>, BoxError>;
 
     /// Saves the staged state while the boundary runs. What changed since the last checkpoint is the
-    /// work of `tool_call`, if that is given.
-    async fn checkpoint(&self, tool_call: Option<&str>) -> Result<CheckpointId, BoxError>;
+    /// work of `tool_call_id`, if that is given.
+    async fn checkpoint(&self, tool_call_id: Option<&str>) -> Result<CheckpointId, BoxError>;
 
     /// Goes back to a checkpoint of this Attempt. The boundary has ended, and a new one follows,
     /// also after an error, which must leave the stage as it was.
@@ -57,8 +57,8 @@ pub trait Staging: Send + Sync {
     async fn staged_bytes(&self) -> Result<u64, BoxError>;
 
     /// Records the final changes as Effects and makes them durable, after the boundary has ended.
-    /// `tool_call` is as for a checkpoint.
-    async fn finish(&self, tool_call: Option<&str>) -> Result<(), BoxError>;
+    /// `tool_call_id` is as for a checkpoint.
+    async fn finish(&self, tool_call_id: Option<&str>) -> Result<(), BoxError>;
 }
 
 /// One folder of the host, and what stands in for it.

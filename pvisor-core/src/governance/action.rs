@@ -13,7 +13,7 @@ use crate::policy::Host;
 #[cfg_attr(feature = "policy-file", derive(schemars::JsonSchema))]
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
-pub enum Kind {
+pub enum ActionKind {
     /// Starting a command. Its name is the command line, quoted as for a shell.
     Command,
     /// Opening a connection. Its name is `host:port`.
@@ -26,11 +26,11 @@ pub enum Kind {
     Apply,
 }
 
-impl Kind {
+impl ActionKind {
     pub(crate) const ALL: [Self; 5] = [Self::Command, Self::Connection, Self::Model, Self::Tool, Self::Apply];
 }
 
-impl fmt::Display for Kind {
+impl fmt::Display for ActionKind {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.serialize(f)
     }
@@ -42,7 +42,7 @@ impl fmt::Display for Kind {
 #[non_exhaustive]
 pub struct Action {
     /// What sort of thing it is.
-    pub kind: Kind,
+    pub kind: ActionKind,
     /// What a rule's pattern is held against.
     pub name: String,
     /// Its particulars: an object, or null. Anything else is taken to be unreadable.
@@ -52,13 +52,13 @@ pub struct Action {
 
 impl Action {
     /// Any action.
-    pub fn new(kind: Kind, name: impl Into<String>, arguments: Value) -> Self {
+    pub fn new(kind: ActionKind, name: impl Into<String>, arguments: Value) -> Self {
         Self { kind, name: name.into(), arguments }
     }
 
     /// A use of a tool.
     pub fn tool(name: impl Into<String>, arguments: Value) -> Self {
-        Self::new(Kind::Tool, name, arguments)
+        Self::new(ActionKind::Tool, name, arguments)
     }
 
     /// A tool call as a model wrote it, whose arguments need not be JSON.
@@ -69,12 +69,12 @@ impl Action {
 
     /// A connection.
     pub fn connection(host: &Host, port: u16) -> Self {
-        Self::new(Kind::Connection, host.with_port(port), Value::Null)
+        Self::new(ActionKind::Connection, host.with_port(port), Value::Null)
     }
 
     /// A call to a model with this request.
     pub fn model(name: impl Into<String>, request: &[u8]) -> Self {
-        Self::new(Kind::Model, name, json!({"request": Digest::of(request)}))
+        Self::new(ActionKind::Model, name, json!({"request": Digest::of(request)}))
     }
 
     /// An apply of these paths, of which `links` become symbolic links. `changes` is a digest of what becomes of each.
@@ -83,7 +83,7 @@ impl Action {
             paths.iter().map(|path| path.as_ref().to_string_lossy()).collect()
         }
         let arguments = json!({"paths": list(paths), "links": list(links), "changes": changes});
-        Self::new(Kind::Apply, workspace.to_string_lossy(), arguments)
+        Self::new(ActionKind::Apply, workspace.to_string_lossy(), arguments)
     }
 
     /// A digest of the kind, the name and the arguments, whatever the order of their keys.

@@ -22,10 +22,10 @@ use async_trait::async_trait;
 use bundle::{Digest, Timestamp};
 
 pub use approvals::{Approval, ApprovalState};
-pub use audit::{AuditEntry, AuditEvent, AuditFault, Head, Verification};
+pub use audit::{AuditEntry, AuditEvent, AuditFault, AuditHead, AuditVerification};
 pub use receipts::{Completion, Receipt, ReceiptState};
 pub use runs::LiveRun;
-pub use tokens::{Holder, Role};
+pub use tokens::{Holder, TokenRole};
 
 use super::{
     Decision, Error, Gate, Governor, Pulse, Request, Result, Trip, lock,
@@ -45,7 +45,7 @@ use crate::policy::{Policy, Rulebook};
 /// # #[tokio::main] async fn main() -> Result<(), Box<dyn std::error::Error>> {
 /// # let folder = tempfile::tempdir()?;
 /// let authority = Authority::open(folder.path().join("governance.db")).await?;
-/// authority.set_policy(&Policy::new().rule(ActionRule::ask(Kind::Tool, "deploy").other_approver()))?;
+/// authority.set_policy(&Policy::new().rule(ActionRule::ask(ActionKind::Tool, "deploy").other_approver()))?;
 ///
 /// let gate = authority.gate();
 /// let deploy = tokio::spawn(async move { gate.check(Action::tool("deploy", serde_json::json!({}))).await });

@@ -11,7 +11,7 @@ use super::{Error, Result};
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
-pub enum Scope {
+pub enum TripScope {
     /// One Run, and those that it has delegated to.
     Run(RunId),
     /// All of one tenant's.
@@ -20,7 +20,7 @@ pub enum Scope {
     Everyone,
 }
 
-impl fmt::Display for Scope {
+impl fmt::Display for TripScope {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Run(run) => write!(f, "run {run}"),
@@ -34,7 +34,7 @@ impl fmt::Display for Scope {
 #[cfg_attr(feature = "policy-file", derive(schemars::JsonSchema))]
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
-pub enum Mode {
+pub enum TripMode {
     /// Their processes stand still and their actions wait, until the breaker is reset.
     Pause,
     /// Their processes are killed, and their outcome is `cancelled`.
@@ -46,9 +46,9 @@ pub enum Mode {
 #[non_exhaustive]
 pub struct Trip {
     /// What it covers.
-    pub scope: Scope,
+    pub scope: TripScope,
     /// What it does.
-    pub mode: Mode,
+    pub mode: TripMode,
     /// Who tripped it.
     pub by: String,
     /// Why.
@@ -59,7 +59,7 @@ pub struct Trip {
 
 impl Trip {
     /// A trip as of now.
-    pub fn new(scope: Scope, mode: Mode, by: impl Into<String>, reason: impl Into<String>) -> Self {
+    pub fn new(scope: TripScope, mode: TripMode, by: impl Into<String>, reason: impl Into<String>) -> Self {
         Self { scope, mode, by: by.into(), reason: reason.into(), at: Timestamp::now() }
     }
 }
@@ -77,7 +77,7 @@ impl fmt::Display for Trip {
 pub struct Tripwire {
     pub(super) threshold: Threshold,
     pub(super) within: Option<Duration>,
-    pub(super) mode: Mode,
+    pub(super) mode: TripMode,
     pub(super) whole_tenant: bool,
 }
 
@@ -91,7 +91,7 @@ pub(super) enum Threshold {
 
 impl Tripwire {
     fn new(threshold: Threshold) -> Self {
-        Self { threshold, within: None, mode: Mode::Pause, whole_tenant: false }
+        Self { threshold, within: None, mode: TripMode::Pause, whole_tenant: false }
     }
 
     /// Pauses a Run that has spent this many tokens.
@@ -115,7 +115,7 @@ impl Tripwire {
     }
 
     /// Sets what becomes of live Runs.
-    pub fn mode(self, mode: Mode) -> Self {
+    pub fn mode(self, mode: TripMode) -> Self {
         Self { mode, ..self }
     }
 

@@ -6,7 +6,7 @@ use async_trait::async_trait;
 use bundle::{AttemptId, RunId};
 use serde_json::json;
 
-use super::{Action, Answer, Cause, Decision, Governor, Kind, Mode, Pulse, Request, Scope};
+use super::{Action, ActionKind, Answer, Cause, Decision, Governor, Pulse, Request, TripMode, TripScope};
 use crate::policy::{ActionRule, Policy, Rulebook};
 
 /// The human side of the governor under test.
@@ -16,7 +16,7 @@ pub trait Operator: Send + Sync {
     async fn rule_on(&self, approval: &str, approve: bool);
 
     /// Trips the breaker, or with `None` resets it.
-    async fn set_breaker(&self, scope: Scope, mode: Option<Mode>);
+    async fn set_breaker(&self, scope: TripScope, mode: Option<TripMode>);
 }
 
 #[cfg(feature = "governance")]
@@ -27,7 +27,7 @@ impl Operator for super::Authority {
         ruled.expect("deciding a request");
     }
 
-    async fn set_breaker(&self, scope: Scope, mode: Option<Mode>) {
+    async fn set_breaker(&self, scope: TripScope, mode: Option<TripMode>) {
         match mode {
             Some(mode) => drop(self.trip(scope, mode, "a check").await.expect("tripping the breaker")),
             None => drop(self.reset(scope, "a check").await.expect("resetting the breaker")),
@@ -38,7 +38,8 @@ impl Operator for super::Authority {
 /// Checks a governor whose own policy allows every tool. It panics with a description of the first breach.
 pub async fn governor(governor: &dyn Governor, operator: &dyn Operator) {
     let run = RunId::generate();
-    let policy = Policy::new().rule(ActionRule::ask(Kind::Tool, "ask")).rule(ActionRule::never(Kind::Tool, "never"));
+    let policy =
+        Policy::new().rule(ActionRule::ask(ActionKind::Tool, "ask")).rule(ActionRule::never(ActionKind::Tool, "never"));
     let under = |policy: &Policy, tool: &str, amount: u32| {
         let action = Action::tool(tool, json!({"amount": amount}));
         let ruling = Rulebook::new(policy).expect("compiling the rules").decide(&action);
@@ -83,7 +84,7 @@ pub async fn governor(governor: &dyn Governor, operator: &dyn Operator) {
     let [own, stranger] = [run, RunId::generate()].map(|run| Pulse::new(run, AttemptId::generate()));
     let delegate = Pulse { parents: vec![run], ..Pulse::new(RunId::generate(), AttemptId::generate()) };
     for (scope, mode, cause) in
-        [(Scope::Run(run), Mode::Pause, Cause::Paused), (Scope::Tenant, Mode::End, Cause::Stopped)]
+        [(TripScope::Run(run), TripMode::Pause, Cause::Paused), (TripScope::Tenant, TripMode::End, Cause::Stopped)]
     {
         assert_eq!(tripped(&own).await, None, "no trip covers the Run yet");
         operator.set_breaker(scope, Some(mode)).await;
@@ -91,7 +92,7 @@ pub async fn governor(governor: &dyn Governor, operator: &dyn Operator) {
         assert_eq!(tripped(&delegate).await, Some(mode), "a trip of {scope} must reach the Run's delegates");
         assert_eq!(
             tripped(&stranger).await.is_some(),
-            scope == Scope::Tenant,
+            scope == TripScope::Tenant,
             "what a trip of {scope} does to another Run"
         );
         expect(&request("plain", 1), Answer::Deny, cause, "an action under a tripped breaker").await;

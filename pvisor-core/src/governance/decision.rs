@@ -3,7 +3,7 @@
 use bundle::RunId;
 use serde::{Deserialize, Serialize};
 
-use super::{Action, Mode, Trip, Tripwire};
+use super::{Action, Trip, TripMode, Tripwire};
 use crate::policy::Ruling;
 
 /// One action, put to a governor. It is also the body of `POST /govern`.
@@ -112,7 +112,11 @@ impl Decision {
 /// The denial of anything that a trip covers.
 impl From<&Trip> for Decision {
     fn from(trip: &Trip) -> Self {
-        Self::new(Answer::Deny, if trip.mode == Mode::End { Cause::Stopped } else { Cause::Paused }, trip.to_string())
+        Self::new(
+            Answer::Deny,
+            if trip.mode == TripMode::End { Cause::Stopped } else { Cause::Paused },
+            trip.to_string(),
+        )
     }
 }
 

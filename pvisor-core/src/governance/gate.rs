@@ -14,8 +14,8 @@ use tokio::{
 };
 
 use super::{
-    Action, Answer, Cause, Decision, Denial, Error, Governor, Kind, Mode, Pulse, Request, Result, RunState, Trip,
-    Tripwire, lock, precedent::Drawn, refusals::Refusals,
+    Action, ActionKind, Answer, Cause, Decision, Denial, Error, Governor, Pulse, Request, Result, RunState, Trip,
+    TripMode, Tripwire, lock, precedent::Drawn, refusals::Refusals,
 };
 use crate::{
     driver::Context,
@@ -112,7 +112,7 @@ impl Gate {
 
     /// How long the governor may take over one answer before it counts as unreachable, 15 seconds by default.
     #[must_use]
-    pub fn patience(self, patience: Duration) -> Self {
+    pub fn timeout(self, patience: Duration) -> Self {
         Self { patience, ..self }
     }
 
@@ -124,11 +124,11 @@ impl Gate {
     }
 
     /// Whether an action of this kind can get any answer but allow. If not, it need not be checked.
-    pub fn governs(&self, kind: Kind) -> bool {
+    pub fn governs(&self, kind: ActionKind) -> bool {
         self.needs_governor || self.has_rules(kind)
     }
 
-    pub(super) fn has_rules(&self, kind: Kind) -> bool {
+    pub(super) fn has_rules(&self, kind: ActionKind) -> bool {
         self.rulebook.as_ref().is_some_and(|rulebook| rulebook.covers(kind))
     }
 
@@ -220,7 +220,7 @@ impl Gate {
                 }
                 (Answer::Deny, Cause::Paused) if self.attempt.is_some() => loop {
                     sleep(BEAT).await;
-                    if self.pulse().await?.is_none_or(|trip| trip.mode != Mode::Pause) {
+                    if self.pulse().await?.is_none_or(|trip| trip.mode != TripMode::Pause) {
                         break;
                     }
                 },

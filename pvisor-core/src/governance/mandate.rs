@@ -49,7 +49,7 @@ impl Gate {
     /// The gate of a finished Attempt, for what is done in its name later, such as an apply.
     ///
     /// It has the Attempt's rules. If the Attempt had a governor, it denies everything until it is given one.
-    pub fn of(bundle: &Bundle) -> Result<Self> {
+    pub fn from_bundle(bundle: &Bundle) -> Result<Self> {
         let (policy, Mandate { needs_governor, parents, .. }) = recorded(bundle)?;
         Ok(Self { needs_governor, parents, ..Self::new(&policy)?.run(bundle.run_id()) })
     }

@@ -13,7 +13,7 @@ use serde_json::json;
 use tokio::time::{Instant, sleep, sleep_until, timeout};
 
 use super::{
-    Action, Answer, Cause, Decision, Denial, Gate, Kind, Mode, RunState,
+    Action, ActionKind, Answer, Cause, Decision, Denial, Gate, RunState, TripMode,
     gate::{BEAT, unreachable},
 };
 use crate::{Error, Result, driver::Context, executor::Launch, session::Session};
@@ -70,7 +70,7 @@ impl Oversight {
                 evidence.add(dimension, Claim::new(level, words));
             }
         };
-        if self.gate.governs(Kind::Command) {
+        if self.gate.governs(ActionKind::Command) {
             say(
                 Dimension::Process,
                 "rules on commands match their text, which is mediation, not enforcement: \
@@ -86,14 +86,14 @@ impl Oversight {
         let drivers = [
             (
                 network,
-                Kind::Connection,
+                ActionKind::Connection,
                 Dimension::Network,
                 "each connection is decided before it is dialled, by the name or address that its client gave",
             ),
-            (model, Kind::Model, Dimension::Model, "each model call is decided before it is sent"),
+            (model, ActionKind::Model, Dimension::Model, "each model call is decided before it is sent"),
             (
                 model,
-                Kind::Tool,
+                ActionKind::Tool,
                 Dimension::Model,
                 "tool calls in replies are held until decided, which is mediation, not enforcement",
             ),
@@ -101,7 +101,7 @@ impl Oversight {
         for (_, kind, dimension, words) in drivers.into_iter().filter(|row| row.0 && self.gate.governs(row.1)) {
             if context.is_guarded(kind) {
                 say(dimension, words);
-            } else if self.gate.has_rules(kind) && kind != Kind::Tool {
+            } else if self.gate.has_rules(kind) && kind != ActionKind::Tool {
                 return Err(Error::refused(
                     format!("its policy has {kind} rules, which its {dimension} driver would pass over"),
                     "use a driver that asks `Context::gate`",
@@ -115,7 +115,7 @@ impl Oversight {
 
     /// Decides a command. An approval holds for these very words, variables and directory.
     pub(crate) async fn check_command(&self, line: &str, launch: &Launch) -> Result<(), Denial> {
-        if !self.gate.governs(Kind::Command) {
+        if !self.gate.governs(ActionKind::Command) {
             return Ok(());
         }
         let variables = launch.env.iter().flat_map(|(name, value)| [name, value]);
@@ -126,7 +126,7 @@ impl Oversight {
             "directory": launch.directory.to_string_lossy(),
             "launch": Digest::of(&words.join(&0)),
         });
-        Box::pin(self.gate.check(Action::new(Kind::Command, line, arguments))).await
+        Box::pin(self.gate.check(Action::new(ActionKind::Command, line, arguments))).await
     }
 
     pub(crate) fn close(&self) {
@@ -168,7 +168,7 @@ impl Session {
                 }
             };
             match &answer {
-                Ok(Some(trip)) if trip.mode == Mode::End => self.end(Decision::from(trip)).await,
+                Ok(Some(trip)) if trip.mode == TripMode::End => self.end(Decision::from(trip)).await,
                 Ok(trip) => self.pause(trip.as_ref().map(ToString::to_string).as_deref()).await,
                 Err(cause) if heard.elapsed() >= DEAFNESS => self.pause(Some(&cause.to_string())).await,
                 Err(_) => {}

@@ -7,7 +7,7 @@ use std::{
 
 use serde_json::Value;
 
-use super::{Action, Gate, Kind, Request, lock};
+use super::{Action, ActionKind, Gate, Request, lock};
 use crate::policy::{Policy, Ruling};
 
 /// How many different refusals wait by name. Further ones are only counted.
@@ -17,14 +17,14 @@ const LISTED: usize = 256;
 #[derive(Default)]
 pub(super) struct Refusals {
     /// How often each kind and name was refused under each rule.
-    waiting: Mutex<BTreeMap<(Kind, String, String), u64>>,
+    waiting: Mutex<BTreeMap<(ActionKind, String, String), u64>>,
     turn: tokio::sync::Mutex<()>,
 }
 
 impl Gate {
     /// Tells the governor, without waiting, that a driver has refused an action under a rule of its own,
     /// such as the network policy. It then stands in the audit chain, and counts towards tripwires.
-    pub fn report_refusal(&self, kind: Kind, name: &str, rule: &str, times: u64) {
+    pub fn report_refusal(&self, kind: ActionKind, name: &str, rule: &str, times: u64) {
         let (Some(refusals), Ok(runtime)) = (&self.refusals, tokio::runtime::Handle::try_current()) else { return };
         let mut waiting = lock(&refusals.waiting);
         if waiting.is_empty() {

@@ -18,7 +18,7 @@ use bundle::Timestamp;
 use serde::{Serialize, de::DeserializeOwned};
 use tokio::sync::oneshot;
 
-use super::{Error, Head, Result};
+use super::{AuditHead, Error, Result};
 
 /// The most jobs in one round of transactions.
 const BATCH: usize = 256;
@@ -103,7 +103,7 @@ pub(super) struct Transaction<'a> {
     /// When the current job began.
     pub(super) now: Timestamp,
     /// The end of the audit chain, once it has been read.
-    pub(super) head: Option<Head>,
+    pub(super) head: Option<AuditHead>,
 }
 
 impl Transaction<'_> {

@@ -12,7 +12,7 @@ use serde::Deserialize;
 use toml::{Spanned, Value};
 
 use super::{ActionRule, Limits, NetworkPolicy, Policy, Verdict, matcher::Matcher};
-use crate::governance::{Kind, Tripwire};
+use crate::governance::{ActionKind, Tripwire};
 use document::{BreakerEntry, Document, LimitsTable, NetworkTable, RuleEntry};
 
 const VERSION: i64 = 1;
@@ -21,7 +21,7 @@ const VERSION: i64 = 1;
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 #[allow(missing_docs, reason = "each variant's message describes its fields")]
-pub enum FileError {
+pub enum PolicyFileError {
     #[error("the policy {path} cannot be read: {cause}")]
     Unreadable { path: PathBuf, cause: std::io::Error },
     #[error("{}, line {line}: {cause}", path.as_deref().unwrap_or(Path::new("the policy")).display())]
@@ -46,9 +46,10 @@ impl From<toml::de::Error> for Fault {
 
 impl Policy {
     /// Reads a policy file. Relative paths to show or to write through start at the file's folder.
-    pub fn from_file(path: impl AsRef<Path>) -> Result<Self, FileError> {
+    pub fn from_file(path: impl AsRef<Path>) -> Result<Self, PolicyFileError> {
         let path = path.as_ref();
-        let bytes = std::fs::read(path).map_err(|cause| FileError::Unreadable { path: path.to_owned(), cause })?;
+        let bytes =
+            std::fs::read(path).map_err(|cause| PolicyFileError::Unreadable { path: path.to_owned(), cause })?;
         read(&bytes, Some(path))
     }
 
@@ -58,7 +59,7 @@ impl Policy {
     /// let error = pvisor_core::policy::Policy::from_toml("[[tool]]\nnevr = 'pay'").unwrap_err();
     /// assert!(error.to_string().starts_with("the policy, line 2: unknown field `nevr`"));
     /// ```
-    pub fn from_toml(text: &str) -> Result<Self, FileError> {
+    pub fn from_toml(text: &str) -> Result<Self, PolicyFileError> {
         read(text.as_bytes(), None)
     }
 
@@ -68,19 +69,19 @@ impl Policy {
     }
 }
 
-fn read(bytes: &[u8], path: Option<&Path>) -> Result<Policy, FileError> {
+fn read(bytes: &[u8], path: Option<&Path>) -> Result<Policy, PolicyFileError> {
     #[derive(Deserialize)]
     struct Head {
         version: Option<Spanned<i64>>,
     }
     let invalid = |Fault(span, cause): Fault| {
         let line = 1 + bytes.iter().take(span.start).filter(|byte| **byte == b'\n').count();
-        FileError::Invalid { path: path.map(Path::to_owned), line, cause: cause.replace(char::is_control, " ") }
+        PolicyFileError::Invalid { path: path.map(Path::to_owned), line, cause: cause.replace(char::is_control, " ") }
     };
     let text = str::from_utf8(bytes).map_err(|cause| invalid(Fault(cause.valid_up_to()..0, cause.to_string())))?;
     let Head { version } = toml::from_str(text).map_err(|cause| invalid(cause.into()))?;
     match version.map(|version| (*version.get_ref(), version.span())) {
-        Some((found, _)) if found > VERSION => return Err(FileError::NewerVersion { found, supported: VERSION }),
+        Some((found, _)) if found > VERSION => return Err(PolicyFileError::NewerVersion { found, supported: VERSION }),
         Some((..VERSION, span)) => return Err(invalid(Fault(span, "the first version is 1".to_owned()))),
         _ => {}
     }
@@ -107,19 +108,19 @@ fn build(document: Document, folder: &Path) -> Result<Policy, Fault> {
     let has_network = network.is_some() || !document.connection.is_empty();
     let mut network = build_network(network.unwrap_or_default())?;
     let entries = [document.command, document.connection, document.model, document.tool, document.apply];
-    for (kind, entries) in Kind::ALL.into_iter().zip(entries) {
+    for (kind, entries) in ActionKind::ALL.into_iter().zip(entries) {
         for entry in entries {
             let rule = build_rule(kind, &entry)?;
             network = match (kind, rule.verdict) {
-                (Kind::Connection, Verdict::Allow | Verdict::Ask) => network.allow(&rule.pattern),
-                (Kind::Connection, Verdict::Never) if rule.expires.is_none() => network.deny(&rule.pattern),
+                (ActionKind::Connection, Verdict::Allow | Verdict::Ask) => network.allow(&rule.pattern),
+                (ActionKind::Connection, Verdict::Never) if rule.expires.is_none() => network.deny(&rule.pattern),
                 _ => Ok(network),
             }
             .map_err(at(&entry))?;
             policy = policy.rule(rule);
         }
     }
-    Ok(if has_network { policy.with_network(network) } else { policy })
+    Ok(if has_network { policy.network(network) } else { policy })
 }
 
 /// Taken as it stands, `~/.ssh` or `*.pem` would hide nothing, and nobody would notice.
@@ -187,7 +188,7 @@ fn build_tripwire(place: Spanned<BreakerEntry>) -> Result<Tripwire, Fault> {
     Ok(if entry.whole_tenant { tripwire.whole_tenant() } else { tripwire })
 }
 
-fn build_rule(kind: Kind, place: &Spanned<RuleEntry>) -> Result<ActionRule, Fault> {
+fn build_rule(kind: ActionKind, place: &Spanned<RuleEntry>) -> Result<ActionRule, Fault> {
     let entry = place.get_ref();
     let (verdict, pattern) = match (&entry.allow, &entry.ask, &entry.never) {
         (Some(pattern), None, None) => (Verdict::Allow, pattern),

@@ -4,15 +4,15 @@ use globset::{Glob, GlobBuilder, GlobSet};
 use serde_json::Value;
 
 use super::{
-    Rule,
+    NetworkRule,
     rules::{ActionRule, Condition, Verdict},
 };
-use crate::governance::{Error, Kind, Result};
+use crate::governance::{ActionKind, Error, Result};
 
 /// A rule's pattern for names.
 pub(super) enum Pattern {
     Glob(Glob),
-    Destination(Rule),
+    Destination(NetworkRule),
 }
 
 #[derive(Debug)]
@@ -44,13 +44,13 @@ impl Matcher {
             _ if rule.pattern.contains(|letter: char| letter.is_whitespace() && !letter.is_ascii()) => {
                 return Err(invalid(&"its pattern has a no-break or other unusual space; type a plain one, or `*`"));
             }
-            Kind::Connection => Pattern::Destination(rule.pattern.parse().map_err(|cause| invalid(&cause))?),
-            Kind::Apply if rule.pattern.starts_with("./") || rule.pattern.ends_with('/') => {
+            ActionKind::Connection => Pattern::Destination(rule.pattern.parse().map_err(|cause| invalid(&cause))?),
+            ActionKind::Apply if rule.pattern.starts_with("./") || rule.pattern.ends_with('/') => {
                 return Err(invalid(&"no path starts with `./` or ends in `/`; a folder's contents are `folder/**`"));
             }
-            kind => Pattern::Glob(glob(&rule.pattern, kind == Kind::Apply).map_err(|cause| invalid(&cause))?),
+            kind => Pattern::Glob(glob(&rule.pattern, kind == ActionKind::Apply).map_err(|cause| invalid(&cause))?),
         };
-        if !rule.arguments.is_empty() && !matches!(rule.kind, Kind::Tool | Kind::Command) {
+        if !rule.arguments.is_empty() && !matches!(rule.kind, ActionKind::Tool | ActionKind::Command) {
             return Err(invalid(&"only tools and commands have arguments to match"));
         }
         if rule.other_approver && rule.verdict != Verdict::Ask {
@@ -73,7 +73,7 @@ impl Matcher {
     /// If it restricts applies, the folders that lead to its paths: `a` and `a/b` for `a/b/**`.
     pub(super) fn ways(&self) -> impl Iterator<Item = Glob> {
         let ActionRule { kind, verdict, pattern, .. } = &self.rule;
-        let pattern = if *kind == Kind::Apply && *verdict != Verdict::Allow { pattern.as_str() } else { "" };
+        let pattern = if *kind == ActionKind::Apply && *verdict != Verdict::Allow { pattern.as_str() } else { "" };
         // `**` would be every link. A start that ends within braces is no glob.
         let starts = pattern.match_indices('/').map(move |(at, _)| &pattern[..at]);
         starts.filter(|start| !start.is_empty() && !start.ends_with("**")).filter_map(|start| glob(start, true).ok())

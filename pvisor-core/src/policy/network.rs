@@ -15,10 +15,10 @@ use std::{
 
 use serde::{Deserialize, Serialize};
 
-pub use decision::Decision;
+pub use decision::NetworkDecision;
 pub use host::Host;
 pub use limits::NetworkLimits;
-pub use rule::{Rule, RuleError};
+pub use rule::{NetworkRule, NetworkRuleError};
 
 /// Which connections may cross the boundary. Deny wins, and the default is deny.
 ///
@@ -33,9 +33,9 @@ pub use rule::{Rule, RuleError};
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct NetworkPolicy {
-    allow: Vec<Rule>,
+    allow: Vec<NetworkRule>,
     #[serde(alias = "never", skip_serializing_if = "Vec::is_empty")]
-    deny: Vec<Rule>,
+    deny: Vec<NetworkRule>,
     #[serde(skip_serializing_if = "Pins::is_empty")]
     resolve: Pins,
     #[serde(skip_serializing_if = "BTreeSet::is_empty")]
@@ -63,24 +63,24 @@ impl Pins {
         self.0.is_empty()
     }
 
-    fn add(&mut self, name: &str, address: IpAddr) -> Result<(), RuleError> {
+    fn add(&mut self, name: &str, address: IpAddr) -> Result<(), NetworkRuleError> {
         let host = Host::parse_within(name, name.trim())?;
         let pinned = host.name().filter(|name| *name != "localhost");
         let pinned =
-            pinned.ok_or_else(|| RuleError::new(name, name, "only a name other than localhost takes a pin"))?;
+            pinned.ok_or_else(|| NetworkRuleError::new(name, name, "only a name other than localhost takes a pin"))?;
         push_new(self.0.entry(pinned.to_owned()).or_default(), address.to_canonical());
         Ok(())
     }
 }
 
 impl TryFrom<BTreeMap<String, Vec<IpAddr>>> for Pins {
-    type Error = RuleError;
+    type Error = NetworkRuleError;
 
-    fn try_from(stored: BTreeMap<String, Vec<IpAddr>>) -> Result<Self, RuleError> {
+    fn try_from(stored: BTreeMap<String, Vec<IpAddr>>) -> Result<Self, NetworkRuleError> {
         let mut pins = Self::default();
         for (name, addresses) in &stored {
             if addresses.is_empty() {
-                return Err(RuleError::new(name, name, "a pin needs an address"));
+                return Err(NetworkRuleError::new(name, name, "a pin needs an address"));
             }
             addresses.iter().try_for_each(|address| pins.add(name, *address))?;
         }
@@ -94,9 +94,9 @@ fn push_new<T: PartialEq>(list: &mut Vec<T>, item: T) {
     }
 }
 
-fn port(number: u16) -> Result<NonZeroU16, RuleError> {
+fn port(number: u16) -> Result<NonZeroU16, NetworkRuleError> {
     let text = "0";
-    NonZeroU16::new(number).ok_or_else(|| RuleError::new(text, text, "expected a port from 1 to 65535"))
+    NonZeroU16::new(number).ok_or_else(|| NetworkRuleError::new(text, text, "expected a port from 1 to 65535"))
 }
 
 impl NetworkPolicy {
@@ -106,47 +106,51 @@ impl NetworkPolicy {
     }
 
     /// Allows what a [`Rule`] matches. Loopback addresses and `localhost` mean the host's.
-    pub fn allow(mut self, rule: impl AsRef<str>) -> Result<Self, RuleError> {
+    pub fn allow(mut self, rule: impl AsRef<str>) -> Result<Self, NetworkRuleError> {
         push_new(&mut self.allow, rule.as_ref().parse()?);
         Ok(self)
     }
 
     /// Denies what a [`Rule`] matches, whatever else allows it. A rule for addresses also stops
     /// the names that resolve to them.
-    pub fn deny(mut self, rule: impl AsRef<str>) -> Result<Self, RuleError> {
+    pub fn deny(mut self, rule: impl AsRef<str>) -> Result<Self, NetworkRuleError> {
         push_new(&mut self.deny, rule.as_ref().parse()?);
         Ok(self)
     }
 
     /// Removes every allow rule and forward that lies within a [`Rule`], and fails if there is none.
     /// To cut a piece out of a wider rule, [`deny`](Self::deny) it.
-    pub fn revoke(mut self, rule: impl AsRef<str>) -> Result<Self, RuleError> {
+    pub fn revoke(mut self, rule: impl AsRef<str>) -> Result<Self, NetworkRuleError> {
         let (text, before) = (rule.as_ref(), self.allow.len() + self.forward.len());
-        let revoked: Rule = text.parse()?;
+        let revoked: NetworkRule = text.parse()?;
         self.allow.retain(|rule| !revoked.contains(rule));
-        self.forward.retain(|port| !revoked.contains(&Rule::localhost(port.get())));
+        self.forward.retain(|port| !revoked.contains(&NetworkRule::localhost(port.get())));
         if self.allow.len() + self.forward.len() == before {
-            return Err(RuleError::new(text, text, "no allow rule lies within it; deny it to narrow a wider rule"));
+            return Err(NetworkRuleError::new(
+                text,
+                text,
+                "no allow rule lies within it; deny it to narrow a wider rule",
+            ));
         }
         Ok(self)
     }
 
     /// Pins a name to an address, which may be loopback or private. The name is then never
     /// resolved, and still needs an allow rule. A second pin of one name adds an address.
-    pub fn resolve(mut self, name: impl AsRef<str>, address: IpAddr) -> Result<Self, RuleError> {
+    pub fn resolve(mut self, name: impl AsRef<str>, address: IpAddr) -> Result<Self, NetworkRuleError> {
         self.resolve.add(name.as_ref(), address)?;
         Ok(self)
     }
 
     /// Makes a port of the host's loopback reachable inside, as the same port of `localhost`.
-    pub fn forward(mut self, host_port: u16) -> Result<Self, RuleError> {
+    pub fn forward(mut self, host_port: u16) -> Result<Self, NetworkRuleError> {
         self.forward.insert(port(host_port)?);
         Ok(self)
     }
 
     /// Makes a port of the boundary's loopback reachable from the host, at 127.0.0.1 and
     /// `host_port`. A `host_port` of 0 picks a free one.
-    pub fn expose(mut self, inside_port: u16, host_port: u16) -> Result<Self, RuleError> {
+    pub fn expose(mut self, inside_port: u16, host_port: u16) -> Result<Self, NetworkRuleError> {
         self.expose.insert(Exposure { inside: port(inside_port)?, host: host_port });
         Ok(self)
     }
@@ -180,12 +184,12 @@ impl NetworkPolicy {
     }
 
     /// The allow rules.
-    pub fn allowed(&self) -> &[Rule] {
+    pub fn allowed(&self) -> &[NetworkRule] {
         &self.allow
     }
 
     /// The deny rules.
-    pub fn denied(&self) -> &[Rule] {
+    pub fn denied(&self) -> &[NetworkRule] {
         &self.deny
     }
 

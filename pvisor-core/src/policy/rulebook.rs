@@ -11,11 +11,11 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use super::{
-    Host, Policy, Rule,
+    Host, NetworkRule, Policy,
     matcher::{Matcher, Pattern},
     rules::{Rules, Verdict},
 };
-use crate::governance::{Action, Error, Kind, Result, Tripwire};
+use crate::governance::{Action, ActionKind, Error, Result, Tripwire};
 
 /// What a policy says of one action.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -64,7 +64,7 @@ impl Ruling {
 /// ```
 /// use pvisor_core::{governance::{Action, Kind}, policy::{ActionRule, Policy, Rulebook, Verdict}};
 ///
-/// let policy = Policy::new().rule(ActionRule::allow(Kind::Tool, "*")).rule(ActionRule::never(Kind::Tool, "drop_*"));
+/// let policy = Policy::new().rule(ActionRule::allow(ActionKind::Tool, "*")).rule(ActionRule::never(ActionKind::Tool, "drop_*"));
 /// let ruling = Rulebook::new(&policy)?.decide(&Action::tool("drop_table", serde_json::json!({})));
 /// assert_eq!((ruling.verdict, ruling.rule.as_str()), (Verdict::Never, "never tool drop_*"));
 /// # Ok::<(), pvisor_core::governance::Error>(())
@@ -80,7 +80,7 @@ pub struct Rulebook {
 
 #[derive(Debug)]
 struct Layer {
-    chapters: BTreeMap<Kind, Chapter>,
+    chapters: BTreeMap<ActionKind, Chapter>,
     approval_time: Option<Duration>,
     other_approver: bool,
 }
@@ -90,7 +90,7 @@ struct Layer {
 struct Chapter {
     matchers: Vec<Matcher>,
     names: GlobSet,
-    destinations: Vec<Rule>,
+    destinations: Vec<NetworkRule>,
     /// The folders on the way to what each rule on applies restricts, and for each of them that rule.
     ways: (GlobSet, Vec<usize>),
     otherwise: Verdict,
@@ -127,7 +127,7 @@ impl Rulebook {
     }
 
     /// Whether any rule or default is about this kind of action.
-    pub(crate) fn covers(&self, kind: Kind) -> bool {
+    pub(crate) fn covers(&self, kind: ActionKind) -> bool {
         self.inherited.iter().chain([&self.own]).any(|layer| layer.chapters.contains_key(&kind))
     }
 
@@ -143,7 +143,7 @@ impl Rulebook {
 impl Layer {
     fn new(rules: &Rules) -> Result<Self> {
         let mut chapters = BTreeMap::new();
-        for kind in Kind::ALL {
+        for kind in ActionKind::ALL {
             let (mut matchers, mut globs, mut destinations) = (Vec::new(), Vec::new(), Vec::new());
             for rule in rules.rules.iter().filter(|rule| rule.kind == kind) {
                 let (pattern, matcher) = Matcher::new(rule)?;
@@ -154,7 +154,7 @@ impl Layer {
                 }
             }
             let is_allow_list =
-                kind != Kind::Connection && matchers.iter().any(|one| one.rule.verdict == Verdict::Allow);
+                kind != ActionKind::Connection && matchers.iter().any(|one| one.rule.verdict == Verdict::Allow);
             let implied = if is_allow_list { Verdict::Never } else { Verdict::Allow };
             let otherwise = rules.otherwise.get(&kind).copied().unwrap_or(implied);
             if !matchers.is_empty() || otherwise != Verdict::Allow {
@@ -181,7 +181,7 @@ impl Layer {
         let Some(chapter) = self.chapters.get(&action.kind) else {
             return ruling((Verdict::Allow, format!("default allow {}", action.kind), false));
         };
-        if action.kind != Kind::Apply {
+        if action.kind != ActionKind::Apply {
             return ruling(chapter.decide(action, chapter.named(action.kind, &action.name), now));
         }
         let list = |name| action.arguments.get(name).and_then(Value::as_array).into_iter().flatten();
@@ -216,8 +216,8 @@ impl Chapter {
         named
     }
 
-    fn named(&self, kind: Kind, name: &str) -> Option<Vec<usize>> {
-        if kind != Kind::Connection {
+    fn named(&self, kind: ActionKind, name: &str) -> Option<Vec<usize>> {
+        if kind != ActionKind::Connection {
             return Some(self.names.matches(name));
         }
         // A client picks among these three for the same server.

@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, fmt, time::Duration};
 use bundle::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use crate::governance::{Kind, Tripwire};
+use crate::governance::{ActionKind, Tripwire};
 
 /// What a rule gives, mildest first. Of all the rules that match, the strictest wins.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -28,23 +28,23 @@ impl fmt::Display for Verdict {
 
 /// A verdict on the actions of one kind whose name matches a pattern.
 ///
-/// The pattern is a glob. For [`Kind::Apply`] it is held against each path, where `*` stops at a `/` and
-/// `**` does not. For [`Kind::Connection`] it is a network [`Rule`](super::Rule). Patterns are checked
+/// The pattern is a glob. For [`ActionKind::Apply`] it is held against each path, where `*` stops at a `/` and
+/// `**` does not. For [`ActionKind::Connection`] it is a network [`Rule`](super::Rule). Patterns are checked
 /// when the policy is put to use, or by [`Rulebook::new`](super::Rulebook::new).
 ///
 /// ```
 /// use pvisor_core::{governance::Kind, policy::{ActionRule, Policy}};
 ///
 /// let policy = Policy::new()
-///     .rule(ActionRule::never(Kind::Command, "git push*--force*"))
-///     .rule(ActionRule::ask(Kind::Tool, "pay").argument_above("amount", 100.0).other_approver());
+///     .rule(ActionRule::never(ActionKind::Command, "git push*--force*"))
+///     .rule(ActionRule::ask(ActionKind::Tool, "pay").argument_above("amount", 100.0).other_approver());
 /// ```
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 #[must_use]
 pub struct ActionRule {
     pub(super) verdict: Verdict,
-    pub(super) kind: Kind,
+    pub(super) kind: ActionKind,
     pub(super) pattern: String,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(super) id: Option<String>,
@@ -66,23 +66,23 @@ pub(super) enum Condition {
 }
 
 impl ActionRule {
-    pub(super) fn new(verdict: Verdict, kind: Kind, pattern: String) -> Self {
+    pub(super) fn new(verdict: Verdict, kind: ActionKind, pattern: String) -> Self {
         Self { verdict, kind, pattern, id: None, arguments: Vec::new(), expires: None, other_approver: false }
     }
 
     /// Allows what matches. Unless [`Policy::otherwise`](super::Policy::otherwise) says differently, the allow
     /// rules of a kind are an allow-list. Connections are the exception, since the network policy is theirs.
-    pub fn allow(kind: Kind, pattern: impl Into<String>) -> Self {
+    pub fn allow(kind: ActionKind, pattern: impl Into<String>) -> Self {
         Self::new(Verdict::Allow, kind, pattern.into())
     }
 
     /// Holds what matches for an approver.
-    pub fn ask(kind: Kind, pattern: impl Into<String>) -> Self {
+    pub fn ask(kind: ActionKind, pattern: impl Into<String>) -> Self {
         Self::new(Verdict::Ask, kind, pattern.into())
     }
 
     /// Refuses what matches.
-    pub fn never(kind: Kind, pattern: impl Into<String>) -> Self {
+    pub fn never(kind: ActionKind, pattern: impl Into<String>) -> Self {
         Self::new(Verdict::Never, kind, pattern.into())
     }
 
@@ -147,7 +147,7 @@ impl fmt::Display for ActionRule {
 #[serde(default, deny_unknown_fields)]
 pub(crate) struct Rules {
     pub(super) rules: Vec<ActionRule>,
-    pub(super) otherwise: BTreeMap<Kind, Verdict>,
+    pub(super) otherwise: BTreeMap<ActionKind, Verdict>,
     pub(super) approval_time: Option<Duration>,
     pub(super) other_approver: bool,
     pub(super) tripwires: Vec<Tripwire>,

@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 use super::{ActionRule, Limits, NetworkPolicy, Verdict, rules::Rules};
 use crate::{
     Result,
-    governance::{self, Kind, Tripwire},
+    governance::{self, ActionKind, Tripwire},
 };
 
 /// What a Run may see, change and consume, and how strongly that must hold.
@@ -69,7 +69,7 @@ impl Policy {
     }
 
     /// The policy under which a Bundle's Attempt ran.
-    pub fn of(bundle: &Bundle) -> Result<Self> {
+    pub fn from_bundle(bundle: &Bundle) -> Result<Self> {
         Ok(bundle.records()?.pop().unwrap_or_default())
     }
 
@@ -122,7 +122,7 @@ impl Policy {
     }
 
     /// States the network, for the host to build its network driver from. A driver that reaches further is refused.
-    pub fn with_network(self, network: NetworkPolicy) -> Self {
+    pub fn network(self, network: NetworkPolicy) -> Self {
         Self { network: Some(network), ..self }
     }
 
@@ -133,7 +133,7 @@ impl Policy {
     }
 
     /// Sets the verdict on an action of this kind that no rule matches.
-    pub fn otherwise(mut self, kind: Kind, verdict: Verdict) -> Self {
+    pub fn otherwise(mut self, kind: ActionKind, verdict: Verdict) -> Self {
         self.rules.otherwise.insert(kind, verdict);
         self
     }
@@ -186,12 +186,12 @@ impl Policy {
     }
 
     /// What the Run may consume.
-    pub fn current_limits(&self) -> &Limits {
+    pub fn get_limits(&self) -> &Limits {
         &self.limits
     }
 
     /// The network that the policy states. In a recorded policy, the one that the Attempt started with.
-    pub fn network(&self) -> Option<&NetworkPolicy> {
+    pub fn get_network(&self) -> Option<&NetworkPolicy> {
         self.network.as_ref()
     }
 

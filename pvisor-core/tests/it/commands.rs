@@ -216,11 +216,11 @@ async fn artifacts_and_effects_carry_their_tool_call() {
     let bundle = attempt.finish(Outcome::Succeeded).await.unwrap();
 
     let artifacts = bundle.artifacts().unwrap();
-    let named: Vec<_> = artifacts.iter().map(|artifact| (&*artifact.name, artifact.tool_call.as_deref())).collect();
+    let named: Vec<_> = artifacts.iter().map(|artifact| (&*artifact.name, artifact.tool_call_id.as_deref())).collect();
     assert_eq!(named, [("stdout", Some("call_7")), ("notes", Some("call_8"))]);
     let [effect] = &bundle.effects().unwrap()[..] else { panic!("one command ran") };
     assert_eq!((effect.dimension, &*effect.target), (Dimension::Process, r"echo 'it'\''s here'"));
-    assert_eq!((effect.tool_call.as_deref(), &effect.detail["exit_code"]), (Some("call_7"), &0.into()));
+    assert_eq!((effect.tool_call_id.as_deref(), &effect.detail["exit_code"]), (Some("call_7"), &0.into()));
     assert_eq!(live.recv().await.as_ref(), Some(effect));
     assert_eq!(live.recv().await, None);
 }

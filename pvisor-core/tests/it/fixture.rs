@@ -163,8 +163,8 @@ impl Staging for PlainStage {
         Ok(layers)
     }
 
-    async fn checkpoint(&self, tool_call: Option<&str>) -> Result<CheckpointId, BoxError> {
-        Ok(CheckpointId::new(self.context.recorder().record(&Credited(tool_call.map(str::to_owned)))?))
+    async fn checkpoint(&self, tool_call_id: Option<&str>) -> Result<CheckpointId, BoxError> {
+        Ok(CheckpointId::new(self.context.recorder().record(&Credited(tool_call_id.map(str::to_owned)))?))
     }
 
     /// Every checkpoint stands for the state at the start.
@@ -176,7 +176,7 @@ impl Staging for PlainStage {
         Ok(size(&self.folder()))
     }
 
-    async fn finish(&self, tool_call: Option<&str>) -> Result<(), BoxError> {
-        self.checkpoint(tool_call).await.map(drop)
+    async fn finish(&self, tool_call_id: Option<&str>) -> Result<(), BoxError> {
+        self.checkpoint(tool_call_id).await.map(drop)
     }
 }

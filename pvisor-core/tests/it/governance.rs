@@ -34,7 +34,7 @@ mod storage;
 
 use std::time::Duration;
 
-use pvisor_core::governance::{Action, Approval, AuditEvent, Authority, Kind, Request};
+use pvisor_core::governance::{Action, ActionKind, Approval, AuditEvent, Authority, Request};
 use pvisor_core::policy::{ActionRule, Policy};
 
 /// Waits for `look` to find something. It fails where a fault would otherwise hang the test.
@@ -60,7 +60,7 @@ pub(crate) async fn events(authority: &Authority) -> Vec<AuditEvent> {
 
 /// Asks about the tool `ask`, forbids the tool `never`, and allows the rest.
 pub(crate) fn policy() -> Policy {
-    Policy::new().rule(ActionRule::ask(Kind::Tool, "ask")).rule(ActionRule::never(Kind::Tool, "never"))
+    Policy::new().rule(ActionRule::ask(ActionKind::Tool, "ask")).rule(ActionRule::never(ActionKind::Tool, "never"))
 }
 
 pub(crate) fn tool(name: &str) -> Action {

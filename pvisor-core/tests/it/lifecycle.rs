@@ -73,7 +73,9 @@ async fn racing_retries_give_the_run_one_result() {
 
     let (a, b) = tokio::join!(tokio::spawn(a.finish(Outcome::Succeeded)), tokio::spawn(b.finish(Outcome::Failed)));
     let ((Ok(winner), Err(loss)) | (Err(loss), Ok(winner))) = (a.unwrap(), b.unwrap()) else { panic!("one must win") };
-    assert!(matches!(loss, Error::Bundle(bundle::Error::AlreadyDecided { outcome }) if outcome == winner.outcome()));
+    assert!(
+        matches!(loss, Error::Bundle(bundle::Error::AlreadyDecided { outcome, .. }) if outcome == winner.outcome())
+    );
     assert_eq!(first.run_result().unwrap(), Some(winner.outcome()));
     assert_eq!(winner.manifest().identity.task.as_deref(), Some("the task"));
     let listed = bundle::Bundle::list(site.top.join("bundles")).unwrap();

@@ -13,8 +13,8 @@ use pvisor_core::{
     driver::async_trait,
     executor::Landlocked,
     governance::{
-        self, Answer, AuditEvent, Authority, Cause, Completion, Decision, Gate, Governor, Kind, Mode, Pulse, Request,
-        RunState, Scope, Trip, Tripwire,
+        self, ActionKind, Answer, AuditEvent, Authority, Cause, Completion, Decision, Gate, Governor, Pulse, Request,
+        RunState, Trip, TripMode, TripScope, Tripwire,
     },
     policy::{ActionRule, Limits, Policy},
 };
@@ -28,7 +28,7 @@ use crate::{
 };
 
 fn asking() -> Policy {
-    Policy::new().rule(ActionRule::ask(Kind::Command, "touch *"))
+    Policy::new().rule(ActionRule::ask(ActionKind::Command, "touch *"))
 }
 
 #[track_caller]
@@ -129,9 +129,9 @@ async fn a_pause_holds_every_process_and_action_until_the_reset() {
     let its_count = start_counting(&bystander).await;
     for run in [site.run(), site.run().executor(Landlocked::new())] {
         let attempt = run.governor(authority.clone()).start().await.unwrap();
-        let (count, scope) = (start_counting(&attempt).await, Scope::Run(attempt.run_id()));
+        let (count, scope) = (start_counting(&attempt).await, TripScope::Run(attempt.run_id()));
         let doomed = attempt.command("sleep").arg("1000").spawn().await.unwrap();
-        authority.trip(scope, Mode::Pause, "drill").await.unwrap();
+        authority.trip(scope, TripMode::Pause, "drill").await.unwrap();
         tokio::join!(works(&attempt, "touch later"), async {
             reaches(&authority, &attempt, RunState::Paused).await;
             assert_counts(&count, false).await;
@@ -142,7 +142,7 @@ async fn a_pause_holds_every_process_and_action_until_the_reset() {
         });
         assert_counts(&count, true).await;
 
-        authority.trip(scope, Mode::Pause, "again").await.unwrap();
+        authority.trip(scope, TripMode::Pause, "again").await.unwrap();
         reaches(&authority, &attempt, RunState::Paused).await;
         drop(count);
         assert_eq!(attempt.finish(Outcome::Failed).await.unwrap().outcome(), Outcome::Failed);
@@ -158,9 +158,9 @@ async fn a_pause_leaves_a_shells_jobs_as_they_were() {
         sh -c 'touch ready; until [ -e go ]; do sleep 0.01; done'; echo $?; cut -d' ' -f3 /proc/$own/stat; kill -9 $own";
     let shell = attempt.command("bash").args(["-c", script]).spawn().await.unwrap();
     eventually("the job", || attempt.files().unwrap().metadata("ready").is_ok()).await;
-    authority.trip(Scope::Tenant, Mode::Pause, "").await.unwrap();
+    authority.trip(TripScope::Tenant, TripMode::Pause, "").await.unwrap();
     reaches(&authority, &attempt, RunState::Paused).await;
-    authority.reset(Scope::Tenant, "").await.unwrap();
+    authority.reset(TripScope::Tenant, "").await.unwrap();
     works(&attempt, "touch go").await;
     assert_eq!(String::from_utf8_lossy(&shell.wait_with_output().await.unwrap().stdout), "0\nT\n");
 }
@@ -170,7 +170,12 @@ async fn one_call_from_another_process_ends_a_run_with_its_delegates() {
     let (site, database) = (Site::new(), Database::sqlite());
     let authority = database.open().await;
     if let Some(run) = role() {
-        authority.actor("on-call").unwrap().trip(Scope::Run(run.parse().unwrap()), Mode::End, "drill").await.unwrap();
+        authority
+            .actor("on-call")
+            .unwrap()
+            .trip(TripScope::Run(run.parse().unwrap()), TripMode::End, "drill")
+            .await
+            .unwrap();
         return;
     }
     let (parent, marker) = (site.run().policy(asking()).governor(authority.clone()).start().await.unwrap(), marker());
@@ -192,7 +197,7 @@ async fn one_call_from_another_process_ends_a_run_with_its_delegates() {
         assert!(refusal.contains("on-call tripped the breaker") && refusal.contains("drill"), "{refusal}");
         let bundle = attempt.finish(Outcome::Succeeded).await.unwrap();
         assert_eq!(bundle.outcome(), Outcome::Cancelled);
-        assert!(Gate::of(&bundle).unwrap().governor(authority.clone()).check(tool("later")).await.is_err());
+        assert!(Gate::from_bundle(&bundle).unwrap().governor(authority.clone()).check(tool("later")).await.is_err());
     }
     works(&site.run().governor(authority).start().await.unwrap(), "true").await;
 }
@@ -205,10 +210,10 @@ async fn no_run_starts_under_a_trip_and_a_fork_cannot_shed_its_governor() {
     let parent = parent.finish(Outcome::Succeeded).await.unwrap();
     let fork = || Run::fork(&parent, site.bundle()).unwrap();
     assert!(fork().start().await.unwrap_err().to_string().contains("had a governor"));
-    assert_eq!(Gate::of(&parent).unwrap().check(tool("plain")).await.unwrap_err().cause(), Cause::Unreachable);
+    assert_eq!(Gate::from_bundle(&parent).unwrap().check(tool("plain")).await.unwrap_err().cause(), Cause::Unreachable);
     fork().governor(authority.clone()).start().await.unwrap();
 
-    authority.trip(Scope::Everyone, Mode::Pause, "").await.unwrap();
+    authority.trip(TripScope::Everyone, TripMode::Pause, "").await.unwrap();
     let folder = site.bundle();
     assert_eq!(cause(Run::builder(&folder).governor(authority.tenant("other").unwrap()).start().await), Cause::Paused);
     assert!(!folder.exists());
@@ -219,7 +224,7 @@ async fn a_runs_own_tripwires_stop_it_before_its_next_action() {
     let (site, database) = (Site::new(), Database::sqlite());
     let authority = database.open().await;
     let start = async |tripwire: Tripwire| {
-        let policy = Policy::new().tripwire(tripwire.mode(Mode::End));
+        let policy = Policy::new().tripwire(tripwire.mode(TripMode::End));
         site.run().policy(policy).governor(authority.clone()).start().await.unwrap()
     };
     let spender = start(Tripwire::cost_usd(1.0)).await;
@@ -230,11 +235,11 @@ async fn a_runs_own_tripwires_stop_it_before_its_next_action() {
 
     let prober = start(Tripwire::denials(1000)).await;
     for port in 0..1000 {
-        prober.gate().report_refusal(Kind::Connection, &format!("a.test:{port}"), "no rule allows it", 1);
+        prober.gate().report_refusal(ActionKind::Connection, &format!("a.test:{port}"), "no rule allows it", 1);
     }
     reaches(&authority, &prober, RunState::Ended).await;
     let reported = events(&authority).await.into_iter().filter_map(|event| match event {
-        AuditEvent::Decision { action, times, .. } if action.kind == Kind::Connection => Some(times),
+        AuditEvent::Decision { action, times, .. } if action.kind == ActionKind::Connection => Some(times),
         _ => None,
     });
     assert_eq!(reported.fold((0, 0), |(entries, sum), times| (entries + 1, sum + times)), (257, 1000));
@@ -283,7 +288,7 @@ async fn an_unreachable_governor_means_deny_and_then_a_pause_until_it_is_back() 
         let attempt = Run::builder(&folder).governor(Arc::clone(&governor)).start().await.unwrap();
         let count = start_counting(&attempt).await;
         governor.is_up.store(false, Ordering::Relaxed);
-        let impatient = attempt.gate().clone().patience(Duration::from_millis(20));
+        let impatient = attempt.gate().clone().timeout(Duration::from_millis(20));
         assert_eq!(impatient.check(tool("plain")).await.unwrap_err().cause(), Cause::Unreachable);
         if !hangs {
             assert_eq!(cause(attempt.command("true").status().await), Cause::Unreachable);
@@ -339,7 +344,7 @@ async fn the_end_of_an_external_action_is_kept_when_the_breaker_or_the_database_
     let authority = database.open().await;
     let attempt = site.run().governor(authority.clone()).start().await.unwrap();
     let work = async || {
-        authority.trip(Scope::Tenant, Mode::End, "").await.unwrap();
+        authority.trip(TripScope::Tenant, TripMode::End, "").await.unwrap();
         reaches(&authority, &attempt, RunState::Ended).await;
         database.tamper("DROP TABLE governance_receipts").await;
         Completion::Committed(1.into())

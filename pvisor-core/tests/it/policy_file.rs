@@ -4,8 +4,8 @@ use std::{path::Path, process::Command, time::Duration};
 
 use pvisor_core::{
     Dimension, Level,
-    governance::{Kind, Mode, Tripwire},
-    policy::{ActionRule, FileError, Limits, NetworkPolicy, Policy, Verdict},
+    governance::{ActionKind, TripMode, Tripwire},
+    policy::{ActionRule, Limits, NetworkPolicy, Policy, PolicyFileError, Verdict},
 };
 
 use crate::fixture::Site;
@@ -108,7 +108,7 @@ fn a_file_says_the_same_as_the_rust_value() {
     let network = network.resolve("a.test", [127, 0, 0, 1].into()).unwrap().forward(5432).unwrap();
     let network = network.expose(8080, 8080).unwrap().max_bytes_per_second(1000).max_total_bytes(2000);
     let limits = Limits::new().time(Duration::from_secs(60)).memory(1_000_000).processes(8).cpus(2.0);
-    let pay = ActionRule::ask(Kind::Tool, "pay").id("large payments").other_approver();
+    let pay = ActionRule::ask(ActionKind::Tool, "pay").id("large payments").other_approver();
     let pay = pay.argument_above("amount", 100.0).argument_at_most("amount", 10_000.0);
     let expected = Policy::new()
         .read("/srv/data")
@@ -116,22 +116,22 @@ fn a_file_says_the_same_as_the_rust_value() {
         .hide(".env")
         .read_only("tests")
         .require_real_paths()
-        .with_network(network.max_open_connections(3))
+        .network(network.max_open_connections(3))
         .limits(limits.cpu_time(Duration::from_millis(1500)).staged_bytes(4000).cgroup("/sys/fs/cgroup/agents"))
         .require(Dimension::Model, Level::Enforced)
-        .otherwise(Kind::Tool, Verdict::Ask)
+        .otherwise(ActionKind::Tool, Verdict::Ask)
         .approval_time(Duration::from_secs(30))
         .other_approver()
-        .tripwire(Tripwire::denials(5).within(Duration::from_secs(60)).mode(Mode::End).whole_tenant())
-        .rule(ActionRule::never(Kind::Command, "git push*"))
-        .rule(ActionRule::ask(Kind::Connection, "prod.test:443"))
-        .rule(ActionRule::never(Kind::Connection, "*.internal.test"))
+        .tripwire(Tripwire::denials(5).within(Duration::from_secs(60)).mode(TripMode::End).whole_tenant())
+        .rule(ActionRule::never(ActionKind::Command, "git push*"))
+        .rule(ActionRule::ask(ActionKind::Connection, "prod.test:443"))
+        .rule(ActionRule::never(ActionKind::Connection, "*.internal.test"))
         .rule(
-            ActionRule::allow(Kind::Model, "small-*")
+            ActionRule::allow(ActionKind::Model, "small-*")
                 .expires("2030-01-31T17:00:00Z".parse::<bundle::Timestamp>().unwrap()),
         )
         .rule(pay.argument("live", ["true"]).argument("to.bank", ["a*", "b*"]))
-        .rule(ActionRule::never(Kind::Apply, ".github/**"));
+        .rule(ActionRule::never(ActionKind::Apply, ".github/**"));
     assert_eq!(Policy::from_toml(EVERYTHING).unwrap(), expected);
     assert_eq!(Policy::from_toml(&format!("\u{feff}{}", EVERYTHING.replace('\n', "\r\n"))).unwrap(), expected);
     assert_eq!(serde_json::from_value::<Policy>(serde_json::to_value(&expected).unwrap()).unwrap(), expected);
@@ -161,11 +161,13 @@ fn a_mistake_is_an_error_with_its_line() {
         ("[[tool]]\nask = pay", "quoted"),
     ];
     for (text, expected) in MISTAKES.into_iter().chain(beyond_a_schema) {
-        let Err(FileError::Invalid { line, cause, .. }) = Policy::from_toml(text) else { panic!("accepted: {text}") };
+        let Err(PolicyFileError::Invalid { line, cause, .. }) = Policy::from_toml(text) else {
+            panic!("accepted: {text}")
+        };
         assert!(line == text.lines().count() && cause.contains(expected), "{text}\nline {line}: {cause}");
     }
     let newer = Policy::from_toml("version = 2\n[[spells]]");
-    assert!(matches!(newer, Err(FileError::NewerVersion { found: 2, supported: 1 })));
+    assert!(matches!(newer, Err(PolicyFileError::NewerVersion { found: 2, supported: 1 })));
 }
 
 #[test]
@@ -176,7 +178,7 @@ fn a_file_is_named_in_its_errors_and_its_paths_start_beside_it() {
     std::fs::write(&file, b"\n# caf\xe9").unwrap();
     let error = Policy::from_file(&file).unwrap_err().to_string();
     assert!(error.starts_with(&format!("{}, line 2: ", file.display())), "{error}");
-    assert!(matches!(Policy::from_file(site.top.join("absent")), Err(FileError::Unreadable { .. })));
+    assert!(matches!(Policy::from_file(site.top.join("absent")), Err(PolicyFileError::Unreadable { .. })));
 }
 
 #[test]
@@ -186,7 +188,7 @@ fn no_cut_or_changed_byte_makes_the_reader_panic() {
         let (before, after) = EVERYTHING.split_at(at);
         for text in [before.to_owned(), format!("{before}{}{}", ["-", "9999999999999", "é"][at / 3 % 3], &after[1..])]
         {
-            if let Err(FileError::Invalid { line, .. }) = Policy::from_toml(&text) {
+            if let Err(PolicyFileError::Invalid { line, .. }) = Policy::from_toml(&text) {
                 assert!((1..=text.lines().count() + 1).contains(&line), "{text}");
                 refused += 1;
             }

@@ -6,7 +6,7 @@ use bundle::{Digest, EffectState};
 use pvisor_core::{
     Dimension, Error, Level, Outcome, Run,
     driver::{Attached, BoxError, Context, InnerNetwork, NetDriver, Service, async_trait},
-    governance::{self, Action, Cause, Gate, Kind, Tripwire},
+    governance::{self, Action, ActionKind, Cause, Gate, Tripwire},
     policy::{ActionRule, Limits, NetworkPolicy, Policy, Rulebook, Verdict},
 };
 use serde_json::{Value, json};
@@ -22,33 +22,33 @@ fn verdict(policy: &Policy, action: &Action) -> Verdict {
     Rulebook::new(policy).unwrap().decide(action).verdict
 }
 
-fn named(kind: Kind, name: &str) -> Action {
+fn named(kind: ActionKind, name: &str) -> Action {
     Action::new(kind, name, Value::Null)
 }
 
 #[test]
 fn never_wins_over_ask_and_ask_over_allow_in_any_order() {
     let rules = [
-        ActionRule::allow(Kind::Tool, "*"),
-        ActionRule::ask(Kind::Tool, "db_*"),
-        ActionRule::never(Kind::Tool, "*_drop"),
+        ActionRule::allow(ActionKind::Tool, "*"),
+        ActionRule::ask(ActionKind::Tool, "db_*"),
+        ActionRule::never(ActionKind::Tool, "*_drop"),
     ];
     for order in [[0, 1, 2], [0, 2, 1], [1, 0, 2], [1, 2, 0], [2, 0, 1], [2, 1, 0]] {
         let policy = policy(order.map(|at| rules[at].clone()));
-        let verdicts = ["search", "db_read", "db_drop"].map(|tool| verdict(&policy, &named(Kind::Tool, tool)));
+        let verdicts = ["search", "db_read", "db_drop"].map(|tool| verdict(&policy, &named(ActionKind::Tool, tool)));
         assert_eq!(verdicts, [Allow, Ask, Never], "{order:?}");
     }
 }
 
 #[test]
 fn allow_rules_are_an_allow_list_for_their_own_kind_unless_a_default_is_set() {
-    let listed = policy([ActionRule::allow(Kind::Model, "small-*")]);
-    assert_eq!(verdict(&listed, &named(Kind::Model, "small-1")), Allow);
-    assert_eq!(verdict(&listed, &named(Kind::Model, "large-1")), Never);
-    assert_eq!(verdict(&listed, &named(Kind::Tool, "large-1")), Allow);
-    assert_eq!(verdict(&listed.otherwise(Kind::Model, Ask), &named(Kind::Model, "large-1")), Ask);
-    assert_eq!(verdict(&policy([ActionRule::never(Kind::Model, "a")]), &named(Kind::Model, "b")), Allow);
-    assert_eq!(verdict(&Policy::new().otherwise(Kind::Command, Never), &named(Kind::Command, "ls")), Never);
+    let listed = policy([ActionRule::allow(ActionKind::Model, "small-*")]);
+    assert_eq!(verdict(&listed, &named(ActionKind::Model, "small-1")), Allow);
+    assert_eq!(verdict(&listed, &named(ActionKind::Model, "large-1")), Never);
+    assert_eq!(verdict(&listed, &named(ActionKind::Tool, "large-1")), Allow);
+    assert_eq!(verdict(&listed.otherwise(ActionKind::Model, Ask), &named(ActionKind::Model, "large-1")), Ask);
+    assert_eq!(verdict(&policy([ActionRule::never(ActionKind::Model, "a")]), &named(ActionKind::Model, "b")), Allow);
+    assert_eq!(verdict(&Policy::new().otherwise(ActionKind::Command, Never), &named(ActionKind::Command, "ls")), Never);
 }
 
 #[test]
@@ -61,16 +61,16 @@ fn a_pattern_is_held_against_text_and_not_against_a_path() {
         ("{,sudo }reboot", "reboot"),
         (r"echo \*", "echo *"),
     ] {
-        let policy = policy([ActionRule::never(Kind::Command, pattern)]);
-        assert_eq!(verdict(&policy, &named(Kind::Command, line)), Never, "{pattern}");
-        assert_eq!(verdict(&policy, &named(Kind::Command, "echo hi")), Allow, "{pattern}");
+        let policy = policy([ActionRule::never(ActionKind::Command, pattern)]);
+        assert_eq!(verdict(&policy, &named(ActionKind::Command, line)), Never, "{pattern}");
+        assert_eq!(verdict(&policy, &named(ActionKind::Command, "echo hi")), Allow, "{pattern}");
     }
 }
 
 #[test]
 fn arguments_in_doubt_match_what_restricts_and_nothing_that_allows() {
-    let allowing = policy([ActionRule::allow(Kind::Tool, "mail").argument("head.to", ["*@example.com"])]);
-    let banning = policy([ActionRule::never(Kind::Tool, "mail").argument("head.to", ["*@rival.test"])]);
+    let allowing = policy([ActionRule::allow(ActionKind::Tool, "mail").argument("head.to", ["*@example.com"])]);
+    let banning = policy([ActionRule::never(ActionKind::Tool, "mail").argument("head.to", ["*@rival.test"])]);
     for (arguments, expected) in [
         (r#"{"head": {"to": "a@example.com"}}"#, [Allow, Allow]),
         (r#"{"head": {"to": "a@rival.test"}}"#, [Never, Never]),
@@ -86,7 +86,7 @@ fn arguments_in_doubt_match_what_restricts_and_nothing_that_allows() {
         let action = Action::tool_call("mail", arguments);
         assert_eq!([verdict(&allowing, &action), verdict(&banning, &action)], expected, "{arguments}");
     }
-    let sources = policy([ActionRule::allow(Kind::Tool, "read").argument("path", ["src/*"])]);
+    let sources = policy([ActionRule::allow(ActionKind::Tool, "read").argument("path", ["src/*"])]);
     let read = |path| verdict(&sources, &Action::tool("read", json!({ "path": path })));
     assert_eq!([read("src/a/b.rs"), read("src/../.env")], [Allow, Never]);
 }
@@ -94,8 +94,8 @@ fn arguments_in_doubt_match_what_restricts_and_nothing_that_allows() {
 #[test]
 fn numbers_are_compared_however_they_are_spelt() {
     let policy = policy([
-        ActionRule::allow(Kind::Tool, "pay").argument_at_most("amount", 1000.0),
-        ActionRule::ask(Kind::Tool, "pay").argument_above("amount", 100.0).argument("currency", ["USD"]),
+        ActionRule::allow(ActionKind::Tool, "pay").argument_at_most("amount", 1000.0),
+        ActionRule::ask(ActionKind::Tool, "pay").argument_above("amount", 100.0).argument("currency", ["USD"]),
     ]);
     let pay = |amount: Value, currency| {
         verdict(&policy, &Action::tool("pay", json!({"amount": amount, "currency": currency})))
@@ -108,13 +108,16 @@ fn numbers_are_compared_however_they_are_spelt() {
 #[test]
 fn connections_match_as_network_rules_and_applies_by_their_strictest_path() {
     let policy = policy([
-        ActionRule::ask(Kind::Connection, "*.prod.test:443"),
-        ActionRule::never(Kind::Connection, "localhost:5432"),
-        ActionRule::allow(Kind::Apply, "src/**"),
-        ActionRule::ask(Kind::Apply, "*.toml"),
+        ActionRule::ask(ActionKind::Connection, "*.prod.test:443"),
+        ActionRule::never(ActionKind::Connection, "localhost:5432"),
+        ActionRule::allow(ActionKind::Apply, "src/**"),
+        ActionRule::ask(ActionKind::Apply, "*.toml"),
     ]);
     let names = ["DB.prod.test.:443", "db.prod.test:80", "127.0.0.1:5432", "[::1]:5432", "no port"];
-    assert_eq!(names.map(|name| verdict(&policy, &named(Kind::Connection, name))), [Ask, Allow, Never, Never, Never]);
+    assert_eq!(
+        names.map(|name| verdict(&policy, &named(ActionKind::Connection, name))),
+        [Ask, Allow, Never, Never, Never]
+    );
     let apply = |paths: &[&str]| verdict(&policy, &Action::apply("/work".as_ref(), paths, &[""; 0], Digest::of(b"")));
     assert_eq!(apply(&["src/a/b.rs"]), Allow);
     assert_eq!(apply(&["src/a.rs", "Cargo.toml"]), Ask);
@@ -126,8 +129,8 @@ fn connections_match_as_network_rules_and_applies_by_their_strictest_path() {
 #[test]
 fn a_link_on_the_way_to_a_restricted_path_is_restricted_too() {
     let policy = policy([
-        ActionRule::never(Kind::Apply, ".github/workflows/**"),
-        ActionRule::ask(Kind::Apply, "**/deploy/*.sh"),
+        ActionRule::never(ActionKind::Apply, ".github/workflows/**"),
+        ActionRule::ask(ActionKind::Apply, "**/deploy/*.sh"),
     ]);
     let apply =
         |path, links: &[&str]| verdict(&policy, &Action::apply("/work".as_ref(), &[path], links, Digest::of(b"")));
@@ -138,14 +141,15 @@ fn a_link_on_the_way_to_a_restricted_path_is_restricted_too() {
 
 #[tokio::test]
 async fn a_fork_cannot_keep_a_request_open_longer_than_its_parent_would() {
-    let (site, asking) = (Site::new(), policy([ActionRule::ask(Kind::Tool, "ask")]));
+    let (site, asking) = (Site::new(), policy([ActionRule::ask(ActionKind::Tool, "ask")]));
     let [default, hour, day] = [900, 3600, 86_400].map(Duration::from_secs);
     for (parent, expected) in [(asking.clone(), default), (asking.approval_time(hour), hour)] {
         let parent = Run::builder(site.bundle()).policy(parent).start().await.unwrap();
         let parent = parent.finish(Outcome::Succeeded).await.unwrap();
         let fork = Run::fork(&parent, site.bundle()).unwrap().policy(Policy::new().approval_time(day));
         let fork = fork.start().await.unwrap().finish(Outcome::Succeeded).await.unwrap();
-        let ruling = Rulebook::new(&Policy::of(&fork).unwrap()).unwrap().decide(&named(Kind::Tool, "ask"));
+        let ruling =
+            Rulebook::new(&Policy::from_bundle(&fork).unwrap()).unwrap().decide(&named(ActionKind::Tool, "ask"));
         assert_eq!((ruling.verdict, ruling.approval_time), (Ask, Some(expected)));
     }
 }
@@ -153,11 +157,14 @@ async fn a_fork_cannot_keep_a_request_open_longer_than_its_parent_would() {
 #[test]
 fn an_expired_grant_allows_nothing_and_an_expired_ban_bans_nothing() {
     let end = bundle::Timestamp::now() + std::time::Duration::from_hours(1);
-    let rules =
-        [ActionRule::allow(Kind::Tool, "t"), ActionRule::ask(Kind::Tool, "t"), ActionRule::never(Kind::Tool, "t")];
+    let rules = [
+        ActionRule::allow(ActionKind::Tool, "t"),
+        ActionRule::ask(ActionKind::Tool, "t"),
+        ActionRule::never(ActionKind::Tool, "t"),
+    ];
     for (rule, expected) in rules.into_iter().zip([[Allow, Never], [Ask, Never], [Never, Allow]]) {
-        let rulebook = Rulebook::new(&policy([rule.expires(end)]).otherwise(Kind::Tool, Allow)).unwrap();
-        let at = |now| rulebook.decide_at(&named(Kind::Tool, "t"), now).verdict;
+        let rulebook = Rulebook::new(&policy([rule.expires(end)]).otherwise(ActionKind::Tool, Allow)).unwrap();
+        let at = |now| rulebook.decide_at(&named(ActionKind::Tool, "t"), now).verdict;
         assert_eq!([at(end - std::time::Duration::from_millis(1)), at(end)], expected);
     }
 }
@@ -165,13 +172,13 @@ fn an_expired_grant_allows_nothing_and_an_expired_ban_bans_nothing() {
 #[test]
 fn a_rule_that_could_never_work_is_an_error() {
     for (rule, cause) in [
-        (ActionRule::never(Kind::Tool, "a{"), "unclosed"),
-        (ActionRule::never(Kind::Tool, ""), "empty"),
-        (ActionRule::never(Kind::Apply, "secrets/"), "folder/**"),
-        (ActionRule::never(Kind::Connection, "a.test:http"), "port"),
-        (ActionRule::never(Kind::Model, "m").argument("a", ["b"]), "only tools and commands"),
-        (ActionRule::allow(Kind::Tool, "t").other_approver(), "only an ask rule"),
-        (ActionRule::ask(Kind::Tool, "t").argument_above("a", f64::NAN), "finite"),
+        (ActionRule::never(ActionKind::Tool, "a{"), "unclosed"),
+        (ActionRule::never(ActionKind::Tool, ""), "empty"),
+        (ActionRule::never(ActionKind::Apply, "secrets/"), "folder/**"),
+        (ActionRule::never(ActionKind::Connection, "a.test:http"), "port"),
+        (ActionRule::never(ActionKind::Model, "m").argument("a", ["b"]), "only tools and commands"),
+        (ActionRule::allow(ActionKind::Tool, "t").other_approver(), "only an ask rule"),
+        (ActionRule::ask(ActionKind::Tool, "t").argument_above("a", f64::NAN), "finite"),
     ] {
         let error = Gate::new(&policy([rule])).unwrap_err();
         assert!(matches!(error, governance::Error::InvalidRule { .. }) && error.to_string().contains(cause), "{error}");
@@ -183,7 +190,7 @@ fn digests_follow_the_meaning_and_not_the_order_of_keys() {
     let digest = |arguments| Action::tool_call("t", arguments).digest();
     assert_eq!(digest(r#"{"a": 1, "b": {"c": 2, "d": 3}}"#), digest(r#"{"b":{"d":3,"c":2},"a":1}"#));
     assert_eq!(digest(r#"{"b": 2, "a": 1}"#), Digest::of(br#"["tool","t",{"a":1,"b":2}]"#));
-    let banning = |pattern| policy([ActionRule::never(Kind::Tool, pattern)]).digest().unwrap();
+    let banning = |pattern| policy([ActionRule::never(ActionKind::Tool, pattern)]).digest().unwrap();
     assert!(banning("a") == banning("a") && banning("a") != banning("b"));
 }
 
@@ -198,8 +205,8 @@ fn denial<T: std::fmt::Debug>(result: Result<T, Error>) -> governance::Denial {
 async fn a_denied_command_never_starts_and_the_evidence_calls_that_mediation() {
     let site = Site::new();
     let rules = [
-        ActionRule::never(Kind::Command, "*").argument("program", ["touch"]).id("no touching"),
-        ActionRule::ask(Kind::Command, "mkdir *"),
+        ActionRule::never(ActionKind::Command, "*").argument("program", ["touch"]).id("no touching"),
+        ActionRule::ask(ActionKind::Command, "mkdir *"),
     ];
     let attempt = site.run().policy(policy(rules)).start().await.unwrap();
     let banned = denial(attempt.command("/usr/bin/touch").arg("direct").tool_call("call_1").status().await);
@@ -211,21 +218,21 @@ async fn a_denied_command_never_starts_and_the_evidence_calls_that_mediation() {
     let mechanism = &bundle.evidence().get(Dimension::Process).unwrap().mechanism;
     assert!(mechanism.contains("match their text, which is mediation, not enforcement"), "{mechanism}");
     let effect = bundle.effects().unwrap().remove(0);
-    assert_eq!((effect.state, effect.tool_call.as_deref()), (EffectState::Denied, Some("call_1")));
+    assert_eq!((effect.state, effect.tool_call_id.as_deref()), (EffectState::Denied, Some("call_1")));
     assert_eq!(effect.detail["rule"], "no touching");
     let plain = site.start().await;
     assert!(!plain.evidence().get(Dimension::Process).unwrap().mechanism.contains("mediation"));
-    assert!(!plain.gate().governs(Kind::Command));
+    assert!(!plain.gate().governs(ActionKind::Command));
 }
 
 #[tokio::test]
 async fn forks_and_delegates_add_to_their_parents_rules_and_take_nothing_away() {
     let site = Site::new();
-    let own = policy([ActionRule::never(Kind::Tool, "a")]).limits(Limits::new().processes(64));
+    let own = policy([ActionRule::never(ActionKind::Tool, "a")]).limits(Limits::new().processes(64));
     let parent = site.run().policy(own).start().await.unwrap();
-    let child = |ban| policy([ActionRule::allow(Kind::Tool, "*"), ActionRule::never(Kind::Tool, ban)]);
+    let child = |ban| policy([ActionRule::allow(ActionKind::Tool, "*"), ActionRule::never(ActionKind::Tool, ban)]);
     let narrower = |ban| child(ban).limits(Limits::new().processes(32));
-    let allowed = |gate: &Gate| ["a", "b", "c", "d"].map(|tool| gate.check_now(&named(Kind::Tool, tool)).is_ok());
+    let allowed = |gate: &Gate| ["a", "b", "c", "d"].map(|tool| gate.check_now(&named(ActionKind::Tool, tool)).is_ok());
 
     let wider = Run::delegate(&parent, site.bundle()).policy(child("b")).start().await.unwrap_err();
     assert!(wider.to_string().contains("`processes` limit is higher"), "{wider}");
@@ -238,7 +245,7 @@ async fn forks_and_delegates_add_to_their_parents_rules_and_take_nothing_away() 
     let fork = fork.filesystem(Plain(vec![site.workspace.clone()])).start().await.unwrap();
     assert_eq!(allowed(fork.gate()), [false, false, false, true]);
     assert_eq!(
-        allowed(&Gate::of(&fork.finish(Outcome::Succeeded).await.unwrap()).unwrap()),
+        allowed(&Gate::from_bundle(&fork.finish(Outcome::Succeeded).await.unwrap()).unwrap()),
         [false, false, false, true]
     );
     assert_eq!(allowed(parent.gate()), [false, true, true, true]);
@@ -270,8 +277,8 @@ async fn a_run_is_refused_if_a_part_of_its_policy_would_not_hold() {
     let site = Site::new();
     let open = NetworkPolicy::deny_all().allow("a.test").unwrap();
     for (policy, cause) in [
-        (policy([ActionRule::never(Kind::Connection, "a.test")]), "its network driver would pass over"),
-        (Policy::new().with_network(NetworkPolicy::deny_all()), "reaches further"),
+        (policy([ActionRule::never(ActionKind::Connection, "a.test")]), "its network driver would pass over"),
+        (Policy::new().network(NetworkPolicy::deny_all()), "reaches further"),
         (Policy::new().tripwire(Tripwire::denials(1)), "no governor keeps a breaker"),
         (Policy::new().tripwire(Tripwire::denials(1).whole_tenant()), "cannot stop a tenant"),
         (Policy::new().tripwire(Tripwire::tokens(1).within(Duration::ZERO)), "above zero"),
@@ -280,5 +287,5 @@ async fn a_run_is_refused_if_a_part_of_its_policy_would_not_hold() {
         let error = Run::builder(&folder).policy(policy).network(Heedless(open.clone())).start().await.unwrap_err();
         assert!(error.to_string().contains(cause) && !folder.exists(), "{error}");
     }
-    site.run().policy(Policy::new().with_network(open.clone())).network(Heedless(open)).start().await.unwrap();
+    site.run().policy(Policy::new().network(open.clone())).network(Heedless(open)).start().await.unwrap();
 }

@@ -75,8 +75,8 @@ fn add(choice: &mut Choice, content: Json<'_>, join: bool) {
             add_call(choice, call);
         } else if result.exists() {
             let [id, name, response] = result.pick(["id", "name", "response"]);
-            let (call_id, is_error) = (id.or(name).text().into(), response.get("error").exists().then_some(true));
-            choice.push(0, Part::ToolResult { call_id, content: result_text(response), is_error });
+            let (call_id, is_error) = (id.or(name).text(), response.get("error").exists().then_some(true));
+            choice.push(0, Part::tool_result_with_status(call_id, result_text(response), is_error));
         } else if !signed.exists() || part.value().as_object().is_none_or(|members| members.len() > 1) {
             choice.push(0, other(part));
             continue;

@@ -22,7 +22,7 @@ pub(crate) fn chat_messages(message: &Message) -> Vec<Value> {
     let (mut messages, mut content, mut reasoning) = (Vec::new(), Vec::new(), String::new());
     for part in &message.parts {
         match part {
-            Part::ToolResult { call_id, content, .. } => {
+            Part::ToolResult { tool_call_id: call_id, content, .. } => {
                 messages.push(json!({"role": "tool", "tool_call_id": call_id, "content": content}));
             }
             Part::Text { text } => content.push(json!({"type": "text", "text": text})),

@@ -8,15 +8,15 @@ use axum::{
 use bundle::RunId;
 use http::{HeaderMap, HeaderValue, StatusCode, header};
 use http_body_util::{BodyExt, LengthLimitError, Limited};
-use pvisor_core::governance::{Authority, Holder, Role, Scope};
+use pvisor_core::governance::{Authority, Holder, TokenRole, TripScope};
 use serde::de::DeserializeOwned;
 
 use super::{Routes, problem::Problem};
 
-pub(super) const READERS: &[Role] = &[Role::Viewer, Role::Approver, Role::Admin];
-pub(super) const RUNNERS: &[Role] = &[Role::Runner];
-pub(super) const APPROVERS: &[Role] = &[Role::Approver, Role::Admin];
-pub(super) const ADMINS: &[Role] = &[Role::Admin];
+pub(super) const READERS: &[TokenRole] = &[TokenRole::Viewer, TokenRole::Approver, TokenRole::Admin];
+pub(super) const RUNNERS: &[TokenRole] = &[TokenRole::Runner];
+pub(super) const APPROVERS: &[TokenRole] = &[TokenRole::Approver, TokenRole::Admin];
+pub(super) const ADMINS: &[TokenRole] = &[TokenRole::Admin];
 
 const BODY_BYTES: usize = 16 << 20;
 
@@ -44,7 +44,7 @@ pub(super) async fn authenticate(
     let token = bearer(request.headers()).ok_or_else(nobody)?;
     let holder = routes.authority.authenticate(token).await?.ok_or_else(nobody)?;
     let authority = routes.authority.tenant(&holder.tenant)?.actor(&holder.name)?;
-    let is_operator = holder.role == Role::Admin && routes.operator.as_deref() == Some(&holder.tenant);
+    let is_operator = holder.role == TokenRole::Admin && routes.operator.as_deref() == Some(&holder.tenant);
     request.extensions_mut().insert(Caller { holder, authority, is_operator });
     let mut response = next.run(request).await;
     response.headers_mut().insert(header::CACHE_CONTROL, HeaderValue::from_static("no-store"));
@@ -54,7 +54,7 @@ pub(super) async fn authenticate(
 
 impl Caller {
     /// The only way to the authority, so that no route can forget to name its roles.
-    pub(super) fn acting_as(&self, roles: &[Role]) -> Result<&Authority, Problem> {
+    pub(super) fn acting_as(&self, roles: &[TokenRole]) -> Result<&Authority, Problem> {
         if roles.contains(&self.holder.role) {
             return Ok(&self.authority);
         }
@@ -71,9 +71,9 @@ impl Caller {
         }
     }
 
-    pub(super) fn reach(&self, scope: Scope) -> Result<Scope, Problem> {
+    pub(super) fn reach(&self, scope: TripScope) -> Result<TripScope, Problem> {
         match scope {
-            Scope::Run(_) | Scope::Tenant => Ok(scope),
+            TripScope::Run(_) | TripScope::Tenant => Ok(scope),
             _ if self.is_operator => Ok(scope),
             _ => Err(Problem::forbidden("only an admin of the operator's tenant reaches beyond one tenant")),
         }

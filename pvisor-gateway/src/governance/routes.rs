@@ -10,7 +10,8 @@ use axum::{
     routing::{get, post},
 };
 use pvisor_core::governance::{
-    Approval, Authority, Decision, Governor, Head, LiveRun, Mode, Pulse, Receipt, Request, Scope, Trip, Verification,
+    Approval, AuditHead, AuditVerification, Authority, Decision, Governor, LiveRun, Pulse, Receipt, Request, Trip,
+    TripMode, TripScope,
 };
 use serde::Deserialize;
 
@@ -78,8 +79,8 @@ struct Ruled {
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 struct Tripped {
-    scope: Scope,
-    mode: Mode,
+    scope: TripScope,
+    mode: TripMode,
     #[serde(default)]
     reason: String,
 }
@@ -87,7 +88,7 @@ struct Tripped {
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 struct Reset {
-    scope: Scope,
+    scope: TripScope,
     #[serde(default)]
     reason: String,
 }
@@ -95,7 +96,7 @@ struct Reset {
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 struct Verified {
-    head: Option<Head>,
+    head: Option<AuditHead>,
 }
 
 async fn govern(caller: Who, body: Body) -> Reply<Decision> {
@@ -162,7 +163,7 @@ async fn receipts(caller: Who) -> Reply<Vec<Receipt>> {
     Ok(Json(caller.acting_as(READERS)?.open_receipts().await?))
 }
 
-async fn verify(caller: Who, body: Body) -> Reply<Verification> {
+async fn verify(caller: Who, body: Body) -> Reply<AuditVerification> {
     let authority = caller.acting_as(READERS)?;
     let Verified { head } = json(body).await?;
     Ok(Json(authority.verify(head).await?))

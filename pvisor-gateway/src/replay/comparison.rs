@@ -32,7 +32,7 @@ impl Seen {
     pub(super) fn of(reply: &Message, fresh: &[Arc<Message>], apart: &[usize]) -> Self {
         let said = observed(fresh).iter().filter(|said| said.role != Role::System);
         let item = |part: &Part| match part {
-            Part::ToolResult { call_id, content, is_error } => {
+            Part::ToolResult { tool_call_id: call_id, content, is_error, .. } => {
                 let call = reply.tool_calls().position(|call| call.id == call_id);
                 let call = call.unwrap_or(usize::MAX - 1);
                 (!apart.contains(&call)).then(|| (call, (content.clone(), *is_error)))

@@ -18,7 +18,7 @@ use crate::lock;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
-pub enum Verdict {
+pub enum ReplayVerdict {
     /// Every step of the prefix was replayed with the recorded observation. Where the whole of a Bundle
     /// was replayed and nothing more, the files are the same too.
     Verified,
@@ -104,7 +104,7 @@ pub struct Fidelity {
     /// The version of the report's serialized form.
     pub version: u32,
     /// What it comes to.
-    pub verdict: Verdict,
+    pub verdict: ReplayVerdict,
     /// The lowest step whose observation differs.
     pub first_divergence: Option<u64>,
     /// Each step of the prefix.
@@ -122,9 +122,9 @@ pub struct Fidelity {
 }
 
 impl Fidelity {
-    /// Whether the verdict is [`Verdict::Verified`].
+    /// Whether the verdict is [`ReplayVerdict::Verified`].
     pub fn is_verified(&self) -> bool {
-        self.verdict == Verdict::Verified
+        self.verdict == ReplayVerdict::Verified
     }
 
     fn judge(&mut self, has_files: bool) {
@@ -136,10 +136,10 @@ impl Fidelity {
         let files = self.files.as_ref().map(Vec::is_empty);
         let files_agree = if self.files_must_agree { files.or((!has_files).then_some(true)) } else { Some(true) };
         self.verdict = match files_agree {
-            _ if self.first_divergence.is_some() => Verdict::Diverged,
-            Some(false) => Verdict::Diverged,
-            Some(true) if self.unexpected_calls == 0 && is_all_shown => Verdict::Verified,
-            _ => Verdict::Unverified,
+            _ if self.first_divergence.is_some() => ReplayVerdict::Diverged,
+            Some(false) => ReplayVerdict::Diverged,
+            Some(true) if self.unexpected_calls == 0 && is_all_shown => ReplayVerdict::Verified,
+            _ => ReplayVerdict::Unverified,
         };
     }
 }
@@ -207,7 +207,7 @@ impl Replay {
         let differs = |step: &&StepFidelity| matches!(step.observation, Observation::Differs { .. });
         let mut fidelity = Fidelity {
             version: 1,
-            verdict: Verdict::Unverified,
+            verdict: ReplayVerdict::Unverified,
             first_divergence: steps.iter().find(differs).map(|step| step.step),
             files_must_agree: prefix.length == record.steps.len() && live_calls == 0,
             first_live_reply: first_live.map(live_reply),
@@ -222,7 +222,7 @@ impl Replay {
     }
 }
 
-impl fmt::Display for Verdict {
+impl fmt::Display for ReplayVerdict {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.serialize(f)
     }

@@ -100,7 +100,7 @@ impl ReplayBuilder {
 
     /// How long a conversation that has passed step N waits for another to make its next move within the
     /// prefix. The default is 10 seconds.
-    pub fn patience(mut self, patience: Duration) -> Self {
+    pub fn timeout(mut self, patience: Duration) -> Self {
         self.settings.patience = patience;
         self
     }

@@ -152,7 +152,7 @@ fn pair(messages: &mut [Message]) -> std::result::Result<(), String> {
                     waiting.push((id.clone(), name.clone()));
                 }
                 Part::ToolCall { id, name, .. } => waiting.push((id.clone(), name.clone())),
-                Part::ToolResult { call_id, .. } => {
+                Part::ToolResult { tool_call_id: call_id, .. } => {
                     let by_id = waiting.iter().position(|(id, _)| id == call_id);
                     if let Some(found) =
                         by_id.or_else(|| waiting.iter().position(|(_, name)| name == call_id || call_id.is_empty()))

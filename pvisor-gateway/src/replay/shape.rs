@@ -98,7 +98,7 @@ fn items(message: &Message) -> Vec<Value> {
     let (mut items, mut content) = (Vec::new(), Vec::new());
     for part in &message.parts {
         match part {
-            Part::ToolResult { call_id, content, .. } => {
+            Part::ToolResult { tool_call_id: call_id, content, .. } => {
                 items.push(json!({"type": "function_call_output", "call_id": call_id, "output": content}));
             }
             Part::Text { text } => content.push(json!({"type": "input_text", "text": text})),
@@ -117,19 +117,19 @@ fn turns(api: Api, messages: Vec<Message>) -> Vec<Value> {
     for mut message in messages {
         let mut results = Vec::new();
         for part in &mut message.parts {
-            if let (Api::Anthropic, Part::ToolCall { id, .. } | Part::ToolResult { call_id: id, .. }) =
+            if let (Api::Anthropic, Part::ToolCall { id, .. } | Part::ToolResult { tool_call_id: id, .. }) =
                 (api, &mut *part)
             {
                 *id = id.replace(|c: char| !c.is_ascii_alphanumeric() && c != '-', "_");
             }
             match part {
                 Part::ToolCall { id, name, .. } => drop(names.insert(id.clone(), name.clone())),
-                Part::ToolResult { call_id, content, is_error } if api == Api::Anthropic => {
+                Part::ToolResult { tool_call_id: call_id, content, is_error, .. } if api == Api::Anthropic => {
                     let mut result = json!({"type": "tool_result", "tool_use_id": call_id, "content": content});
                     is_error.inspect(|&is_error| result["is_error"] = is_error.into());
                     results.push(result);
                 }
-                Part::ToolResult { call_id, content, is_error } => {
+                Part::ToolResult { tool_call_id: call_id, content, is_error, .. } => {
                     let key = if *is_error == Some(true) { "error" } else { "output" };
                     let name = names.get(call_id).unwrap_or(call_id);
                     results

@@ -15,9 +15,9 @@ pub(super) struct Denied {
 
 impl Denied {
     pub(super) fn of(effect: &Effect) -> Option<Self> {
-        let Effect { dimension, action, state, tool_call, target, detail, .. } = effect;
+        let Effect { dimension, action, state, tool_call_id, target, detail, .. } = effect;
         (*dimension == Dimension::Model && action == DENIED_ACTION && *state == EffectState::Denied).then(|| Self {
-            id: tool_call.clone().unwrap_or_default(),
+            id: tool_call_id.clone().unwrap_or_default(),
             name: target.clone(),
             reason: detail.get("rule").and_then(Value::as_str).unwrap_or("no reason is recorded").to_owned(),
         })

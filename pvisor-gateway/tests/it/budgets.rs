@@ -36,7 +36,7 @@ impl Upstream for Greedy {
 
 #[tokio::test]
 async fn of_twenty_calls_at_once_only_the_three_that_fit_are_sent() {
-    for budget in [Budget::new().calls(3), Budget::new().tokens(3350), Budget::new().usd(0.00335)] {
+    for budget in [Budget::new().calls(3), Budget::new().tokens(3350), Budget::new().cost_usd(0.00335)] {
         let upstream = Arc::new(Greedy { prompt_tokens: Some(100), ..Greedy::default() });
         let builder = Gateway::builder().upstream(Arc::clone(&upstream)).price("m", Price::per_million(1.0, 1.0));
         let rig = Rig::new(builder.budget(budget)).await;
@@ -161,7 +161,8 @@ async fn a_request_that_the_provider_got_is_charged_though_no_reply_came() {
 #[tokio::test]
 async fn a_cost_budget_refuses_a_providers_tool_that_has_no_price() {
     let price = Price::per_million(1.0, 1.0).per_use("web_search_call", 0.01);
-    let rig = Rig::new(Gateway::builder().upstream(always("x")).price("m", price).budget(Budget::new().usd(5.0))).await;
+    let rig =
+        Rig::new(Gateway::builder().upstream(always("x")).price("m", price).budget(Budget::new().cost_usd(5.0))).await;
     let offering = |tool: &str| json!({"model": "m", "input": "Hi", "tools": [{"type": tool}]});
     assert_eq!(rig.post("/v1/responses", offering("web_search_preview")).await.status, 200);
     rig.post("/v1/responses", offering("image_generation"))
@@ -187,7 +188,7 @@ async fn an_unknown_price_is_a_null_cost_and_a_cost_budget_refuses_it_by_name() 
     }
     assert_eq!(rig.exchanges().iter().map(|exchange| exchange.cost_usd.is_some()).collect::<Vec<_>>(), [true, false]);
 
-    let rig = Rig::new(builder.budget(Budget::new().usd(5.0))).await;
+    let rig = Rig::new(builder.budget(Budget::new().cost_usd(5.0))).await;
     rig.post(CHAT, json!({"model": "mystery"})).await.assert_refused(400, "`mystery` has no price");
     rig.post(CHAT, json!({"model": "known", "service_tier": "priority"})).await.assert_refused(400, "tier `priority`");
     assert_eq!(rig.post(CHAT, json!({"model": "known", "service_tier": "auto"})).await.status, 200);
@@ -239,5 +240,5 @@ async fn a_running_total_of_a_cut_stream_is_not_taken_for_its_usage() {
     let usage = exchange.usage.unwrap();
     assert_eq!((usage.prompt_tokens, usage.completion_tokens, exchange.cost_usd), (Some(500), None, None));
     assert_eq!((exchange.estimated_tokens, rig.gateway.spent().tokens), (Some(1524), 1524));
-    assert!(rig.gateway.spent().usd > 0.0015);
+    assert!(rig.gateway.spent().cost_usd > 0.0015);
 }

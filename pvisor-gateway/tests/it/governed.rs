@@ -9,7 +9,7 @@ use bundle::{
 };
 use pvisor_core::{
     Attempt, Run,
-    governance::{Action, Approval, AuditEvent, Authority, Gate, Kind, Mode, Tripwire},
+    governance::{Action, ActionKind, Approval, AuditEvent, Authority, Gate, TripMode, Tripwire},
     policy::{ActionRule, Policy},
 };
 use pvisor_gateway::{Api, Error, Fold, Gateway, GatewayBuilder, Scripted};
@@ -147,7 +147,7 @@ async fn a_reply_that_is_fetched_later_is_held_too() {
 
 #[tokio::test]
 async fn a_denied_model_is_never_called_under_any_name() {
-    let (upstream, policy) = (always("x"), Policy::new().rule(ActionRule::allow(Kind::Model, "small")));
+    let (upstream, policy) = (always("x"), Policy::new().rule(ActionRule::allow(ActionKind::Model, "small")));
     let builder =
         Gateway::builder().upstream(upstream.clone()).alias("cheap", "large").gate(Gate::new(&policy).unwrap());
     let rig = Rig::new(builder).await;
@@ -170,7 +170,7 @@ async fn a_denied_model_is_never_called_under_any_name() {
 async fn a_runs_spend_trips_the_breaker_and_the_gateways_own_refusals_are_audited() {
     let (office, upstream) = (Office::new().await, always("a reply of some tokens"));
     let gateway = Gateway::builder().upstream(upstream.clone()).allow_models(["m"]).build().unwrap();
-    let attempt = office.start(Policy::new().tripwire(Tripwire::tokens(1).mode(Mode::End)), &gateway).await;
+    let attempt = office.start(Policy::new().tripwire(Tripwire::tokens(1).mode(TripMode::End)), &gateway).await;
     gateway.chat("unlisted", &[], &[]).await.unwrap_err();
     gateway.chat("m", &[], &[]).await.unwrap();
     assert!(matches!(gateway.chat("m", &[], &[]).await, Err(Error::Denied { .. })));

@@ -8,7 +8,7 @@ use std::net::SocketAddr;
 
 use http::{Request, Response};
 use pvisor_core::{
-    governance::{Authority, Kind, Role},
+    governance::{ActionKind, Authority, TokenRole},
     policy::{ActionRule, Policy},
 };
 use pvisor_gateway::{
@@ -33,8 +33,8 @@ impl Office {
     pub(crate) async fn new() -> Self {
         let folder = tempfile::tempdir().unwrap();
         let authority = Authority::open(folder.path().join("governance.db")).await.unwrap();
-        let ask = ActionRule::ask(Kind::Tool, "ask").other_approver();
-        authority.set_policy(&Policy::new().rule(ask).rule(ActionRule::never(Kind::Tool, "never"))).unwrap();
+        let ask = ActionRule::ask(ActionKind::Tool, "ask").other_approver();
+        authority.set_policy(&Policy::new().rule(ask).rule(ActionRule::never(ActionKind::Tool, "never"))).unwrap();
         let app = axum::Router::new().nest("/pvisor", Routes::new(authority.clone()).operator("ops").into_router());
         let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
         let address = listener.local_addr().unwrap();
@@ -47,7 +47,7 @@ impl Office {
     }
 
     /// Its holder is named for its role.
-    async fn token(&self, tenant: &str, role: Role) -> String {
+    async fn token(&self, tenant: &str, role: TokenRole) -> String {
         self.authority.tenant(tenant).unwrap().issue_token(&format!("{role:?}").to_lowercase(), role).await.unwrap()
     }
 
@@ -77,7 +77,8 @@ fn tool(name: &str) -> Value {
 #[tokio::test]
 async fn another_process_asks_waits_and_is_let_through_once() {
     let office = Office::new().await;
-    let (runner, approver) = (office.token("acme", Role::Runner).await, office.token("acme", Role::Approver).await);
+    let (runner, approver) =
+        (office.token("acme", TokenRole::Runner).await, office.token("acme", TokenRole::Approver).await);
     let govern = async |request: &Value| office.ok(&runner, "POST /govern", request).await;
     assert_eq!(
         govern(&tool("plain")).await,
@@ -104,8 +105,9 @@ async fn another_process_asks_waits_and_is_let_through_once() {
 #[tokio::test]
 async fn of_two_approvers_who_race_one_gets_a_conflict() {
     let office = Office::new().await;
-    let runner = office.token("acme", Role::Runner).await;
-    let (approver, admin) = (office.token("acme", Role::Approver).await, office.token("acme", Role::Admin).await);
+    let runner = office.token("acme", TokenRole::Runner).await;
+    let (approver, admin) =
+        (office.token("acme", TokenRole::Approver).await, office.token("acme", TokenRole::Admin).await);
     for _ in 0..10 {
         let mut request = tool("ask");
         request["approval"] = office.ok(&runner, "POST /govern", &request).await["approval"].clone();
@@ -121,7 +123,7 @@ async fn of_two_approvers_who_race_one_gets_a_conflict() {
 #[tokio::test]
 async fn a_bad_request_gets_an_error_that_names_its_cause_and_leaves_no_entry() {
     let office = Office::new().await;
-    let (runner, admin) = (office.token("acme", Role::Runner).await, office.token("acme", Role::Admin).await);
+    let (runner, admin) = (office.token("acme", TokenRole::Runner).await, office.token("acme", TokenRole::Admin).await);
     let with = |key: &str, value: Value| {
         let mut request = tool("plain");
         request[key] = value;

@@ -127,7 +127,7 @@ fn bad_settings_are_named() {
     for (builder, what) in [
         (builder().allow_models(["gpt-[4"]), "`gpt-[4`"),
         (builder().price("m", Price::per_million(f64::NAN, 1.0)), "price of `m`"),
-        (builder().budget(Budget::new().usd(-1.0)), "cost budget"),
+        (builder().budget(Budget::new().cost_usd(-1.0)), "cost budget"),
     ] {
         assert!(builder.build().unwrap_err().to_string().contains(what));
     }

@@ -48,7 +48,7 @@ fn outline(message: &Message) -> String {
             let compact: String = arguments.split_whitespace().collect();
             format!("{id:.11}={name}({})", brief(&compact))
         }
-        Part::ToolResult { call_id, content, .. } => format!("{call_id}->[{}]", brief(content)),
+        Part::ToolResult { tool_call_id: call_id, content, .. } => format!("{call_id}->[{}]", brief(content)),
         Part::Signature { value } => format!("signed#{}", value.len()),
         _ => "other".to_owned(),
     });

@@ -39,7 +39,7 @@ async fn blocking<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) 
 
 impl Stage {
     pub(super) fn gate(&self) -> Result<Gate> {
-        Gate::of(&self.bundle).map_err(|cause| match cause {
+        Gate::from_bundle(&self.bundle).map_err(|cause| match cause {
             pvisor_core::Error::Bundle(cause) => cause.into(),
             other => Error::damaged(self.bundle.path(), other),
         })

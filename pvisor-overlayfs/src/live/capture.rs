@@ -92,7 +92,7 @@ impl Capture {
     }
 
     /// Logs the state of the layers. With [`Occasion::End`] nothing may write to them any more.
-    pub(super) fn take(&mut self, occasion: Occasion, tool_call: Option<&str>) -> Result<()> {
+    pub(super) fn take(&mut self, occasion: Occasion, tool_call_id: Option<&str>) -> Result<()> {
         let (mut bases, mut changes) = (BTreeMap::new(), Changes::new());
         let is_end = occasion == Occasion::End;
         if self.layers.is_empty() {
@@ -101,11 +101,12 @@ impl Capture {
         for root in 0..self.layers.len() {
             for (key, node, link_of) in self.read_layer(root, is_end, &mut bases)? {
                 let earlier = self.state.changes.get(&key).filter(|was| node::same(was.node.as_ref(), node.as_ref()));
-                let tool_call = earlier.map_or_else(|| tool_call.map(str::to_owned), |was| was.tool_call.clone());
-                changes.insert(key, Staged { node, tool_call, link_of });
+                let tool_call_id =
+                    earlier.map_or_else(|| tool_call_id.map(str::to_owned), |was| was.tool_call_id.clone());
+                changes.insert(key, Staged { node, tool_call_id, link_of });
             }
         }
-        self.record(Line::new(occasion, tool_call, &self.state, bases, changes))
+        self.record(Line::new(occasion, tool_call_id, &self.state, bases, changes))
     }
 
     pub(super) fn record(&mut self, line: Line) -> Result<()> {

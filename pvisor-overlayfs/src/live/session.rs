@@ -184,8 +184,8 @@ impl Inner {
         Ok(layers)
     }
 
-    fn checkpoint(&mut self, tool_call: Option<&str>) -> Result<CheckpointId> {
-        self.capture.take(Occasion::Checkpoint(self.checkpoints + 1), tool_call)?;
+    fn checkpoint(&mut self, tool_call_id: Option<&str>) -> Result<CheckpointId> {
+        self.capture.take(Occasion::Checkpoint(self.checkpoints + 1), tool_call_id)?;
         self.checkpoints += 1;
         Ok(CheckpointId::new(self.checkpoints))
     }
@@ -207,9 +207,9 @@ impl Inner {
         Ok(bytes)
     }
 
-    fn finish(&mut self, tool_call: Option<&str>) -> Result<()> {
+    fn finish(&mut self, tool_call_id: Option<&str>) -> Result<()> {
         self.scanners.clear();
-        self.capture.take(Occasion::End, tool_call)?;
+        self.capture.take(Occasion::End, tool_call_id)?;
         self.finished = true;
         self.capture.pinned.clear();
         let (capture, recorder) = (&self.capture, self.context.recorder());
@@ -236,9 +236,9 @@ impl Staging for Session {
         self.with(move |inner| inner.layers(abilities)).await
     }
 
-    async fn checkpoint(&self, tool_call: Option<&str>) -> Result<CheckpointId, BoxError> {
-        let tool_call = tool_call.map(str::to_owned);
-        self.with(move |inner| inner.checkpoint(tool_call.as_deref())).await
+    async fn checkpoint(&self, tool_call_id: Option<&str>) -> Result<CheckpointId, BoxError> {
+        let tool_call_id = tool_call_id.map(str::to_owned);
+        self.with(move |inner| inner.checkpoint(tool_call_id.as_deref())).await
     }
 
     async fn rewind(&self, checkpoint: CheckpointId) -> Result<(), BoxError> {
@@ -249,8 +249,8 @@ impl Staging for Session {
         self.with(|inner| inner.staged_bytes()).await
     }
 
-    async fn finish(&self, tool_call: Option<&str>) -> Result<(), BoxError> {
-        let tool_call = tool_call.map(str::to_owned);
-        self.with(move |inner| inner.finish(tool_call.as_deref())).await
+    async fn finish(&self, tool_call_id: Option<&str>) -> Result<(), BoxError> {
+        let tool_call_id = tool_call_id.map(str::to_owned);
+        self.with(move |inner| inner.finish(tool_call_id.as_deref())).await
     }
 }

@@ -83,7 +83,7 @@ impl Stage {
                 let room = if warnings.is_empty() { budget.min(LINES_PER_FILE) } else { LINES_PER_FILE };
                 let (lines, omitted) = lines(&Texts::of(row, sources)?, room);
                 budget = budget.saturating_sub(lines.len());
-                let call = change.tool_call.as_ref().map(|call| format!("by {}", printable::text(call)));
+                let call = change.tool_call_id.as_ref().map(|call| format!("by {}", printable::text(call)));
                 files.push(File {
                     title: change.title(),
                     kind: change.kind.to_string(),
@@ -133,7 +133,7 @@ impl Stage {
                 rule: printable::text(&connection.rule),
                 count: connection.count,
                 traffic: format!("{} / {}", text::size(connection.bytes_sent), text::size(connection.bytes_received)),
-                origin: shown(&effect.tool_call).or(shown(&effect.command)).unwrap_or_default(),
+                origin: shown(&effect.tool_call_id).or(shown(&effect.command)).unwrap_or_default(),
             })
         });
         let external = self

@@ -118,7 +118,7 @@ impl fmt::Display for Review {
             let lines = change.lines.filter(|lines| lines.added + lines.removed > 0);
             let notes = (lines.map(|lines| format!("+{} -{}", lines.added, lines.removed)).into_iter())
                 .chain(change.details())
-                .chain(change.tool_call.as_ref().map(|call| format!("by {}", printable::text(call))))
+                .chain(change.tool_call_id.as_ref().map(|call| format!("by {}", printable::text(call))))
                 .chain(change.warnings());
             let line =
                 format!("  {:<9}{title:<width$}  {}", change.kind.to_string(), notes.collect::<Vec<_>>().join("  "));

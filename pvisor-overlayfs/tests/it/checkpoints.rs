@@ -39,10 +39,10 @@ on_both_backends! {
         assert_eq!(fork.manifest().identity.parent.as_ref().unwrap().run_id, parent.run_id());
         assert!(parent.verify().unwrap().is_intact());
         let stage = Stage::open(&fork).unwrap();
-        assert!(stage.usage().unwrap().shared_bytes > 2_000_000);
+        assert!(stage.disk_usage().unwrap().shared_bytes > 2_000_000);
         std::fs::remove_dir_all(parent.path()).unwrap();
-        assert_eq!(stage.usage().unwrap().shared_bytes, 0);
-        assert_eq!(stage.review().unwrap().changes[0].tool_call.as_deref(), Some("early"));
+        assert_eq!(stage.disk_usage().unwrap().shared_bytes, 0);
+        assert_eq!(stage.review().unwrap().changes[0].tool_call_id.as_deref(), Some("early"));
         site.host("sed -i 's/^20$/twenty/' f");
         stage.apply(Selection::all().merge()).unwrap();
         assert_eq!(site.host("ls; sed -n '1p; $p' f; tail -1 large"), "f\nfork\nlarge\none\ntwenty\nmine\n");
@@ -65,7 +65,7 @@ on_both_backends! {
         live.sh("head -c 2000000 /dev/urandom > a; cp a b");
         (0..4).for_each(|_| _ = live.checkpoint());
         let stage = live.stage();
-        let usage = stage.usage().unwrap();
+        let usage = stage.disk_usage().unwrap();
         assert_eq!((usage.logical_bytes, usage.shared_bytes), (5 * 4_000_000, 0));
         assert!((2_000_000..2_100_000).contains(&usage.allocated_bytes), "{usage:?}");
         assert!(stage.checkpoints().unwrap().iter().all(|one| (one.changes, one.bytes) == (2, 4_000_000)));
@@ -89,8 +89,8 @@ fn a_run_of_a_thousand_checkpoints_works() {
     let bundle = live.finish();
     let stage = Stage::open(&bundle).unwrap();
     assert_eq!(stage.checkpoints().unwrap().len(), 1000);
-    assert_eq!(stage.review().unwrap().changes[3].tool_call.as_deref(), Some("call_493"));
-    assert!(stage.usage().unwrap().allocated_bytes < 1 << 20);
+    assert_eq!(stage.review().unwrap().changes[3].tool_call_id.as_deref(), Some("call_493"));
+    assert!(stage.disk_usage().unwrap().allocated_bytes < 1 << 20);
     assert_eq!(site.fork(&bundle, Some(checkpoints[998])).sh("cat f8 f9"), "998989");
 }
 

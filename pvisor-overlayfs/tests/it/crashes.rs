@@ -241,7 +241,7 @@ fn the_stage_of_a_killed_host_is_reviewed_and_applied() {
         shell(&site.top, "mv moved workspace");
         let stage = Stage::open(&bundle).unwrap();
         assert_eq!(changes(&stage), expected);
-        assert_eq!(stage.review().unwrap().changes[1].tool_call.as_deref(), Some("call_1"));
+        assert_eq!(stage.review().unwrap().changes[1].tool_call_id.as_deref(), Some("call_1"));
         assert_eq!(changes(&Stage::open(&crate::archive::travel(&site, &bundle).unwrap()).unwrap()), expected);
         Stage::open(&bundle).unwrap().apply(Selection::all()).unwrap();
         assert_eq!(site.host("ls; cat f"), "early\nf\nlarge\nb\n");

@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex};
 use pvisor_core::{
     Run,
     driver::async_trait,
-    governance::{self, Action, Answer, Cause, Decision, Governor, Kind, Pulse, Request, Trip},
+    governance::{self, Action, ActionKind, Answer, Cause, Decision, Governor, Pulse, Request, Trip},
     policy::{ActionRule, Policy},
 };
 use pvisor_overlayfs::{Applied, Error, Result, Selection, Stage};
@@ -19,7 +19,7 @@ struct Clerk<F>(F);
 #[async_trait]
 impl<F: Fn(&Action) -> Answer + Send + Sync + 'static> Governor for Clerk<F> {
     async fn decide(&self, request: &Request) -> governance::Result<Decision> {
-        let answer = if request.action.kind == Kind::Apply { self.0(&request.action) } else { Answer::Allow };
+        let answer = if request.action.kind == ActionKind::Apply { self.0(&request.action) } else { Answer::Allow };
         Ok(Decision::new(answer, Cause::Approval, "the clerk said so"))
     }
 
@@ -43,7 +43,7 @@ fn cause(result: Result<Applied>) -> Cause {
 on_both_backends! {
     fn the_runs_rules_hold_for_every_path_that_an_apply_would_write(site) {
         site.host("mkdir ci; echo base > ci/deploy; echo base > notes");
-        let rules = [ActionRule::allow(Kind::Apply, "src/**"), ActionRule::ask(Kind::Apply, "notes")];
+        let rules = [ActionRule::allow(ActionKind::Apply, "src/**"), ActionRule::ask(ActionKind::Apply, "notes")];
         let policy = rules.into_iter().fold(Policy::new(), Policy::rule);
         let stage = stage(&site, |run| run.policy(policy), "mkdir -p src/new; echo a > src/new/a; echo more >> notes; mv ci/deploy src/deploy");
         let before = site.tree();
@@ -60,7 +60,7 @@ on_both_backends! {
     }
 
     fn a_link_cannot_stand_in_for_a_folder_that_a_rule_protects(site) {
-        let policy = Policy::new().rule(ActionRule::never(Kind::Apply, ".github/workflows/**"));
+        let policy = Policy::new().rule(ActionRule::never(ActionKind::Apply, ".github/workflows/**"));
         let script = "mkdir -p other/workflows; echo a > other/workflows/ci.yml; ln -s other .github; ln -s other plain";
         let stage = stage(&site, |run| run.policy(policy), script);
         assert_eq!(cause(stage.apply(Selection::all().with_flagged())), Cause::Rule);

@@ -183,11 +183,11 @@ on_both_backends! {
         let bundle = live.finish();
         let expected = [("both", Some("second")), ("one", Some("first")), ("unclear", None)];
         let review = Stage::open(&bundle).unwrap().review().unwrap();
-        let calls = review.changes.iter().map(|change| (change.path.to_str().unwrap(), change.tool_call.as_deref()));
+        let calls = review.changes.iter().map(|change| (change.path.to_str().unwrap(), change.tool_call_id.as_deref()));
         assert_eq!(calls.collect::<Vec<_>>(), expected);
         let effects = bundle.effects().unwrap();
         let staged = effects.iter().filter(|effect| effect.state == EffectState::Staged);
-        assert_eq!(staged.map(|effect| (&*effect.target, effect.tool_call.as_deref())).collect::<Vec<_>>(), expected);
+        assert_eq!(staged.map(|effect| (&*effect.target, effect.tool_call_id.as_deref())).collect::<Vec<_>>(), expected);
     }
 
     fn a_stage_is_still_reviewed_when_its_workspace_has_moved(site) {

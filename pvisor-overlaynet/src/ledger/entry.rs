@@ -11,7 +11,7 @@ use pvisor_core::driver::Origin;
 use tokio::{net::TcpStream, sync::Notify};
 
 use super::tally::{Miss, network_effect};
-use crate::{Decision, Host, NetworkPolicy, lock, relay::Progress};
+use crate::{Host, NetworkDecision, NetworkPolicy, lock, relay::Progress};
 
 /// The action of a connection from the host to an exposed port.
 pub(crate) const INBOUND: &str = "accept";
@@ -73,7 +73,7 @@ impl Entry {
         }
         let state = lock(&self.state);
         let decision = match (state.asked.as_ref().map(|name| policy.decide(name, self.port)), state.address) {
-            (Some(denied @ Decision::Denied(_)), _) => denied,
+            (Some(denied @ NetworkDecision::Denied(_)), _) => denied,
             (_, Some(address)) => policy.decide_answer(&self.host, address, self.port),
             (_, None) => policy.decide(&self.host, self.port),
         };

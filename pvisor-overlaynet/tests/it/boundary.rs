@@ -32,7 +32,7 @@ async fn a_command_learns_the_host_port_and_rule_of_each_connection_and_denial()
                 && lines(&ran.effects).iter().all(|l| *l == format!("denied {host}:{port} ({rule})")),
             "{ran:?}"
         );
-        assert_eq!(ran.effects[0].tool_call.as_deref(), Some("call_1"));
+        assert_eq!(ran.effects[0].tool_call_id.as_deref(), Some("call_1"));
         assert!(ran.effects[0].command.as_ref().unwrap().contains(host));
     }
     assert_eq!(inside.resolver.asked(), ["a.test"]);

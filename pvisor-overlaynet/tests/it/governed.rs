@@ -7,7 +7,7 @@ use std::sync::{
 
 use bundle::{Dimension, Outcome};
 use pvisor_core::{
-    governance::{self, Answer, Cause, Decision, Governor, Kind, Pulse, Request, Trip},
+    governance::{self, ActionKind, Answer, Cause, Decision, Governor, Pulse, Request, Trip},
     policy::{ActionRule, Policy, Verdict},
 };
 use pvisor_overlaynet::{Interception, OverlayNet, async_trait};
@@ -27,7 +27,7 @@ struct Clerk {
 impl Governor for Clerk {
     async fn decide(&self, request: &Request) -> governance::Result<Decision> {
         let ruling = request.ruling.clone().unwrap();
-        if request.action.kind == Kind::Connection && request.approval.is_none() {
+        if request.action.kind == ActionKind::Connection && request.approval.is_none() {
             self.heard.lock().unwrap().push((request.action.name.clone(), ruling.verdict, request.times));
         }
         Ok(match ruling.verdict {
@@ -67,7 +67,7 @@ fn greet(port: u16) -> String {
 async fn a_connection_is_not_dialled_until_it_is_approved_and_others_do_not_wait() {
     for interception in [Interception::Auto, Interception::Listeners] {
         let ((guarded, clients), (free, _), clerk) = (greeter().await, greeter().await, Arc::new(Clerk::default()));
-        let policy = Policy::new().rule(ActionRule::ask(Kind::Connection, format!("a.test:{guarded}")));
+        let policy = Policy::new().rule(ActionRule::ask(ActionKind::Connection, format!("a.test:{guarded}")));
         let driver = OverlayNet::new(a_test(&[guarded, free])).interception(interception);
         let inside = Inside::of(driver, |run| run.policy(policy).governor(Arc::clone(&clerk))).await;
         for answer in [Answer::Deny, Answer::Allow] {
@@ -93,7 +93,8 @@ async fn a_connection_is_not_dialled_until_it_is_approved_and_others_do_not_wait
 #[tokio::test]
 async fn rules_hold_without_a_governor() {
     let ((banned, clients), (free, _)) = (greeter().await, greeter().await);
-    let policy = Policy::new().rule(ActionRule::never(Kind::Connection, format!("*:{banned}")).id("not that one"));
+    let policy =
+        Policy::new().rule(ActionRule::never(ActionKind::Connection, format!("*:{banned}")).id("not that one"));
     let inside = Inside::of(OverlayNet::new(a_test(&[banned, free])), |run| run.policy(policy)).await;
     assert_eq!(inside.bash(&greet(free)).await.text, "hello\n");
     let ran = inside.bash(&greet(banned)).await;
@@ -104,7 +105,7 @@ async fn rules_hold_without_a_governor() {
 #[tokio::test]
 async fn the_governor_hears_once_of_every_attempt_that_the_bundle_has_as_denied() {
     let ((banned, _), (unlisted, _), clerk) = (greeter().await, greeter().await, Arc::new(Clerk::default()));
-    let policy = Policy::new().rule(ActionRule::never(Kind::Connection, format!("*:{banned}")));
+    let policy = Policy::new().rule(ActionRule::never(ActionKind::Connection, format!("*:{banned}")));
     let inside =
         Inside::of(OverlayNet::new(a_test(&[banned])), |run| run.policy(policy).governor(Arc::clone(&clerk))).await;
     inside.bash(&format!("for _ in 1 2 3; do {}; {}; done; getent hosts b.test", greet(banned), greet(unlisted))).await;

@@ -1,6 +1,6 @@
 //! The pure policy. Nothing here connects.
 
-use pvisor_overlaynet::{Decision, NetworkPolicy, Rule};
+use pvisor_overlaynet::{NetworkDecision, NetworkPolicy, NetworkRule};
 use serde_json::json;
 
 use crate::support::{LOOPBACK, allowing};
@@ -44,7 +44,7 @@ fn rules_match_by_host_wildcard_address_block_and_port() {
     for (rule, host, port, expected) in cases {
         assert_eq!(allows(&allowing(&[rule]), host, port), expected, "{rule} for {host} {port}");
     }
-    assert_eq!(NetworkPolicy::deny_all().decide(&"a.test".parse().unwrap(), 443), Decision::Unlisted);
+    assert_eq!(NetworkPolicy::deny_all().decide(&"a.test".parse().unwrap(), 443), NetworkDecision::Unlisted);
 }
 
 #[test]
@@ -103,7 +103,7 @@ fn a_bad_rule_is_refused_with_its_position() {
         ("[::1:80", 1, "never closed"),
     ];
     for (rule, position, cause) in cases {
-        let error = rule.parse::<Rule>().expect_err(rule);
+        let error = rule.parse::<NetworkRule>().expect_err(rule);
         assert_eq!((error.text(), error.position()), (rule, position), "{error}");
         assert!(error.to_string().contains(cause), "{error}");
     }

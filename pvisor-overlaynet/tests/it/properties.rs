@@ -3,7 +3,7 @@
 use std::net::{IpAddr, Ipv4Addr};
 
 use proptest::{collection::vec, prelude::*, sample::select, test_runner::RngSeed};
-use pvisor_overlaynet::{Host, NetworkPolicy, Rule};
+use pvisor_overlaynet::{Host, NetworkPolicy, NetworkRule};
 
 const NAMES: &[&str] = &["a.test", "b.a.test", "c.b.a.test", "ba.test", "bücher.test", "localhost"];
 const ADDRESSES: &[&str] = &[
@@ -80,7 +80,7 @@ proptest! {
 
     #[test]
     fn nothing_that_a_deny_rule_matches_is_reached(policy in policy(), denied in rule()) {
-        let (narrowed, rule) = (policy.clone().deny(&denied).unwrap(), denied.parse::<Rule>().unwrap());
+        let (narrowed, rule) = (policy.clone().deny(&denied).unwrap(), denied.parse::<NetworkRule>().unwrap());
         for (host, address, port) in reach(&narrowed) {
             prop_assert!(!rule.matches(&host, port) || host.name() == Some("localhost"));
             prop_assert!(!rule.matches(&address.into(), port));
@@ -116,14 +116,14 @@ proptest! {
     #[test]
     fn a_block_matches_the_addresses_that_share_its_prefix(bits: u32, length in 0..=32u32, flipped in 0..32u32) {
         let mask = u32::MAX.checked_shl(32 - length).unwrap_or(0);
-        let rule: Rule = format!("{}/{length}", Ipv4Addr::from(bits & mask)).parse().unwrap();
+        let rule: NetworkRule = format!("{}/{length}", Ipv4Addr::from(bits & mask)).parse().unwrap();
         let address = IpAddr::from(Ipv4Addr::from(bits ^ (1 << flipped)));
         prop_assert_eq!(rule.matches(&address.into(), 1), flipped < 32 - length);
     }
 
     #[test]
     fn a_wildcard_matches_whole_labels_below_its_name(parent in vec("[ab]{1,2}", 1..3), name in vec("[ab]{1,2}", 1..4)) {
-        let rule: Rule = format!("*.{}", parent.join(".")).parse().unwrap();
+        let rule: NetworkRule = format!("*.{}", parent.join(".")).parse().unwrap();
         let expected = name.len() > parent.len() && name.ends_with(&parent);
         prop_assert_eq!(rule.matches(&name.join(".").parse().unwrap(), 1), expected);
     }
@@ -132,7 +132,7 @@ proptest! {
     fn any_text_is_a_rule_that_prints_as_itself_or_an_error_that_points_into_it(
         text in prop_oneof![rule(), r"[aü1f*.:/\[\] -]{0,12}", any::<String>()],
     ) {
-        match text.parse::<Rule>() {
+        match text.parse::<NetworkRule>() {
             Ok(rule) => prop_assert_eq!(rule.to_string().parse(), Ok(rule)),
             Err(error) => prop_assert!((1..=text.chars().count() + 1).contains(&error.position())),
         }

@@ -2,7 +2,7 @@
 
 use pvisor_core::{
     Attempt, Outcome, Run,
-    governance::{Action, Authority, Completion, Error, Kind, Receipt, ReceiptState},
+    governance::{Action, ActionKind, Authority, Completion, Error, Receipt, ReceiptState},
     policy::{ActionRule, Policy},
 };
 use pvisor_gateway::{
@@ -106,7 +106,7 @@ async fn an_action_with_a_receipt_returns_that_receipt_whatever_the_database_and
 #[tokio::test(flavor = "multi_thread")]
 async fn a_reply_that_was_withheld_stays_so_and_rules_hold_for_replayed_calls() {
     let (site, task) = (Site::new(), [Message::text(Role::User, "Pay.")]);
-    let never = || Policy::new().rule(ActionRule::never(Kind::Tool, "pay"));
+    let never = || Policy::new().rule(ActionRule::never(ActionKind::Tool, "pay"));
     let ask = async |run: Run, gateway: Gateway| {
         let attempt = run.model(gateway.clone()).start().await.unwrap();
         let reply = gateway.chat("m", &task, &[]).await;

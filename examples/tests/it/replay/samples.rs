@@ -6,7 +6,7 @@ use futures::FutureExt;
 use pchronicle_core::{format::ReadOptions, model::Trajectory};
 use pvisor_gateway::{
     Api, Fold,
-    replay::{Original, Replay, ReplayError, Verdict},
+    replay::{Original, Replay, ReplayError, ReplayVerdict},
 };
 
 use super::*;
@@ -56,7 +56,7 @@ async fn ask_for_each_step(name: &str, trajectory: &Trajectory, (api, path): (Ap
     }
     assert!(served < original.steps() as usize || due.next().is_none(), "{name}, {api:?}: something was left out");
     let fidelity = replay.fidelity();
-    assert_ne!(fidelity.verdict, Verdict::Diverged, "{name}, {api:?}: {:.600}", fidelity.to_string());
+    assert_ne!(fidelity.verdict, ReplayVerdict::Diverged, "{name}, {api:?}: {:.600}", fidelity.to_string());
     served
 }
 

@@ -8,7 +8,7 @@ use futures::stream::{self, BoxStream};
 use futures::{StreamExt, TryStreamExt};
 
 use crate::dataset::catalog::SourceStatus;
-use crate::dataset::error::{DatasetError, Result};
+use crate::dataset::error::{Error, Result};
 use crate::dataset::id::SourceId;
 use crate::dataset::open::Dataset;
 use crate::dataset::shared::Shared;
@@ -31,7 +31,7 @@ impl Follower {
                 return Ok(Vec::new());
             }
             if Graveyard::of(&*shared.erasures(head)?).holds_run(self.run) {
-                return Err(DatasetError::not_found("Run, since it was erased:", self.run));
+                return Err(Error::not_found("Run, since it was erased:", self.run));
             }
             let (source, tables) = (SourceId::of_run(self.run), &head.snapshot.tables);
             let mut unread = tables.files(Table::Events).to_vec();
@@ -61,7 +61,7 @@ impl Dataset {
             }
             let poll = move |dataset: &Self| Ok((follower.poll(&dataset.shared)?, follower));
             let (events, follower) = dataset.background(poll).await?;
-            Ok::<_, DatasetError>(Some((stream::iter(events).map(Ok), (dataset, follower))))
+            Ok::<_, Error>(Some((stream::iter(events).map(Ok), (dataset, follower))))
         });
         rounds.try_flatten().boxed()
     }

@@ -17,7 +17,7 @@ pub use sink::DatasetSink;
 pub(crate) use sink::Queue;
 
 use super::batch::{self, Row};
-use super::error::{DatasetError, Result};
+use super::error::{Error, Result};
 use super::id::SourceId;
 use super::manifest::TableFile;
 use super::shared::Shared;
@@ -25,7 +25,7 @@ use super::table::Table;
 
 fn decode(row: Row<'_>) -> Result<Event> {
     let nanos = std::time::Duration::from_nanos(row.count("_nanos").unwrap_or_default());
-    let damaged = |error| DatasetError::damaged("events", error);
+    let damaged = |error| Error::damaged("events", error);
     // An Event can only be built through serde, since it may gain fields.
     let envelope = serde_json::json!({
         "run_id": row.text("run_id"),

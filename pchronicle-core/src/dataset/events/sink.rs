@@ -9,8 +9,8 @@ use bundle::{BoxError, Event, EventSink, Rejection};
 use tokio::sync::oneshot;
 
 use crate::dataset::background::{self, lock};
-use crate::dataset::error::{DatasetError, Result};
-use crate::dataset::log::Operation;
+use crate::dataset::error::{Error, Result};
+use crate::dataset::log::SnapshotKind;
 use crate::dataset::open::Dataset;
 use crate::dataset::shared::Shared;
 use crate::dataset::upkeep::Graveyard;
@@ -72,7 +72,7 @@ fn serve(shared: &Arc<Shared>) {
             queue.waiting.drain(..).unzip()
         };
         let result = catch_unwind(AssertUnwindSafe(|| commit(shared, &batches)));
-        let result = result.unwrap_or_else(|_| Err(DatasetError::internal("the capture thread panicked")));
+        let result = result.unwrap_or_else(|_| Err(Error::internal("the capture thread panicked")));
         for (at, reply) in replies.into_iter().enumerate() {
             // A sender that stopped waiting sends its batch again, and that is a repeat.
             let _ = reply.send(result.as_ref().map(|rejections| rejections[at].clone()).map_err(Clone::clone));
@@ -92,7 +92,7 @@ fn commit(shared: &Arc<Shared>, batches: &[Vec<Event>]) -> Result<Vec<Vec<Reject
         let appended = writer.append_events(&mut next.snapshot.tables, &graveyard, &batches)?;
         if appended.any_new {
             writer.tidy(&mut next.snapshot.tables, 0)?;
-            shared.identify(&mut next.snapshot, Operation::Capture)?;
+            shared.identify(&mut next.snapshot, SnapshotKind::Capture)?;
         }
         rejections = appended.rejections;
         Ok(appended.any_new)

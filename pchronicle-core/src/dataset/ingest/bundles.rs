@@ -12,7 +12,7 @@ use crate::dataset::encode::Encoder;
 use crate::dataset::error::Result;
 use crate::dataset::events::Appended;
 use crate::dataset::id::SourceId;
-use crate::dataset::log::{Commit, Operation};
+use crate::dataset::log::{Commit, SnapshotKind};
 use crate::dataset::progress::Meter;
 use crate::dataset::source::spell;
 use crate::dataset::table::Table;
@@ -148,7 +148,7 @@ impl Contents {
             effect.detail.iter().for_each(|(key, value)| detail.keep_some(key, Some(value)));
             let detail = detail.non_empty().map(Fields::to_json);
             let row = encoder.table(Table::Effects).row(source)?;
-            row.text(run.as_deref()).text(&*self.attempt).text(effect.tool_call.as_deref());
+            row.text(run.as_deref()).text(&*self.attempt).text(effect.tool_call_id.as_deref());
             row.text(&*effect.dimension.to_string()).text(&*effect.action).text(&*effect.target);
             row.text(&*effect.state.to_string()).text(effect.command.as_deref());
             row.text(detail.as_ref().map(|detail| detail.as_str())).text(&*id);
@@ -220,5 +220,5 @@ fn add(
     shared.supersede(tables, &Table::ALL, &replaced)?;
     tables.append(encoder.finish()?);
     writer.tidy(tables, super::refresh::TIDY_BYTES)?;
-    shared.identify(&mut next.snapshot, Operation::Ingest).map(|()| true)
+    shared.identify(&mut next.snapshot, SnapshotKind::Ingest).map(|()| true)
 }

@@ -5,7 +5,7 @@ use std::io::{self, Read};
 use bundle::Digest;
 
 use crate::dataset::encode::TableEncoder;
-use crate::dataset::error::{DatasetError, Result};
+use crate::dataset::error::{Error, Result};
 use crate::dataset::id::SourceId;
 use crate::dataset::pin::{CHUNK, pin};
 use crate::dataset::progress::Meter;
@@ -68,7 +68,7 @@ pub(super) struct Tee<'a> {
     ended: bool,
     meter: &'a Meter,
     /// A failure of the Dataset's, which must not pass for one of the Source's.
-    pub(super) failure: Option<DatasetError>,
+    pub(super) failure: Option<Error>,
 }
 
 impl<'a> Tee<'a> {

@@ -93,7 +93,7 @@ impl Ingest {
         self
     }
 
-    /// Fails with [`DatasetError::Unreadable`](crate::DatasetError::Unreadable), and changes nothing,
+    /// Fails with [`Error::Unreadable`](crate::Error::Unreadable), and changes nothing,
     /// in place of setting a Source aside.
     pub fn strict(mut self) -> Self {
         self.strict = true;

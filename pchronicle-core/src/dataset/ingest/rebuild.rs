@@ -9,9 +9,9 @@ use super::worker::{Settings, Task};
 use super::{default_threads, pool};
 use crate::dataset::background::lock;
 use crate::dataset::catalog::{Catalog, EVENTS, Entry};
-use crate::dataset::error::{DatasetError, Result};
+use crate::dataset::error::{Error, Result};
 use crate::dataset::id::SourceId;
-use crate::dataset::log::Operation;
+use crate::dataset::log::SnapshotKind;
 use crate::dataset::manifest::Manifest;
 use crate::dataset::open::Dataset;
 use crate::dataset::pin::Pinned;
@@ -63,7 +63,7 @@ fn rebuild(dataset: &Dataset, meter: &Meter) -> Result<Snapshot> {
         writer.reproject(&mut next.snapshot.tables, &captured, meter)?;
         let merged = merge(&settings, head, next, &files, &tasks, &outcomes, &mut BTreeSet::new())?;
         writer.tidy(&mut next.snapshot.tables, u64::MAX)?;
-        shared.identify(&mut next.snapshot, Operation::Rebuild)?;
+        shared.identify(&mut next.snapshot, SnapshotKind::Rebuild)?;
         Ok(merged || !captured.is_empty())
     })?;
     Ok(Snapshot::new(dataset, &head, head.snapshot.clone()))
@@ -74,10 +74,10 @@ struct Pins<'a> {
     shared: &'a Shared,
     manifest: &'a Manifest,
     catalog: Catalog,
-    failure: Mutex<Option<DatasetError>>,
+    failure: Mutex<Option<Error>>,
 }
 
-struct PinReader<'a>(Pinned, &'a Mutex<Option<DatasetError>>);
+struct PinReader<'a>(Pinned, &'a Mutex<Option<Error>>);
 
 impl Read for PinReader<'_> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {

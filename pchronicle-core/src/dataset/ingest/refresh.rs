@@ -8,14 +8,14 @@ use super::report::{IngestReport, SetAside};
 use super::worker::{Outcome, Settings, Task};
 use super::{Ingest, bundles, pool};
 use crate::dataset::catalog::{Catalog, Entry, READER, SourceStatus};
-use crate::dataset::error::{DatasetError, Result, cause};
+use crate::dataset::error::{Error, Result, cause};
 use crate::dataset::id::SourceId;
 use crate::dataset::links::Family;
-use crate::dataset::log::{Commit, Operation};
+use crate::dataset::log::{Commit, SnapshotKind};
 use crate::dataset::manifest::Manifest;
 use crate::dataset::progress::{Meter, Phase};
 use crate::dataset::snapshot::Snapshot;
-use crate::dataset::source::{Files, Source, SourceItem, spell};
+use crate::dataset::source::{FileSource, Source, SourceItem, spell};
 use crate::dataset::store::seal::name_hash;
 use crate::dataset::table::Table;
 use crate::dataset::upkeep::Graveyard;
@@ -27,8 +27,8 @@ pub(super) const TIDY_BYTES: u64 = 256 << 10;
 
 pub(super) fn run(ingest: &Ingest, meter: &Meter) -> Result<IngestReport> {
     let (dataset, shared) = (&ingest.dataset, &ingest.dataset.shared);
-    let unlistable = |source: &dyn Source, error| DatasetError::Source { name: source.name(), cause: cause(error) };
-    let folders: Vec<_> = ingest.paths.iter().map(Files::new).collect();
+    let unlistable = |source: &dyn Source, error| Error::Source { name: source.name(), cause: cause(error) };
+    let folders: Vec<_> = ingest.paths.iter().map(FileSource::new).collect();
     let (mut listings, mut bundles, mut ignored) = (Vec::<(&dyn Source, _)>::new(), Vec::new(), Vec::new());
     let mut roots = Vec::new();
     for files in &folders {
@@ -73,7 +73,7 @@ pub(super) fn run(ingest: &Ingest, meter: &Meter) -> Result<IngestReport> {
         let entries = tasks.iter().zip(&outcomes).filter_map(|(task, outcome)| entry_after(task, outcome));
         let failure = report.set_aside.first().cloned().or_else(|| entries.into_iter().find_map(SetAside::of));
         if let Some(failure) = failure.or_else(|| bundles.iter().find_map(bundles::Candidate::check)) {
-            return Err(DatasetError::Unreadable(failure));
+            return Err(Error::Unreadable(failure));
         }
     }
     meter.advance(0)?;
@@ -89,7 +89,7 @@ pub(super) fn run(ingest: &Ingest, meter: &Meter) -> Result<IngestReport> {
         }
         if changed {
             writer.tidy(&mut next.snapshot.tables, TIDY_BYTES + files.bytes() / 2)?;
-            shared.identify(&mut next.snapshot, Operation::Ingest)?;
+            shared.identify(&mut next.snapshot, SnapshotKind::Ingest)?;
         }
         Ok(changed)
     })?;
@@ -172,7 +172,7 @@ fn choose<'a>(
                 || item.path.starts_with("run:")
                 || item.path.starts_with("bundle:")
             {
-                return Err(DatasetError::invalid("Source", format!("the id of {} belongs to another", item.path)));
+                return Err(Error::invalid("Source", format!("the id of {} belongs to another", item.path)));
             }
             let is_known = |prior: &&Arc<Entry>| match (&item.version, &prior.info.reason) {
                 (None, _) => false,

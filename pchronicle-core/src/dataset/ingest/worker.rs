@@ -11,7 +11,7 @@ use super::fetch::{Fetched, Steadiness, Tee, fetch, steadiness};
 use super::report::{Failure, Obstacle};
 use crate::dataset::catalog::{Entry, READER, SourceStatus};
 use crate::dataset::encode::{Encoder, TableEncoder};
-use crate::dataset::error::{DatasetError, Result};
+use crate::dataset::error::{Error, Result};
 use crate::dataset::id::SourceId;
 use crate::dataset::manifest::Manifest;
 use crate::dataset::pin::pin;
@@ -19,7 +19,7 @@ use crate::dataset::progress::Meter;
 use crate::dataset::source::{Source, SourceItem};
 use crate::dataset::table::Table;
 use crate::dataset::writer::Writer;
-use crate::format::{Diagnostic, Item, ReadOptions, Registry, Report, Severity};
+use crate::format::{Diagnostic, Item, ReadOptions, ReadReport, Registry, Severity};
 use crate::model::Step;
 
 /// How often an item that changes under the reader is read.
@@ -163,7 +163,7 @@ impl<'a> Worker<'a> {
         self.accept(task, &report, rows, size, digest, version).map(Ok)
     }
 
-    fn parse(&self, task: &Task<'_>, reader: impl Read) -> Attempt<(Report, Staged<'a>)> {
+    fn parse(&self, task: &Task<'_>, reader: impl Read) -> Attempt<(ReadReport, Staged<'a>)> {
         let Settings { writer, formats, options, rebuilding, .. } = self.settings;
         let earlier = task.prior.as_ref().and_then(|prior| prior.info.format.as_ref());
         let forced = earlier.filter(|name| *rebuilding && formats.get(name).is_some());
@@ -190,7 +190,7 @@ impl<'a> Worker<'a> {
     fn accept(
         &mut self,
         task: &Task<'_>,
-        report: &Report,
+        report: &ReadReport,
         mut rows: Staged<'a>,
         bytes: u64,
         digest: Digest,
@@ -217,7 +217,7 @@ impl<'a> Worker<'a> {
     fn set_aside(&mut self, task: &Task<'_>, failure: Failure) -> Result<Outcome> {
         if self.settings.rebuilding {
             let reason = format!("{} cannot be rebuilt: {}", task.item.path, failure.reason());
-            return Err(DatasetError::invalid("formats", reason));
+            return Err(Error::invalid("formats", reason));
         }
         let version = task.item.version.as_ref().filter(|_| !failure.obstacle.is_transient());
         let version = version.map(|version| self.settings.failed_version(version));

@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 pub(crate) use store::LabelFile;
 
 use super::batch::Rows;
-use super::error::{DatasetError, Result};
+use super::error::{Error, Result};
 use super::load::Selection;
 use super::progress::{Job, Phase};
 use super::revision::gist;
@@ -26,7 +26,7 @@ use crate::model::Json;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
-pub enum Verdict {
+pub enum LabelVerdict {
     /// It is good as it stands.
     Accepted,
     /// It is good with the label's `output` for its final answer.
@@ -35,7 +35,7 @@ pub enum Verdict {
     Rejected,
 }
 
-impl fmt::Display for Verdict {
+impl fmt::Display for LabelVerdict {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.serialize(f)
     }
@@ -63,7 +63,7 @@ pub struct LabelInfo {
     /// When it was stored.
     pub created_at: Timestamp,
     /// The verdict, if it gives one.
-    pub verdict: Option<Verdict>,
+    pub verdict: Option<LabelVerdict>,
     /// The final answer as it should have been. Only an edited run has one.
     pub output: Option<String>,
     /// The score, on the author's scale.
@@ -92,17 +92,17 @@ impl Label {
 
     /// The run is good as it stands.
     pub fn accepted(self) -> Self {
-        Self(LabelInfo { verdict: Some(Verdict::Accepted), output: None, ..self.0 })
+        Self(LabelInfo { verdict: Some(LabelVerdict::Accepted), output: None, ..self.0 })
     }
 
     /// The run is good with `output` for its final answer.
     pub fn edited(self, output: impl Into<String>) -> Self {
-        Self(LabelInfo { verdict: Some(Verdict::Edited), output: Some(output.into()), ..self.0 })
+        Self(LabelInfo { verdict: Some(LabelVerdict::Edited), output: Some(output.into()), ..self.0 })
     }
 
     /// The run is not to be learnt from.
     pub fn rejected(self) -> Self {
-        Self(LabelInfo { verdict: Some(Verdict::Rejected), output: None, ..self.0 })
+        Self(LabelInfo { verdict: Some(LabelVerdict::Rejected), output: None, ..self.0 })
     }
 
     /// Gives a score. It does not touch the run's `reward`.
@@ -133,7 +133,7 @@ impl Label {
             (label.output.as_ref().is_some_and(is_blank), "has an empty edited answer"),
         ];
         match faults.into_iter().find(|(found, _)| *found) {
-            Some((_, fault)) => Err(DatasetError::invalid("label", format!("that of run {} {fault}", label.run_key))),
+            Some((_, fault)) => Err(Error::invalid("label", format!("that of run {} {fault}", label.run_key))),
             None => Ok(label),
         }
     }
@@ -159,7 +159,7 @@ impl Snapshot {
             })?;
             let now = Timestamp::now();
             for label in &mut labels {
-                let digest = digests.get(&label.run_key).ok_or_else(|| DatasetError::not_found("run", &label.run_key));
+                let digest = digests.get(&label.run_key).ok_or_else(|| Error::not_found("run", &label.run_key));
                 (label.run_digest, label.created_at) = (*digest?, now);
             }
             Writer::begin(&tables.dataset.shared)?.add_labels(&labels)

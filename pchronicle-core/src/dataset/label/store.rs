@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 
 use super::LabelInfo;
-use crate::dataset::error::{DatasetError, Result};
+use crate::dataset::error::{Error, Result};
 use crate::dataset::id::SourceId;
 use crate::dataset::log::Commit;
 use crate::dataset::shared::Shared;
@@ -47,10 +47,10 @@ impl Shared {
     fn labels_in(&self, path: &str) -> Result<Vec<LabelInfo>> {
         let body: Body<Option<Box<RawValue>>> = self.store.document(path)?;
         if body.version > VERSION {
-            return Err(DatasetError::NewerFormat { path: path.into(), found: body.version, supported: VERSION });
+            return Err(Error::NewerFormat { path: path.into(), found: body.version, supported: VERSION });
         }
         let labels = body.labels.as_deref().map_or("null", RawValue::get);
-        serde_json::from_str(labels).map_err(|error| DatasetError::damaged(path, error))
+        serde_json::from_str(labels).map_err(|error| Error::damaged(path, error))
     }
 
     /// The URLs of the stored files, needed or not, that have labels of `sources` or cannot show
@@ -60,7 +60,7 @@ impl Shared {
         for file in self.store.list(data)?.iter().filter(|file| file.path.starts_with(&format!("{data}/{KIND}-"))) {
             let is_clean = match self.labels_in(&file.path) {
                 Ok(labels) => !labels.iter().any(|label| label.is_of(sources)),
-                Err(DatasetError::Damaged { .. }) => !self.store.exists(&file.path)?,
+                Err(Error::Damaged { .. }) => !self.store.exists(&file.path)?,
                 Err(error) => return Err(error),
             };
             remains.extend((!is_clean).then(|| self.store.url(&file.path)));
@@ -81,7 +81,7 @@ impl Writer {
             let graveyard = Graveyard::of(&*self.shared.erasures(head)?);
             let is_erased = |key| SourceId::of_run_key(key).is_some_and(|source| graveyard.holds_source(source));
             if let Some(label) = new.iter().find(|label| is_erased(&label.run_key)) {
-                return Err(DatasetError::invalid("label", format!("run {} was erased", label.run_key)));
+                return Err(Error::invalid("label", format!("run {} was erased", label.run_key)));
             }
             // Each file is kept at least twice as large as the next. So labels that arrive one by
             // one leave few files, and none is rewritten often.

@@ -32,13 +32,13 @@ use std::collections::BTreeSet;
 use arrow::array::timezone::Tz;
 use futures::TryStreamExt;
 
-pub use comparison::{Change, Estimate, Measure, Side, Task, TaskComparison, Tries};
+pub use comparison::{Estimate, Measure, Side, Task, TaskChange, TaskComparison, Tries};
 pub use dashboard::{Dashboard, DashboardOptions, FailedCall, Failure, Figures, ToolFigures};
 pub use page::page_name;
 
 use super::background::wait;
 use super::batch::{self, Row};
-use super::error::{DatasetError, Result};
+use super::error::{Error, Result};
 use super::progress::Meter;
 use super::sql::Query;
 
@@ -72,7 +72,7 @@ mod sealed {
 }
 
 fn time_zone(name: &str) -> Result<Tz> {
-    name.parse().map_err(|_| DatasetError::invalid("time zone", format!("{name:?} is not like Asia/Tokyo or +09:00")))
+    name.parse().map_err(|_| Error::invalid("time zone", format!("{name:?} is not like Asia/Tokyo or +09:00")))
 }
 
 /// An instant on a zone's calendar.

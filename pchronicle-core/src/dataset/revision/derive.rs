@@ -13,7 +13,7 @@ use crate::dataset::background::wait;
 use crate::dataset::browse::RunInfo;
 use crate::dataset::catalog::Entry;
 use crate::dataset::encode::Encoder;
-use crate::dataset::error::{DatasetError, Result, cause};
+use crate::dataset::error::{Error, Result, cause};
 use crate::dataset::id::{RevisionId, SnapshotId};
 use crate::dataset::load::Selection;
 use crate::dataset::manifest::Manifest;
@@ -22,7 +22,7 @@ use crate::dataset::progress::{Job, Meter, Phase};
 use crate::dataset::table::Table;
 use crate::dataset::tables::Tables;
 use crate::dataset::writer::Writer;
-use crate::model::{Json, Role, Trajectory};
+use crate::model::{Json, Speaker, Trajectory};
 
 type Changes = BTreeMap<String, u64>;
 
@@ -84,7 +84,7 @@ impl<'a> Stage<'a> {
                 ("dropped.copied_steps".into(), (before - steps.len()) as u64, true)
             }
             Self::DropEmptyRuns => {
-                let stays = steps.iter().any(|step| step.source == Role::Agent && !step.is_copied);
+                let stays = steps.iter().any(|step| step.source == Speaker::Agent && !step.is_copied);
                 ("dropped.empty_runs".into(), u64::from(!stays), stays)
             }
             Self::DropDuplicateRuns(seen) => {
@@ -111,8 +111,8 @@ impl<'a> Stage<'a> {
                 (format!("augmented.{key}"), u64::from(value.is_some()), true)
             }
             Self::Edit(name, edit) => {
-                let stays = edit(trajectory)
-                    .map_err(|error| DatasetError::Recipe { run_key: run_key.into(), cause: cause(error) })?;
+                let stays =
+                    edit(trajectory).map_err(|error| Error::Recipe { run_key: run_key.into(), cause: cause(error) })?;
                 (format!("dropped.{name}"), u64::from(!stays), stays)
             }
         };
@@ -141,7 +141,7 @@ pub(crate) fn gist(trajectory: &Trajectory) -> Digest {
 
 /// The value that an augmenting query gives each run.
 fn values(parent: &Tables, sql: &str) -> Result<HashMap<String, Json>> {
-    let invalid = |reason: String| DatasetError::invalid("augmenting query", reason);
+    let invalid = |reason: String| Error::invalid("augmenting query", reason);
     let mut values = HashMap::new();
     for batch in wait(parent.sql(sql).collect())? {
         let keys =
@@ -267,7 +267,7 @@ fn write(writer: &Writer, parent: &Tables, recipe: &Recipe, meter: &Meter) -> Re
         if kept.is_empty() {
             return Ok(());
         }
-        let mut line = serde_json::to_vec(&kept).map_err(DatasetError::internal)?;
+        let mut line = serde_json::to_vec(&kept).map_err(Error::internal)?;
         line.push(b'\n');
         if let Some(done) = current.take_if(|(last, _)| last.info.id != source) {
             close(done, &mut encoder)?;

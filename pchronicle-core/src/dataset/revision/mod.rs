@@ -17,7 +17,7 @@ pub use recipe::Recipe;
 
 use super::batch::Rows;
 use super::catalog::SourceInfo;
-use super::error::{DatasetError, Result};
+use super::error::{Error, Result};
 use super::id::{RevisionId, SnapshotId};
 use super::log::Commit;
 use super::manifest::Manifest;
@@ -117,7 +117,7 @@ pub struct Revision {
 /// The way back from a Revision to its Sources.
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
-pub struct Lineage {
+pub struct RevisionLineage {
     /// The Revision itself, then its parent, and so on.
     pub revisions: Vec<RevisionInfo>,
     /// The Snapshot that the last of them was derived from. It has the Sources' pinned bytes.
@@ -147,7 +147,7 @@ impl Revision {
     }
 
     /// Walks back to the Snapshot and the Sources.
-    pub async fn lineage(&self) -> Result<Lineage> {
+    pub async fn lineage(&self) -> Result<RevisionLineage> {
         let (head, mut revisions) = (Arc::clone(&self.tables.head), vec![self.info.clone()]);
         let revisions = self.tables.dataset.background(move |dataset| {
             while let Some(parent) = revisions.last().and_then(|info| info.parents.first()) {
@@ -155,7 +155,11 @@ impl Revision {
             }
             Ok(revisions)
         });
-        Ok(Lineage { revisions: revisions.await?, snapshot_id: self.info.snapshot_id, sources: self.sources().await? })
+        Ok(RevisionLineage {
+            revisions: revisions.await?,
+            snapshot_id: self.info.snapshot_id,
+            sources: self.sources().await?,
+        })
     }
 }
 
@@ -197,7 +201,7 @@ impl Dataset {
                 next.revisions.remove(&id).ok_or_else(|| shared.gone(head, "Revision", id.0))?;
                 match shared.revisions(head)?.iter().find(|record| record.info.parents.contains(&id)) {
                     Some(child) => {
-                        Err(DatasetError::invalid("removal", format!("Revision {} descends from it", child.info.id)))
+                        Err(Error::invalid("removal", format!("Revision {} descends from it", child.info.id)))
                     }
                     None => Ok(true),
                 }

@@ -18,7 +18,7 @@ use crate::dataset::store::LOG;
 /// In a folder it takes the files named `*.json`, `*.jsonl` or `*.ndjson`, with or without `.gz`
 /// or `.zst`, and passes over `.git`, Datasets, Bundles and links to folders.
 #[derive(Debug)]
-pub struct Files {
+pub struct FileSource {
     root: PathBuf,
     /// The real names of the listed files whose names are not UTF-8.
     unspeakable: Mutex<HashMap<String, PathBuf>>,
@@ -41,7 +41,7 @@ pub(super) fn is_candidate(name: &str) -> bool {
     [".json", ".jsonl", ".ndjson"].iter().any(|extension| name.ends_with(extension))
 }
 
-impl Files {
+impl FileSource {
     /// The file or folder at `path`. A file that is named outright is read whatever its name.
     pub fn new(path: impl Into<PathBuf>) -> Self {
         Self { root: path.into(), unspeakable: Mutex::default() }
@@ -168,7 +168,7 @@ fn version(metadata: &Metadata) -> Option<String> {
     settled.then(|| format!("{:x}-{inode:x}-{:x}-{:x}", metadata.len(), modified.as_nanos(), changed.as_nanos()))
 }
 
-impl Source for Files {
+impl Source for FileSource {
     fn name(&self) -> String {
         spell(&self.root)
     }

@@ -6,9 +6,9 @@ mod objects;
 
 use std::io::{self, Read};
 
-pub use files::Files;
+pub use files::FileSource;
 pub(crate) use files::spell;
-pub use objects::Objects;
+pub use objects::ObjectSource;
 
 /// A place that holds trajectories: a folder, a bucket, a host's own database.
 ///

@@ -19,9 +19,9 @@ const PART: u64 = 8 << 20;
 
 /// An object, or the trajectory files under a prefix, chosen by name as [`Files`](crate::Files) does.
 #[derive(Debug)]
-pub struct Objects(Location);
+pub struct ObjectSource(Location);
 
-impl Objects {
+impl ObjectSource {
     /// The objects at `location`, which must be in an object store.
     pub fn new(location: Location) -> Self {
         Self(location)
@@ -51,7 +51,7 @@ fn above_commit(key: &str) -> Option<&str> {
     log::sequence_of(commit).filter(|_| folder.is_empty() || folder.ends_with('/')).map(|_| folder)
 }
 
-impl Source for Objects {
+impl Source for ObjectSource {
     fn name(&self) -> String {
         self.0.to_string()
     }

@@ -3,10 +3,10 @@
 use datafusion::common::utils::datafusion_strsim::levenshtein;
 use datafusion::common::{DataFusionError, SchemaError};
 
-use crate::dataset::error::{DatasetError, cause};
+use crate::dataset::error::{Error, cause};
 
-pub(super) fn classify(error: DataFusionError) -> DatasetError {
-    if let Some(ours) = DatasetError::within(&error) {
+pub(super) fn classify(error: DataFusionError) -> Error {
+    if let Some(ours) = Error::within(&error) {
         return ours;
     }
     if let DataFusionError::SchemaError(error, _) = error.find_root()
@@ -21,9 +21,9 @@ pub(super) fn classify(error: DataFusionError) -> DatasetError {
         // A right name under the wrong table is corrected by naming the right table.
         let elsewhere = valid_fields.iter().find(|column| column.name == field.name);
         let suggestion = elsewhere.map(|column| column.flat_name()).or_else(|| closest(&field.name, &known));
-        return DatasetError::UnknownColumn { name: field.flat_name(), suggestion, known };
+        return Error::UnknownColumn { name: field.flat_name(), suggestion, known };
     }
-    DatasetError::Sql { cause: cause(error) }
+    Error::Sql { cause: cause(error) }
 }
 
 /// The known name that `name` is most likely a misspelling, or a part, of.

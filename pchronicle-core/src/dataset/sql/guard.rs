@@ -11,7 +11,7 @@ use datafusion::sql::parser::Statement;
 use datafusion::sql::sqlparser::ast;
 
 use super::failure::{classify, closest};
-use crate::dataset::error::{DatasetError, Result};
+use crate::dataset::error::{Error, Result};
 use crate::dataset::table::Table;
 
 pub(super) async fn plan(state: &SessionState, sql: &str) -> Result<LogicalPlan> {
@@ -22,7 +22,7 @@ pub(super) async fn plan(state: &SessionState, sql: &str) -> Result<LogicalPlan>
         let mut verbs =
             sql.split(';').filter_map(|statement| Some(statement.split_whitespace().next()?.to_uppercase()));
         match verbs.find(|verb| WRITING_VERBS.contains(&verb.as_str())) {
-            Some(statement) => DatasetError::NotReadOnly { statement },
+            Some(statement) => Error::NotReadOnly { statement },
             None => classify(error),
         }
     })?;
@@ -33,7 +33,7 @@ pub(super) async fn plan(state: &SessionState, sql: &str) -> Result<LogicalPlan>
     let reading = SQLOptions::new().with_allow_ddl(false).with_allow_dml(false).with_allow_statements(false);
     match reading.verify_plan(&plan) {
         Ok(()) => Ok(plan),
-        Err(_) => Err(DatasetError::NotReadOnly { statement: "a query that stores its result".into() }),
+        Err(_) => Err(Error::NotReadOnly { statement: "a query that stores its result".into() }),
     }
 }
 
@@ -45,7 +45,7 @@ fn check_statement(statement: &Statement) -> Result<()> {
     match statement {
         Statement::Explain(explain) => return check_statement(&explain.statement),
         Statement::CreateExternalTable(_) => {
-            return Err(DatasetError::ReadsFiles { name: "CREATE EXTERNAL TABLE".into() });
+            return Err(Error::ReadsFiles { name: "CREATE EXTERNAL TABLE".into() });
         }
         Statement::Statement(statement) => match &**statement {
             Query(query) if !writes(&query.body) => return Ok(()),
@@ -56,7 +56,7 @@ fn check_statement(statement: &Statement) -> Result<()> {
     }
     let verb = statement.to_string().split_whitespace().next().unwrap_or_default().to_owned();
     let statement = if verb == "WITH" { "a query that changes a table".into() } else { verb };
-    Err(DatasetError::NotReadOnly { statement })
+    Err(Error::NotReadOnly { statement })
 }
 
 fn writes(body: &ast::SetExpr) -> bool {
@@ -77,10 +77,10 @@ fn check_tables(state: &SessionState, statement: &Statement) -> Result<()> {
         let is_reader = name.starts_with("read_") || name.ends_with("_scan") || name == "glob";
         let is_file_type = ["csv", "json", "jsonl", "parquet"].contains(&name);
         if is_reader || is_file_type || name.contains(['/', '\\', '.', ':', '*']) {
-            return Err(DatasetError::ReadsFiles { name: reference.to_string() });
+            return Err(Error::ReadsFiles { name: reference.to_string() });
         }
         let known: Vec<String> = known().map(String::from).collect();
-        return Err(DatasetError::UnknownTable { name: name.into(), suggestion: closest(name, &known), known });
+        return Err(Error::UnknownTable { name: name.into(), suggestion: closest(name, &known), known });
     }
     Ok(())
 }

@@ -16,7 +16,7 @@ use futures::TryStreamExt;
 use super::failure::classify;
 use super::stream::{Limits, QueryStream};
 use super::{dates, guard, session};
-use crate::dataset::error::{DatasetError, Result};
+use crate::dataset::error::{Error, Result};
 use crate::dataset::progress::Cancel;
 use crate::dataset::tables::Tables;
 
@@ -76,13 +76,13 @@ impl Query {
         self
     }
 
-    /// Fails with [`DatasetError::Timeout`] if the last row has not been delivered by then.
+    /// Fails with [`Error::Timeout`] if the last row has not been delivered by then.
     pub fn timeout(mut self, limit: Duration) -> Self {
         self.timeout = Some(limit);
         self
     }
 
-    /// Fails with [`DatasetError::MemoryLimit`] if sorts, joins and groups need more than this
+    /// Fails with [`Error::MemoryLimit`] if sorts, joins and groups need more than this
     /// many bytes, or if the result of [`collect`](Self::collect) does.
     pub fn memory_limit(mut self, bytes: usize) -> Self {
         self.memory = Some(bytes);
@@ -105,7 +105,7 @@ impl Query {
             let used = batch.columns().iter().map(|column| column.to_data().get_slice_memory_size());
             bytes += used.flatten().sum::<usize>();
             if bytes > limit {
-                return Err(DatasetError::MemoryLimit { limit });
+                return Err(Error::MemoryLimit { limit });
             }
             batches.push(batch);
         }
@@ -149,10 +149,10 @@ impl Query {
         let wanted = plan.get_parameter_names().map_err(classify)?;
         let is_bound = |name: &&String| self.parameters.contains_key(name.trim_start_matches('$'));
         if let Some(name) = wanted.iter().filter(|name| !is_bound(name)).min() {
-            return Err(DatasetError::invalid("parameters", format!("{name} has no value")));
+            return Err(Error::invalid("parameters", format!("{name} has no value")));
         }
         if let Some(name) = self.parameters.keys().filter(|name| !wanted.contains(&format!("${name}"))).min() {
-            return Err(DatasetError::invalid("parameters", format!("the query has no ${name}")));
+            return Err(Error::invalid("parameters", format!("the query has no ${name}")));
         }
         if !wanted.is_empty() {
             plan = plan.with_param_values(self.parameters.clone()).map_err(classify)?;

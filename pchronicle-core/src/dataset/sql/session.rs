@@ -19,7 +19,7 @@ use datafusion::prelude::{SessionConfig, SessionContext};
 use super::failure::classify;
 use super::provider::Provider;
 use crate::dataset::background;
-use crate::dataset::error::{DatasetError, Result};
+use crate::dataset::error::{Error, Result};
 use crate::dataset::label;
 use crate::dataset::table::{LABELS, REVISIONS, Table, schema_of};
 use crate::dataset::tables::Tables;
@@ -35,7 +35,7 @@ pub(super) fn runtime() -> RuntimeEnvBuilder {
 /// Adds this crate's settings to a session's.
 pub(super) fn configure(config: SessionConfig, zone: &str) -> Result<SessionConfig> {
     zone.parse::<Tz>()
-        .map_err(|_| DatasetError::invalid("time zone", format!("{zone:?} is not like Asia/Tokyo or +09:00")))?;
+        .map_err(|_| Error::invalid("time zone", format!("{zone:?} is not like Asia/Tokyo or +09:00")))?;
     let mut config = config.with_information_schema(true);
     config.options_mut().execution.time_zone = Some(zone.to_owned());
     Ok(config)

@@ -17,7 +17,7 @@ use futures::{FutureExt, Stream, StreamExt};
 use tokio::time::Sleep;
 
 use super::failure::classify;
-use crate::dataset::error::{DatasetError, Result};
+use crate::dataset::error::{Error, Result};
 use crate::dataset::progress::Cancel;
 
 pub(super) struct Limits {
@@ -32,14 +32,14 @@ impl Limits {
         Self { deadline, memory, cancelled: cancel.clone().cancelled().boxed() }
     }
 
-    fn poll_reached(&mut self, context: &mut Context<'_>) -> Option<DatasetError> {
+    fn poll_reached(&mut self, context: &mut Context<'_>) -> Option<Error> {
         if self.cancelled.poll_unpin(context).is_ready() {
-            return Some(DatasetError::Cancelled);
+            return Some(Error::Cancelled);
         }
         let (limit, timer) = self.deadline.as_mut()?;
         // The clock is asked too, since a timer fires only when the runtime gets a turn.
         let late = timer.deadline() <= tokio::time::Instant::now() || timer.poll_unpin(context).is_ready();
-        late.then_some(DatasetError::Timeout { limit: *limit })
+        late.then_some(Error::Timeout { limit: *limit })
     }
 
     pub(super) async fn guard<T>(&mut self, mut work: impl Future<Output = Result<T>> + Unpin) -> Result<T> {
@@ -50,9 +50,9 @@ impl Limits {
         .await
     }
 
-    fn classify(&self, error: DataFusionError) -> DatasetError {
+    fn classify(&self, error: DataFusionError) -> Error {
         match (error.find_root(), self.memory) {
-            (DataFusionError::ResourcesExhausted(_), Some(limit)) => DatasetError::MemoryLimit { limit },
+            (DataFusionError::ResourcesExhausted(_), Some(limit)) => Error::MemoryLimit { limit },
             _ => classify(error),
         }
     }

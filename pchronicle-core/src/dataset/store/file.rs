@@ -22,7 +22,7 @@ use super::{REQUESTS, Store};
 use crate::dataset::background::{lock, wait};
 use crate::dataset::batch::{self, Row};
 use crate::dataset::catalog::Entry;
-use crate::dataset::error::{DatasetError, Result};
+use crate::dataset::error::{Error, Result};
 use crate::dataset::id::SourceId;
 use crate::dataset::links::Linked;
 use crate::dataset::manifest::TableFile;
@@ -106,8 +106,8 @@ impl DataFile {
         self.metadata.get_or_try_init(load).await.cloned()
     }
 
-    fn failed(&self, error: ParquetError) -> DatasetError {
-        DatasetError::within(&error).unwrap_or_else(|| DatasetError::damaged(self.path(), error))
+    fn failed(&self, error: ParquetError) -> Error {
+        Error::within(&error).unwrap_or_else(|| Error::damaged(self.path(), error))
     }
 
     /// Reads the selected rows, with the named columns or else all. It blocks.
@@ -176,7 +176,7 @@ fn as_view(field: &Field) -> Field {
 /// Serves a Parquet decoder with checked bytes and cached metadata.
 pub(crate) struct Reader(pub(crate) Arc<DataFile>);
 
-fn external(error: DatasetError) -> ParquetError {
+fn external(error: Error) -> ParquetError {
     ParquetError::External(Box::new(error))
 }
 
@@ -233,7 +233,7 @@ impl FileCache {
         let opened = VerifiedFile::open(Arc::clone(&store.objects), file.path.as_str().into()).await;
         let open = Arc::new(DataFile::new(opened?));
         if open.rows as u64 != file.rows {
-            return Err(DatasetError::damaged(&file.path, "it does not have the rows that its commit lists"));
+            return Err(Error::damaged(&file.path, "it does not have the rows that its commit lists"));
         }
         lock(&self.0).insert(Arc::clone(&open));
         Ok(open)

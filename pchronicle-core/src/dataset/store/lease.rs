@@ -12,7 +12,7 @@ use std::time::Duration;
 use bytes::Bytes;
 
 use super::{LEASES, Listed, Store, present, seal};
-use crate::dataset::error::{DatasetError, Result};
+use crate::dataset::error::{Error, Result};
 
 /// The id of the writer of a file under `data/`, if it is a file of ours.
 pub(crate) fn writer_of(path: &str) -> Option<&str> {
@@ -68,7 +68,7 @@ impl Lease {
     pub(crate) fn check(&self, store: &Store) -> Result<()> {
         match self.is_lock() || store.exists(&path(&self.id))? {
             true => Ok(()),
-            false => Err(DatasetError::overtaken("this writer was idle for so long that its files were collected")),
+            false => Err(Error::overtaken("this writer was idle for so long that its files were collected")),
         }
     }
 

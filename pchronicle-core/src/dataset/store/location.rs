@@ -9,7 +9,7 @@ use object_store::memory::InMemory;
 use object_store::prefix::PrefixStore;
 
 #[cfg(feature = "s3")]
-use crate::dataset::error::{DatasetError, Result};
+use crate::dataset::error::{Error, Result};
 
 /// Where a Dataset is kept. Any path converts into one.
 #[derive(Clone)]
@@ -41,7 +41,7 @@ impl Location {
     /// The objects under `s3://bucket/prefix`, in S3 or a store that is compatible with it.
     #[cfg(feature = "s3")]
     pub fn s3(url: &str, access: &S3Access) -> Result<Self> {
-        let invalid = |reason: String| DatasetError::invalid("S3 location", reason);
+        let invalid = |reason: String| Error::invalid("S3 location", reason);
         let rest = url.strip_prefix("s3://").unwrap_or_default();
         let (bucket, prefix) = rest.split_once('/').unwrap_or((rest, ""));
         if bucket.is_empty() {
@@ -121,8 +121,7 @@ impl S3Access {
     /// `AWS_SESSION_TOKEN`, `AWS_REGION` and `AWS_ENDPOINT_URL`, which may be.
     pub fn from_env() -> Result<Self> {
         let get = |name: &str| std::env::var(name).ok().filter(|value| !value.is_empty());
-        let need =
-            |name: &str| get(name).ok_or_else(|| DatasetError::invalid("S3 access", format!("{name} is not set")));
+        let need = |name: &str| get(name).ok_or_else(|| Error::invalid("S3 access", format!("{name} is not set")));
         let mut access = Self::new(need("AWS_ACCESS_KEY_ID")?, need("AWS_SECRET_ACCESS_KEY")?);
         access.token = get("AWS_SESSION_TOKEN");
         access.endpoint = get("AWS_ENDPOINT_URL").or_else(|| get("AWS_ENDPOINT"));

@@ -22,7 +22,7 @@ use object_store::{ObjectStore, ObjectStoreExt, PutMode};
 
 use self::location::{Location, Place};
 use super::background::wait;
-use super::error::{DatasetError, Result};
+use super::error::{Error, Result};
 
 pub(crate) const DATA: &str = "data";
 pub(crate) const LOG: &str = "log";
@@ -32,7 +32,7 @@ pub(crate) const REQUESTS: usize = 16;
 
 /// A place where a test may inject a failure or a crash. Without `fail/failpoints` it is nothing.
 pub(crate) fn fail_point(name: &str) -> Result<()> {
-    fail::fail_point!(name, |_| Err(DatasetError::storage(name, "injected failure")));
+    fail::fail_point!(name, |_| Err(Error::storage(name, "injected failure")));
     let _ = name;
     Ok(())
 }
@@ -58,10 +58,10 @@ impl Store {
                 Self { location: location.clone(), objects: location::under(store, prefix) }
             }
             Place::Folder(folder) => {
-                let failed = |error| DatasetError::storage(location, error);
+                let failed = |error| Error::storage(location, error);
                 let folder = folder.canonicalize().map_err(failed)?;
                 let objects = LocalFileSystem::new_with_prefix(&folder);
-                let objects = objects.map_err(|error| DatasetError::storage(location, error))?;
+                let objects = objects.map_err(|error| Error::storage(location, error))?;
                 Self { location: folder.into(), objects: Arc::new(objects) }
             }
         })
@@ -83,11 +83,11 @@ impl Store {
         format!("{}/{path}", self.location)
     }
 
-    fn failed<E>(&self, path: &str) -> impl Fn(E) -> DatasetError
+    fn failed<E>(&self, path: &str) -> impl Fn(E) -> Error
     where
         E: std::error::Error + Send + Sync + 'static,
     {
-        move |error| DatasetError::storage(self.url(path), error)
+        move |error| Error::storage(self.url(path), error)
     }
 
     pub(crate) fn get(&self, path: &str) -> Result<Option<Bytes>> {

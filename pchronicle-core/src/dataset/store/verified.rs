@@ -12,7 +12,7 @@ use object_store::{
 };
 
 use super::seal::{Seal, Tail};
-use crate::dataset::error::{DatasetError, Result};
+use crate::dataset::error::{Error, Result};
 
 /// Enough for the seal and footer of most files, in one request.
 const TAIL_GUESS: u64 = 32 << 10;
@@ -27,8 +27,8 @@ pub(crate) struct VerifiedFile {
 
 impl VerifiedFile {
     pub(crate) async fn open(store: Arc<dyn ObjectStore>, path: Path) -> Result<Self> {
-        let failed = |error| DatasetError::reading(path.as_ref(), error);
-        let damaged = || DatasetError::damaged(path.as_ref(), "its end does not match the hash in its name");
+        let failed = |error| Error::reading(path.as_ref(), error);
+        let damaged = || Error::damaged(path.as_ref(), "its end does not match the hash in its name");
         let mut take = TAIL_GUESS;
         loop {
             let options = GetOptions::new().with_range(Some(GetRange::Suffix(take)));
@@ -76,7 +76,7 @@ impl VerifiedFile {
             let bytes = read.get(&blocks).cloned().unwrap_or_default();
             self.seal.check(range, bytes).map_err(|offset| {
                 let reason = format!("the block at byte {offset} does not match its checksum");
-                DatasetError::damaged(self.path.as_ref(), reason)
+                Error::damaged(self.path.as_ref(), reason)
             })
         };
         ranges.iter().zip(blocks).map(check).collect()
@@ -103,9 +103,9 @@ impl fmt::Debug for VerifiedFile {
 }
 
 /// Why a read failed. Stores refuse a range past the end of a file in ways of their own, so the size is asked.
-async fn diagnose(store: &dyn ObjectStore, path: &Path, least_size: u64, error: object_store::Error) -> DatasetError {
+async fn diagnose(store: &dyn ObjectStore, path: &Path, least_size: u64, error: object_store::Error) -> Error {
     match store.head(path).await {
-        Ok(file) if file.size < least_size => DatasetError::damaged(path, "it was cut short"),
-        _ => DatasetError::reading(path.as_ref(), error),
+        Ok(file) if file.size < least_size => Error::damaged(path, "it was cut short"),
+        _ => Error::reading(path.as_ref(), error),
     }
 }

@@ -2,11 +2,11 @@
 
 use std::collections::{BTreeMap, HashSet};
 
-use bundle::transcript::{Message as Said, Part, Role as Speaker};
+use bundle::transcript::{Message as Said, Part, Role};
 use serde::Serialize;
 
 use super::tools::{self, Tools};
-use crate::model::{Content, Json, Relation, Role, Step, Trajectory};
+use crate::model::{Content, Json, Relation, Speaker, Step, Trajectory};
 
 pub(super) type Counts = BTreeMap<String, u64>;
 
@@ -77,7 +77,7 @@ impl Chat {
         cut_at_media(steps, counts);
         let is_replay = run.links.parent.as_ref().is_some_and(|parent| parent.relation == Relation::Replay);
         let replayed = run.extra.get("parent_replies").filter(|_| is_replay).and_then(|n| n.as_str().parse().ok());
-        let replies = trajectory.steps.iter().filter(|step| step.source == Role::Agent).enumerate();
+        let replies = trajectory.steps.iter().filter(|step| step.source == Speaker::Agent).enumerate();
         let mut own =
             replies.map(|(at, step)| at >= replayed.unwrap_or(0) && !step.is_copied && step.llm_call_count != Some(0));
 
@@ -85,8 +85,8 @@ impl Chat {
         let (mut transcript, mut calls) = (trajectory.transcript().into_iter().peekable(), 0);
         while let Some(said) = transcript.next() {
             let content = Some(said.plain_text()).filter(|text| !text.trim().is_empty());
-            if said.role == Speaker::Assistant {
-                let results = transcript.next_if(|next| next.role == Speaker::Tool).map(|next| next.parts);
+            if said.role == Role::Assistant {
+                let results = transcript.next_if(|next| next.role == Role::Tool).map(|next| next.parts);
                 let (reply, answers) = chat.reply(&said, results.unwrap_or_default(), &mut calls);
                 let is_own = own.next().unwrap_or_default();
                 if content.is_some() || !answers.is_empty() {
@@ -94,7 +94,7 @@ impl Chat {
                     chat.messages.extend(answers.into_iter().map(|answer| (answer, false)));
                 }
             } else if content.is_some() {
-                let role = if said.role == Speaker::System { "system" } else { "user" };
+                let role = if said.role == Role::System { "system" } else { "user" };
                 chat.messages.push((Message { role, content, ..Message::default() }, false));
             }
         }
@@ -109,8 +109,9 @@ impl Chat {
             *calls += 1;
             let (id, name, arguments) = (format!("call_{calls}"), tools::name(name), tools::arguments(arguments));
             self.tools.observe(&name, &arguments);
-            let answer =
-                results.iter().position(|part| matches!(part, Part::ToolResult { call_id, .. } if call_id == given));
+            let answer = results
+                .iter()
+                .position(|part| matches!(part, Part::ToolResult { tool_call_id: call_id, .. } if call_id == given));
             let content = match answer.map(|at| results.remove(at)) {
                 Some(Part::ToolResult { content, .. }) => content,
                 _ => String::new(),

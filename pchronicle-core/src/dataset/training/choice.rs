@@ -7,10 +7,10 @@ use serde::Serialize;
 
 use crate::dataset::browse::RunInfo;
 use crate::dataset::kin::Kin;
-use crate::dataset::label::{LabelInfo, Verdict};
+use crate::dataset::label::{LabelInfo, LabelVerdict};
 use crate::dataset::load::Selection;
 use crate::dataset::revision::gist;
-use crate::model::{Json, Relation, Role, Step, Trajectory};
+use crate::model::{Json, Relation, Speaker, Step, Trajectory};
 
 /// The key in a run's `extra` under which its review goes, and so through redaction.
 const KEY: &str = "training";
@@ -54,7 +54,7 @@ impl Review {
 
 #[derive(Clone, Debug, Serialize)]
 pub(super) struct Choice {
-    pub(super) verdict: Verdict,
+    pub(super) verdict: LabelVerdict,
     pub(super) split: Split,
     #[serde(flatten)]
     review: Review,
@@ -96,7 +96,7 @@ impl Choices {
         for (family, group) in Kin::new(runs).with_parents(is_fork).with_same(digest).groups().iter().enumerate() {
             let chosen = |run: &&RunInfo| Some(choices.get(&run.run_key)?.as_ref().ok()?.verdict);
             let verdicts: Vec<_> = group.iter().filter_map(chosen).collect();
-            let accepts_any = verdicts.iter().any(|verdict| *verdict != Verdict::Rejected);
+            let accepts_any = verdicts.iter().any(|verdict| *verdict != LabelVerdict::Rejected);
             for run in group {
                 match choices.get_mut(&run.run_key) {
                     Some(Ok(choice)) if accepts_any => choice.family = (verdicts.len() > 1).then_some(family),
@@ -130,10 +130,10 @@ impl Choices {
         let Some(choice) = self.get(run_key).filter(|choice| choice.digest == gist(trajectory)) else { return false };
         trajectory.run.extra.set(KEY, Json::of(choice));
         if let Some(output) = &choice.output {
-            let last = trajectory.steps.iter_mut().rfind(|step| step.source == Role::Agent);
+            let last = trajectory.steps.iter_mut().rfind(|step| step.source == Speaker::Agent);
             match last.filter(|step| step.tool_calls.is_empty() && !step.is_copied) {
                 Some(answer) => (answer.message, answer.reasoning) = (output.as_str().into(), None),
-                None => trajectory.push(Step::new(Role::Agent, output.as_str())),
+                None => trajectory.push(Step::new(Speaker::Agent, output.as_str())),
             }
         }
         true
@@ -151,12 +151,12 @@ fn decide(labels: &[&LabelInfo]) -> Result<Choice, &'static str> {
         review.notes.extend(label.note.clone().filter(|note| !review.notes.contains(note)));
     }
     review.score = (!scores.is_empty()).then(|| scores.values().map(|score| score / scores.len() as f64).sum());
-    let rejections = standing.values().filter(|(_, verdict)| *verdict == Verdict::Rejected).count();
+    let rejections = standing.values().filter(|(_, verdict)| *verdict == LabelVerdict::Rejected).count();
     if rejections > 0 && rejections < standing.len() {
         return Err("disputed");
     }
     // An acceptance does not undo another author's correction.
-    let decisive = standing.into_values().max_by_key(|(at, verdict)| (*verdict == Verdict::Edited, *at));
+    let decisive = standing.into_values().max_by_key(|(at, verdict)| (*verdict == LabelVerdict::Edited, *at));
     let (label, verdict) = decisive.map(|(at, verdict)| (labels[at], verdict)).ok_or("no_verdict")?;
     let (labelled_at, digest, output) = (label.created_at, label.run_digest, label.output.clone());
     Ok(Choice { verdict, split: Split::Train, review, labelled_at, family: None, digest, output })

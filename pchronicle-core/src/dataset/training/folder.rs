@@ -14,8 +14,8 @@ use super::choice::{Choice, Choices, Split};
 use super::records::Trace;
 use super::{TrainingSet, forks};
 use crate::dataset::background::wait;
-use crate::dataset::error::{DatasetError, Result};
-use crate::dataset::label::Verdict;
+use crate::dataset::error::{Error, Result};
+use crate::dataset::label::LabelVerdict;
 use crate::dataset::load::{Group, Selection};
 use crate::dataset::progress::{Meter, Phase};
 use crate::dataset::revision::Revision;
@@ -43,8 +43,8 @@ pub(super) struct Draft {
 
 impl Draft {
     pub(super) fn begin(target: &Path) -> Result<Self> {
-        let failed = |error: io::Error| DatasetError::storage(target.display(), error);
-        let taken = |reason: &str| DatasetError::invalid("folder", format!("{} {reason}", target.display()));
+        let failed = |error: io::Error| Error::storage(target.display(), error);
+        let taken = |reason: &str| Error::invalid("folder", format!("{} {reason}", target.display()));
         let target = match fs::read_dir(target).map(|mut entries| entries.next().is_none()) {
             Ok(true) => target.canonicalize(),
             Ok(false) => return Err(taken("is not empty")),
@@ -92,16 +92,16 @@ impl Draft {
             self.family(family, choices, project).and_then(|()| meter.advance(0))?;
         }
         let target = self.target.clone();
-        self.finish(revision).map_err(|error| DatasetError::storage(target.display(), error))
+        self.finish(revision).map_err(|error| Error::storage(target.display(), error))
     }
 
     fn family(&mut self, mut family: Group, choices: &Choices, project: Option<&str>) -> Result<()> {
         forks::inherit(&mut family);
         let (mut accepted, mut rejected) = (Vec::<(Chat, Split)>::new(), Vec::new());
         for (trajectory, row) in family {
-            let choice = choices.get(&row.run_key).ok_or_else(|| DatasetError::internal("a run was not chosen"))?;
+            let choice = choices.get(&row.run_key).ok_or_else(|| Error::internal("a run was not chosen"))?;
             let Choice { verdict, split, .. } = *choice;
-            if verdict == Verdict::Rejected {
+            if verdict == LabelVerdict::Rejected {
                 rejected.push(Chat::new(trajectory, &mut Counts::new()));
                 continue;
             }
@@ -147,8 +147,8 @@ impl Draft {
 
     fn line(&mut self, name: &'static str, record: impl std::fmt::Display) -> Result<()> {
         count(&mut self.records, name, 1);
-        let file = self.files.get_mut(name).ok_or_else(|| DatasetError::internal("a file was not begun"))?;
-        writeln!(file, "{record}").map_err(|error| DatasetError::storage(self.target.join(name).display(), error))
+        let file = self.files.get_mut(name).ok_or_else(|| Error::internal("a file was not begun"))?;
+        writeln!(file, "{record}").map_err(|error| Error::storage(self.target.join(name).display(), error))
     }
 
     fn finish(self, revision: Revision) -> io::Result<TrainingSet> {

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 
 use crate::dataset::browse::RunInfo;
-use crate::model::{Relation, Role, Step, Trajectory};
+use crate::model::{Relation, Speaker, Step, Trajectory};
 
 /// Gives each fork the history that it went on from, marked as copied, where its Source does not.
 pub(super) fn inherit(family: &mut [(Trajectory, RunInfo)]) {
@@ -29,8 +29,8 @@ fn prepend(mut history: Vec<Step>, steps: &mut Vec<Step>) {
         return;
     }
     let shared = history.iter().zip(&*steps).take_while(|(one, other)| says_the_same(one, other)).count();
-    let is_reply = |step: Option<&Step>| step.is_some_and(|step| step.source == Role::Agent);
-    let has_history = steps[..shared].iter().any(|step| step.source == Role::Agent)
+    let is_reply = |step: Option<&Step>| step.is_some_and(|step| step.source == Speaker::Agent);
+    let has_history = steps[..shared].iter().any(|step| step.source == Speaker::Agent)
         // The link may name the very reply that the fork gave differently.
         || (shared > 0 && shared + 1 == history.len() && is_reply(history.last()) && is_reply(steps.get(shared)));
     if has_history {

@@ -1,12 +1,12 @@
 //! Training data from the runs that [labels](crate::Label) accept.
 //!
 //! ```no_run
-//! # async fn export(snapshot: pchronicle_core::Snapshot) -> Result<(), pchronicle_core::DatasetError> {
+//! # async fn export(snapshot: pchronicle_core::Snapshot) -> Result<(), pchronicle_core::Error> {
 //! use pchronicle_core::{Label, Recipe};
 //!
 //! snapshot.label([Label::new("0123456789abcdef:0", "nightly-scorer").accepted()]).await?;
 //! let recipe = Recipe::new().redact("customer", r"CUST-\d{6}");
-//! let set = snapshot.training_set().recipe(recipe).validation(0.2).write_to("training").await?;
+//! let set = snapshot.export_training().recipe(recipe).validation(0.2).write_to("training").await?;
 //! println!("{:?}", set.revision.info().changes);
 //! # Ok(()) }
 //! ```
@@ -29,7 +29,7 @@ pub(crate) use choice::Choices;
 
 use super::background::wait;
 use super::browse::RunFilter;
-use super::error::DatasetError;
+use super::error::Error;
 use super::progress::Job;
 use super::revision::{Recipe, Revision};
 use super::snapshot::Snapshot;
@@ -74,7 +74,7 @@ pub struct TrainingSet {
 impl Snapshot {
     /// Prepares to export the accepted runs, redacted, as training data. `docs/training-data.md`
     /// describes the files.
-    pub fn training_set(&self) -> TrainingExport {
+    pub fn export_training(&self) -> TrainingExport {
         let settings = Settings { validation: 0.1, authors: Vec::new(), project: None };
         TrainingExport { snapshot: self.clone(), recipe: Recipe::new(), settings }
     }
@@ -112,7 +112,7 @@ impl TrainingExport {
         Job::new(move |meter| {
             if !(0.0..=1.0).contains(&settings.validation) {
                 let reason = format!("{} is not between 0 and 1", settings.validation);
-                return Err(DatasetError::invalid("validation share", reason));
+                return Err(Error::invalid("validation share", reason));
             }
             let draft = folder::Draft::begin(&folder)?;
             let mut labels = wait(snapshot.labels())?;
@@ -120,7 +120,7 @@ impl TrainingExport {
             let choices = Arc::new(Choices::new(&wait(snapshot.runs(RunFilter::new()))?, &labels, settings.validation));
             if !choices.accepts_any() {
                 let reason = "no run of this Snapshot is accepted; label some, with no rejection standing against them";
-                return Err(DatasetError::invalid("training set", reason));
+                return Err(Error::invalid("training set", reason));
             }
             let recipe = Recipe::training(Json::of(&settings), Arc::clone(&choices), recipe);
             let revision = snapshot.revise(recipe).run(meter)?;

@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 
 use super::chat::has_media;
 use super::choice::{Choice, Review};
-use crate::model::{Role, Trajectory};
+use crate::model::{Speaker, Trajectory};
 
 const SUMMARY_CHARACTERS: usize = 500;
 
@@ -35,7 +35,7 @@ impl<'a> Trace<'a> {
             review.tagged(key).next().map(str::to_owned).or(stated).unwrap_or_else(|| default.to_owned())
         };
         let prompts = steps.iter().enumerate().flat_map(|(at, step)| {
-            let typed = (step.source == Role::User).then_some(&step.message);
+            let typed = (step.source == Speaker::User).then_some(&step.message);
             typed
                 .into_iter()
                 .chain(&step.user_prompt)
@@ -43,10 +43,10 @@ impl<'a> Trace<'a> {
                 .map(move |prompt| (at, prompt))
         });
         let prompts: Vec<_> = prompts.collect();
-        let first_reply = steps.iter().position(|step| step.source == Role::Agent && !step.is_copied);
+        let first_reply = steps.iter().position(|step| step.source == Speaker::Agent && !step.is_copied);
         // Harnesses send their own context first, so the task is the last prompt before the reply.
         let prompt = prompts.iter().rfind(|(at, _)| Some(*at) <= first_reply);
-        let last_reply = steps.iter().rposition(|step| step.source == Role::Agent);
+        let last_reply = steps.iter().rposition(|step| step.source == Speaker::Agent);
         let answer = last_reply.map(|at| &steps[at]).filter(|step| step.tool_calls.is_empty() && !step.is_copied);
         let is_follow_up = |(at, _): &(usize, _)| Some(*at) > first_reply && Some(*at) <= last_reply;
         Self {
@@ -56,7 +56,7 @@ impl<'a> Trace<'a> {
             input: prompt.filter(|(_, prompt)| !has_media(prompt)).map(|(_, prompt)| prompt.text.as_str()),
             output: answer.map(|step| step.message.text.as_str()).filter(|text| !text.trim().is_empty()),
             stands_alone: !prompts.iter().any(is_follow_up)
-                && !steps.iter().any(|step| step.is_copied && step.source == Role::Agent),
+                && !steps.iter().any(|step| step.is_copied && step.source == Speaker::Agent),
             trajectory,
             review,
             choice,
@@ -145,7 +145,7 @@ impl<'a> Trace<'a> {
     pub(super) fn instruction_row(&self, (input, output): (&str, &str)) -> Value {
         let system =
             self.trajectory.steps.iter().take(1).find_map(|step| {
-                step.system_prompt.as_ref().or((step.source == Role::System).then_some(&step.message))
+                step.system_prompt.as_ref().or((step.source == Speaker::System).then_some(&step.message))
             });
         json!({
             "instruction": system.map_or("", |prompt| &prompt.text),

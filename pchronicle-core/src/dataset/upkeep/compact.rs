@@ -1,7 +1,7 @@
 //! Merging the latest Snapshot's files.
 
 use crate::dataset::background;
-use crate::dataset::error::{DatasetError, Result};
+use crate::dataset::error::{Error, Result};
 use crate::dataset::open::Dataset;
 use crate::dataset::progress::{Job, Meter, Phase};
 use crate::dataset::rewrite::is_small;
@@ -73,5 +73,5 @@ fn compact(Dataset { shared, .. }: &Dataset, meter: &Meter) -> Result<Compaction
             });
         }
     }
-    Err(DatasetError::overtaken(format!("other writers kept replacing the files of `{}`", tables[0])))
+    Err(Error::overtaken(format!("other writers kept replacing the files of `{}`", tables[0])))
 }

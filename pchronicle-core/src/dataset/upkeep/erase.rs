@@ -10,7 +10,7 @@ use super::garbage::PATIENCE;
 use super::succession::Succession;
 use crate::dataset::background::wait;
 use crate::dataset::catalog::{Catalog, Entry, SourceInfo};
-use crate::dataset::error::{DatasetError, Result};
+use crate::dataset::error::{Error, Result};
 use crate::dataset::id::{RevisionId, SnapshotId, SourceId};
 use crate::dataset::log::{Commit, Erasures};
 use crate::dataset::manifest::Manifest;
@@ -92,7 +92,7 @@ impl Dataset {
     /// Erases a Source from every Snapshot and Revision, and deletes its bytes.
     ///
     /// Each Snapshot and Revision that held it gets a successor without it, and its old id is
-    /// [retired](DatasetError::Retired). A tombstone then keeps the path and the bytes out of later
+    /// [retired](Error::Retired). A tombstone then keeps the path and the bytes out of later
     /// ingests. Erasing a Bundle erases its whole Run. Erasing again finishes an erasure that was
     /// interrupted, and is otherwise harmless.
     pub fn erase_source(&self, source: SourceId, reason: impl Into<String>) -> Job<Erasure> {
@@ -118,7 +118,7 @@ impl Dataset {
             shared.files.clear();
             // From here on, a caller that stops waiting must not leave the bytes behind.
             writer.sweep(PATIENCE, &succession.replaced_files(), &Meter::new(None))?;
-            let mut erasure = erasure.ok_or_else(|| DatasetError::internal("an erasure had no result"))?;
+            let mut erasure = erasure.ok_or_else(|| Error::internal("an erasure had no result"))?;
             erasure.copies = shared.at_head(|head| shared.copies(head, &erasure.tombstone))?;
             erasure.augmented = shared.at_head(|head| shared.augmented_successors(head))?;
             Ok(erasure)
@@ -149,7 +149,7 @@ impl Dataset {
             for file in files {
                 let is_clean = match wait(VerifiedFile::open(Arc::clone(&store.objects), file.path.as_str().into())) {
                     Ok(file) => file.seal().spans().all(|span| !sources.contains(&span.source)),
-                    Err(DatasetError::Damaged { .. }) => !store.exists(&file.path)?,
+                    Err(Error::Damaged { .. }) => !store.exists(&file.path)?,
                     Err(error) => return Err(error),
                 };
                 remains.extend((!is_clean).then(|| store.url(&file.path)));
@@ -162,7 +162,7 @@ impl Dataset {
 
 impl Tombstone {
     fn new(source: SourceId, catalog: &Catalog, reason: &str) -> Result<Self> {
-        let run_id = catalog.get(source).ok_or_else(|| DatasetError::not_found("Source", source))?.info.run_id;
+        let run_id = catalog.get(source).ok_or_else(|| Error::not_found("Source", source))?.info.run_id;
         let of_run = catalog.iter().filter(|entry| run_id.is_some() && entry.info.run_id == run_id);
         // A Bundle's folder may once have been set aside, under the id of its path.
         let ids = |entry: &Arc<Entry>| [entry.info.id, SourceId::of_path(&entry.info.path)];

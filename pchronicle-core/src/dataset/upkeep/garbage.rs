@@ -82,7 +82,7 @@ impl Retention {
 /// What [`Dataset::collect_garbage`] did.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
-pub struct Collection {
+pub struct GarbageCollection {
     /// How many Snapshots can no longer be opened.
     pub snapshots: u64,
     /// How many files were deleted.
@@ -92,7 +92,7 @@ pub struct Collection {
 impl Dataset {
     /// Forgets the Snapshots that `retention` does not spare, and deletes every file that nothing
     /// needs any more. Other processes may read and write meanwhile.
-    pub fn collect_garbage(&self, retention: Retention) -> Job<Collection> {
+    pub fn collect_garbage(&self, retention: Retention) -> Job<GarbageCollection> {
         let shared = self.shared.clone();
         Job::new(move |meter| {
             let writer = Writer::begin(&shared)?;
@@ -119,7 +119,7 @@ impl Dataset {
                 tried = Some((head.clone(), next.checkpoint.clone()));
                 Ok(true)
             })?;
-            Ok(Collection { snapshots, files: writer.sweep(retention.patience, &HashSet::new(), meter)? })
+            Ok(GarbageCollection { snapshots, files: writer.sweep(retention.patience, &HashSet::new(), meter)? })
         })
     }
 }

@@ -8,7 +8,7 @@ use super::erase::{Erasure, Tombstone};
 use crate::dataset::error::Result;
 use crate::dataset::id::{SnapshotId, SourceId};
 use crate::dataset::links::Family;
-use crate::dataset::log::{Checkpoint, Commit, Erasures, Operation, Version};
+use crate::dataset::log::{Checkpoint, Commit, Erasures, SnapshotKind, Version};
 use crate::dataset::progress::{Meter, Phase};
 use crate::dataset::rewrite::Purged;
 use crate::dataset::writer::Writer;
@@ -95,7 +95,7 @@ impl Succession {
             meter.advance(1)?;
         }
         let (latest, earlier) = self.versions.split_last().unwrap_or((&head.snapshot, &[]));
-        next.snapshot = Version { created_at: tombstone.erased_at, operation: Operation::Erase, ..latest.clone() };
+        next.snapshot = Version { created_at: tombstone.erased_at, operation: SnapshotKind::Erase, ..latest.clone() };
         next.kept.values_mut().for_each(|id| *id = *erasure.snapshots.get(id).unwrap_or(id));
         writer.checkpoint(next, earlier)?;
 

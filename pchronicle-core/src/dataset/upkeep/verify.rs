@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use crate::dataset::error::{DatasetError, Result};
+use crate::dataset::error::{Error, Result};
 use crate::dataset::open::Dataset;
 use crate::dataset::progress::{Job, Phase};
 use crate::dataset::shared::Shared;
@@ -10,9 +10,9 @@ use crate::dataset::store::Store;
 
 impl Dataset {
     /// Reads every file that a Snapshot or a Revision needs, and gives one
-    /// [`DatasetError::Damaged`] for each that is missing or altered. Queries check what they read
+    /// [`Error::Damaged`] for each that is missing or altered. Queries check what they read
     /// anyway; this finds damage before they do.
-    pub fn verify(&self) -> Job<Vec<DatasetError>> {
+    pub fn verify(&self) -> Job<Vec<Error>> {
         let location = self.location().clone();
         Job::new(move |meter| {
             // A handle of its own, so that nothing is taken from a cache.
@@ -45,9 +45,9 @@ impl Dataset {
 }
 
 /// Adds damage to the list. Any other failure ends the check.
-fn note<T>(result: Result<T>, damage: &mut Vec<DatasetError>) -> Result<Option<T>> {
+fn note<T>(result: Result<T>, damage: &mut Vec<Error>) -> Result<Option<T>> {
     match result {
-        Err(error @ DatasetError::Damaged { .. }) => {
+        Err(error @ Error::Damaged { .. }) => {
             damage.push(error);
             Ok(None)
         }

@@ -12,7 +12,7 @@ use spare::Spare;
 pub(super) use window::Position;
 use window::Window;
 
-use super::{Limits, Output, ReadError, ReadErrorKind, Severity};
+use super::{Output, ReadError, ReadErrorKind, ReadLimits, Severity};
 use crate::json::{Json, Node, Parser, Progress};
 
 /// Where a record lies in its Source.
@@ -84,7 +84,7 @@ pub struct Input<'a> {
     name: Arc<str>,
     window: Window<'a>,
     parser: Parser,
-    limits: Limits,
+    limits: ReadLimits,
     pub(super) wrappers: Vec<&'static str>,
     context: Context,
     arrays: u64,
@@ -98,7 +98,7 @@ pub struct Input<'a> {
 }
 
 impl<'a> Input<'a> {
-    pub(super) fn open(name: Arc<str>, reader: impl Read + 'a, limits: Limits) -> Result<Self, ReadError> {
+    pub(super) fn open(name: Arc<str>, reader: impl Read + 'a, limits: ReadLimits) -> Result<Self, ReadError> {
         let spare = Spare::take();
         let text = decode::Text::open(reader, limits.decompressed_bytes, spare.raw)
             .map_err(|kind| ReadError::new(&name, kind))?;

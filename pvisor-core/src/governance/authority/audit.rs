@@ -5,10 +5,10 @@ use std::fmt;
 use bundle::{AttemptId, Digest, RunId, Timestamp};
 use serde::{Deserialize, Serialize};
 
-use super::{ApprovalState, Authority, ReceiptState, Role};
+use super::{ApprovalState, Authority, ReceiptState, TokenRole};
 use crate::{
     governance::{
-        Action, Decision, Mode, Result, RunState, Scope,
+        Action, Decision, Result, RunState, TripMode, TripScope,
         decision::{is_once, once},
         store::{Cell, Transaction, damaged},
     },
@@ -21,14 +21,14 @@ const PAGE: &str = "SELECT seq, hash, body FROM governance_audit WHERE tenant = 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 #[non_exhaustive]
-pub struct Head {
+pub struct AuditHead {
     /// The number of the last entry. The first is 1.
     pub seq: u64,
     /// Its hash.
     pub hash: Digest,
 }
 
-impl Head {
+impl AuditHead {
     /// A head that was kept.
     pub fn new(seq: u64, hash: Digest) -> Self {
         Self { seq, hash }
@@ -85,7 +85,7 @@ pub enum AuditEvent {
     Approval { id: String, state: ApprovalState, note: String, rule: String, policy: Digest },
     /// The breaker was tripped, or with no mode reset.
     #[non_exhaustive]
-    Breaker { scope: Scope, mode: Option<Mode>, reason: String },
+    Breaker { scope: TripScope, mode: Option<TripMode>, reason: String },
     /// An Attempt began, was paused, went on or ended.
     #[non_exhaustive]
     Run { run: RunId, attempt: AttemptId, state: RunState },
@@ -94,7 +94,7 @@ pub enum AuditEvent {
     Receipt { key: String, digest: Digest, state: ReceiptState },
     /// A token was issued, or with no role all of a holder's were revoked.
     #[non_exhaustive]
-    Token { holder: String, role: Option<Role> },
+    Token { holder: String, role: Option<TokenRole> },
 }
 
 /// The first thing that is wrong with an audit chain.
@@ -118,21 +118,21 @@ pub enum AuditFault {
 /// What verifying an audit chain found.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
-pub struct Verification {
+pub struct AuditVerification {
     /// How far the chain holds together.
-    pub head: Head,
+    pub head: AuditHead,
     /// What is wrong with it.
     pub fault: Option<AuditFault>,
 }
 
-impl Verification {
+impl AuditVerification {
     /// Whether nothing is wrong.
     pub fn is_intact(&self) -> bool {
         self.fault.is_none()
     }
 }
 
-impl fmt::Display for Verification {
+impl fmt::Display for AuditVerification {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self.fault {
             Some(fault) => fault.fmt(f),
@@ -144,12 +144,12 @@ impl fmt::Display for Verification {
 /// The actor of what nobody did.
 pub(super) const GOVERNOR: &str = "governor";
 
-fn head(transaction: &mut Transaction<'_>) -> Result<Head> {
+fn head(transaction: &mut Transaction<'_>) -> Result<AuditHead> {
     let last = "SELECT seq, hash FROM governance_audit WHERE tenant = $1 ORDER BY seq DESC LIMIT 1";
     match &transaction.rows(last, &[])?.concat()[..] {
-        [] => Ok(Head::empty(transaction.tenant)),
+        [] => Ok(AuditHead::empty(transaction.tenant)),
         [Cell::Integer(seq @ 1..), Cell::Text(hash)] => {
-            Ok(Head::new(seq.unsigned_abs(), hash.parse().map_err(damaged)?))
+            Ok(AuditHead::new(seq.unsigned_abs(), hash.parse().map_err(damaged)?))
         }
         _ => Err(damaged("the last audit entry has no number or no hash")),
     }
@@ -168,7 +168,7 @@ pub(super) fn append(transaction: &mut Transaction<'_>, actor: &str, event: Audi
     Ok(())
 }
 
-fn follow(before: Head, row: &[Cell]) -> Result<Head, AuditFault> {
+fn follow(before: AuditHead, row: &[Cell]) -> Result<AuditHead, AuditFault> {
     #[derive(Deserialize)]
     struct Numbered {
         seq: u64,
@@ -196,17 +196,17 @@ impl Authority {
     }
 
     /// The end of the tenant's audit chain, to keep somewhere else.
-    pub async fn head(&self) -> Result<Head> {
+    pub async fn head(&self) -> Result<AuditHead> {
         self.read(head).await
     }
 
     /// Checks every entry of the tenant's audit chain, and that it still leads through a head that was kept.
     ///
     /// Without one, a cut at the end and a chain that was computed afresh go unnoticed.
-    pub async fn verify(&self, kept: Option<Head>) -> Result<Verification> {
-        let (mut head, mut after) = (Head::empty(&self.tenant), i64::MIN);
+    pub async fn verify(&self, kept: Option<AuditHead>) -> Result<AuditVerification> {
+        let (mut head, mut after) = (AuditHead::empty(&self.tenant), i64::MIN);
         if kept.is_some_and(|kept| kept.seq == 0 && kept != head) {
-            return Ok(Verification { head, fault: Some(AuditFault::Rewritten { seq: 0 }) });
+            return Ok(AuditVerification { head, fault: Some(AuditFault::Rewritten { seq: 0 }) });
         }
         loop {
             // In pages, so that the pulses of live Runs are answered in between.
@@ -214,7 +214,7 @@ impl Authority {
             let rows = self.read(move |transaction| transaction.rows(PAGE, &page)).await?;
             if rows.is_empty() {
                 let cut = kept.filter(|kept| kept.seq > head.seq);
-                return Ok(Verification {
+                return Ok(AuditVerification {
                     head,
                     fault: cut.map(|kept| AuditFault::Cut { end: head.seq, kept: kept.seq }),
                 });
@@ -222,8 +222,10 @@ impl Authority {
             for row in rows {
                 head = match follow(head, &row) {
                     Ok(next) if kept.is_none_or(|kept| kept.seq != next.seq || kept == next) => next,
-                    Ok(next) => return Ok(Verification { head, fault: Some(AuditFault::Rewritten { seq: next.seq }) }),
-                    Err(fault) => return Ok(Verification { head, fault: Some(fault) }),
+                    Ok(next) => {
+                        return Ok(AuditVerification { head, fault: Some(AuditFault::Rewritten { seq: next.seq }) });
+                    }
+                    Err(fault) => return Ok(AuditVerification { head, fault: Some(fault) }),
                 };
             }
             after = head.seq.cast_signed();

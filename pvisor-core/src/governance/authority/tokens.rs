@@ -10,7 +10,7 @@ use crate::governance::{Result, store::Cell};
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
-pub enum Role {
+pub enum TokenRole {
     /// Reads Runs, requests, the breaker and the audit chain.
     Viewer,
     /// Asks for actions and reports Runs, and reads nothing. It is the role of agents and their hosts.
@@ -30,23 +30,23 @@ pub struct Holder {
     /// The actor. Give all the tokens of one person the same name, or that person can be their own second approver.
     pub name: String,
     /// What it may do.
-    pub role: Role,
+    pub role: TokenRole,
     /// The one Run that it speaks for.
     pub run: Option<RunId>,
 }
 
 impl Authority {
     /// Makes a token of this tenant. It cannot be read again later.
-    pub async fn issue_token(&self, holder: &str, role: Role) -> Result<String> {
+    pub async fn issue_token(&self, holder: &str, role: TokenRole) -> Result<String> {
         self.issue(holder, role, None).await
     }
 
     /// Makes a runner's token that only asks, and only for one Run. It is the one to give to an agent.
     pub async fn issue_run_token(&self, holder: &str, run: RunId) -> Result<String> {
-        self.issue(holder, Role::Runner, Some(run)).await
+        self.issue(holder, TokenRole::Runner, Some(run)).await
     }
 
-    async fn issue(&self, name: &str, role: Role, run: Option<RunId>) -> Result<String> {
+    async fn issue(&self, name: &str, role: TokenRole, run: Option<RunId>) -> Result<String> {
         let name = check_label("a holder's name", name)?.to_owned();
         // Row-level security needs the tenant before the token can be looked up.
         let token = format!("pvg_{}_{}", random()?, self.tenant);

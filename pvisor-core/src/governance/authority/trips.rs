@@ -10,7 +10,7 @@ use super::{
 };
 use crate::{
     governance::{
-        Error, Mode, Result, Scope, Trip, Tripwire,
+        Error, Result, Trip, TripMode, TripScope, Tripwire,
         breaker::Threshold,
         store::{Cell, Transaction},
     },
@@ -44,14 +44,14 @@ pub(super) fn covering(
 ) -> Result<Option<Trip>> {
     let wide = "SELECT body FROM governance_breakers
         WHERE tenant IN ($1, '*') AND scope IN ('everyone', 'tenant', $2) AND body <> ''";
-    let mut trips: Vec<Trip> = transaction.all(wide, &[Cell::text(run.map_or(Scope::Tenant, Scope::Run))])?;
+    let mut trips: Vec<Trip> = transaction.all(wide, &[Cell::text(run.map_or(TripScope::Tenant, TripScope::Run))])?;
     for parent in parents {
-        trips.extend(load(transaction, Scope::Run(*parent))?);
+        trips.extend(load(transaction, TripScope::Run(*parent))?);
     }
     Ok(trips.into_iter().max_by_key(|trip| trip.mode))
 }
 
-fn load(transaction: &mut Transaction<'_>, scope: Scope) -> Result<Option<Trip>> {
+fn load(transaction: &mut Transaction<'_>, scope: TripScope) -> Result<Option<Trip>> {
     let one = "SELECT body FROM governance_breakers WHERE tenant IN ($1, '*') AND scope = $2 AND body <> ''";
     transaction.one(one, &[Cell::text(scope)])
 }
@@ -68,7 +68,7 @@ fn store(transaction: &mut Transaction<'_>, trip: &Trip) -> Result<()> {
 
 /// A pause never replaces an end.
 fn trip(transaction: &mut Transaction<'_>, trip: Trip) -> Result<Trip> {
-    if trip.scope == Scope::Everyone {
+    if trip.scope == TripScope::Everyone {
         // A transaction holds only its own tenant's lock, and all tenants share this row.
         let lock =
             "INSERT INTO governance_breakers (tenant, scope, reset, body) SELECT '*', 'everyone', 0, '' WHERE $1 <> ''
@@ -95,7 +95,8 @@ pub(super) fn count(
     }
     usage::add(transaction, run, usage)?;
     for tripwire in tripwires {
-        let Some(scope) = (if tripwire.whole_tenant { Some(Scope::Tenant) } else { run.map(Scope::Run) }) else {
+        let Some(scope) = (if tripwire.whole_tenant { Some(TripScope::Tenant) } else { run.map(TripScope::Run) })
+        else {
             continue;
         };
         let (pick, most): (fn(Usage) -> u64, u64) = match tripwire.threshold {
@@ -116,13 +117,13 @@ impl Authority {
     ///
     /// From its return on, no action in the scope is allowed and no Run in it starts, in any process that
     /// uses this database. Live Runs follow with their next pulse. It stands until it is [reset](Self::reset).
-    pub async fn trip(&self, scope: Scope, mode: Mode, reason: &str) -> Result<Trip> {
+    pub async fn trip(&self, scope: TripScope, mode: TripMode, reason: &str) -> Result<Trip> {
         let reason = check_remark("the reason", reason)?;
         self.write(move |transaction, actor| trip(transaction, Trip::new(scope, mode, actor, reason))).await
     }
 
     /// Lifts the trip of exactly this scope, and returns whether there was one. Its tripwires count afresh.
-    pub async fn reset(&self, scope: Scope, reason: &str) -> Result<bool> {
+    pub async fn reset(&self, scope: TripScope, reason: &str) -> Result<bool> {
         let reason = check_remark("the reason", reason)?;
         self.write(move |transaction, actor| {
             if load(transaction, scope)?.is_none() {

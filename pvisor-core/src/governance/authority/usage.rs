@@ -6,7 +6,7 @@ use bundle::{RunId, Timestamp};
 
 use super::runs::KEPT;
 use crate::governance::{
-    Result, Scope,
+    Result, TripScope,
     store::{Cell, Transaction, damaged},
 };
 
@@ -43,7 +43,7 @@ pub(super) fn add(transaction: &mut Transaction<'_>, run: Option<RunId>, usage: 
 }
 
 /// What a scope has used since a time, and since its last reset.
-pub(super) fn total(transaction: &mut Transaction<'_>, scope: Scope, since: Option<Timestamp>) -> Result<Usage> {
+pub(super) fn total(transaction: &mut Transaction<'_>, scope: TripScope, since: Option<Timestamp>) -> Result<Usage> {
     macro_rules! sums {
         ($($more:literal)?) => {
             concat!(
@@ -57,7 +57,9 @@ pub(super) fn total(transaction: &mut Transaction<'_>, scope: Scope, since: Opti
     }
     let since = since.map_or(Cell::Integer(0), Cell::time);
     let rows = match scope {
-        Scope::Run(run) => transaction.rows(sums!(" AND run = $4"), &[since, Cell::text(scope), Cell::text(run)])?,
+        TripScope::Run(run) => {
+            transaction.rows(sums!(" AND run = $4"), &[since, Cell::text(scope), Cell::text(run)])?
+        }
         _ => transaction.rows(sums!(), &[since, Cell::text(scope)])?,
     };
     match rows.concat()[..] {

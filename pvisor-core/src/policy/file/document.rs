@@ -8,7 +8,7 @@ use serde::Deserialize;
 use toml::{Spanned, Value};
 
 use crate::{
-    governance::{Kind, Mode},
+    governance::{ActionKind, TripMode},
     policy::Verdict,
 };
 
@@ -28,8 +28,8 @@ pub(super) struct Document {
     #[schemars(schema_with = "requirements")]
     pub(super) require: BTreeMap<Dimension, Level>,
     /// The verdict on an action that no rule matches.
-    #[schemars(extend("propertyNames" = {"enum": Kind::ALL}))]
-    pub(super) otherwise: BTreeMap<Kind, Verdict>,
+    #[schemars(extend("propertyNames" = {"enum": ActionKind::ALL}))]
+    pub(super) otherwise: BTreeMap<ActionKind, Verdict>,
     pub(super) approval: ApprovalTable,
     /// When the breaker trips by itself.
     #[schemars(with = "Vec<BreakerEntry>")]
@@ -147,7 +147,7 @@ pub(super) struct BreakerEntry {
     #[schemars(with = "Option<f64>", range(min = 0))]
     pub(super) within_seconds: Option<Spanned<f64>>,
     /// What becomes of live Runs. The default is to pause them.
-    pub(super) mode: Option<Mode>,
+    pub(super) mode: Option<TripMode>,
     /// Count and stop all the tenant's Runs together. Only a governor's policy can.
     pub(super) whole_tenant: bool,
 }

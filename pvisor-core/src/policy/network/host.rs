@@ -4,7 +4,7 @@ use std::{fmt, net::IpAddr, str::FromStr};
 
 use idna::AsciiDenyList;
 
-use super::RuleError;
+use super::NetworkRuleError;
 
 /// What a client asks to reach: a name or an address.
 ///
@@ -45,8 +45,8 @@ impl Host {
     }
 
     /// Parses `part`, which is a slice of `whole`, so that an error can point into `whole`.
-    pub(super) fn parse_within(whole: &str, part: &str) -> Result<Self, RuleError> {
-        let refuse = |at: &str, cause: &'static str| RuleError::new(whole, at, cause);
+    pub(super) fn parse_within(whole: &str, part: &str) -> Result<Self, NetworkRuleError> {
+        let refuse = |at: &str, cause: &'static str| NetworkRuleError::new(whole, at, cause);
         if let Some(inner) = part.strip_prefix('[') {
             let inner = inner.strip_suffix(']').ok_or_else(|| refuse(part, "this `[` is never closed"))?;
             let address = inner.parse().map_err(|_| refuse(inner, "expected an IPv6 address"))?;
@@ -110,9 +110,9 @@ impl From<IpAddr> for Host {
 }
 
 impl FromStr for Host {
-    type Err = RuleError;
+    type Err = NetworkRuleError;
 
-    fn from_str(text: &str) -> Result<Self, RuleError> {
+    fn from_str(text: &str) -> Result<Self, NetworkRuleError> {
         Self::parse_within(text, text)
     }
 }

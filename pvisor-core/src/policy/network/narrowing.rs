@@ -1,6 +1,6 @@
 //! Comparing two policies.
 
-use super::{NetworkPolicy, Rule, reserved, rule::Hosts};
+use super::{NetworkPolicy, NetworkRule, reserved, rule::Hosts};
 
 impl NetworkPolicy {
     /// Whether nothing at all can leave or enter.
@@ -13,8 +13,9 @@ impl NetworkPolicy {
     /// A `true` is always right. A rule that only several of `wider`'s cover together gives `false`.
     pub fn is_within(&self, wider: &Self) -> bool {
         let (own, theirs) = (self.grants(), wider.grants());
-        let granted = |rule: &Rule| theirs.iter().any(|wide| grants_all_of(wide, rule));
-        let upheld = |denial: &Rule| self.denies_all_of(denial) || !own.iter().any(|rule| may_meet(denial, rule));
+        let granted = |rule: &NetworkRule| theirs.iter().any(|wide| grants_all_of(wide, rule));
+        let upheld =
+            |denial: &NetworkRule| self.denies_all_of(denial) || !own.iter().any(|rule| may_meet(denial, rule));
         let pinned_alike = |name: &String| {
             self.resolve.0.get(name) == wider.resolve.0.get(name)
                 || !own.iter().any(|rule| rule.hosts.includes_name(name))
@@ -28,22 +29,22 @@ impl NetworkPolicy {
     }
 
     /// The allow rules and forwards that no deny rule cancels.
-    fn grants(&self) -> Vec<Rule> {
-        let forwards = self.forwarded().map(Rule::localhost);
+    fn grants(&self) -> Vec<NetworkRule> {
+        let forwards = self.forwarded().map(NetworkRule::localhost);
         self.allow.iter().cloned().chain(forwards).filter(|rule| !self.denies_all_of(rule)).collect()
     }
 
-    fn denies_all_of(&self, rule: &Rule) -> bool {
+    fn denies_all_of(&self, rule: &NetworkRule) -> bool {
         self.deny.iter().any(|denial| denial.contains(rule))
     }
 }
 
-fn grants_all_of(wide: &Rule, rule: &Rule) -> bool {
+fn grants_all_of(wide: &NetworkRule, rule: &NetworkRule) -> bool {
     wide.contains(rule) && (wide.hosts.names_reserved() || !rule.hosts.names_reserved())
 }
 
 /// Whether `denial` could stop something that `rule` allows.
-fn may_meet(denial: &Rule, rule: &Rule) -> bool {
+fn may_meet(denial: &NetworkRule, rule: &NetworkRule) -> bool {
     use Hosts::{Name, Network, Suffix};
     denial.shares_a_port_with(rule)
         && match (&denial.hosts, &rule.hosts) {

@@ -18,7 +18,7 @@ pub(super) const LOCALHOST: [IpAddr; 2] = [IpAddr::V4(Ipv4Addr::LOCALHOST), IpAd
 /// optional `:port` or `:first-last`. IPv6 takes brackets before a port: `[fd00::/8]:443`.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 #[serde(try_from = "String", into = "String")]
-pub struct Rule {
+pub struct NetworkRule {
     pub(super) hosts: Hosts,
     first_port: u16,
     last_port: u16,
@@ -38,13 +38,13 @@ pub(super) enum Hosts {
 /// A rule, a name or a pin that cannot be read.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("{text:?} is not valid at position {position}: {cause}")]
-pub struct RuleError {
+pub struct NetworkRuleError {
     text: String,
     position: usize,
     cause: &'static str,
 }
 
-impl RuleError {
+impl NetworkRuleError {
     /// `at` is the slice of `whole` where the fault begins.
     pub(super) fn new(whole: &str, at: &str, cause: &'static str) -> Self {
         let offset = at.as_ptr().addr().saturating_sub(whole.as_ptr().addr());
@@ -62,7 +62,7 @@ impl RuleError {
     }
 }
 
-impl Rule {
+impl NetworkRule {
     pub(super) fn localhost(port: u16) -> Self {
         Self { hosts: Hosts::Localhost, first_port: port, last_port: port }
     }
@@ -151,8 +151,8 @@ impl Hosts {
         }
     }
 
-    fn parse(whole: &str, part: &str) -> Result<Self, RuleError> {
-        let refuse = |at: &str, cause| RuleError::new(whole, at, cause);
+    fn parse(whole: &str, part: &str) -> Result<Self, NetworkRuleError> {
+        let refuse = |at: &str, cause| NetworkRuleError::new(whole, at, cause);
         if part == "*" {
             return Ok(Self::Any);
         }
@@ -194,13 +194,13 @@ fn number<T: FromStr>(digits: &str) -> Option<T> {
     digits.bytes().all(|byte| byte.is_ascii_digit()).then(|| digits.parse().ok())?
 }
 
-impl FromStr for Rule {
-    type Err = RuleError;
+impl FromStr for NetworkRule {
+    type Err = NetworkRuleError;
 
-    fn from_str(whole: &str) -> Result<Self, RuleError> {
+    fn from_str(whole: &str) -> Result<Self, NetworkRuleError> {
         let text = whole.trim();
         if text.contains("://") {
-            return Err(RuleError::new(whole, text, "a rule has no scheme; write `host:port`"));
+            return Err(NetworkRuleError::new(whole, text, "a rule has no scheme; write `host:port`"));
         }
         let (hosts, ports) = match text.rsplit_once(':') {
             Some((hosts, ports)) if hosts.ends_with(']') || !hosts.contains([':', '[']) => (hosts, ports),
@@ -210,7 +210,7 @@ impl FromStr for Rule {
         let hosts = Hosts::parse(whole, hosts)?;
         let port = |digits: &str| {
             let port = number::<u16>(digits).filter(|port| *port != 0);
-            port.ok_or_else(|| RuleError::new(whole, digits, "expected a port from 1 to 65535"))
+            port.ok_or_else(|| NetworkRuleError::new(whole, digits, "expected a port from 1 to 65535"))
         };
         let (first_port, last_port) = match ports.split_once('-') {
             Some((first, last)) => (port(first)?, port(last)?),
@@ -218,13 +218,13 @@ impl FromStr for Rule {
             None => (port(ports)?, port(ports)?),
         };
         if first_port > last_port {
-            return Err(RuleError::new(whole, ports, "the range of ports runs backwards"));
+            return Err(NetworkRuleError::new(whole, ports, "the range of ports runs backwards"));
         }
         Ok(Self { hosts, first_port, last_port })
     }
 }
 
-impl fmt::Display for Rule {
+impl fmt::Display for NetworkRule {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match &self.hosts {
             Hosts::Any => f.write_str("*")?,
@@ -248,16 +248,16 @@ impl fmt::Display for Rule {
     }
 }
 
-impl TryFrom<String> for Rule {
-    type Error = RuleError;
+impl TryFrom<String> for NetworkRule {
+    type Error = NetworkRuleError;
 
-    fn try_from(text: String) -> Result<Self, RuleError> {
+    fn try_from(text: String) -> Result<Self, NetworkRuleError> {
         text.parse()
     }
 }
 
-impl From<Rule> for String {
-    fn from(rule: Rule) -> Self {
+impl From<NetworkRule> for String {
+    fn from(rule: NetworkRule) -> Self {
         rule.to_string()
     }
 }

@@ -4,7 +4,9 @@ use std::time::Duration;
 
 use bundle::RunId;
 use pvisor_core::{
-    governance::{Action, Answer, ApprovalState, AuditEvent, Authority, Cause, Error, Gate, Governor, Kind, Request},
+    governance::{
+        Action, ActionKind, Answer, ApprovalState, AuditEvent, Authority, Cause, Error, Gate, Governor, Request,
+    },
     policy::{ActionRule, Policy},
 };
 use serde_json::json;
@@ -49,7 +51,7 @@ on_both_stores! {
         other_amount.action.arguments["amount"] = 1000.into();
         other_run.run = Some(RunId::generate());
         let other_policy = database.open().await;
-        other_policy.set_policy(&policy().rule(ActionRule::never(Kind::Tool, "more"))).unwrap();
+        other_policy.set_policy(&policy().rule(ActionRule::never(ActionKind::Tool, "more"))).unwrap();
         for (asker, request) in [
             (&authority, &other_amount),
             (&authority, &other_run),
@@ -126,7 +128,7 @@ on_both_stores! {
 
     async fn a_grant_that_expires_while_its_action_waits_denies_it(database) {
         let authority = database.open().await;
-        let rule = ActionRule::ask(Kind::Tool, "brief").expires(bundle::Timestamp::now() + Duration::from_millis(300));
+        let rule = ActionRule::ask(ActionKind::Tool, "brief").expires(bundle::Timestamp::now() + Duration::from_millis(300));
         let gate = Gate::new(&Policy::new().rule(rule)).unwrap().governor(authority);
         let denial = found(async || gate.check(tool("brief")).await.err()).await;
         assert_eq!(denial.reason(), "expired: ask tool brief");
@@ -137,7 +139,7 @@ on_both_stores! {
         let (plain, _) = open(&requester, request("ask")).await;
         requester.approve(&plain, "").await.unwrap();
 
-        let strict = Policy::new().rule(ActionRule::ask(Kind::Tool, "pay").other_approver());
+        let strict = Policy::new().rule(ActionRule::ask(ActionKind::Tool, "pay").other_approver());
         for (governors, runs) in [(&strict, &Policy::new()), (&Policy::new(), &strict)] {
             requester.set_policy(governors).unwrap();
             let gate = Gate::new(runs).unwrap().governor(requester.clone());
@@ -152,7 +154,7 @@ on_both_stores! {
 
     async fn a_requester_cannot_lengthen_the_time_of_a_request_that_the_governor_demands(database) {
         let authority = database.open().await;
-        let patient = Policy::new().rule(ActionRule::ask(Kind::Tool, "own")).approval_time(Duration::from_secs(86_400));
+        let patient = Policy::new().rule(ActionRule::ask(ActionKind::Tool, "own")).approval_time(Duration::from_secs(86_400));
         for (name, seconds) in [("ask", 900), ("own", 86_400)] {
             let mut request = request(name);
             request.ruling = Some(pvisor_core::policy::Rulebook::new(&patient).unwrap().decide(&request.action));

@@ -2,14 +2,14 @@
 
 use bundle::Digest;
 use pvisor_core::{
-    governance::{Answer, AuditEvent, AuditFault, Authority, Cause, Gate, Governor, Head, Kind},
+    governance::{ActionKind, Answer, AuditEvent, AuditFault, AuditHead, Authority, Cause, Gate, Governor},
     policy::{ActionRule, Policy},
 };
 
 use super::{policy, request, tool};
 
 /// Gives a tenant a chain of five entries, and returns its head.
-async fn chain(tenant: &Authority) -> Head {
+async fn chain(tenant: &Authority) -> AuditHead {
     for name in ["a", "b", "never", "d", "e"] {
         tenant.decide(&request(name)).await.unwrap();
     }
@@ -19,7 +19,7 @@ async fn chain(tenant: &Authority) -> Head {
 on_both_stores! {
     async fn every_decision_names_its_actor_rule_and_policy(database) {
         let authority = database.open().await;
-        let own = Policy::new().rule(ActionRule::never(Kind::Tool, "mine").id("the Run's ban"));
+        let own = Policy::new().rule(ActionRule::never(ActionKind::Tool, "mine").id("the Run's ban"));
         let gate = Gate::new(&own).unwrap().governor(authority.actor("build-bot").unwrap());
         for name in ["plain", "never", "mine"] {
             assert_eq!(gate.check(tool(name)).await.is_ok(), name == "plain");

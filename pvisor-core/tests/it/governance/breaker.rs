@@ -3,7 +3,9 @@
 use std::time::Duration;
 
 use bundle::{AttemptId, RunId};
-use pvisor_core::governance::{Answer, Authority, Cause, Error, Governor, Mode, Pulse, RunState, Scope, Tripwire};
+use pvisor_core::governance::{
+    Answer, Authority, Cause, Error, Governor, Pulse, RunState, TripMode, TripScope, Tripwire,
+};
 
 use super::{policy, request, tool};
 
@@ -11,7 +13,7 @@ fn pulse() -> Pulse {
     Pulse::new(RunId::generate(), AttemptId::generate())
 }
 
-async fn spend(authority: &Authority, pulse: &mut Pulse, tokens: u64, cost_usd: f64) -> Option<Mode> {
+async fn spend(authority: &Authority, pulse: &mut Pulse, tokens: u64, cost_usd: f64) -> Option<TripMode> {
     (pulse.tokens, pulse.cost_usd) = (pulse.tokens + tokens, pulse.cost_usd + cost_usd);
     authority.pulse(pulse).await.unwrap().map(|trip| trip.mode)
 }
@@ -24,11 +26,11 @@ on_both_stores! {
     async fn a_trip_covers_a_run_a_tenant_or_everyone_and_survives_a_restart(database) {
         let (run, other_run) = (RunId::generate(), RunId::generate());
         for (scope, expected) in [
-            (Scope::Run(run), [true, false, false]),
-            (Scope::Tenant, [true, true, false]),
-            (Scope::Everyone, [true, true, true]),
+            (TripScope::Run(run), [true, false, false]),
+            (TripScope::Tenant, [true, true, false]),
+            (TripScope::Everyone, [true, true, true]),
         ] {
-            database.open().await.trip(scope, Mode::End, "drill").await.unwrap();
+            database.open().await.trip(scope, TripMode::End, "drill").await.unwrap();
             let restarted = database.open().await;
             let stranger = restarted.tenant("other").unwrap();
             let causes =
@@ -42,12 +44,12 @@ on_both_stores! {
 
     async fn an_end_outranks_a_pause_and_a_reset_lifts_one_scope(database) {
         let (authority, run) = (database.open().await, RunId::generate());
-        authority.trip(Scope::Tenant, Mode::Pause, "").await.unwrap();
-        for (mode, standing) in [(Mode::Pause, Mode::Pause), (Mode::End, Mode::End), (Mode::Pause, Mode::End)] {
-            assert_eq!(authority.trip(Scope::Run(run), mode, "").await.unwrap().mode, standing);
+        authority.trip(TripScope::Tenant, TripMode::Pause, "").await.unwrap();
+        for (mode, standing) in [(TripMode::Pause, TripMode::Pause), (TripMode::End, TripMode::End), (TripMode::Pause, TripMode::End)] {
+            assert_eq!(authority.trip(TripScope::Run(run), mode, "").await.unwrap().mode, standing);
         }
         assert_eq!(denial(&authority, run, "a").await, Some(Cause::Stopped));
-        authority.reset(Scope::Run(run), "").await.unwrap();
+        authority.reset(TripScope::Run(run), "").await.unwrap();
         assert_eq!(denial(&authority, run, "a").await, Some(Cause::Paused));
     }
 
@@ -55,15 +57,15 @@ on_both_stores! {
         let authority = database.open().await;
         let id = authority.decide(&request("ask")).await.unwrap().approval.unwrap();
         authority.approve(&id, "").await.unwrap();
-        authority.trip(Scope::Tenant, Mode::Pause, "").await.unwrap();
+        authority.trip(TripScope::Tenant, TripMode::Pause, "").await.unwrap();
         assert_eq!(authority.decide(&request("ask")).await.unwrap().answer, Answer::Deny);
-        authority.reset(Scope::Tenant, "").await.unwrap();
+        authority.reset(TripScope::Tenant, "").await.unwrap();
         assert_eq!(authority.decide(&request("ask")).await.unwrap().answer, Answer::Allow);
     }
 
     async fn it_trips_by_itself_on_repeated_denials_and_counts_afresh_after_a_reset(database) {
         let (authority, run) = (database.open().await, RunId::generate());
-        let tripwires = policy().tripwire(Tripwire::denials(3)).tripwire(Tripwire::denials(4).mode(Mode::End));
+        let tripwires = policy().tripwire(Tripwire::denials(3)).tripwire(Tripwire::denials(4).mode(TripMode::End));
         authority.set_policy(&tripwires).unwrap();
         for _ in 0..2 {
             for _ in 0..3 {
@@ -73,7 +75,7 @@ on_both_stores! {
             assert_eq!(denial(&authority, run, "plain").await, Some(Cause::Paused));
             assert_eq!(denial(&authority, RunId::generate(), "plain").await, None);
             let trip = authority.trips().await.unwrap().remove(0);
-            assert_eq!((trip.scope, &*trip.by, &*trip.reason), (Scope::Run(run), "governor", "it reached 3 denials"));
+            assert_eq!((trip.scope, &*trip.by, &*trip.reason), (TripScope::Run(run), "governor", "it reached 3 denials"));
             authority.reset(trip.scope, "").await.unwrap();
         }
     }
@@ -90,17 +92,17 @@ on_both_stores! {
 
     async fn it_trips_by_itself_on_the_spend_of_a_run_or_of_a_tenant(database) {
         let authority = database.open().await;
-        let tripwires = [Tripwire::tokens(1000), Tripwire::cost_usd(1.0).whole_tenant().mode(Mode::End)];
+        let tripwires = [Tripwire::tokens(1000), Tripwire::cost_usd(1.0).whole_tenant().mode(TripMode::End)];
         authority.set_policy(&tripwires.into_iter().fold(policy(), |policy, one| policy.tripwire(one))).unwrap();
         let (mut first, mut other) = (pulse(), pulse());
         assert_eq!(spend(&authority, &mut first, 600, 0.25).await, None);
         assert_eq!(spend(&authority, &mut first, 0, 0.0).await, None, "the same totals count once");
         assert_eq!(spend(&authority, &mut other, 600, 0.25).await, None);
         let mut retry = Pulse::new(first.run, AttemptId::generate());
-        assert_eq!(spend(&authority, &mut retry, 400, 0.25).await, Some(Mode::Pause));
+        assert_eq!(spend(&authority, &mut retry, 400, 0.25).await, Some(TripMode::Pause));
         assert_eq!(spend(&authority.tenant("other").unwrap(), &mut pulse(), 0, 0.5).await, None);
-        assert_eq!(spend(&authority, &mut other, 0, 0.25).await, Some(Mode::End));
-        assert_eq!(spend(&authority, &mut pulse(), 0, 0.0).await, Some(Mode::End));
+        assert_eq!(spend(&authority, &mut other, 0, 0.25).await, Some(TripMode::End));
+        assert_eq!(spend(&authority, &mut pulse(), 0, 0.0).await, Some(TripMode::End));
     }
 
     async fn an_attempt_is_listed_until_it_ends_and_only_its_runner_speaks_for_it(database) {
@@ -121,16 +123,16 @@ on_both_stores! {
         delegate.parents.push(parent);
         authority.pulse(&delegate).await.unwrap();
         assert_eq!(denial(&authority, delegate.run, "plain").await, None);
-        authority.trip(Scope::Run(parent), Mode::End, "").await.unwrap();
+        authority.trip(TripScope::Run(parent), TripMode::End, "").await.unwrap();
         assert_eq!(denial(&authority, delegate.run, "plain").await, Some(Cause::Stopped));
     }
 
     async fn of_two_tenants_who_trip_everyone_at_once_the_end_stands(database) {
         let (one, other) = (database.open().await, database.open().await.tenant("other").unwrap());
         for _ in 0..50 {
-            tokio::try_join!(one.trip(Scope::Everyone, Mode::End, ""), other.trip(Scope::Everyone, Mode::Pause, "")).unwrap();
-            assert_eq!(one.trips().await.unwrap()[0].mode, Mode::End);
-            one.reset(Scope::Everyone, "").await.unwrap();
+            tokio::try_join!(one.trip(TripScope::Everyone, TripMode::End, ""), other.trip(TripScope::Everyone, TripMode::Pause, "")).unwrap();
+            assert_eq!(one.trips().await.unwrap()[0].mode, TripMode::End);
+            one.reset(TripScope::Everyone, "").await.unwrap();
         }
     }
 
@@ -139,8 +141,8 @@ on_both_stores! {
         for _ in 0..70 {
             spend(&authority, &mut pulse(), 1000, 0.0).await;
         }
-        authority.trip(Scope::Tenant, Mode::Pause, "").await.unwrap();
-        authority.reset(Scope::Tenant, "").await.unwrap();
+        authority.trip(TripScope::Tenant, TripMode::Pause, "").await.unwrap();
+        authority.reset(TripScope::Tenant, "").await.unwrap();
         for _ in 0..50 {
             spend(&authority, &mut pulse(), 1, 0.0).await;
             spend(&authority, &mut live, 1, 0.0).await;
@@ -154,9 +156,9 @@ on_both_stores! {
 
         let week = Duration::from_secs(7 * 86_400);
         let tripwires =
-            [Tripwire::tokens(10).within(week).whole_tenant(), Tripwire::tokens(55), Tripwire::tokens(106).whole_tenant().mode(Mode::End)];
+            [Tripwire::tokens(10).within(week).whole_tenant(), Tripwire::tokens(55), Tripwire::tokens(106).whole_tenant().mode(TripMode::End)];
         authority.set_policy(&tripwires.into_iter().fold(policy(), |policy, one| policy.tripwire(one))).unwrap();
-        for expected in [None, None, None, None, Some(Mode::Pause), Some(Mode::End)] {
+        for expected in [None, None, None, None, Some(TripMode::Pause), Some(TripMode::End)] {
             // Its pulse is noted under a trip once it has obeyed.
             live.state = RunState::Paused;
             assert_eq!(spend(&authority, &mut live, 1, 0.0).await, expected, "at {} tokens", live.tokens);

@@ -15,7 +15,7 @@ use std::{
     },
 };
 
-use pvisor_core::governance::{Authority, Cause, Completion, Error, Governor, Mode, Pulse, Role, Scope};
+use pvisor_core::governance::{Authority, Cause, Completion, Error, Governor, Pulse, TokenRole, TripMode, TripScope};
 use rustix::process::{Pid, Signal, getuid, kill_process};
 use tempfile::TempDir;
 use tokio_postgres::{Client, NoTls};
@@ -114,8 +114,8 @@ async fn row_security_holds_even_a_query_that_forgets_its_tenant() {
     }
     acme.pulse(&Pulse::new(bundle::RunId::generate(), bundle::AttemptId::generate())).await.unwrap();
     acme.perform(&acme.gate(), "key", tool("pay"), async || Completion::Committed(1.into())).await.unwrap();
-    acme.issue_token("someone", Role::Viewer).await.unwrap();
-    acme.trip(Scope::Tenant, Mode::Pause, "").await.unwrap();
+    acme.issue_token("someone", TokenRole::Viewer).await.unwrap();
+    acme.trip(TripScope::Tenant, TripMode::Pause, "").await.unwrap();
 
     let owner = database.client(database.owner()).await;
     for (tenant, sees) in [(None, false), (Some("other"), false), (Some("acme"), true)] {

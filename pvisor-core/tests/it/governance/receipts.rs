@@ -12,9 +12,9 @@ use std::{
 use pvisor_core::{
     driver::async_trait,
     governance::{
-        self, Action, AuditEvent, Authority, Completion, Decision, Error, Gate, Governor, Mode, Pulse, Receipt,
+        self, Action, AuditEvent, Authority, Completion, Decision, Error, Gate, Governor, Pulse, Receipt,
         ReceiptState::{self, Committed, Failed, Pending, Unknown},
-        Request, Scope, Trip,
+        Request, Trip, TripMode, TripScope,
     },
 };
 use serde_json::json;
@@ -174,7 +174,7 @@ on_both_stores! {
         };
         refused("never").await;
         tokio::join!(refused("ask"), async { authority.deny(&next_request(&authority).await.id, "").await.unwrap() });
-        authority.trip(Scope::Tenant, Mode::Pause, "").await.unwrap();
+        authority.trip(TripScope::Tenant, TripMode::Pause, "").await.unwrap();
         refused("plain").await;
         assert_eq!(authority.receipt("key").await.unwrap(), None);
     }
@@ -207,7 +207,7 @@ on_both_stores! {
         let authority = database.open().await;
         // Its own tenant is not tripped, so it allows the action as one would have just before the trip.
         let gate = authority.tenant("other").unwrap().gate();
-        authority.trip(Scope::Tenant, Mode::End, "").await.unwrap();
+        authority.trip(TripScope::Tenant, TripMode::End, "").await.unwrap();
         let result = authority.perform(&gate, "key", tool("pay"), async || panic!("performed")).await;
         assert!(matches!(result, Err(Error::Denied(_))), "{result:?}");
         let last = events(&authority).await.pop().unwrap();

@@ -3,7 +3,9 @@
 use std::os::unix::fs::PermissionsExt;
 
 use pvisor_core::{
-    governance::{Action, Answer, Authority, Error, Governor, Kind, Mode, Request, Role, Scope, conformance},
+    governance::{
+        Action, ActionKind, Answer, Authority, Error, Governor, Request, TokenRole, TripMode, TripScope, conformance,
+    },
     policy::{Policy, Verdict},
 };
 use serde_json::json;
@@ -34,7 +36,7 @@ on_both_stores! {
     async fn tenants_have_their_own_policies_requests_and_chains(database) {
         let authority = database.open().await;
         let [acme, other] = ["acme", "other"].map(|name| authority.tenant(name).unwrap());
-        other.set_tenant_policy(&Policy::new().otherwise(Kind::Tool, Verdict::Never)).unwrap();
+        other.set_tenant_policy(&Policy::new().otherwise(ActionKind::Tool, Verdict::Never)).unwrap();
         let id = acme.decide(&request("ask")).await.unwrap().approval.unwrap();
         assert!(matches!(other.approve(&id, "").await, Err(Error::NotFound { .. })));
         assert!(other.pending_approvals().await.unwrap().is_empty() && other.audit(0, 9).await.unwrap().is_empty());
@@ -49,9 +51,9 @@ on_both_stores! {
     async fn a_token_stands_for_its_holder_until_it_is_revoked(database) {
         let authority = database.open().await;
         let acme = authority.tenant("acme_eu").unwrap();
-        let token = acme.issue_token("on-call", Role::Approver).await.unwrap();
+        let token = acme.issue_token("on-call", TokenRole::Approver).await.unwrap();
         let holder = database.open().await.authenticate(&token).await.unwrap().unwrap();
-        assert_eq!((&*holder.tenant, &*holder.name, holder.role), ("acme_eu", "on-call", Role::Approver));
+        assert_eq!((&*holder.tenant, &*holder.name, holder.role), ("acme_eu", "on-call", TokenRole::Approver));
         for wrong in [token.replace("acme_eu", "default"), token.replace("pvg_", "pvg_0"), "_\0_\0".into(), "".into()] {
             assert_eq!(authority.authenticate(&wrong).await.unwrap(), None);
         }
@@ -71,7 +73,7 @@ on_both_stores! {
         assert!(matches!(refused, Err(Error::Invalid { .. })));
         assert_eq!(plain.unwrap().answer, Answer::Allow);
         assert!(matches!(authority.approval("a\0b").await, Err(Error::Invalid { .. })));
-        assert!(matches!(authority.trip(Scope::Tenant, Mode::End, &"x".repeat(5000)).await, Err(Error::Invalid { .. })));
+        assert!(matches!(authority.trip(TripScope::Tenant, TripMode::End, &"x".repeat(5000)).await, Err(Error::Invalid { .. })));
         assert_eq!(authority.audit(0, 9).await.unwrap().len(), 2);
     }
 }
@@ -80,7 +82,7 @@ on_both_stores! {
 async fn a_sqlite_file_is_private_and_holds_no_token() {
     let database = Database::sqlite();
     let authority = database.open().await;
-    let token = authority.issue_token("on-call", Role::Admin).await.unwrap();
+    let token = authority.issue_token("on-call", TokenRole::Admin).await.unwrap();
     let files: Vec<_> = std::fs::read_dir(database.folder.path()).unwrap().map(|entry| entry.unwrap().path()).collect();
     let text: String =
         files.iter().map(|file| String::from_utf8_lossy(&std::fs::read(file).unwrap()).into_owned()).collect();

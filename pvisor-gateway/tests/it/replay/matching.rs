@@ -70,7 +70,7 @@ async fn a_subagent_that_is_ahead_waits_for_the_prefix_before_the_network_opens(
         let opened = Arc::new(AtomicBool::new(false));
         let flag = Arc::clone(&opened);
         let hook = move || std::future::ready(Ok(_ = flag.swap(true, Ordering::SeqCst)));
-        let replay = Replay::builder(&prefix).patience(patience).after_prefix(hook).build();
+        let replay = Replay::builder(&prefix).timeout(patience).after_prefix(hook).build();
         let gateway = Gateway::builder().replay(&replay).upstream(always("live")).build().unwrap();
         let two_turns = async |name: &str| {
             let mut history = vec![user(&format!("{name} works on Friday"))];
@@ -203,7 +203,7 @@ async fn an_agent_that_sends_no_history_is_verified_only_if_its_prompts_are_the_
     talk(&rig.gateway, echo).await;
     let prefix = Original::from_bundle(&rig.seal()).unwrap().prefix(2).unwrap();
     for (tool, is_verified) in [(echo as fn(&str) -> String, true), (|said| echo(said) + " and failed", false)] {
-        let replay = Replay::builder(&prefix).patience(Duration::from_secs(3600)).build();
+        let replay = Replay::builder(&prefix).timeout(Duration::from_secs(3600)).build();
         let gateway = Gateway::builder().replay(&replay).upstream(always("live")).build().unwrap();
         assert_eq!(soon(talk(&gateway, tool)).await, ["one", "two", "live"]);
         let fidelity = replay.fidelity();

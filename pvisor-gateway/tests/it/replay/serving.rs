@@ -8,7 +8,7 @@ use std::sync::{
 use bundle::{Digest, Dimension, Effect, EffectState, exchange::Exchange};
 use pvisor_gateway::{
     BoxError, Budget, Error, Recording, async_trait,
-    replay::{Observation::*, ReplayError, ToolCall, Tools, Verdict, Warning},
+    replay::{Observation::*, ReplayError, ReplayVerdict, ToolCall, Tools, Warning},
 };
 
 use super::*;
@@ -101,7 +101,7 @@ async fn a_live_reply_with_other_ids_equals_the_original() {
     agent(&Rig::new(Gateway::builder().replay(&replay).upstream(live)).await, PLAIN, "Work.", echo).await;
     let fidelity = replay.fidelity();
     assert_eq!(fidelity.first_live_reply.map(|live| (live.step, live.diff)), Some((2, None)));
-    assert_eq!((fidelity.live_calls, fidelity.verdict), (2, Verdict::Verified));
+    assert_eq!((fidelity.live_calls, fidelity.verdict), (2, ReplayVerdict::Verified));
 }
 
 #[tokio::test]
@@ -110,7 +110,7 @@ async fn a_divergence_is_named_with_its_diff_and_stops_the_replay_only_if_the_ho
     let lenient = Replay::new(&prefix);
     assert_eq!(agent(&serving(&lenient).await, PLAIN, "Work.", drifted).await.len(), 3);
     let fidelity = lenient.fidelity();
-    assert_eq!((fidelity.verdict, fidelity.first_divergence), (Verdict::Diverged, Some(1)));
+    assert_eq!((fidelity.verdict, fidelity.first_divergence), (ReplayVerdict::Diverged, Some(1)));
     assert!(matches!(&observations(&lenient)[..], [Differs { diff }, Equal, Final] if diff.contains("-ran one\n+ran")));
     assert!(fidelity.to_string().contains("first at step 1") && !fidelity.to_string().contains('\u{1b}'));
 
@@ -118,7 +118,7 @@ async fn a_divergence_is_named_with_its_diff_and_stops_the_replay_only_if_the_ho
     let rig = Rig::new(Gateway::builder().replay(&strict).upstream(live.clone())).await;
     agent(&rig, PLAIN, "Work.", drifted).await[1].assert_refused(400, "diverged at step 1");
     ask(&rig, PLAIN, &conversation()[..3]).await.1.assert_refused(400, "diverged at step 1");
-    assert_eq!((strict.fidelity().verdict, live.replies_given()), (Verdict::Diverged, 0));
+    assert_eq!((strict.fidelity().verdict, live.replies_given()), (ReplayVerdict::Diverged, 0));
 
     let masked = Replay::builder(&prefix).normalize(|text| text.replace("\u{1b}1", "one")).build();
     agent(&serving(&masked).await, PLAIN, "Work.", drifted).await;
@@ -130,8 +130,8 @@ async fn an_agent_that_gives_up_early_is_not_verified() {
     let replay = Replay::new(&recorded(3).await);
     ask(&serving(&replay).await, PLAIN, &[user("Work.")]).await;
     assert_eq!(observations(&replay), [Missing, NotReached, NotReached]);
-    assert_eq!(Replay::new(&recorded(0).await).fidelity().verdict, Verdict::Unverified, "nothing was compared");
-    assert_eq!(replay.fidelity().verdict, Verdict::Unverified);
+    assert_eq!(Replay::new(&recorded(0).await).fidelity().verdict, ReplayVerdict::Unverified, "nothing was compared");
+    assert_eq!(replay.fidelity().verdict, ReplayVerdict::Unverified);
 }
 
 #[tokio::test]
@@ -145,11 +145,13 @@ async fn equal_observations_with_other_files_are_a_divergence() {
     let first = Rig::new(Gateway::builder().upstream(Scripted::new(script()))).await;
     agent(&first, PLAIN, "Work.", echo).await;
     let prefix = Original::from_bundle(&leave(&first, "same")).unwrap().whole();
-    for (contents, verdict, differences) in [("same", Verdict::Verified, 0), ("other", Verdict::Diverged, 1)] {
+    for (contents, verdict, differences) in
+        [("same", ReplayVerdict::Verified, 0), ("other", ReplayVerdict::Diverged, 1)]
+    {
         let replay = Replay::new(&prefix);
         let rig = serving(&replay).await;
         agent(&rig, PLAIN, "Work.", echo).await;
-        assert_eq!(replay.fidelity().verdict, Verdict::Unverified, "the files are not known yet");
+        assert_eq!(replay.fidelity().verdict, ReplayVerdict::Unverified, "the files are not known yet");
         let fidelity = replay.fidelity_of(&leave(&rig, contents)).unwrap();
         assert_eq!((fidelity.verdict, fidelity.files.unwrap().len()), (verdict, differences));
     }
@@ -210,7 +212,7 @@ async fn an_imported_image_is_neither_verified_nor_a_divergence() {
         showing("Here.", json!({"type": "image", "path": "a.png"})),
         model("Done."),
     ];
-    for (text, verdict) in [("Here.", Verdict::Unverified), ("No screen.", Verdict::Diverged)] {
+    for (text, verdict) in [("Here.", ReplayVerdict::Unverified), ("No screen.", ReplayVerdict::Diverged)] {
         let replay = Replay::new(&Original::from_transcript(said.clone()).unwrap().whole());
         let gateway = Gateway::builder().replay(&replay).build().unwrap();
         let mut history = said[..2].to_vec();

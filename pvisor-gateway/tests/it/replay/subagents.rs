@@ -11,7 +11,7 @@ use std::{
 use bundle::lifecycle::ImportedParent;
 use pvisor_gateway::{
     Error,
-    replay::{Conversation, Observation::*, ReplayError, Verdict},
+    replay::{Conversation, Observation::*, ReplayError, ReplayVerdict},
 };
 
 use super::*;
@@ -89,25 +89,27 @@ async fn subagents_are_served_and_their_steps_are_numbered_where_they_were_start
 async fn a_replay_stops_inside_a_subagent_without_waiting_for_its_parent() {
     for original in originals(false).await {
         for (step, expected) in [(1, &[Delegated][..]), (2, &[Delegated, Equal])] {
-            let replay = Replay::builder(&original.prefix(step).unwrap()).patience(FOR_EVER).build();
+            let replay = Replay::builder(&original.prefix(step).unwrap()).timeout(FOR_EVER).build();
             let gateway = Gateway::builder().replay(&replay).build().unwrap();
             let stopped = soon(delegate(&gateway, user("Work."), &echo)).await;
             assert!(matches!(stopped, Err(Error::ReplayStopped { .. })), "{stopped:?}");
-            assert_eq!((&observations(&replay)[..], replay.fidelity().verdict), (expected, Verdict::Verified));
+            assert_eq!((&observations(&replay)[..], replay.fidelity().verdict), (expected, ReplayVerdict::Verified));
         }
     }
 }
 
 #[tokio::test]
 async fn a_subagent_may_go_another_way_and_the_network_waits_for_its_parents_own_calls() {
-    for (with_own_call, own_result, verdict) in
-        [(false, "", Verdict::Verified), (true, "ran send", Verdict::Verified), (true, "failed", Verdict::Diverged)]
-    {
+    for (with_own_call, own_result, verdict) in [
+        (false, "", ReplayVerdict::Verified),
+        (true, "ran send", ReplayVerdict::Verified),
+        (true, "failed", ReplayVerdict::Diverged),
+    ] {
         for original in originals(with_own_call).await {
             let opened = Arc::new(AtomicBool::new(false));
             let flag = Arc::clone(&opened);
             let hook = move || std::future::ready(Ok(_ = flag.swap(true, Ordering::SeqCst)));
-            let replay = Replay::builder(&original.prefix(1).unwrap()).patience(FOR_EVER).after_prefix(hook).build();
+            let replay = Replay::builder(&original.prefix(1).unwrap()).timeout(FOR_EVER).after_prefix(hook).build();
             let live = Scripted::new([call("z", "find"), model("Three."), model("Done otherwise.")]);
             let gateway = Gateway::builder().replay(&replay).upstream(live).build().unwrap();
             let tool = |command: &str| {
@@ -142,7 +144,7 @@ async fn a_safety_check_that_quotes_a_command_is_no_subagent() {
         flag.store(true, Ordering::SeqCst);
         std::future::ready(Ok(()))
     };
-    let replay = Replay::builder(&prefix).patience(Duration::ZERO).after_prefix(hook).build();
+    let replay = Replay::builder(&prefix).timeout(Duration::ZERO).after_prefix(hook).build();
     let gateway = Gateway::builder().replay(&replay).upstream(always("live")).build().unwrap();
     begin(&gateway).await;
     assert!(!opened.load(Ordering::SeqCst) && !replay.fidelity().is_verified());

@@ -2,20 +2,20 @@
 
 use bundle::{AttemptId, RunId};
 use pvisor_core::governance::{
-    Action, ApprovalState, Completion, Governor, Mode, Pulse, Request,
-    Role::{self, Admin, Approver, Runner, Viewer},
-    Scope,
+    Action, ApprovalState, Completion, Governor, Pulse, Request,
+    TokenRole::{self, Admin, Approver, Runner, Viewer},
+    TripMode, TripScope,
 };
 use serde_json::{Value, json};
 
 use super::{Office, tool};
 use crate::harness::Answer;
 
-const ROLES: [Role; 4] = [Viewer, Runner, Approver, Admin];
-const READERS: &[Role] = &[Viewer, Approver, Admin];
+const ROLES: [TokenRole; 4] = [Viewer, Runner, Approver, Admin];
+const READERS: &[TokenRole] = &[Viewer, Approver, Admin];
 
 /// Each route with a valid body, and who may call it. `{id}` is a pending request.
-fn routes(run: RunId, attempt: AttemptId) -> [(&'static str, Value, &'static [Role]); 13] {
+fn routes(run: RunId, attempt: AttemptId) -> [(&'static str, Value, &'static [TokenRole]); 13] {
     let scope = json!({ "run": run });
     [
         ("POST /govern", tool("plain"), &[Runner]),
@@ -106,7 +106,7 @@ async fn no_role_of_another_tenant_sees_or_changes_anything() {
     let id = office.pending().await;
     let unsure = async || Completion::Unknown(json!(1));
     acme.perform(&acme.gate(), "acme-secret", Action::tool("pay", json!({})), unsure).await.unwrap();
-    acme.trip(Scope::Run(pulse.run), Mode::Pause, "acme-secret").await.unwrap();
+    acme.trip(TripScope::Run(pulse.run), TripMode::Pause, "acme-secret").await.unwrap();
     let viewer = office.token("acme", Viewer).await;
     let before = acme.head().await.unwrap();
     let reveals =
@@ -144,7 +144,7 @@ async fn no_role_of_another_tenant_sees_or_changes_anything() {
     }
     assert_eq!(acme.head().await.unwrap(), before);
     assert_eq!(acme.approval(&id).await.unwrap().state, ApprovalState::Pending);
-    assert_eq!(acme.pulse(&pulse).await.unwrap().map(|trip| trip.mode), Some(Mode::Pause));
+    assert_eq!(acme.pulse(&pulse).await.unwrap().map(|trip| trip.mode), Some(TripMode::Pause));
     assert_eq!(acme.live_runs().await.unwrap().len(), 1);
 }
 
@@ -168,7 +168,7 @@ async fn an_agents_token_asks_for_its_own_run_and_can_do_nothing_else() {
     request["times"] = json!(1000);
     assert_eq!(office.call(&agent, "POST /govern", &request).await.status, 403);
     office.ok(&office.token("acme", Runner).await, "POST /govern", request).await;
-    office.authority.trip(Scope::Run(run), Mode::End, "").await.unwrap();
+    office.authority.trip(TripScope::Run(run), TripMode::End, "").await.unwrap();
     assert_eq!(office.ok(&agent, "POST /govern", tool("plain")).await["cause"], "stopped");
 }
 

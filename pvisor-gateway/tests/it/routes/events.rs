@@ -1,6 +1,6 @@
 //! The audit chain as server-sent events.
 
-use pvisor_core::governance::{Action, AuditEntry, AuditEvent, Authority, Role};
+use pvisor_core::governance::{Action, AuditEntry, AuditEvent, Authority, TokenRole};
 use pvisor_gateway::Body;
 use serde_json::json;
 
@@ -47,7 +47,7 @@ async fn act(authority: &Authority, name: &str) {
 #[tokio::test]
 async fn a_stream_begins_now_and_resumes_without_a_gap_or_a_repeat() {
     let office = Office::new().await;
-    let viewer = office.token("acme", Role::Viewer).await;
+    let viewer = office.token("acme", TokenRole::Viewer).await;
     let elsewhere = Authority::open(office.folder.path().join("governance.db")).await.unwrap().tenant("acme").unwrap();
     let mut events = office.follow(&viewer, None).await;
     let forged = "a\n\nid: 99\ndata: {}\n\n";
@@ -67,7 +67,7 @@ async fn a_stream_begins_now_and_resumes_without_a_gap_or_a_repeat() {
 #[tokio::test]
 async fn a_stream_ends_with_its_token_and_refuses_a_place_that_the_chain_does_not_have() {
     let office = Office::new().await;
-    let viewer = office.token("acme", Role::Viewer).await;
+    let viewer = office.token("acme", TokenRole::Viewer).await;
     for last in ["2", "-1", "soon"] {
         let headers = [("authorization", &*format!("Bearer {viewer}")), ("last-event-id", last)];
         assert_eq!(office.open("GET /events", &headers, String::new()).await.status(), 400);

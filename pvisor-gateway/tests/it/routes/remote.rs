@@ -2,7 +2,7 @@
 
 use pvisor_core::{
     Error, Outcome, Run,
-    governance::{Action, Cause, Gate, Role, conformance},
+    governance::{Action, Cause, Gate, TokenRole, conformance},
     policy::Policy,
 };
 use pvisor_gateway::governance::RemoteGovernor;
@@ -12,7 +12,7 @@ use super::Office;
 use crate::harness::{Provider, soon};
 
 impl Office {
-    async fn remote(&self, role: Role) -> RemoteGovernor {
+    async fn remote(&self, role: TokenRole) -> RemoteGovernor {
         RemoteGovernor::new(&self.url(), self.token("acme", role).await).unwrap()
     }
 }
@@ -21,14 +21,14 @@ impl Office {
 async fn it_conforms() {
     let office = Office::new().await;
     office.authority.set_policy(&Policy::new()).unwrap();
-    conformance::governor(&office.remote(Role::Runner).await, &office.authority).await;
+    conformance::governor(&office.remote(TokenRole::Runner).await, &office.authority).await;
 }
 
 #[tokio::test]
 async fn a_run_is_listed_and_ended_through_the_routes() {
     let office = Office::new().await;
-    let approver = office.token("acme", Role::Approver).await;
-    let run = Run::builder(office.folder.path().join("bundle")).governor(office.remote(Role::Runner).await);
+    let approver = office.token("acme", TokenRole::Approver).await;
+    let run = Run::builder(office.folder.path().join("bundle")).governor(office.remote(TokenRole::Runner).await);
     let attempt = run.start().await.unwrap();
     let mut sleeper = attempt.command("sleep").arg("1000").spawn().await.unwrap();
     let run = office.ok(&approver, "GET /runs", "").await[0]["run"].clone();
@@ -47,9 +47,9 @@ async fn whatever_is_not_a_decision_is_a_denial() {
         denial.to_string()
     };
     let mut office = Office::new().await;
-    assert!(check(office.remote(Role::Viewer).await).await.contains("403"));
+    assert!(check(office.remote(TokenRole::Viewer).await).await.contains("403"));
     assert!(check(RemoteGovernor::new(&office.url(), "wrong").unwrap()).await.contains("401"));
-    let runner = office.remote(Role::Runner).await;
+    let runner = office.remote(TokenRole::Runner).await;
     office.server.abort();
     (&mut office.server).await.unwrap_err();
     check(runner).await;

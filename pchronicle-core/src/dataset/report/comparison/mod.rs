@@ -71,7 +71,7 @@ impl Side {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize)]
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
-pub enum Change {
+pub enum TaskChange {
     /// Every try passed before, and none does now.
     Broke,
     /// A smaller share of its tries passes.
@@ -86,7 +86,7 @@ pub enum Change {
     Unpaired,
 }
 
-impl fmt::Display for Change {
+impl fmt::Display for TaskChange {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.serialize(f)
     }
@@ -121,7 +121,7 @@ pub struct Task {
     /// Its `task_id`, or else its `task`.
     pub name: String,
     /// What became of it.
-    pub change: Change,
+    pub change: TaskChange,
     /// The baseline's tries.
     pub baseline: Tries,
     /// The candidate's.

@@ -4,9 +4,9 @@ use std::cmp::Ordering;
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::statistics::{amounts, pass_at, shares};
-use super::{Change, Side, Task, TaskComparison, Tries};
+use super::{Side, Task, TaskChange, TaskComparison, Tries};
 use crate::dataset::browse::RunInfo;
-use crate::dataset::error::{DatasetError, Result};
+use crate::dataset::error::{Error, Result};
 use crate::dataset::kin::Kin;
 use crate::dataset::progress::Meter;
 use crate::dataset::report::page::counted;
@@ -60,7 +60,7 @@ fn tries(side: &Side, meter: &Meter) -> Result<BTreeMap<Option<String>, Vec<Try>
         let [models, agents] = names.map(|names| names.into_iter().take(20).collect::<Vec<_>>());
         let reason =
             format!("no run is on the side {:?}; there are models {models:?} and agents {agents:?}", side.name);
-        return Err(DatasetError::invalid("comparison", reason));
+        return Err(Error::invalid("comparison", reason));
     }
     Ok(tasks)
 }
@@ -80,14 +80,14 @@ fn summary(tries: &[Try]) -> Tries {
     }
 }
 
-fn change(old: &Tries, new: &Tries) -> Change {
+fn change(old: &Tries, new: &Tries) -> TaskChange {
     match (new.passed.len() * old.judged()).cmp(&(old.passed.len() * new.judged())) {
-        _ if old.judged() == 0 || new.judged() == 0 => Change::Unpaired,
-        Ordering::Less if old.failed.is_empty() && new.passed.is_empty() => Change::Broke,
-        Ordering::Less => Change::Worse,
-        Ordering::Greater if old.passed.is_empty() && new.failed.is_empty() => Change::Fixed,
-        Ordering::Greater => Change::Better,
-        Ordering::Equal => Change::Same,
+        _ if old.judged() == 0 || new.judged() == 0 => TaskChange::Unpaired,
+        Ordering::Less if old.failed.is_empty() && new.passed.is_empty() => TaskChange::Broke,
+        Ordering::Less => TaskChange::Worse,
+        Ordering::Greater if old.passed.is_empty() && new.failed.is_empty() => TaskChange::Fixed,
+        Ordering::Greater => TaskChange::Better,
+        Ordering::Equal => TaskChange::Same,
     }
 }
 
@@ -108,16 +108,18 @@ pub(super) fn compare(sides: [Side; 2], meter: &Meter) -> Result<TaskComparison>
         tasks.push(Task { name: name.unwrap_or_default(), change: change(&baseline, &candidate), baseline, candidate });
     }
     let rate = |it: &Tries| it.passed.len() as f64 / it.judged().max(1) as f64;
-    let size =
-        |it: &Task| if it.change == Change::Unpaired { 0.0 } else { (rate(&it.candidate) - rate(&it.baseline)).abs() };
+    let size = |it: &Task| {
+        if it.change == TaskChange::Unpaired { 0.0 } else { (rate(&it.candidate) - rate(&it.baseline)).abs() }
+    };
     tasks.sort_by(|one, other| one.change.cmp(&other.change).then(size(other).total_cmp(&size(one))));
 
-    let paired =
-        || tasks.iter().filter(|task| task.change != Change::Unpaired).map(|task| [&task.baseline, &task.candidate]);
+    let paired = || {
+        tasks.iter().filter(|task| task.change != TaskChange::Unpaired).map(|task| [&task.baseline, &task.candidate])
+    };
     let fewest = |[old, new]: &[&Tries; 2]| old.judged().min(new.judged());
     let Some(common) = paired().map(|both| fewest(&both)).min() else {
         let reason = "no task has a verdict on both sides; tasks are matched by task_id or task, and judged by reward or outcome";
-        return Err(DatasetError::invalid("comparison", reason));
+        return Err(Error::invalid("comparison", reason));
     };
     let pass_at = KS.into_iter().chain([common]).collect::<BTreeSet<_>>().into_iter().filter_map(|k| {
         let chances = paired()

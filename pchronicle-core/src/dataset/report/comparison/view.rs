@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use askama::Template;
 
-use super::{Change, Estimate, Measure, Task, TaskComparison, Tries};
+use super::{Estimate, Measure, Task, TaskChange, TaskComparison, Tries};
 use crate::dataset::markdown::{escape, visible};
 use crate::dataset::report::Report;
 use crate::dataset::report::cell::{Cell, Link};
@@ -19,11 +19,11 @@ const METHOD: &str = "Intervals are 95%, over tasks: Wilson's for pass@k, Bonett
                       and Student's for cost and tokens. A dash means that the runs do not state the figure.";
 
 /// The tables of tasks: each one's heading, its changes, and whether it starts open and has links.
-const GROUPS: [(&str, &[Change], bool); 4] = [
-    ("Broke or got worse", &[Change::Broke, Change::Worse], true),
-    ("Fixed or got better", &[Change::Fixed, Change::Better], true),
-    ("Unchanged", &[Change::Same], false),
-    ("Not compared", &[Change::Unpaired], false),
+const GROUPS: [(&str, &[TaskChange], bool); 4] = [
+    ("Broke or got worse", &[TaskChange::Broke, TaskChange::Worse], true),
+    ("Fixed or got better", &[TaskChange::Fixed, TaskChange::Better], true),
+    ("Unchanged", &[TaskChange::Same], false),
+    ("Not compared", &[TaskChange::Unpaired], false),
 ];
 
 #[derive(Template)]
@@ -127,7 +127,7 @@ impl TaskComparison {
         passes.chain([cost, Row { name: "tokens per try".into(), measure: self.tokens, unit: Cell::Number }]).collect()
     }
 
-    fn of_kind<'a>(&'a self, changes: &'a [Change]) -> impl Iterator<Item = &'a Task> {
+    fn of_kind<'a>(&'a self, changes: &'a [TaskChange]) -> impl Iterator<Item = &'a Task> {
         self.tasks.iter().filter(|task| changes.contains(&task.change))
     }
 
@@ -145,11 +145,11 @@ impl TaskComparison {
 
     fn tiles(&self) -> Vec<Tile> {
         let kinds = [
-            ("Fixed", Change::Fixed, "never passed, now always"),
-            ("Better", Change::Better, "passes more often"),
-            ("Unchanged", Change::Same, "passes as often"),
-            ("Worse", Change::Worse, "passes less often"),
-            ("Broke", Change::Broke, "always passed, now never"),
+            ("Fixed", TaskChange::Fixed, "never passed, now always"),
+            ("Better", TaskChange::Better, "passes more often"),
+            ("Unchanged", TaskChange::Same, "passes as often"),
+            ("Worse", TaskChange::Worse, "passes less often"),
+            ("Broke", TaskChange::Broke, "always passed, now never"),
         ];
         kinds.map(|(name, change, note)| Tile::new(name, self.of_kind(&[change]).count() as u64, note)).into()
     }
@@ -187,12 +187,12 @@ impl TaskComparison {
 
     fn by_task<'a>(&self, tasks: impl Iterator<Item = &'a Task>, has_links: bool) -> Sheet {
         let tag = |task: &Task| match task.change {
-            Change::Broke => Cell::Tag("broke", "bad"),
-            Change::Worse => Cell::Tag("worse", "warn"),
-            Change::Fixed => Cell::Tag("fixed", "good"),
-            Change::Better => Cell::Tag("better", "note"),
-            Change::Same => Cell::Tag("same", "plain"),
-            Change::Unpaired => Cell::Tag("unpaired", "plain"),
+            TaskChange::Broke => Cell::Tag("broke", "bad"),
+            TaskChange::Worse => Cell::Tag("worse", "warn"),
+            TaskChange::Fixed => Cell::Tag("fixed", "good"),
+            TaskChange::Better => Cell::Tag("better", "note"),
+            TaskChange::Same => Cell::Tag("same", "plain"),
+            TaskChange::Unpaired => Cell::Tag("unpaired", "plain"),
         };
         let mut draft = Draft::new("task", tasks)
             .column("change", "Change", tag)
@@ -228,7 +228,7 @@ impl TaskComparison {
     }
 
     fn groups(&self) -> Vec<(String, Sheet, bool)> {
-        let group = |(heading, changes, is_open): (&str, &[Change], bool)| {
+        let group = |(heading, changes, is_open): (&str, &[TaskChange], bool)| {
             let heading = format!("{heading}: {}", Cell::Count(self.of_kind(changes).count() as u64));
             (heading, self.by_task(self.of_kind(changes), is_open).first(TASKS), is_open)
         };

@@ -9,7 +9,7 @@ use bundle::Timestamp;
 use super::gather::Period;
 use super::signature::signature;
 use crate::dataset::batch::Row;
-use crate::dataset::error::{DatasetError, Result};
+use crate::dataset::error::{Error, Result};
 use crate::dataset::progress::Meter;
 use crate::dataset::report::each_row;
 use crate::dataset::report::page::ends;
@@ -84,7 +84,7 @@ pub(super) struct Failures {
 impl Failures {
     pub(super) fn new(period: Period, times: u64, window: Duration) -> Result<Self> {
         if times == 0 || window.is_zero() {
-            return Err(DatasetError::invalid("recurrence", "the count and the window must be more than zero"));
+            return Err(Error::invalid("recurrence", "the count and the window must be more than zero"));
         }
         Ok(Self { period, times, window, failed: HashMap::new() })
     }

@@ -10,7 +10,7 @@ use chrono::NaiveDate;
 use super::failures::Failures;
 use super::{Dashboard, DashboardOptions, Figures, ToolFigures};
 use crate::dataset::browse::RunInfo;
-use crate::dataset::error::{DatasetError, Result};
+use crate::dataset::error::{Error, Result};
 use crate::dataset::progress::Meter;
 use crate::dataset::report::commands::{Commands, Ending};
 use crate::dataset::report::runs::{self, Judge};
@@ -47,7 +47,7 @@ impl Period {
     fn of(options: &DashboardOptions) -> Result<Self> {
         let DashboardOptions { zone, since, until, .. } = options;
         match since.zip(*until).filter(|(since, until)| since > until) {
-            Some((since, until)) => Err(DatasetError::invalid("period", format!("{since} is after {until}"))),
+            Some((since, until)) => Err(Error::invalid("period", format!("{since} is after {until}"))),
             None => Ok(Self { zone: time_zone(zone)?, since: *since, until: *until }),
         }
     }

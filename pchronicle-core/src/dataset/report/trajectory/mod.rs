@@ -16,7 +16,7 @@ use super::runs;
 use super::sheet::{Draft, Sheet};
 use crate::dataset::background::wait;
 use crate::dataset::error::Result;
-use crate::dataset::label::{LabelInfo, Verdict};
+use crate::dataset::label::{LabelInfo, LabelVerdict};
 use crate::dataset::progress::{Job, Meter};
 use crate::dataset::tables::Tables;
 use crate::model::{Timestamp, Usage};
@@ -145,9 +145,9 @@ fn page(tables: &Tables, run_key: &str, zone_name: &str, meter: &Meter) -> Resul
 
 fn label_sheet(labels: &[LabelInfo], time: impl Fn(Option<Timestamp>) -> Cell) -> Sheet {
     let tag = |verdict| match verdict {
-        Verdict::Accepted => Cell::Tag("accepted", "good"),
-        Verdict::Edited => Cell::Tag("edited", "note"),
-        Verdict::Rejected => Cell::Tag("rejected", "bad"),
+        LabelVerdict::Accepted => Cell::Tag("accepted", "good"),
+        LabelVerdict::Edited => Cell::Tag("edited", "note"),
+        LabelVerdict::Rejected => Cell::Tag("rejected", "bad"),
     };
     Draft::new("label", labels)
         .column("created_at", "When", |label| time(Some(label.created_at)))

@@ -10,7 +10,7 @@ use crate::dataset::markdown::visible;
 use crate::dataset::report::cell::Cell;
 use crate::dataset::report::commands::Ending;
 use crate::dataset::report::page::{anchor, counted, ends, one_line, render};
-use crate::model::{Content, Role, Step, ToolCall, Trajectory};
+use crate::model::{Content, Speaker, Step, ToolCall, Trajectory};
 
 /// How much text a page aims to hold. Beyond it, every long text is cut to the same length.
 const PAGE_BYTES: usize = 12 << 20;
@@ -189,7 +189,7 @@ impl Writer<'_> {
 
     fn texts(&self, step: &Step) -> Vec<(&'static str, &'static str, Text)> {
         let reasoning = step.reasoning.as_deref().map(Content::from);
-        let is_long = step.source == Role::System && step.message.text.len() > 300;
+        let is_long = step.source == Speaker::System && step.message.text.len() > 300;
         let texts = [
             ("prose", "System prompt", step.system_prompt.as_ref()),
             ("prose prompt", "", step.user_prompt.as_ref()),

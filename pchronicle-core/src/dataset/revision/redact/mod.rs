@@ -55,7 +55,9 @@ impl<'a> Redactor<'a> {
         texts.into_iter().flatten().chain(&mut links.names).for_each(|text| self.text(text));
         [evidence, tools].into_iter().flatten().for_each(|json| self.json(json));
         [extra, agent_extra].into_iter().for_each(|fields| self.fields(fields));
-        for Link { target, call_id, relation: _, step_id: _ } in links.parent.iter_mut().chain(&mut links.children) {
+        for Link { target, tool_call_id: call_id, relation: _, step_id: _ } in
+            links.parent.iter_mut().chain(&mut links.children)
+        {
             match target {
                 Target::Index(_) => {}
                 Target::Name(text) | Target::Path(text) => self.text(text),
@@ -104,7 +106,7 @@ impl<'a> Redactor<'a> {
         results.iter_mut().for_each(|result| self.result(result));
     }
 
-    fn result(&mut self, ToolResult { call_id, content, extra, is_error: _ }: &mut ToolResult) {
+    fn result(&mut self, ToolResult { tool_call_id: call_id, content, extra, is_error: _ }: &mut ToolResult) {
         call_id.iter_mut().for_each(|text| self.text(text));
         self.content(content);
         self.fields(extra);

@@ -10,7 +10,7 @@ use aho_corasick::{AhoCorasick, MatchKind};
 use regex::Regex;
 
 use super::secrets::{self, Found};
-use crate::dataset::error::{DatasetError, Result};
+use crate::dataset::error::{Error, Result};
 use crate::model::Json;
 
 /// How many times text is decoded that was put into a JSON string, which was put into another.
@@ -72,7 +72,7 @@ pub(crate) struct Rules {
 
 impl Rules {
     pub(crate) fn add(&mut self, name: &str, pattern: &str) -> Result<()> {
-        let pattern = Regex::new(pattern).map_err(|error| DatasetError::invalid("pattern", error))?;
+        let pattern = Regex::new(pattern).map_err(|error| Error::invalid("pattern", error))?;
         self.patterns.push((name.to_owned(), pattern));
         Ok(())
     }
@@ -82,7 +82,7 @@ impl Rules {
         let known = seen.by_value.iter().filter(|(value, (kind, _))| secrets::is_telling(kind, value));
         let (values, kinds): (Vec<_>, Vec<_>) = known.map(|(value, (kind, _))| (value, kind.clone())).unzip();
         let finder = AhoCorasick::builder().match_kind(MatchKind::LeftmostLongest).build(values);
-        self.known = Some((finder.map_err(DatasetError::internal)?, kinds)).filter(|(_, kinds)| !kinds.is_empty());
+        self.known = Some((finder.map_err(Error::internal)?, kinds)).filter(|(_, kinds)| !kinds.is_empty());
         Ok(())
     }
 

@@ -5,7 +5,7 @@
 //! names of its Snapshot's files. `examples/cluster_node.rs` in this crate is such a host.
 //!
 //! ```no_run
-//! # async fn example(snapshot: pchronicle_core::Snapshot) -> Result<(), pchronicle_core::DatasetError> {
+//! # async fn example(snapshot: pchronicle_core::Snapshot) -> Result<(), pchronicle_core::Error> {
 //! let cluster = pchronicle_core::cluster::Cluster::new("http://scheduler.internal:50050")?;
 //! let rows = snapshot.sql("SELECT model_name, sum(prompt_tokens) FROM steps GROUP BY 1").on(&cluster).collect().await?;
 //! # Ok(()) }
@@ -29,7 +29,7 @@ pub use {ballista_executor, ballista_scheduler};
 use self::store::CheckedStore;
 use super::failure::classify;
 use super::{Query, session};
-use crate::dataset::error::{DatasetError, Result};
+use crate::dataset::error::{Error, Result};
 use crate::dataset::open::Dataset;
 use crate::dataset::tables::Tables;
 
@@ -47,7 +47,7 @@ impl Cluster {
             Ok(url) if matches!(url.scheme(), "http" | "https") => {
                 Ok(Self { scheduler: scheduler.into(), partitions: None })
             }
-            _ => Err(DatasetError::invalid("scheduler", format!("{scheduler:?} is not like http://host:50050"))),
+            _ => Err(Error::invalid("scheduler", format!("{scheduler:?} is not like http://host:50050"))),
         }
     }
 

@@ -12,7 +12,7 @@ use datafusion::datasource::{ViewTable, provider_as_source};
 use datafusion::logical_expr::{Expr, LogicalPlan, LogicalPlanBuilder};
 use datafusion::prelude::{SessionContext, col, lit};
 
-use crate::dataset::error::DatasetError;
+use crate::dataset::error::Error;
 use crate::dataset::manifest::TableFile;
 use crate::dataset::sql::failure::classify;
 use crate::dataset::sql::session::{Listing, in_zone};
@@ -20,7 +20,7 @@ use crate::dataset::sql::stream::plain;
 use crate::dataset::table::{Table, schema_of};
 use crate::dataset::tables::Tables;
 
-pub(super) async fn register(context: &SessionContext, tables: &Tables, zone: &str) -> Result<(), DatasetError> {
+pub(super) async fn register(context: &SessionContext, tables: &Tables, zone: &str) -> Result<(), Error> {
     // Ballista ships views badly: each batch would carry the whole pages that it points into.
     let shipped = |schema| {
         let fields: Vec<_> = in_zone(schema, zone).fields().iter().map(|field| plain(field)).collect();
