@@ -5,7 +5,7 @@ use std::ops::ControlFlow;
 use std::process::ExitCode;
 
 use clap::Parser;
-use pchronicle_formats::format::{Collector, Item, Layout, ReadLimits, ReadOptions, WriteError};
+use pchronicle_core::format::{Collector, Item, Layout, ReadLimits, ReadOptions, WriteError};
 
 /// Converts a trajectory file, whose format is told by its content.
 ///
@@ -64,7 +64,7 @@ fn run(args: &Args) -> Result<bool, Box<dyn std::error::Error>> {
         _ => Box::new(std::fs::File::open(&args.file).map_err(|error| format!("{name}: {error}"))?),
     };
     let mut options =
-        ReadOptions::default().limits(ReadLimits::default().record_bytes(args.max_record.saturating_mul(1 << 20)));
+        ReadOptions::new().limits(ReadLimits::new().record_bytes(args.max_record.saturating_mul(1 << 20)));
     if let Some(from) = &args.from {
         options = options.format(from);
     }
@@ -79,9 +79,9 @@ fn run(args: &Args) -> Result<bool, Box<dyn std::error::Error>> {
         writer = writer.layout(Layout::Lines);
     }
     if args.strict {
-        writer = writer.strict();
+        writer = writer.reencode();
     }
-    let (mut collector, mut written) = (Collector::default(), Ok(()));
+    let (mut collector, mut written) = (Collector::new(), Ok(()));
     let report = formats.read(&name, file, &options.target(to), |item| {
         match item {
             Item::Diagnostic(diagnostic) => say(diagnostic),

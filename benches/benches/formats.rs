@@ -10,7 +10,7 @@ use std::process::Command;
 use std::sync::LazyLock;
 use std::time::Instant;
 
-use pchronicle_formats::format::{Item, ReadOptions, Registry};
+use pchronicle_core::format::{Item, ReadOptions, Registry};
 use serde_json::{Value, json};
 
 type Outcome<T> = Result<T, Box<dyn std::error::Error>>;
@@ -215,10 +215,9 @@ fn generate(generator: Generator, size: usize, array: bool, mut out: impl Write)
 fn read(bytes: impl std::io::Read, lossless: bool) -> Outcome<u64> {
     static FORMATS: LazyLock<Registry> = LazyLock::new(pchronicle_formats::registry);
     let mut replies = 0;
-    let report = FORMATS.read("corpus", bytes, &ReadOptions::default().lossless(lossless), |item| {
+    let report = FORMATS.read("corpus", bytes, &ReadOptions::new().lossless(lossless), |item| {
         if let Item::Steps { steps, .. } = black_box(&item) {
-            replies +=
-                steps.iter().filter(|step| step.source == pchronicle_formats::model::Speaker::Agent).count() as u64;
+            replies += steps.iter().filter(|step| step.source == pchronicle_core::model::Speaker::Agent).count() as u64;
         }
         ControlFlow::Continue(())
     })?;

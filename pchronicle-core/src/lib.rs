@@ -42,6 +42,7 @@
 //!
 //! Without default features, this crate compiles neither Arrow nor DataFusion.
 
+pub mod conformance;
 #[cfg(feature = "dataset")]
 mod dataset;
 pub mod format;

@@ -2,10 +2,11 @@
 //!
 //! Each Attempt gives one run for its main conversation, which carries the outcome, the reward and
 //! the Evidence, and one more for each other conversation that passed through the Gateway.
+//! The Run's `task_id` goes to its main run, and so does its metadata, as `metadata` in `extra`.
 //! `docs/events.md` has the rules.
 //!
 //! ```
-//! use bundle::{AttemptId, Event, Identity, RunId, lifecycle, transcript::{Message, Role}};
+//! use pchronicle_core::bundle::{self, AttemptId, Event, Identity, RunId, lifecycle, transcript::{Message, Role}};
 //!
 //! let (run, attempt) = (RunId::generate(), AttemptId::generate());
 //! let step = lifecycle::Step::from(Message::text(Role::Assistant, "Hello."));

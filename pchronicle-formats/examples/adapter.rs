@@ -2,7 +2,8 @@
 //!
 //! `cargo run -p pchronicle-formats --example adapter` checks the adapter and prints its sample as ATIF.
 
-use pchronicle_core::format::{Detection, Input, Output, ReadError, ReadOptions, Record, SourceFormat, conformance};
+use pchronicle_core::conformance;
+use pchronicle_core::format::{Detection, Input, Output, ReadError, ReadOptions, Record, SourceFormat};
 use pchronicle_core::model::{Speaker, Step, ToolCall, ToolResult, Trajectory};
 
 struct Tickets;
@@ -54,11 +55,11 @@ const SAMPLE: &str = r#"{"ticket": "T-1", "stars": 5, "thread": [
 "#;
 
 fn main() -> Result<(), Box<dyn std::error::Error>> {
-    conformance::check(Tickets, &[SAMPLE])?;
+    conformance::source_format(Tickets, &[SAMPLE]);
 
     // A Dataset takes this same registry.
     let formats = pchronicle_formats::registry().with(Tickets);
-    let read = formats.read_all("tickets.jsonl", SAMPLE.as_bytes(), &ReadOptions::default())?;
+    let read = formats.read_all("tickets.jsonl", SAMPLE.as_bytes(), &ReadOptions::new())?;
     let mut writer = formats.writer("atif", std::io::stdout())?;
     writer.write(&read.trajectories)?;
     writer.finish()?;
@@ -67,5 +68,5 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
 
 #[test]
 fn the_adapter_conforms() {
-    conformance::check(Tickets, &[SAMPLE]).unwrap();
+    conformance::source_format(Tickets, &[SAMPLE]);
 }

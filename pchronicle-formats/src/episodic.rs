@@ -14,7 +14,15 @@ const BATCH: usize = 32;
 /// Each line is an agent step whose message is the action, with the detail as its result. Lines with
 /// one `source.run_id` make a run. Those with none, or with a `pid-<n>` that names no session, share one.
 #[derive(Debug, Clone, Copy, Default)]
+#[non_exhaustive]
 pub struct AgentEpisodic;
+
+impl AgentEpisodic {
+    /// The format, for [`Registry::with`](crate::Registry::with).
+    pub fn new() -> Self {
+        Self
+    }
+}
 
 impl SourceFormat for AgentEpisodic {
     fn name(&self) -> &'static str {
@@ -51,7 +59,7 @@ impl SourceFormat for AgentEpisodic {
         if let Some(run) = runs.get(current) {
             out.steps(run, batch);
         }
-        runs.into_iter().for_each(|run| out.finish(run));
+        runs.into_iter().for_each(|run| out.end_run(run));
         Ok(())
     }
 }

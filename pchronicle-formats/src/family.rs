@@ -3,8 +3,8 @@
 use std::borrow::Cow;
 
 use pchronicle_core::format::{Encoder, UniqueIds};
-use pchronicle_core::json::{Fields, Json};
-use pchronicle_core::model::{Content, Link, LinkedRun, Run, Speaker, Step, Target, ToolResult, Trajectory, resolve};
+use pchronicle_core::json::{Fields, Json, Node};
+use pchronicle_core::model::{Content, Link, Run, Speaker, Step, Target, ToolResult, Trajectory};
 
 /// The runs of one call to a writer, with an id and a parent for each.
 pub(crate) struct Family {
@@ -17,13 +17,11 @@ pub(crate) struct Family {
 
 impl Family {
     pub(crate) fn of(runs: &[Trajectory], out: &mut Encoder<'_>) -> Self {
-        let linked: Vec<_> =
-            runs.iter().map(|Trajectory { run, .. }| LinkedRun::new("", run.index, &run.links)).collect();
         let mut family = Self { ids: Vec::new(), parents: Vec::new(), children: vec![Vec::new(); runs.len()] };
-        for (at, (Trajectory { run, steps, .. }, resolution)) in runs.iter().zip(resolve(&linked)).enumerate() {
+        for (at, Trajectory { run, steps, .. }) in runs.iter().enumerate() {
             lose_identities(run, steps, out);
-            family.ids.push(out.ids().claim(&own_id(run)));
-            family.parents.push(match (resolution.parent, &run.links.parent) {
+            family.ids.push(out.unique_id(&own_id(run)));
+            family.parents.push(match (out.parent_of(at), &run.links.parent) {
                 (Some(parent), _) => {
                     family.children[parent.run].push(at);
                     Some(Link::new(Target::Index(parent.run), parent.relation).at(parent.step_id, parent.tool_call_id))
@@ -84,10 +82,10 @@ pub(crate) fn with_prompts(steps: &[Step]) -> Vec<Cow<'_, Step>> {
 
 /// Leaves out a prompt that only repeats the last one.
 #[derive(Default)]
-pub(crate) struct Prompts<'a>([Option<pchronicle_core::json::Node<'a>>; 2]);
+pub(crate) struct Prompts<'a>([Option<Node<'a>>; 2]);
 
 impl<'a> Prompts<'a> {
-    pub(crate) fn attach(&mut self, step: &mut Step, given: [pchronicle_core::json::Node<'a>; 2]) {
+    pub(crate) fn attach(&mut self, step: &mut Step, given: [Node<'a>; 2]) {
         for ((last, prompt), slot) in self.0.iter_mut().zip(given).zip([&mut step.system_prompt, &mut step.user_prompt])
         {
             if !prompt.is_blank() && !last.is_some_and(|last| last.same_as(prompt)) {

@@ -13,11 +13,11 @@
 //! [`registry`] holds them all, and tells them apart by content:
 //!
 //! ```
-//! use pchronicle_formats::format::ReadOptions;
+//! use pchronicle_core::format::ReadOptions;
 //!
 //! let chat = r#"{"messages": [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello"}]}"#;
 //! let formats = pchronicle_formats::registry();
-//! let read = formats.read_all("chat.json", chat.as_bytes(), &ReadOptions::default())?;
+//! let read = formats.read_all("chat.json", chat.as_bytes(), &ReadOptions::new())?;
 //! assert_eq!(read.report.format, "openai-messages");
 //! assert_eq!(read.trajectories[0].steps[1].message.text, "Hello");
 //!
@@ -27,12 +27,12 @@
 //! for loss in writer.finish()? {
 //!     eprintln!("not carried: {loss}");
 //! }
-//! assert!(formats.validate("chat.atif.json", &atif[..], &ReadOptions::default())?.is_empty());
+//! assert!(formats.validate("chat.atif.json", &atif[..], &ReadOptions::new())?.is_empty());
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 //!
-//! For a format of your own, implement [`format::SourceFormat`] and add it with
-//! [`Registry::with`]. This crate's `examples/adapter.rs` is a whole one.
+//! For a format of your own, implement [`SourceFormat`](pchronicle_core::format::SourceFormat) and add it with
+//! [`Registry::with`]. [`pchronicle_core::format`](mod@pchronicle_core::format) has a whole example.
 
 mod actf;
 mod atif;
@@ -55,8 +55,9 @@ pub use claude_code::ClaudeCode;
 pub use codex::Codex;
 pub use episodic::AgentEpisodic;
 pub use openai::{OpenAiMessages, OpenAiRows};
-use pchronicle_core::format::Registry;
-pub use pchronicle_core::{format, json, model};
+pub use pchronicle_core;
+#[doc(no_inline)]
+pub use pchronicle_core::format::Registry;
 pub use storyline::Storyline;
 
 /// A registry of all the formats in this crate.

@@ -197,7 +197,7 @@ impl Log {
         if !self.early_events.is_empty() {
             self.run.extra.keep("events", Json::array(self.early_events));
         }
-        out.finish(self.run);
+        out.end_run(self.run);
     }
 }
 

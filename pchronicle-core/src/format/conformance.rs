@@ -1,4 +1,4 @@
-//! Checks that a [`SourceFormat`] behaves as Datasets and converters rely on. Call [`check`] in a test.
+//! Checks that a [`SourceFormat`] behaves as Datasets and converters rely on.
 
 use std::io::{self, Read, Write};
 use std::ops::ControlFlow;
@@ -11,37 +11,37 @@ use crate::model::{Target, Trajectory};
 /// How many cuts and how many altered values are tried in one sample.
 const TRIALS: usize = 64;
 
-/// The first rule that a format broke.
-#[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
-#[error("sample {sample}: {rule}: {detail}")]
-#[non_exhaustive]
-pub struct Violation {
-    /// The sample's position, from 0.
-    pub sample: usize,
-    /// The rule.
-    pub rule: &'static str,
-    /// What happened instead.
-    pub detail: String,
-}
-
 /// Checks a format on samples: small, whole files that it reads without an error.
 ///
 /// - It claims each sample by its content, and claims no unrelated file.
-/// - Runs have distinct indexes, steps have distinct ids, and links lead to runs that exist.
+/// - Runs have distinct indexes, steps have distinct ids, and links lead to runs that exist. A link to a call
+///   in the same Source names the call's step.
 /// - The result is the same with a byte order mark, UTF-16, CRLF, blank lines, pretty-printing, gzip or
 ///   zstd, from a reader that gives one byte at a time, and (for the tables) when not lossless.
 /// - A broken or unrelated record is reported and costs no other. A truncated record is never silent.
 /// - No value of the wrong type makes it panic, and it stops when the caller asks.
 /// - If it writes: an unchanged sample comes back as the same JSON, what it encodes passes its own
 ///   validation and keeps every call or lists a loss, and an edit is never undone.
-pub fn check(format: impl SourceFormat, samples: &[&str]) -> Result<(), Violation> {
+///
+/// The [`format`](mod@crate::format) module has an example.
+///
+/// # Panics
+///
+/// At the first rule that the format breaks, with the sample, the rule and what happened instead.
+#[track_caller]
+pub fn source_format(format: impl SourceFormat, samples: &[&str]) {
+    let name = format.name();
+    if let Err(breach) = check(format, samples) {
+        panic!("the format `{name}` does not conform: {breach}");
+    }
+}
+
+fn check(format: impl SourceFormat, samples: &[&str]) -> Outcome {
     let (name, writes) = (format.name(), format.layout().is_some());
     let registry = Registry::new().with(format);
-    if samples.is_empty() {
-        return Err(Violation { sample: 0, rule: "there is a sample", detail: "none was given".to_owned() });
-    }
+    ensure(!samples.is_empty(), "no sample was given")?;
     for (sample, text) in samples.iter().enumerate() {
-        let violation = |rule, detail| Violation { sample, rule, detail };
+        let violation = |rule: &str, detail: String| format!("sample {sample} breaks the rule \"{rule}\": {detail}");
         let clean =
             read(&registry, text.as_bytes()).map_err(|detail| violation("the sample is detected and read", detail))?;
         let trial = Trial { registry: &registry, name, text, records: records(text), clean };
@@ -72,7 +72,7 @@ fn ensure(holds: bool, otherwise: impl std::fmt::Display) -> Outcome {
 }
 
 fn read(registry: &Registry, bytes: impl Read) -> Result<Contents, String> {
-    registry.read_all("sample", bytes, &ReadOptions::default()).map_err(|error| error.to_string())
+    registry.read_all("sample", bytes, &ReadOptions::new()).map_err(|error| error.to_string())
 }
 
 /// The values at the top of a text, or none if it is not JSON.
@@ -152,9 +152,13 @@ impl Trial<'_> {
                     !matches!(link.target, Target::Index(index) if !exists(index)),
                     format_args!("{link:?} leads to no other run"),
                 )?;
+                ensure(
+                    !matches!(link.target, Target::Index(_)) || link.tool_call_id.is_none() || link.step_id.is_some(),
+                    format_args!("{link:?} names a call and not its step, so `parent_step` would be null"),
+                )?;
             }
         }
-        let lean = self.registry.read_all("sample", self.text.as_bytes(), &ReadOptions::default().lossless(false));
+        let lean = self.registry.read_all("sample", self.text.as_bytes(), &ReadOptions::new().lossless(false));
         let columns = |runs: &[Trajectory]| {
             let steps = |run: &Trajectory| {
                 run.steps.iter().map(|step| (step.step_id, step.source, step.message.text.clone())).collect::<Vec<_>>()
@@ -184,7 +188,7 @@ impl Trial<'_> {
         if !self.records.is_empty() {
             saved.push(("blank lines", format!("\n{}\n", text.replace('\n', "\n\n")).into()));
             saved.push(("pretty-printing", self.records.iter().map(pretty).collect::<Vec<_>>().join("\n").into()));
-            saved.push(("concatenation", self.records.iter().map(Json::as_str).collect::<String>().into()));
+            saved.push(("concatenation", self.records.iter().map(Json::as_json_text).collect::<String>().into()));
         }
         let same = |how: &str, read: Result<Contents, String>| {
             let read = read.map_err(|error| format!("with {how}: {error}"))?;
@@ -218,7 +222,7 @@ impl Trial<'_> {
     }
 
     fn wrong_types(&self) -> Outcome {
-        let whole: Vec<_> = self.records.iter().map(Json::as_str).collect();
+        let whole: Vec<_> = self.records.iter().map(Json::as_json_text).collect();
         let mut places = Vec::new();
         for (at, record) in self.records.iter().enumerate() {
             let mut all = Vec::new();
@@ -230,7 +234,7 @@ impl Trial<'_> {
                 let (mut records, mut altered) = (whole.clone(), whole[*at].to_owned());
                 altered.replace_range(span.clone(), wrong);
                 records[*at] = &altered;
-                let (text, options) = (records.join("\n"), ReadOptions::default().format(self.name));
+                let (text, options) = (records.join("\n"), ReadOptions::new().format(self.name));
                 let survive = AssertUnwindSafe(|| {
                     let _ = self.registry.validate("sample", text.as_bytes(), &options);
                     if let Ok(read) = self.registry.read_all("sample", text.as_bytes(), &options) {
@@ -248,7 +252,7 @@ impl Trial<'_> {
 
     fn stopping(&self) -> Outcome {
         let stopped =
-            self.registry.read("sample", self.text.as_bytes(), &ReadOptions::default(), |_| ControlFlow::Break(()));
+            self.registry.read("sample", self.text.as_bytes(), &ReadOptions::new(), |_| ControlFlow::Break(()));
         ensure(
             stopped.is_err_and(|error| matches!(error.kind, ReadErrorKind::Stopped)),
             "it did not return `ReadErrorKind::Stopped`",
@@ -256,10 +260,10 @@ impl Trial<'_> {
     }
 
     /// The text, and the number of kinds of loss.
-    fn write(&self, runs: &[Trajectory], strict: bool) -> Result<(String, usize), String> {
+    fn write(&self, runs: &[Trajectory], reencode: bool) -> Result<(String, usize), String> {
         let mut bytes = Vec::new();
         let written = self.registry.writer(self.name, &mut bytes).and_then(|writer| {
-            let mut writer = if strict { writer.strict() } else { writer };
+            let mut writer = if reencode { writer.reencode() } else { writer };
             writer.write(runs)?;
             writer.finish()
         });
@@ -274,7 +278,7 @@ impl Trial<'_> {
         let same = |given: &Json| written.tree().root().same_as(given.tree().root());
         ensure(
             (same(&given) || same(&Json::array([&given]))) && losses == 0,
-            "the JSON differs; hand runs out with `Output::document`",
+            "the JSON differs; hand runs out with `Output::document`, or give each record to `Output::keep`",
         )
     }
 
@@ -282,7 +286,7 @@ impl Trial<'_> {
         let (text, losses) = self.write(&self.clean.trajectories, true)?;
         let faults = self
             .registry
-            .validate("written", text.as_bytes(), &ReadOptions::default())
+            .validate("written", text.as_bytes(), &ReadOptions::new())
             .map_err(|error| error.to_string())?;
         ensure(faults.is_empty(), format_args!("validation found {faults:?}"))?;
         let calls = |runs: &[Trajectory]| runs.iter().map(|run| run.run.totals.tool_calls).sum::<u64>();

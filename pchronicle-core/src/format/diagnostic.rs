@@ -29,7 +29,7 @@ impl Severity {
 #[non_exhaustive]
 pub struct Diagnostic {
     /// The name of the Source.
-    pub source: Arc<str>,
+    pub source_name: Arc<str>,
     /// The line, from 1.
     pub line: Option<u64>,
     /// The offset in the decompressed text, as UTF-8.
@@ -44,12 +44,19 @@ pub struct Diagnostic {
 
 impl Diagnostic {
     /// A diagnostic about a whole Source.
-    pub fn new(source: impl Into<Arc<str>>, severity: Severity, message: impl Into<String>) -> Self {
-        Self { source: source.into(), line: None, byte_offset: None, path: None, severity, message: message.into() }
+    pub(crate) fn new(source: impl Into<Arc<str>>, severity: Severity, message: impl Into<String>) -> Self {
+        Self {
+            source_name: source.into(),
+            line: None,
+            byte_offset: None,
+            path: None,
+            severity,
+            message: message.into(),
+        }
     }
 
     /// The message, after the JSON path if there is one.
-    pub fn detail(&self) -> String {
+    pub(crate) fn detail(&self) -> String {
         match &self.path {
             Some(path) => format!("{path}: {}", self.message),
             None => self.message.clone(),
@@ -63,17 +70,17 @@ fn locate(source: &str, line: Option<u64>) -> String {
 
 impl fmt::Display for Diagnostic {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}: {}: {}", locate(&self.source, self.line), self.severity.as_str(), self.detail())
+        write!(f, "{}: {}: {}", locate(&self.source_name, self.line), self.severity.as_str(), self.detail())
     }
 }
 
-/// Why a Source as a whole could not be read.
+/// Why a Source as a whole could not be read. A format makes one with [`Output::refuse`](super::Output::refuse).
 #[derive(Debug, thiserror::Error)]
-#[error("{}: {kind}", locate(name, *line))]
+#[error("{}: {kind}", locate(source_name, *line))]
 #[non_exhaustive]
 pub struct ReadError {
     /// The name of the Source.
-    pub name: Arc<str>,
+    pub source_name: Arc<str>,
     /// The line, from 1.
     pub line: Option<u64>,
     /// The offset in the decompressed text, as UTF-8.
@@ -84,15 +91,13 @@ pub struct ReadError {
 
 impl ReadError {
     pub(super) fn new(name: &Arc<str>, kind: ReadErrorKind) -> Self {
-        Self { name: name.clone(), line: None, byte_offset: None, kind }
+        Self { source_name: name.clone(), line: None, byte_offset: None, kind }
     }
-}
 
-/// The first error stands for the Source, when nothing in it could be read.
-impl From<Diagnostic> for ReadError {
-    fn from(cause: Diagnostic) -> Self {
+    /// The first error stands for the Source, when nothing in it could be read.
+    pub(super) fn malformed(cause: Diagnostic) -> Self {
         let kind = ReadErrorKind::Malformed(cause.detail());
-        Self { name: cause.source, line: cause.line, byte_offset: cause.byte_offset, kind }
+        Self { source_name: cause.source_name, line: cause.line, byte_offset: cause.byte_offset, kind }
     }
 }
 
@@ -121,10 +126,11 @@ pub enum ReadErrorKind {
     /// A known format in a version, encoding or variant that is not read.
     #[error("unsupported: {0}")]
     Unsupported(String),
-    /// One of the [`Limits`](super::Limits) was passed.
+    /// One of the [`ReadLimits`](super::ReadLimits) was passed.
     #[error("over the limit of {limit} {what}")]
+    #[non_exhaustive]
     Limit {
-        /// What is limited.
+        /// What is limited, in words for a message.
         what: &'static str,
         /// The limit in force.
         limit: u64,

@@ -14,6 +14,11 @@ impl Default for ReadLimits {
 }
 
 impl ReadLimits {
+    /// The default limits.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
     /// The size of one record: a line, an item of the root array, or a whole document.
     /// 256 MiB by default, and at most 1 GiB.
     #[must_use]
@@ -57,6 +62,11 @@ impl Default for ReadOptions {
 }
 
 impl ReadOptions {
+    /// Detects the format, reads losslessly, and has the default limits.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
     /// Reads as this format, without detection.
     #[must_use]
     pub fn format(self, name: impl Into<String>) -> Self {

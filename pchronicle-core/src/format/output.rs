@@ -4,15 +4,17 @@ use std::ops::ControlFlow;
 use std::sync::Arc;
 
 use super::input::Position;
-use super::{Diagnostic, Place, ReadErrorKind, ReadOptions, Severity, time};
-use crate::json::{Kind, Node, path_step};
-use crate::model::{Run, Step, Summary, Timestamp, Trajectory};
+use super::original::Keeping;
+use super::{Diagnostic, Place, ReadError, ReadErrorKind, ReadOptions, Severity};
+use crate::json::{Node, path_step};
+use crate::model::{Run, Speaker, Step, Summary, Trajectory};
 
 /// What a reader hands out, piece by piece.
 #[derive(Debug, Clone, PartialEq)]
 #[non_exhaustive]
 pub enum Item {
     /// The next steps of a run, final as they are. Pieces of several runs may alternate.
+    #[non_exhaustive]
     Steps {
         /// The run's [`index`](Run::index).
         run: usize,
@@ -28,6 +30,17 @@ pub enum Item {
 }
 
 /// Where a [`SourceFormat`](super::SourceFormat) puts what it reads, and what it has to say.
+///
+/// Take each run from [`new_run`](Self::new_run), then:
+///
+/// | The Source has | Call |
+/// |---|---|
+/// | Whole runs in each record | [`document`](Self::document) for each record, then [`end_group`](Self::end_group) |
+/// | Runs spread over records | [`steps`](Self::steps) as they come and then [`end_run`](Self::end_run), or [`trajectory`](Self::trajectory) for both at once |
+/// | The same, and the format has a writer | Also [`keep`](Self::keep) for each record |
+///
+/// A value of the current record is reported with [`info`](Self::info), [`warn`](Self::warn) or
+/// [`error`](Self::error), which find its line and JSON path. Anything else goes to [`report_line`](Self::report_line).
 pub struct Output<'a> {
     pub(super) name: Arc<str>,
     pub(super) format: &'static str,
@@ -39,6 +52,7 @@ pub struct Output<'a> {
     next_index: usize,
     open: BTreeMap<usize, Summary>,
     group_is_open: bool,
+    pub(super) keeping: Option<Keeping>,
     pub(super) runs: u64,
     /// By severity.
     pub(super) counts: [u64; 3],
@@ -61,6 +75,7 @@ impl<'a> Output<'a> {
             next_index: 0,
             open: BTreeMap::new(),
             group_is_open: false,
+            keeping: None,
             runs: 0,
             counts: [0; 3],
             first_error: None,
@@ -68,7 +83,7 @@ impl<'a> Output<'a> {
     }
 
     /// The Source's name: its path or URL, as the caller gave it.
-    pub fn source(&self) -> &str {
+    pub fn source_name(&self) -> &str {
         &self.name
     }
 
@@ -78,6 +93,7 @@ impl<'a> Output<'a> {
     }
 
     /// Whether the runs may yet be written in this format, so that their records are worth keeping.
+    #[doc(hidden)]
     pub fn may_be_written_as(&self, format: &str) -> bool {
         self.is_lossless() && self.options.target.as_ref().is_none_or(|target| target == format)
     }
@@ -89,12 +105,16 @@ impl<'a> Output<'a> {
     }
 
     /// Hands out the next steps of a run. If all their ids are 0, they are numbered by position.
+    /// An agent step that names no model gets the run's.
     pub fn steps(&mut self, run: &Run, mut steps: Vec<Step>) {
         let summary = self.open.entry(run.index).or_default();
         let unnumbered = steps.iter().all(|step| step.step_id == 0);
         for step in &mut steps {
             if unnumbered {
                 step.step_id = summary.steps() as i64 + 1;
+            }
+            if step.source == Speaker::Agent && step.model_name.is_none() {
+                step.model_name.clone_from(&run.agent.model_name);
             }
             summary.add(step);
         }
@@ -104,8 +124,11 @@ impl<'a> Output<'a> {
     }
 
     /// Ends a run, filling in its totals, and its times, model and task where they are unset.
-    pub fn finish(&mut self, mut run: Run) {
+    pub fn end_run(&mut self, mut run: Run) {
         self.open.remove(&run.index).unwrap_or_default().apply(&mut run);
+        if let Some(keeping) = &mut self.keeping {
+            run.original = keeping.share();
+        }
         self.runs += 1;
         self.group_is_open = true;
         self.send(Item::Run(Box::new(run)));
@@ -114,13 +137,13 @@ impl<'a> Output<'a> {
     /// Hands out a whole run.
     pub fn trajectory(&mut self, trajectory: Trajectory) {
         self.steps(&trajectory.run, trajectory.steps);
-        self.finish(trajectory.run);
+        self.end_run(trajectory.run);
     }
 
     /// Says that no later run belongs in one document with those so far, so that a converter need not
-    /// hold them. Ignored while a run is open.
+    /// hold them. Ignored while a run is open, and once records are [kept](Self::keep).
     pub fn end_group(&mut self) {
-        if self.open.is_empty() && std::mem::take(&mut self.group_is_open) {
+        if self.open.is_empty() && self.keeping.is_none() && std::mem::take(&mut self.group_is_open) {
             self.send(Item::EndOfGroup);
         }
     }
@@ -141,6 +164,7 @@ impl<'a> Output<'a> {
     }
 
     /// Reports that an object of the current record lacks a key.
+    #[doc(hidden)]
     pub fn missing(&mut self, severity: Severity, object: Node<'_>, key: &str, message: impl Display) {
         self.report_node(severity, object, Some(key), message);
     }
@@ -154,74 +178,10 @@ impl<'a> Output<'a> {
         }
     }
 
-    /// Reads a time in any usual spelling. One that cannot be read, or is ambiguous, is reported.
-    pub fn time(&mut self, node: Node<'_>) -> Option<Timestamp> {
-        if node.is_blank() {
-            return None;
-        }
-        match node.scalar().ok_or(time::UNKNOWN).and_then(time::parse) {
-            Ok(time) => {
-                if (1..100_000_000).contains(&time.unix().0) && node.as_f64().is_some() {
-                    self.warn(node, format_args!("read {node} as Unix seconds, which gives {time}"));
-                }
-                Some(time)
-            }
-            Err(cause) => self.unreadable(node, cause),
-        }
-    }
-
-    /// Reads a whole number that is not negative. Anything else that is not blank is reported.
-    #[inline]
-    pub fn count(&mut self, node: Node<'_>) -> Option<u64> {
-        let count = node.as_i64().and_then(|count| u64::try_from(count).ok());
-        self.coerced(node, Kind::Number, count, "is not a plain whole number of at least 0")
-    }
-
-    /// Reads a number. Anything else that is not blank is reported.
-    #[inline]
-    pub fn number(&mut self, node: Node<'_>) -> Option<f64> {
-        self.coerced(node, Kind::Number, node.as_f64(), "is not a plain number")
-    }
-
-    /// Reads a boolean. Anything else that is not blank is reported.
-    #[inline]
-    pub fn flag(&mut self, node: Node<'_>) -> Option<bool> {
-        self.coerced(node, Kind::Bool, node.as_bool(), "is neither true nor false")
-    }
-
-    /// Reads a name or an id; blank means absent. A value that is not a string gives its JSON text.
-    #[inline]
-    pub fn text(&mut self, node: Node<'_>) -> Option<String> {
-        match node.as_str() {
-            Some(text) => (!text.is_empty()).then(|| text.to_owned()),
-            None if node.is_blank() => None,
-            None => self.coerced(node, Kind::String, Some(node.to_json().to_string()), ""),
-        }
-    }
-
-    #[inline]
-    fn coerced<T>(&mut self, node: Node<'_>, kind: Kind, value: Option<T>, otherwise: &str) -> Option<T> {
-        match value {
-            Some(_) if node.kind() != kind => {
-                let kind = if kind == Kind::Bool {
-                    "boolean"
-                } else if kind == Kind::Number {
-                    "number"
-                } else {
-                    "string"
-                };
-                self.info(node, format_args!("read {node} as a {kind}"));
-                value
-            }
-            None if !node.is_blank() => self.unreadable(node, otherwise),
-            _ => value,
-        }
-    }
-
-    #[cold]
-    fn unreadable<T>(&mut self, node: Node<'_>, cause: &str) -> Option<T> {
-        self.warn(node, format_args!("{node} {cause}; read as unknown"));
-        None
+    /// An error at the current record, for `read` to return when the Source as a whole cannot be read.
+    pub fn refuse(&self, kind: ReadErrorKind) -> ReadError {
+        let Position { line, offset } = self.record.0;
+        ReadError { line: Some(line), byte_offset: Some(offset), ..ReadError::new(&self.name, kind) }
     }
 
     fn report_node(&mut self, severity: Severity, node: Node<'_>, key: Option<&str>, message: impl Display) {
@@ -292,15 +252,18 @@ impl<'a> Output<'a> {
     /// Ends what the format left open, and accounts for the diagnostics beyond the limit.
     pub(super) fn close(&mut self) {
         while let Some(&index) = self.open.keys().next() {
-            self.report(Severity::Error, None, format!("the `{}` reader did not finish run {index}", self.format));
-            self.finish(Run { index, format: Some(self.format.to_owned()), ..Run::default() });
+            self.report(Severity::Error, None, format!("the `{}` reader did not end run {index}", self.format));
+            self.end_run(Run { index, format: Some(self.format.to_owned()), ..Run::default() });
+        }
+        if let Some(keeping) = self.keeping.take() {
+            keeping.seal();
         }
         self.end_group();
         for severity in [Severity::Info, Severity::Warning, Severity::Error] {
             let rest = self.counts[severity as usize].saturating_sub(self.options.limits.diagnostics);
             if rest > 0 {
                 let message =
-                    format!("{rest} more of this severity are not listed; raise `Limits::diagnostics` to see them");
+                    format!("{rest} more of this severity are not listed; raise `ReadLimits::diagnostics` to see them");
                 self.emit(self.diagnostic(severity, None, message));
             }
         }

@@ -74,7 +74,7 @@ impl Registry {
 
     /// Names a Source's format from the start of its content. `name` is used in messages only.
     pub fn detect(&self, name: &str, reader: impl Read) -> Result<&'static str, ReadError> {
-        let (name, options) = (Arc::from(name), ReadOptions::default());
+        let (name, options) = (Arc::from(name), ReadOptions::new());
         let mut input = Input::open(Arc::clone(&name), reader, options.limits)?;
         Ok(self.choose(&name, &mut input, &options)?.name())
     }
@@ -95,14 +95,14 @@ impl Registry {
             self.pass(name, Box::new(reader), options, &mut sink, |format, input, out| format.read(input, out))?;
         match first_error {
             _ if report.runs > 0 => Ok(report),
-            Some(cause) => Err(cause.into()),
+            Some(cause) => Err(ReadError::malformed(cause)),
             None => Err(ReadError::new(&name.into(), ReadErrorKind::NoRuns(report.format))),
         }
     }
 
     /// Reads a whole Source into memory.
     pub fn read_all(&self, name: &str, reader: impl Read, options: &ReadOptions) -> Result<Contents, ReadError> {
-        let (mut collector, mut trajectories, mut diagnostics) = (Collector::default(), Vec::new(), Vec::new());
+        let (mut collector, mut trajectories, mut diagnostics) = (Collector::new(), Vec::new(), Vec::new());
         let report = self.read(name, reader, options, |item| {
             match item {
                 Item::Diagnostic(diagnostic) => diagnostics.push(diagnostic),
@@ -204,8 +204,8 @@ impl Registry {
             (Some(_), _) if !is_json && !input.opening().is_empty() => {
                 unrecognized(Some(1), "it is not JSON".to_owned())
             }
-            (Some(cause), None) => cause.into(),
-            (Some(cause), Some((line, _))) if cause.line <= Some(line) => cause.into(),
+            (Some(cause), None) => ReadError::malformed(cause),
+            (Some(cause), Some((line, _))) if cause.line <= Some(line) => ReadError::malformed(cause),
             (_, Some((line, what))) => unrecognized(Some(line), what),
             (None, None) => ReadError::new(name, ReadErrorKind::Empty),
         })

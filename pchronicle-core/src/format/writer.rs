@@ -1,12 +1,12 @@
-use std::collections::HashMap;
-use std::fmt;
 use std::io::{self, Write};
 use std::sync::Arc;
 
-use super::SourceFormat;
+use bundle::BoxError;
+
 use super::original::{Kept, intact};
+use super::{Encoder, Loss, SourceFormat, UniqueIds};
 use crate::json::{Fields, Json};
-use crate::model::{Run, Trajectory};
+use crate::model::Trajectory;
 
 /// How records are put together in a file.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -22,93 +22,41 @@ pub enum Layout {
     Wrapped(&'static str),
 }
 
-/// A kind of fact that the output does not carry as the runs had it.
-#[derive(Debug, Clone, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Loss {
-    /// What was dropped, changed or made up.
-    pub what: String,
-    /// How often.
-    pub count: u64,
-    /// The [`index`](Run::index) of the first run that it happened to.
-    pub first_run: usize,
-}
-
-impl fmt::Display for Loss {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self.count {
-            1 => write!(f, "{} (in run {})", self.what, self.first_run),
-            count => write!(f, "{} ({count} times, first in run {})", self.what, self.first_run),
-        }
-    }
-}
-
 /// Why runs could not be written.
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum WriteError {
     /// The format is unknown, or is only read.
     #[error("`{format}` cannot be written; the formats that can are {}", writable.join(", "))]
+    #[non_exhaustive]
     NotWritable {
         /// The name that was asked for.
         format: String,
         /// The names that would do.
         writable: Vec<&'static str>,
     },
+    /// The format's [`write`](SourceFormat::write) failed.
+    #[error("`{format}` could not encode the runs: {cause}")]
+    #[non_exhaustive]
+    Format {
+        /// The format's name.
+        format: &'static str,
+        /// Its error.
+        cause: BoxError,
+    },
     /// The underlying writer failed.
     #[error("writing failed: {0}")]
     Io(#[from] io::Error),
 }
 
-/// Where a [`SourceFormat`] puts the records that it encodes, and what they cannot carry.
-pub struct Encoder<'a> {
-    sink: &'a mut dyn FnMut(Json),
-    losses: &'a mut Vec<Loss>,
-    ids: &'a mut UniqueIds,
-}
-
-impl Encoder<'_> {
-    /// Adds a record to the file.
-    pub fn record(&mut self, record: impl Into<Json>) {
-        (self.sink)(record.into());
-    }
-
-    /// Notes a loss. Equal descriptions are counted together, so leave values out of them.
-    pub fn lose(&mut self, run: &Run, what: &str) {
-        match self.losses.iter_mut().find(|loss| loss.what == what) {
-            Some(loss) => loss.count += 1,
-            None => self.losses.push(Loss { what: what.to_owned(), count: 1, first_run: run.index }),
-        }
-    }
-
-    /// The ids that this file has used so far.
-    pub fn ids(&mut self) -> &mut UniqueIds {
-        self.ids
-    }
-}
-
-/// Ids that must not repeat.
-#[derive(Debug, Default)]
-pub struct UniqueIds(HashMap<String, u64>);
-
-impl UniqueIds {
-    /// `id` the first time that it is asked for, then `id#2`, `id#3` and so on.
-    pub fn claim(&mut self, id: &str) -> String {
-        let mut unique = id.to_owned();
-        while self.0.contains_key(&unique) {
-            let uses = self.0.entry(id.to_owned()).or_default();
-            *uses += 1;
-            unique = format!("{id}#{uses}");
-        }
-        self.0.insert(unique.clone(), 1);
-        unique
-    }
-}
+const SHARED_FILE: &str =
+    "a Source's own records, which hold only in a file of their own: its runs were encoded afresh";
 
 /// Streams runs into one file. It is complete only after [`finish`](Self::finish).
 ///
 /// Runs that were read from this format and are unchanged are written as they came. All others are
-/// encoded in the format's strict form.
+/// encoded in the format's strict form. So are runs that were spread over a Source's records, as in a log,
+/// unless they open a file whose [layout](Self::layout) is not fixed: a [`Loss`] then says so.
 #[must_use = "the file is complete only after `finish`"]
 pub struct Writer<W: Write> {
     format: Arc<dyn SourceFormat>,
@@ -116,7 +64,7 @@ pub struct Writer<W: Write> {
     ids: UniqueIds,
     frame: Frame<W>,
     layout_is_fixed: bool,
-    strict: bool,
+    reencode: bool,
     started: bool,
 }
 
@@ -124,7 +72,7 @@ impl<W: Write> Writer<W> {
     pub(super) fn new(format: Arc<dyn SourceFormat>, layout: Layout, out: W) -> Self {
         let frame = Frame { out: io::BufWriter::new(out), layout, envelope: Fields::new(), held: None, records: 0 };
         let (losses, ids) = Default::default();
-        Self { format, losses, ids, frame, layout_is_fixed: false, strict: false, started: false }
+        Self { format, losses, ids, frame, layout_is_fixed: false, reencode: false, started: false }
     }
 
     /// Fixes the layout. Otherwise it is the format's own, unless the first runs are written as they
@@ -137,21 +85,35 @@ impl<W: Write> Writer<W> {
     }
 
     /// Encodes every run afresh, so that a file which was only leniently readable comes out valid.
-    pub fn strict(self) -> Self {
-        Self { strict: true, ..self }
+    pub fn reencode(self) -> Self {
+        Self { reencode: true, ..self }
+    }
+
+    #[cfg(feature = "dataset")]
+    pub(crate) fn strict(self) -> Self {
+        self.reencode()
+    }
+
+    /// Gives the losses of the last call to `write` the key of their first run, which is found from its index.
+    #[cfg(feature = "dataset")]
+    #[allow(dead_code)]
+    pub(crate) fn name_runs(&mut self, run_key: impl Fn(usize) -> String) {
+        for loss in &mut self.losses {
+            loss.first_run_key.get_or_insert_with(|| run_key(loss.first_run_index));
+        }
     }
 
     /// Writes runs of one Source. Give a parent and its children in one call, so that the format can
     /// nest them.
     pub fn write(&mut self, runs: &[Trajectory]) -> Result<(), WriteError> {
         let (mut done, mut at) = (0, 0);
-        while at < runs.len() {
-            let first = !self.started && at == 0;
-            let usable = |kept: &Kept| {
-                let fits = kept.envelope.is_none() || (first && !self.layout_is_fixed);
-                fits && !self.strict && kept.formats.contains(&self.format.name())
-            };
-            match intact(&runs[at..], usable) {
+        while at < runs.len() && !self.reencode {
+            let stands_alone = !self.started && at == 0 && !self.layout_is_fixed;
+            match intact(&runs[at..], self.format.name()) {
+                Some((kept, count)) if kept.envelope.is_some() && !stands_alone => {
+                    Loss::note(&mut self.losses, &runs[at].run, SHARED_FILE);
+                    at += count;
+                }
                 Some((kept, count)) => {
                     self.encode(&runs[done..at])?;
                     self.copy(kept)?;
@@ -161,7 +123,7 @@ impl<W: Write> Writer<W> {
                 None => at += 1,
             }
         }
-        Ok(self.encode(&runs[done..])?)
+        self.encode(&runs[done..])
     }
 
     /// Ends the file, flushes it, and lists what it could not carry.
@@ -171,7 +133,7 @@ impl<W: Write> Writer<W> {
         Ok(self.losses)
     }
 
-    fn encode(&mut self, runs: &[Trajectory]) -> io::Result<()> {
+    fn encode(&mut self, runs: &[Trajectory]) -> Result<(), WriteError> {
         if runs.is_empty() {
             return Ok(());
         }
@@ -182,8 +144,9 @@ impl<W: Write> Writer<W> {
                 written = self.frame.push(&record);
             }
         };
-        self.format.write(runs, &mut Encoder { sink: &mut sink, losses: &mut self.losses, ids: &mut self.ids });
-        written
+        let encoded = self.format.write(runs, &mut Encoder::new(runs, &mut sink, &mut self.losses, &mut self.ids));
+        written?;
+        encoded.map_err(|cause| WriteError::Format { format: self.format.name(), cause })
     }
 
     fn copy(&mut self, kept: &Kept) -> io::Result<()> {

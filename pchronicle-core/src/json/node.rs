@@ -1,8 +1,8 @@
 use std::fmt;
 use std::sync::atomic::Ordering;
 
+use super::Json;
 use super::parse::{Tape, Token};
-use super::{Json, Parser, Progress, SyntaxError};
 
 /// The type of a JSON value.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -21,58 +21,6 @@ pub enum Kind {
     Object,
 }
 
-/// A parsed JSON text.
-#[derive(Debug)]
-pub struct Tree<'a> {
-    text: &'a str,
-    tape: Tape,
-}
-
-impl<'a> Tree<'a> {
-    /// Parses one value, nested at most 128 deep. Unlike a reader, this makes no repairs.
-    pub fn parse(text: &'a str) -> Result<Self, SyntaxError> {
-        Self::parse_within(text, 128)
-    }
-
-    pub(super) fn null() -> Self {
-        Self { text: "", tape: Tape::default() }
-    }
-
-    pub(super) fn parse_within(text: &'a str, depth: usize) -> Result<Self, SyntaxError> {
-        let fail = |offset, cause| Err(SyntaxError { offset, cause });
-        if u32::try_from(text.len()).is_err() {
-            return fail(0, "the text is longer than 4 GiB");
-        }
-        let mut parser = Parser::default();
-        parser.tape.tokens.reserve(16);
-        let end = match parser.advance(text, true, depth, &[]) {
-            Progress::Done(end) => end,
-            Progress::Broken(error) => return Err(error),
-            Progress::TooDeep(offset) => return fail(offset, "nested too deeply"),
-            Progress::More | Progress::Wrapper(..) => return fail(text.len(), "the text ends in mid-value"),
-        };
-        match parser.repairs.first() {
-            Some(&(offset, _)) => fail(offset, "not standard JSON"),
-            None if !text[end..].trim_start_matches([' ', '\t', '\n', '\r']).is_empty() => {
-                fail(end, "text follows the value")
-            }
-            None => Ok(Self { text, tape: parser.tape }),
-        }
-    }
-
-    /// The value.
-    pub fn root(&self) -> Node<'_> {
-        Node { text: self.text, tape: &self.tape, at: 0 }
-    }
-}
-
-impl Parser {
-    /// The value that `text` starts with, once `advance` has finished it.
-    pub(crate) fn root<'a>(&'a self, text: &'a str) -> Node<'a> {
-        Node { text, tape: &self.tape, at: 0 }
-    }
-}
-
 /// A value inside a record. A key that is not there gives a node that reads as null.
 #[derive(Clone, Copy)]
 pub struct Node<'a> {
@@ -82,6 +30,11 @@ pub struct Node<'a> {
 }
 
 impl<'a> Node<'a> {
+    #[inline]
+    pub(super) fn root(text: &'a str, tape: &'a Tape) -> Self {
+        Self { text, tape, at: 0 }
+    }
+
     #[inline]
     fn token(self) -> Option<&'a Token> {
         self.tape.tokens.get(self.at)
@@ -283,6 +236,7 @@ impl<'a> Node<'a> {
     }
 
     /// How many bytes the value takes in its record.
+    #[doc(hidden)]
     pub fn size(self) -> usize {
         self.raw().len()
     }
@@ -333,6 +287,7 @@ impl<'a> Node<'a> {
 
     /// Whether two values are equal, whatever the order of members and the spelling of strings.
     /// Numbers must be spelt alike.
+    #[doc(hidden)]
     pub fn same_as(self, other: Node<'_>) -> bool {
         fn sorted(object: Node<'_>) -> Vec<(&str, Node<'_>)> {
             let mut members: Vec<_> = object.entries().collect();
@@ -384,7 +339,7 @@ impl fmt::Debug for Node<'_> {
 impl fmt::Display for Node<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let json = self.to_json();
-        let end = json.as_str().floor_char_boundary(80);
-        write!(f, "{}{}", &json.as_str()[..end], if end < json.as_str().len() { "…" } else { "" })
+        let end = json.as_json_text().floor_char_boundary(80);
+        write!(f, "{}{}", &json.as_json_text()[..end], if end < json.as_json_text().len() { "…" } else { "" })
     }
 }

@@ -10,6 +10,9 @@ use super::{Node, SyntaxError, Tree};
 const STORED_DEPTH: usize = 1024;
 
 /// A JSON value, held as valid text on one line. The default is `null`.
+///
+/// It converts from a `serde_json::Value`, a number, a boolean or a string. A string becomes a JSON string:
+/// [`parse`](Self::parse) reads JSON text. With serde, it works through `serde_json` only.
 #[derive(Clone, PartialEq, Eq, Hash)]
 pub struct Json(pub(super) Cow<'static, str>);
 
@@ -17,6 +20,7 @@ impl Json {
     /// `null`.
     pub const NULL: Self = Self(Cow::Borrowed("null"));
     /// `{}`.
+    #[doc(hidden)]
     pub const EMPTY_OBJECT: Self = Self(Cow::Borrowed("{}"));
 
     /// Checks and compacts JSON text.
@@ -40,24 +44,36 @@ impl Json {
     }
 
     /// An array of these values.
+    #[doc(hidden)]
     pub fn array(items: impl IntoIterator<Item = impl std::borrow::Borrow<Self>>) -> Self {
         let mut text = String::from("[");
         for item in items {
             if text.len() > 1 {
                 text.push(',');
             }
-            text.push_str(item.borrow().as_str());
+            text.push_str(item.borrow().as_json_text());
         }
         text.push(']');
         Self(text.into())
     }
 
-    /// The JSON text.
+    /// The JSON text: a string comes with its quotes and escapes.
+    pub fn as_json_text(&self) -> &str {
+        &self.0
+    }
+
+    #[doc(hidden)]
     pub fn as_str(&self) -> &str {
         &self.0
     }
 
+    /// Reads the value into a type of your own, or into a `serde_json::Value`.
+    pub fn deserialize_as<'a, T: Deserialize<'a>>(&'a self) -> serde_json::Result<T> {
+        serde_json::from_str(&self.0)
+    }
+
     /// Whether this is an object.
+    #[doc(hidden)]
     pub fn is_object(&self) -> bool {
         self.0.starts_with('{')
     }
@@ -106,208 +122,14 @@ impl From<Node<'_>> for Json {
     }
 }
 
-impl From<Fields> for Json {
-    fn from(fields: Fields) -> Self {
-        fields.to_json()
-    }
-}
-
-/// The members of a JSON object, in order, held as one piece of text.
-#[derive(Clone, Default, PartialEq, Eq)]
-pub struct Fields {
-    /// The members, without the braces.
-    text: String,
-    members: Vec<Member>,
-}
-
-/// Where a member's quoted key and its value start. The value ends where the next member's comma is.
-#[derive(Clone, Copy, PartialEq, Eq)]
-struct Member {
-    key: usize,
-    value: usize,
-    /// The key has escapes in it.
-    escaped: bool,
-}
-
-/// Past this many members, keys are no longer checked for clashes, which would take quadratic time.
-const CLASH_CHECK_MEMBERS: usize = 256;
-
-impl Fields {
-    /// No members.
-    pub fn new() -> Self {
-        Self::default()
-    }
-
-    /// No members, and room for this many bytes of them.
-    pub fn with_capacity(bytes: usize) -> Self {
-        Self { text: String::with_capacity(bytes), members: Vec::new() }
-    }
-
-    /// Whether there is no member.
-    pub fn is_empty(&self) -> bool {
-        self.members.is_empty()
-    }
-
-    /// `self`, unless it is empty.
-    pub fn non_empty(&self) -> Option<&Self> {
-        (!self.is_empty()).then_some(self)
-    }
-
-    /// The keys and values, in order.
-    pub fn iter(&self) -> impl Iterator<Item = (Cow<'_, str>, Json)> {
-        (0..self.members.len()).map(|at| (self.key(at), self.value(at)))
-    }
-
-    /// The value of a key.
-    pub fn get(&self, key: &str) -> Option<Json> {
-        self.position(key).map(|at| self.value(at))
-    }
-
-    /// Takes a member out.
-    pub fn remove(&mut self, key: &str) -> Option<Json> {
-        let at = self.position(key)?;
-        let value = self.value(at);
-        let start = self.members.remove(at).key;
-        match self.members.get(at).map(|next| next.key) {
-            Some(end) => {
-                self.text.replace_range(start..end, "");
-                for member in &mut self.members[at..] {
-                    member.key -= end - start;
-                    member.value -= end - start;
-                }
+macro_rules! from_values {
+    ($($value:ty),*) => {$(
+        impl From<$value> for Json {
+            fn from(value: $value) -> Self {
+                Self::of(&value)
             }
-            None => self.text.truncate(start.saturating_sub(1)),
         }
-        Some(value)
-    }
-
-    /// Adds a member and loses none: if the key already holds another value, the new one goes under
-    /// the key with `_` appended.
-    pub fn keep(&mut self, key: &str, value: impl Into<Json>) {
-        self.keep_with(key, |text| text.push_str(value.into().as_str()));
-    }
-
-    /// As [`keep`](Self::keep), for a value that may be absent.
-    pub fn keep_some(&mut self, key: &str, value: Option<impl Serialize>) {
-        if let Some(value) = value {
-            self.keep(key, Json::of(&value));
-        }
-    }
-
-    /// As [`keep`](Self::keep), straight from a record. Null means absent, and is not kept.
-    pub fn keep_node(&mut self, key: &str, value: Node<'_>) {
-        if !value.is_null() {
-            self.keep_with(key, |text| value.write(text));
-        }
-    }
-
-    /// Sets a member, in place of any with that key.
-    pub fn set(&mut self, key: &str, value: impl Into<Json>) {
-        self.remove(key);
-        self.keep(key, value);
-    }
-
-    /// Keeps every member of another object.
-    pub fn merge(&mut self, other: &Self) {
-        for (key, value) in other.iter() {
-            self.keep(&key, value);
-        }
-    }
-
-    /// The object.
-    pub fn to_json(&self) -> Json {
-        Json(["{", &self.text, "}"].concat().into())
-    }
-
-    fn keep_with(&mut self, key: &str, write: impl FnOnce(&mut String)) {
-        if self.is_empty() || self.members.len() >= CLASH_CHECK_MEMBERS || self.position(key).is_none() {
-            return self.append(key, write);
-        }
-        let (mut key, mut value) = (key.to_owned(), String::new());
-        write(&mut value);
-        while let Some(held) = self.get(&key) {
-            if held.as_str() == value {
-                return;
-            }
-            key.push('_');
-        }
-        self.append(&key, |text| text.push_str(&value));
-    }
-
-    fn append(&mut self, key: &str, write: impl FnOnce(&mut String)) {
-        if self.is_empty() {
-            self.text.reserve(112);
-            self.members.reserve(8);
-        } else {
-            self.text.push(',');
-        }
-        let start = self.text.len();
-        let escaped = super::string::needs_escape(key);
-        if escaped {
-            super::string::quote(key, &mut self.text);
-        } else {
-            self.text.push('"');
-            self.text.push_str(key);
-            self.text.push('"');
-        }
-        self.text.push(':');
-        self.members.push(Member { key: start, value: self.text.len(), escaped });
-        write(&mut self.text);
-    }
-
-    fn position(&self, key: &str) -> Option<usize> {
-        let text = self.text.as_bytes();
-        self.members.iter().enumerate().position(|(at, member)| match member.escaped {
-            true => self.key(at) == key,
-            false => {
-                member.value - member.key - 3 == key.len()
-                    && super::node::same_key(&text[member.key + 1..member.value - 2], key.as_bytes())
-            }
-        })
-    }
-
-    fn key(&self, at: usize) -> Cow<'_, str> {
-        let quoted = &self.text[self.members[at].key..self.members[at].value - 1];
-        match self.members[at].escaped {
-            true => serde_json::from_str::<String>(quoted).unwrap_or_default().into(),
-            false => quoted[1..quoted.len() - 1].into(),
-        }
-    }
-
-    fn value(&self, at: usize) -> Json {
-        let end = self.members.get(at + 1).map_or(self.text.len(), |next| next.key - 1);
-        Json(self.text[self.members[at].value..end].to_owned().into())
-    }
+    )*};
 }
 
-/// The members of an object; none for any other value.
-impl From<Node<'_>> for Fields {
-    fn from(object: Node<'_>) -> Self {
-        let mut fields = Self::new();
-        for (key, value) in object.entries() {
-            fields.keep_with(key, |text| value.write(text));
-        }
-        fields
-    }
-}
-
-impl fmt::Debug for Fields {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{{{}}}", self.text)
-    }
-}
-
-impl<'de> Deserialize<'de> for Fields {
-    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        match Json::deserialize(deserializer)? {
-            json if json.is_object() => Ok(json.tree().root().into()),
-            _ => Err(serde::de::Error::custom("expected an object")),
-        }
-    }
-}
-
-impl Serialize for Fields {
-    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        self.to_json().serialize(serializer)
-    }
-}
+from_values!(serde_json::Value, &serde_json::Value, &str, String, &String, bool, i32, i64, u32, u64, usize, f64);

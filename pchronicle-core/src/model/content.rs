@@ -43,7 +43,7 @@ impl From<Node<'_>> for Content {
                 let shape = gather(node, &mut texts);
                 let structured = (shape != Shape::Text).then(|| node.to_json());
                 let text = match &structured {
-                    Some(json) if shape == Shape::Data => json.as_str().to_owned(),
+                    Some(json) if shape == Shape::Data => json.as_json_text().to_owned(),
                     _ => texts.join("\n"),
                 };
                 Self { text, structured }

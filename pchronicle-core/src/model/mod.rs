@@ -4,7 +4,7 @@
 //! means that the Source did not say.
 //!
 //! ```
-//! use pchronicle_core::model::{Role, Run, Step, Trajectory};
+//! use pchronicle_core::model::{Run, Speaker, Step, Trajectory};
 //!
 //! let mut reply = Step::new(Speaker::Agent, "Done.");
 //! reply.usage.prompt_tokens = Some(12);
@@ -33,4 +33,5 @@ pub(crate) use run::Summary;
 pub use run::{Agent, Run, Totals, Trajectory};
 pub use step::{Speaker, Step, ToolCall, ToolResult, Usage};
 
+#[doc(hidden)]
 pub use crate::json::{Fields, Json};

@@ -24,7 +24,7 @@ impl<'a> LinkedRun<'a> {
 #[derive(Debug, Clone, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Parent {
-    /// Its position in the slice given to [`resolve`].
+    /// Its position in the slice given to [`resolve`], or to a [format's writer](crate::format::SourceFormat::write).
     pub run: usize,
     /// How the child descends from it.
     pub relation: Relation,
@@ -219,8 +219,8 @@ impl Forest {
                 known.tool_call_id = known.tool_call_id.take().or_else(|| link.tool_call_id.clone());
             }
             slot @ None if root != child => {
-                let (relation, step_id, call_id) = (link.relation, link.step_id, link.tool_call_id.clone());
-                *slot = Some(Parent { run: parent, relation, step_id, tool_call_id: call_id });
+                let Link { relation, step_id, .. } = *link;
+                *slot = Some(Parent { run: parent, relation, step_id, tool_call_id: link.tool_call_id.clone() });
                 self.up[child] = root;
             }
             _ => {}

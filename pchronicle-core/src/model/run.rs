@@ -1,8 +1,9 @@
 use serde::{Deserialize, Serialize};
 
 use super::link::StepMark;
-use super::{Fields, Json, Links, Speaker, Step, Timestamp, Usage};
+use super::{Links, Speaker, Step, Timestamp, Usage};
 use crate::format::Original;
+use crate::json::{Fields, Json};
 
 /// The program that did the work.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
@@ -74,7 +75,7 @@ pub struct Run {
     pub extra: Fields,
     /// What ties this run to others, in this Source or another.
     pub links: Links,
-    /// Sums over the steps. Readers and [`Trajectory::summarize`] fill them in.
+    /// Sums over the steps. [`Output`](crate::format::Output) and [`Trajectory::summarize`] fill them in.
     pub totals: Totals,
     #[serde(skip)]
     pub(crate) original: Original,
@@ -82,6 +83,7 @@ pub struct Run {
 
 impl Run {
     /// The `extra` column: [`extra`](Self::extra), and the small facts that have no column in `runs`.
+    #[doc(hidden)]
     pub fn extra_json(&self) -> Option<Json> {
         let mut all = self.extra.clone();
         all.keep_some("trajectory_id", self.trajectory_id.as_ref());

@@ -1,8 +1,9 @@
 use serde::{Deserialize, Serialize};
 
-use super::{Content, Fields, Json, StepIdentity, Timestamp};
+use super::{Content, StepIdentity, Timestamp};
+use crate::json::{Fields, Json};
 
-/// Who a step comes from: the `source` column.
+/// Who a step comes from: the `source` column, which has these three values and no other.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Speaker {
@@ -73,7 +74,7 @@ pub struct Step {
     pub timestamp: Option<Timestamp>,
     /// When the step ended.
     pub finished_at: Option<Timestamp>,
-    /// The model that answered. Readers fill in the run's default on agent steps.
+    /// The model that answered. On an agent step with none, [`Output`](crate::format::Output) fills in the run's.
     pub model_name: Option<String>,
     /// What was said.
     pub message: Content,
@@ -82,7 +83,7 @@ pub struct Step {
     /// The effort that was asked for: a string or a number.
     pub reasoning_effort: Option<Json>,
     /// A system prompt that the Source attaches to this step instead of giving it a step of its own.
-    /// Readers leave it out where it only repeats the one before.
+    /// A format leaves it out where it only repeats the one before.
     pub system_prompt: Option<Content>,
     /// A user prompt attached likewise.
     pub user_prompt: Option<Content>,
@@ -115,6 +116,7 @@ impl Step {
     }
 
     /// The `extra` column: [`extra`](Self::extra), and all else that has no column in `steps`.
+    #[doc(hidden)]
     pub fn extra_json(&self) -> Option<Json> {
         let mut all = self.extra.clone();
         all.keep_some("finished_at", self.finished_at);
@@ -159,8 +161,8 @@ pub struct ToolCall {
 
 impl ToolCall {
     /// A call with no result yet.
-    pub fn new(id: impl Into<String>, function_name: impl Into<String>, arguments: Json) -> Self {
-        Self { tool_call_id: id.into(), function_name: function_name.into(), arguments, ..Self::default() }
+    pub fn new(tool_call_id: impl Into<String>, function_name: impl Into<String>, arguments: Json) -> Self {
+        Self { tool_call_id: tool_call_id.into(), function_name: function_name.into(), arguments, ..Self::default() }
     }
 
     /// The `result` column: the text of all results, joined with newlines.

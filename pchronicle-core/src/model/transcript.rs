@@ -43,7 +43,7 @@ fn said(step: &Step) -> Message {
         Speaker::Agent => transcript::Role::Assistant,
         Speaker::User => transcript::Role::User,
         // Harnesses send their own context in the user's name, and readers remember that.
-        Speaker::System if step.extra.get("role").is_some_and(|role| role.as_str() == "\"user\"") => {
+        Speaker::System if step.extra.get("role").is_some_and(|role| role.as_json_text() == "\"user\"") => {
             transcript::Role::User
         }
         Speaker::System => transcript::Role::System,
@@ -52,7 +52,7 @@ fn said(step: &Step) -> Message {
     let calls = step.tool_calls.iter().map(|call| Part::ToolCall {
         id: call.tool_call_id.clone(),
         name: call.function_name.clone(),
-        arguments: call.arguments.tree().root().as_str().unwrap_or(call.arguments.as_str()).to_owned(),
+        arguments: call.arguments.tree().root().as_str().unwrap_or(call.arguments.as_json_text()).to_owned(),
     });
     Message::new(role, reasoning.chain(parts(&step.message)).chain(calls).collect())
 }
@@ -70,7 +70,8 @@ fn parts(content: &Content) -> Vec<Part> {
         Some(words) => text(words),
         None => {
             let json = part.to_json();
-            serde_json::from_str(json.as_str()).map_or_else(|_| text(json.as_str()), |data| Part::Other { data })
+            serde_json::from_str(json.as_json_text())
+                .map_or_else(|_| text(json.as_json_text()), |data| Part::Other { data })
         }
     };
     tree.root().items().map(part).collect()

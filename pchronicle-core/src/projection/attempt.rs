@@ -11,7 +11,8 @@ use super::{
     steps::{HostStep, Writer},
     turns::Turns,
 };
-use crate::model::{Json, Link, Relation, Run, Speaker, Target, Trajectory};
+use crate::json::Json;
+use crate::model::{Link, Relation, Run, Speaker, Target, Trajectory};
 
 pub(super) struct Attempt {
     id: AttemptId,
@@ -50,8 +51,12 @@ impl Attempt {
             run.finished_at = Some(event.timestamp);
             run.extra.keep_some("unrecorded_events", (unrecorded > 0).then_some(unrecorded));
         } else if event.kind == Identity::KIND {
-            let Identity { task, agent, parent, imported_parent, retry_of, .. } = event.record()?.unwrap_or_default();
+            let Identity { task, task_id, metadata, agent, parent, imported_parent, retry_of, .. } =
+                event.record()?.unwrap_or_default();
             (run.task, run.agent.name, run.started_at, self.retry_of) = (task, agent, Some(event.timestamp), retry_of);
+            run.task_id = task_id;
+            // Under a key of its own, so that no key of the host's can stand for one of ours.
+            run.extra.keep_some("metadata", (!metadata.is_empty()).then_some(metadata));
             if let Some(parent) = parent {
                 run.links.parent = Some(Link::new(Target::Name(parent.attempt_id.to_string()), parent.relation));
                 run.extra.keep_some("parent_run_id", Some(parent.run_id));

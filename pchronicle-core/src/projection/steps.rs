@@ -16,7 +16,8 @@ use super::{
     fingerprint::Fingerprint,
     turns::Turn,
 };
-use crate::model::{Content, Json, Link, Run, Speaker, Step, Target, Timestamp, ToolCall, ToolResult, Trajectory};
+use crate::json::Json;
+use crate::model::{Content, Link, Run, Speaker, Step, Target, Timestamp, ToolCall, ToolResult, Trajectory};
 
 /// A step that the host recorded.
 pub(super) struct HostStep {

@@ -127,7 +127,7 @@ fn retries_stay_in_their_run_and_keep_what_they_spent() {
     let calls = ["u:Go >", "u:Go > c:1:", "u:Go|c:1:|r:1:x >", "u:Go|c:1:|r:1:x > c:2:", "u:Go|c:1:|r:1:x > c:3:"];
     let journal = Journal::new().calls(&calls).calls(&["u:Go|c:1:|r:1:x|c:3:|r:3:last >"]);
     assert_eq!(journal.outline(), ["Go 1=x ~2= 3=last"]);
-    assert_eq!(project(&journal.events).trajectories[0].run.extra.get("unanswered_calls").unwrap().as_str(), "3");
+    assert_eq!(project(&journal.events).trajectories[0].run.extra.get("unanswered_calls").unwrap().as_json_text(), "3");
 }
 
 #[test]
@@ -308,4 +308,17 @@ proptest! {
         }
         prop_assert!(!journal.outline().is_empty());
     }
+}
+
+#[test]
+fn the_task_id_and_the_metadata_reach_the_run() {
+    let identity = Identity::new().task("Fix it").task_id("t-1").metadata("attempt_id", 3);
+    let projection = project(&Journal::of(RunId::generate(), &identity).events);
+    let run = &projection.trajectories[0].run;
+    assert_eq!((run.task.as_deref(), run.task_id.as_deref()), (Some("Fix it"), Some("t-1")));
+    let extra: serde_json::Value = run.extra_json().unwrap().deserialize_as().unwrap();
+    assert_eq!(
+        (&extra["metadata"]["attempt_id"], extra["attempt_id"].as_str()),
+        (&3.into(), run.attempt_id.as_deref())
+    );
 }

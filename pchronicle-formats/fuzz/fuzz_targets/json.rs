@@ -1,6 +1,6 @@
 #![no_main]
 
-use pchronicle_formats::json::Json;
+use pchronicle_formats::pchronicle_core::json::Json;
 use serde_json::Value;
 
 // Our parser accepts what serde_json does, and its compact text means the same.

@@ -1,7 +1,7 @@
 //! What every reader's fuzz target checks.
 
-use pchronicle_formats::format::{Limits, ReadOptions};
-use pchronicle_formats::model::{LinkedRun, resolve};
+use pchronicle_formats::pchronicle_core::format::{ReadLimits, ReadOptions};
+use pchronicle_formats::pchronicle_core::model::{LinkedRun, resolve};
 
 /// Values that trouble readers.
 const VALUES: [&str; 14] = [
@@ -36,7 +36,7 @@ pub fn reader(format: &str, fixture: &str, data: &[u8]) {
 /// Nothing panics, and whatever is read is written validly in every format.
 fn check(format: &str, data: &[u8]) {
     let formats = pchronicle_formats::registry();
-    let options = ReadOptions::default().limits(Limits::default().decompressed_bytes(1 << 20).depth(64));
+    let options = ReadOptions::new().limits(ReadLimits::new().decompressed_bytes(1 << 20).depth(64));
     let _ = formats.validate("fuzz", data, &options.clone().format(format));
     let _ = formats.read_all("fuzz", data, &options.clone().lossless(false));
     let Ok(read) = formats.read_all("fuzz", data, &options.format(format)) else { return };
@@ -44,10 +44,10 @@ fn check(format: &str, data: &[u8]) {
     read.trajectories.iter().for_each(|trajectory| drop(trajectory.transcript()));
     for target in formats.formats().filter(|target| target.layout().is_some()).map(|target| target.name()) {
         let mut written = Vec::new();
-        let mut writer = formats.writer(target, &mut written).unwrap().strict();
+        let mut writer = formats.writer(target, &mut written).unwrap().reencode();
         writer.write(&read.trajectories).unwrap();
         if writer.finish().unwrap().iter().all(|loss| !loss.what.ends_with("left out")) {
-            let faults = formats.validate(target, &written[..], &ReadOptions::default().format(target)).unwrap();
+            let faults = formats.validate(target, &written[..], &ReadOptions::new().format(target)).unwrap();
             assert!(faults.is_empty(), "{faults:?}\n{}", String::from_utf8_lossy(&written));
         }
     }

@@ -5,6 +5,7 @@ mod read;
 mod strict;
 mod write;
 
+use pchronicle_core::bundle::BoxError;
 use pchronicle_core::format::{Detection, Encoder, Input, Layout, Output, ReadError, Record, SourceFormat};
 use pchronicle_core::json::{Kind, Node};
 use pchronicle_core::model::Trajectory;
@@ -16,7 +17,15 @@ const TRUE_OUTCOME: &str = "pchronicle_outcome";
 
 /// ACTF v1.0, with its bare form and event-log attempts: read, validated and written. Its name is `actf`.
 #[derive(Debug, Clone, Copy, Default)]
+#[non_exhaustive]
 pub struct Actf;
+
+impl Actf {
+    /// The format, for [`Registry::with`](crate::Registry::with).
+    pub fn new() -> Self {
+        Self
+    }
+}
 
 impl SourceFormat for Actf {
     fn name(&self) -> &'static str {
@@ -58,8 +67,9 @@ impl SourceFormat for Actf {
         Some(Layout::Lines)
     }
 
-    fn write(&self, runs: &[Trajectory], out: &mut Encoder<'_>) {
+    fn write(&self, runs: &[Trajectory], out: &mut Encoder<'_>) -> Result<(), BoxError> {
         write::documents(runs, out);
+        Ok(())
     }
 }
 

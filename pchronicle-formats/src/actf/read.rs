@@ -9,7 +9,8 @@ use crate::family::Prompts;
 
 pub(super) fn document(root: Node<'_>, out: &mut Output<'_>) -> Vec<Trajectory> {
     if is_bare(root) {
-        let stem = out.source().rsplit(['/', '\\']).next().and_then(|name| name.split('.').next()).map(str::to_owned);
+        let stem =
+            out.source_name().rsplit(['/', '\\']).next().and_then(|name| name.split('.').next()).map(str::to_owned);
         let mut bare = trajectory(root, out);
         bare.iter_mut().for_each(|bare| bare.run.session_id.clone_from(&stem));
         return bare.into_iter().collect();

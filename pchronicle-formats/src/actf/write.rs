@@ -74,7 +74,7 @@ fn task(runs: &[Trajectory], out: &mut Encoder<'_>) -> Json {
                 .task_id
                 .clone()
                 .filter(|id| !id.trim().is_empty())
-                .unwrap_or_else(|| out.ids().claim(&family::own_id(first))),
+                .unwrap_or_else(|| out.unique_id(&family::own_id(first))),
         ),
     );
     task.keep("category", shared.get("category").unwrap_or_else(|| Json::of("unknown")));

@@ -5,13 +5,22 @@ mod read;
 mod strict;
 mod write;
 
+use pchronicle_core::bundle::BoxError;
 use pchronicle_core::format::{Detection, Encoder, Input, Layout, Output, ReadError, Record, SourceFormat};
 use pchronicle_core::json::{Kind, Node};
 use pchronicle_core::model::{Relation, Run, Target, Trajectory};
 
 /// ATIF v1.0 to v1.8: read, validated and written. Its name is `atif`.
 #[derive(Debug, Clone, Copy, Default)]
+#[non_exhaustive]
 pub struct Atif;
+
+impl Atif {
+    /// The format, for [`Registry::with`](crate::Registry::with).
+    pub fn new() -> Self {
+        Self
+    }
+}
 
 impl SourceFormat for Atif {
     fn name(&self) -> &'static str {
@@ -52,8 +61,9 @@ impl SourceFormat for Atif {
         Some(Layout::Lines)
     }
 
-    fn write(&self, runs: &[Trajectory], out: &mut Encoder<'_>) {
+    fn write(&self, runs: &[Trajectory], out: &mut Encoder<'_>) -> Result<(), BoxError> {
         write::documents(runs, out);
+        Ok(())
     }
 }
 

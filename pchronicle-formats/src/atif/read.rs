@@ -72,7 +72,7 @@ impl Reader<'_, '_> {
 
         let (mut read, mut calls, mut refs) = (Vec::with_capacity(steps.len()), CallIndex::default(), Vec::new());
         for step in steps.items() {
-            let mentioned = read_step(step, &run, &mut read, &mut calls, out);
+            let mentioned = read_step(step, &mut read, &mut calls, out);
             refs.extend(mentioned.into_iter().map(|(reference, call)| (reference, read.len() - 1, call)));
         }
         settle_ids(&mut read, steps, out);
@@ -156,7 +156,6 @@ fn read_agent(run: &mut Run, root: Node<'_>, node: Node<'_>, out: &mut Output<'_
 
 fn read_step<'a>(
     node: Node<'a>,
-    run: &Run,
     steps: &mut Vec<Step>,
     calls: &mut CallIndex,
     out: &mut Output<'_>,
@@ -209,8 +208,7 @@ fn read_step<'a>(
         step.extra.keep_node("timestamp", time);
     }
     step.message = message.into();
-    step.model_name =
-        out.text(model).or_else(|| run.agent.model_name.clone().filter(|_| step.source == Speaker::Agent));
+    step.model_name = out.text(model);
     step.reasoning = out.text(reasoning);
     step.reasoning_effort = (!effort.is_null()).then(|| effort.to_json());
     step.llm_call_count = out.count(count);

@@ -275,7 +275,7 @@ impl StepWriter<'_, '_> {
         let tree = structured.tree();
         let Some(parts) = media::parts(tree.root()) else {
             self.out.lose(self.run, "content that is neither text nor parts: written as text");
-            if content.text != structured.as_str() {
+            if content.text != structured.as_json_text() {
                 extra.keep(key, structured.clone());
             }
             return Json::of(&content.text);

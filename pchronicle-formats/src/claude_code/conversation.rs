@@ -158,7 +158,7 @@ impl Conversation {
             && step
                 .metrics
                 .get("stop_reason")
-                .is_none_or(|known| known.as_str().trim_matches('"') != stop.scalar().unwrap_or_default())
+                .is_none_or(|known| known.as_json_text().trim_matches('"') != stop.scalar().unwrap_or_default())
         {
             step.metrics.set("stop_reason", stop);
         }

@@ -8,7 +8,15 @@ use pchronicle_core::json::{Kind, Node};
 
 /// Claude Code session logs, with subagents in all three layouts: read only. Its name is `claude-code`.
 #[derive(Debug, Clone, Copy, Default)]
+#[non_exhaustive]
 pub struct ClaudeCode;
+
+impl ClaudeCode {
+    /// The format, for [`Registry::with`](crate::Registry::with).
+    pub fn new() -> Self {
+        Self
+    }
+}
 
 impl SourceFormat for ClaudeCode {
     fn name(&self) -> &'static str {

@@ -9,7 +9,15 @@ use pchronicle_core::json::{Kind, Node};
 
 /// Codex CLI session logs, with and without the envelope of later versions: read only. Its name is `codex`.
 #[derive(Debug, Clone, Copy, Default)]
+#[non_exhaustive]
 pub struct Codex;
+
+impl Codex {
+    /// The format, for [`Registry::with`](crate::Registry::with).
+    pub fn new() -> Self {
+        Self
+    }
+}
 
 impl SourceFormat for Codex {
     fn name(&self) -> &'static str {

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use pchronicle_core::format::{Layout, Output, Place, Record, Severity};
 use pchronicle_core::json::{Fields, Json, Kind, Node};
-use pchronicle_core::model::{Speaker, Step, ToolResult, Trajectory};
+use pchronicle_core::model::{Step, ToolResult, Trajectory};
 
 use super::{Shape, message};
 use crate::calls::{CallIndex, answer};
@@ -94,9 +94,6 @@ pub(super) fn whole(record: Node<'_>, messages: Node<'_>, out: &mut Output<'_>) 
             facts::read(run, data);
         }
         facts::doubt_reward(run, record, out);
-    }
-    for step in trajectory.steps.iter_mut().filter(|step| step.source == Speaker::Agent) {
-        step.model_name.clone_from(&run.agent.model_name);
     }
     trajectory
 }

@@ -7,6 +7,7 @@ mod session;
 mod strict;
 mod write;
 
+use pchronicle_core::bundle::BoxError;
 use pchronicle_core::format::{Detection, Encoder, Input, Layout, Output, Place, ReadError, Record, SourceFormat};
 use pchronicle_core::json::{Kind, Node};
 use pchronicle_core::model::Trajectory;
@@ -20,11 +21,27 @@ const ROWS_NAME: &str = "openai-rows";
 /// OpenAI chats and row corpora: read and validated. Runs from other formats are written as chats,
 /// one a line. Its name is `openai-messages`.
 #[derive(Debug, Clone, Copy, Default)]
+#[non_exhaustive]
 pub struct OpenAiMessages;
+
+impl OpenAiMessages {
+    /// The format, for [`Registry::with`](crate::Registry::with).
+    pub fn new() -> Self {
+        Self
+    }
+}
 
 /// Writes a row corpus, which [`OpenAiMessages`] reads. Its name is `openai-rows`.
 #[derive(Debug, Clone, Copy, Default)]
+#[non_exhaustive]
 pub struct OpenAiRows;
+
+impl OpenAiRows {
+    /// The format, for [`Registry::with`](crate::Registry::with).
+    pub fn new() -> Self {
+        Self
+    }
+}
 
 enum Shape<'a> {
     Envelope,
@@ -128,8 +145,9 @@ impl SourceFormat for OpenAiMessages {
         Some(Layout::Lines)
     }
 
-    fn write(&self, runs: &[Trajectory], out: &mut Encoder<'_>) {
+    fn write(&self, runs: &[Trajectory], out: &mut Encoder<'_>) -> Result<(), BoxError> {
         runs.iter().for_each(|trajectory| write::chat(trajectory, out));
+        Ok(())
     }
 }
 
@@ -158,7 +176,8 @@ impl SourceFormat for OpenAiRows {
         Some(Layout::Wrapped(ROWS))
     }
 
-    fn write(&self, runs: &[Trajectory], out: &mut Encoder<'_>) {
+    fn write(&self, runs: &[Trajectory], out: &mut Encoder<'_>) -> Result<(), BoxError> {
         runs.iter().for_each(|trajectory| write::rows(trajectory, out));
+        Ok(())
     }
 }

@@ -94,6 +94,8 @@ impl Session {
         let mut answers = answers.into_iter().peekable();
         let (mut calls, mut labels) = (CallIndex::default(), None::<Fields>);
         let mut previous: Option<(Option<Request>, usize)> = None;
+        // Not the run's default: a row that names no model, and the context before the first, stay without one.
+        let mut model = None;
         for (row_id, mut row) in self.rows {
             let Some(id) = row_id.checked_mul(2).and_then(|twice| twice.checked_add(copied)) else {
                 out.report_line(
@@ -158,12 +160,12 @@ impl Session {
             }
             run.reward = row.reward.or(run.reward);
             run.outcome = row.ending.map(str::to_owned);
-            run.agent.model_name = run.agent.model_name.take().or_else(|| reply.model_name.clone());
+            model = model.or_else(|| reply.model_name.clone());
             steps.push(reply);
         }
         run.extra = labels.unwrap_or_default();
         let label = |key| run.extra.get(key)?.tree().root().scalar().map(str::to_owned);
-        let agent = label("agent_id").or_else(|| label("source")).or_else(|| run.agent.model_name.clone());
+        let agent = label("agent_id").or_else(|| label("source")).or(model);
         run.agent.name = agent.or_else(|| Some("openai-import".to_owned()));
         run.agent.tools = self.tools;
         run.session_id = Some(self.id);

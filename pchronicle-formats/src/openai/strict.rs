@@ -152,7 +152,7 @@ fn row(node: Node<'_>, (steps, job): &mut (HashSet<i64>, Option<String>), out: &
         _ => {}
     }
     if let Some(own) = node.pick(["run_id", "run_bucket", "job_id"]).into_iter().find(|id| !id.is_blank())
-        && *job.get_or_insert_with(|| own.to_json().to_string()) != own.to_json().as_str()
+        && *job.get_or_insert_with(|| own.to_json().to_string()) != own.to_json().as_json_text()
     {
         out.error(own, "differs from the job of an earlier row of this session");
     }

@@ -38,7 +38,7 @@ impl Messages<'_, '_> {
         for (key, value) in extra.iter() {
             let fits = |node: Node<'_>| match &*key {
                 "name" | "refusal" => is_text(node),
-                "weight" => matches!(node.to_json().as_str(), "0" | "1"),
+                "weight" => matches!(node.to_json().as_json_text(), "0" | "1"),
                 "role" | "type" | "function" | "custom" | "function_call" | "tool_calls" | "tool_call_id"
                 | "functions" | "step_id" => false,
                 _ => true,
@@ -110,7 +110,7 @@ impl Messages<'_, '_> {
         let (kind, key) = if custom { ("custom", "input") } else { ("function", "arguments") };
         let (mut fields, mut function) = (Fields::new(), Fields::new());
         function.keep("name", Json::of(family::tool_name(&call.function_name, self.run, self.out)));
-        function.keep(key, Json::of(text.unwrap_or(call.arguments.as_str())));
+        function.keep(key, Json::of(text.unwrap_or(call.arguments.as_json_text())));
         fields.keep("id", Json::of(id));
         fields.keep("type", Json::of(kind));
         fields.keep(kind, function);
@@ -244,8 +244,7 @@ pub(super) fn chat(trajectory: &Trajectory, out: &mut Encoder<'_>) {
 pub(super) fn rows(trajectory: &Trajectory, out: &mut Encoder<'_>) {
     let run = &trajectory.run;
     let session = out
-        .ids()
-        .claim(&run.session_id.clone().filter(|id| !id.trim().is_empty()).unwrap_or_else(|| family::own_id(run)));
+        .unique_id(&run.session_id.clone().filter(|id| !id.trim().is_empty()).unwrap_or_else(|| family::own_id(run)));
     let mut writer = Messages { run, out, run_ids: Some(CallIds::default()) };
     let steps = family::with_prompts(&trajectory.steps);
     let has_output =

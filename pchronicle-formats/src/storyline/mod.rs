@@ -6,6 +6,7 @@ mod write;
 
 use std::collections::HashSet;
 
+use pchronicle_core::bundle::BoxError;
 use pchronicle_core::format::{Detection, Encoder, Input, Layout, Output, ReadError, Record, SourceFormat};
 use pchronicle_core::model::Trajectory;
 
@@ -13,7 +14,15 @@ const VERSION: &str = "storyline/v1";
 
 /// `storyline/v1`: read, validated and written. Its name is `storyline`.
 #[derive(Debug, Clone, Copy, Default)]
+#[non_exhaustive]
 pub struct Storyline;
+
+impl Storyline {
+    /// The format, for [`Registry::with`](crate::Registry::with).
+    pub fn new() -> Self {
+        Self
+    }
+}
 
 impl SourceFormat for Storyline {
     fn name(&self) -> &'static str {
@@ -62,8 +71,9 @@ impl SourceFormat for Storyline {
         Some(Layout::OneOrArray)
     }
 
-    fn write(&self, runs: &[Trajectory], out: &mut Encoder<'_>) {
+    fn write(&self, runs: &[Trajectory], out: &mut Encoder<'_>) -> Result<(), BoxError> {
         write::documents(runs, out);
+        Ok(())
     }
 }
 

@@ -254,8 +254,7 @@ impl<'a> Turns<'a> {
         step.message = message.into();
         step.timestamp = time(started, "ts", &mut step.extra, out);
         step.finished_at = time(finished, "finished_at", &mut step.extra, out);
-        step.model_name =
-            out.text(model).or_else(|| read.run.agent.model_name.clone().filter(|_| step.source == Speaker::Agent));
+        step.model_name = out.text(model);
         step.reasoning = out.text(reason);
         step.reasoning_effort = (!effort.is_null()).then(|| effort.to_json());
         (step.llm_call_count, step.is_copied) = (out.count(count), out.flag(copied).unwrap_or(false));

@@ -27,7 +27,7 @@ fn calls_of_every_style_count_once() {
     let run = &read(ACTF).trajectories[1];
     let calls: Vec<_> = run.steps.iter().flat_map(|step| &step.tool_calls).collect();
     let seen: Vec<_> =
-        calls.iter().map(|call| (&*call.tool_call_id, &*call.function_name, call.arguments.as_str())).collect();
+        calls.iter().map(|call| (&*call.tool_call_id, &*call.function_name, call.arguments.as_json_text())).collect();
     assert_eq!(
         seen,
         [

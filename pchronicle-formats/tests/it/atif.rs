@@ -1,5 +1,5 @@
-use pchronicle_formats::format::Severity;
-use pchronicle_formats::model::{Relation, Target};
+use pchronicle_core::format::Severity;
+use pchronicle_core::model::{Relation, Target};
 
 use crate::harness::*;
 
@@ -20,7 +20,7 @@ fn every_column_is_filled() {
     assert_eq!(dialogue(root), ["user: Fix the naïve parser.", "agent: Looking.", "agent: Fixed."]);
     let (step, call) = (&root.steps[1], &root.steps[1].tool_calls[0]);
     assert_eq!((step.model_name.as_deref(), step.latency_ms), (Some("model-a"), Some(812.0)));
-    assert_eq!(call.arguments.as_str(), r#"{"command":"make test","timeout":1.50}"#);
+    assert_eq!(call.arguments.as_json_text(), r#"{"command":"make test","timeout":1.50}"#);
     assert_eq!(
         (call.result_text().as_deref(), call.is_error(), call.duration_ms),
         (Some("1 failed"), Some(true), Some(40.5))
@@ -57,7 +57,7 @@ fn a_result_for_no_call_is_kept_unlinked_and_exported_validly() {
     assert_eq!(faults(&written), [""; 0]);
     for step in [&read.trajectories[0].steps[0], &self::read(written).trajectories[0].steps[0]] {
         assert_eq!((step.results[0].content.text.as_str(), step.tool_calls[0].results.len()), ("boo", 0));
-        assert!(step.extra_json().unwrap().as_str().contains("boo"));
+        assert!(step.extra_json().unwrap().as_json_text().contains("boo"));
     }
 }
 

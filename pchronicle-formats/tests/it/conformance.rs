@@ -1,6 +1,6 @@
-use pchronicle_formats::format::conformance::check;
-use pchronicle_formats::format::{Detection, Input, Output, ReadError, Record, SourceFormat};
-use pchronicle_formats::model::{Speaker, Step, Trajectory};
+use pchronicle_core::conformance::source_format;
+use pchronicle_core::format::{Detection, Input, Output, ReadError, Record, SourceFormat};
+use pchronicle_core::model::{Speaker, Step, Trajectory};
 use pchronicle_formats::{Actf, AgentEpisodic, Atif, ClaudeCode, Codex, OpenAiMessages, Storyline};
 
 use crate::harness::*;
@@ -8,17 +8,17 @@ use crate::harness::*;
 #[test]
 fn the_document_formats_conform() {
     let messages = [r#"{"role":"user","content":"Hi"}"#, r#"{"role":"assistant","content":"Hello"}"#];
-    check(Atif, &[ATIF]).unwrap();
-    check(Actf, &[ACTF]).unwrap();
-    check(Storyline, &[STORYLINE]).unwrap();
-    check(OpenAiMessages, &[CHATS, ROWS, &format!("[{}]", messages.join(",")), &messages.join("\n")]).unwrap();
+    source_format(Atif::new(), &[ATIF]);
+    source_format(Actf::new(), &[ACTF]);
+    source_format(Storyline::new(), &[STORYLINE]);
+    source_format(OpenAiMessages::new(), &[CHATS, ROWS, &format!("[{}]", messages.join(",")), &messages.join("\n")]);
 }
 
 #[test]
 fn the_log_formats_conform() {
-    check(ClaudeCode, &[CLAUDE]).unwrap();
-    check(Codex, &[CODEX]).unwrap();
-    check(AgentEpisodic, &[EPISODIC]).unwrap();
+    source_format(ClaudeCode::new(), &[CLAUDE]);
+    source_format(Codex::new(), &[CODEX]);
+    source_format(AgentEpisodic::new(), &[EPISODIC]);
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -54,11 +54,21 @@ impl SourceFormat for Flawed {
 }
 
 #[test]
-fn the_suite_names_the_rule_that_an_adapter_breaks() {
-    let rule = |format: Flawed| check(format, &[r#"{"say": "hi"}"#]).unwrap_err().rule;
-    assert_eq!(rule(Flawed::Greedy), "unrelated files are not claimed");
-    assert_eq!(rule(Flawed::Silent), "a bad record is reported and costs no other");
-    assert_eq!(rule(Flawed::Panicky), "values of the wrong type are survived");
+#[should_panic(expected = "unrelated files are not claimed")]
+fn the_suite_catches_a_format_that_claims_everything() {
+    source_format(Flawed::Greedy, &[r#"{"say": "hi"}"#]);
+}
+
+#[test]
+#[should_panic(expected = "a bad record is reported and costs no other")]
+fn the_suite_catches_a_record_that_is_skipped_in_silence() {
+    source_format(Flawed::Silent, &[r#"{"say": "hi"}"#]);
+}
+
+#[test]
+#[should_panic(expected = "values of the wrong type are survived")]
+fn the_suite_catches_a_panic() {
+    source_format(Flawed::Panicky, &[r#"{"say": "hi"}"#]);
 }
 
 struct PlainText;
@@ -81,14 +91,14 @@ impl SourceFormat for PlainText {
         while let Some(line) = input.next_line(out)? {
             out.steps(&run, vec![Step::new(Speaker::User, line)]);
         }
-        out.finish(run);
+        out.end_run(run);
         Ok(())
     }
 }
 
 #[test]
 fn a_format_need_not_be_json() {
-    check(PlainText, &["USER héllo\nUSER bye\n"]).unwrap();
+    source_format(PlainText, &["USER héllo\nUSER bye\n"]);
     let formats = pchronicle_formats::registry().with(PlainText);
     let read = formats.read_all("file", &b"USER a\r\nUSER b"[..], &Default::default()).unwrap();
     assert_eq!(dialogue(&read.trajectories[0]), ["user: USER a", "user: USER b"]);

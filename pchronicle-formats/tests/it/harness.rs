@@ -1,6 +1,6 @@
-use pchronicle_formats::format::{Contents, Loss, ReadError, ReadOptions, Severity};
-use pchronicle_formats::json::Json;
-use pchronicle_formats::model::{Trajectory, Usage};
+use pchronicle_core::format::{Contents, Loss, ReadError, ReadOptions, Severity};
+use pchronicle_core::json::Json;
+use pchronicle_core::model::{Trajectory, Usage};
 use pchronicle_formats::registry;
 
 pub(crate) const ATIF: &str = include_str!("../fixtures/atif.json");
@@ -15,7 +15,7 @@ pub(crate) const FIXTURES: [&str; 8] = [ATIF, ACTF, STORYLINE, CHATS, ROWS, CLAU
 pub(crate) const TARGETS: [&str; 5] = ["atif", "actf", "storyline", "openai-messages", "openai-rows"];
 
 pub(crate) fn try_read(bytes: impl AsRef<[u8]>) -> Result<Contents, ReadError> {
-    registry().read_all("file", bytes.as_ref(), &ReadOptions::default())
+    registry().read_all("file", bytes.as_ref(), &ReadOptions::new())
 }
 
 #[track_caller]
@@ -32,7 +32,7 @@ pub(crate) fn refusal(bytes: impl AsRef<[u8]>) -> String {
 pub(crate) fn write(runs: &[Trajectory], format: &str, strict: bool) -> (String, Vec<Loss>) {
     let mut bytes = Vec::new();
     let writer = registry().writer(format, &mut bytes).unwrap();
-    let mut writer = if strict { writer.strict() } else { writer };
+    let mut writer = if strict { writer.reencode() } else { writer };
     writer.write(runs).unwrap();
     let losses = writer.finish().unwrap();
     (String::from_utf8(bytes).unwrap(), losses)
@@ -45,7 +45,7 @@ pub(crate) fn convert(text: &str, format: &str) -> String {
 /// The path of each fault that strict validation finds.
 #[track_caller]
 pub(crate) fn faults(text: &str) -> Vec<String> {
-    let faults = registry().validate("file", text.as_bytes(), &ReadOptions::default()).unwrap();
+    let faults = registry().validate("file", text.as_bytes(), &ReadOptions::new()).unwrap();
     faults.into_iter().map(|fault| fault.path.unwrap_or(fault.message)).collect()
 }
 

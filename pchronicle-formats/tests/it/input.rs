@@ -3,7 +3,7 @@
 use std::io::{self, Read, Write};
 use std::ops::ControlFlow;
 
-use pchronicle_formats::format::{Item, ReadErrorKind, ReadLimits, ReadOptions, Severity};
+use pchronicle_core::format::{Item, ReadErrorKind, ReadLimits, ReadOptions, Severity};
 use pchronicle_formats::registry;
 
 use crate::harness::*;
@@ -141,19 +141,19 @@ fn other_versions_and_look_alikes_are_named() {
 #[test]
 fn limits_refuse_endless_input_at_once() {
     let limit = |input: Box<dyn Read>, limits| match registry()
-        .read_all("file", input, &ReadOptions::default().limits(limits))
+        .read_all("file", input, &ReadOptions::new().limits(limits))
         .unwrap_err()
         .kind
     {
-        ReadErrorKind::Limit { what, limit } => (what, limit),
+        ReadErrorKind::Limit { what, limit, .. } => (what, limit),
         other => panic!("{other}"),
     };
-    assert_eq!(limit(Box::new(io::repeat(b'[')), ReadLimits::default()), ("levels of nesting", 128));
+    assert_eq!(limit(Box::new(io::repeat(b'[')), ReadLimits::new()), ("levels of nesting", 128));
     let string = Box::new(b"{\"a\":\"".chain(io::repeat(b'x')));
-    assert_eq!(limit(string, ReadLimits::default().record_bytes(1 << 20)), ("bytes in one record", 1 << 20));
+    assert_eq!(limit(string, ReadLimits::new().record_bytes(1 << 20)), ("bytes in one record", 1 << 20));
     let bomb = zstd::encode_all(said("a").as_bytes().chain(io::repeat(b' ').take(4 << 20)), 1).unwrap();
     assert_eq!(
-        limit(Box::new(io::Cursor::new(bomb)), ReadLimits::default().decompressed_bytes(1 << 20)),
+        limit(Box::new(io::Cursor::new(bomb)), ReadLimits::new().decompressed_bytes(1 << 20)),
         ("decompressed bytes", 1 << 20)
     );
 }
@@ -162,7 +162,7 @@ fn limits_refuse_endless_input_at_once() {
 fn a_flood_of_faults_is_counted_and_not_listed() {
     let text = said("a") + &"\n{x}".repeat(50);
     let read = registry()
-        .read_all("file", text.as_bytes(), &ReadOptions::default().limits(ReadLimits::default().diagnostics(3)))
+        .read_all("file", text.as_bytes(), &ReadOptions::new().limits(ReadLimits::new().diagnostics(3)))
         .unwrap();
     assert_eq!((read.report.errors, read.diagnostics.len()), (50, 4));
     assert!(read.diagnostics[3].message.starts_with("47 more"));
@@ -191,7 +191,7 @@ fn a_failing_reader_is_an_io_error() {
             Err(io::ErrorKind::UnexpectedEof.into())
         }
     }
-    let error = registry().read_all("file", ATIF.as_bytes().chain(Failing), &ReadOptions::default()).unwrap_err();
+    let error = registry().read_all("file", ATIF.as_bytes().chain(Failing), &ReadOptions::new()).unwrap_err();
     assert!(matches!(error.kind, ReadErrorKind::Io(_)));
 }
 
@@ -213,7 +213,7 @@ fn tokens_that_straddle_the_read_buffer_are_read_whole() {
 fn one_big_array_streams() {
     let text = format!("[{}]", vec![said("a"); 20_000].join(","));
     let mut rest = text.as_bytes();
-    let stopped = registry().read("file", &mut rest, &ReadOptions::default(), |item| match item {
+    let stopped = registry().read("file", &mut rest, &ReadOptions::new(), |item| match item {
         Item::Run(_) => ControlFlow::Break(()),
         _ => ControlFlow::Continue(()),
     });

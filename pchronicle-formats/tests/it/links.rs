@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use pchronicle_formats::model::{LinkedRun, Links, resolve};
+use pchronicle_core::model::{LinkedRun, Links, resolve};
 
 use crate::harness::*;
 
@@ -20,7 +20,7 @@ pub(crate) fn resolved(files: &[(&str, String)]) -> Vec<(u64, String)> {
             runs.iter().zip(&stored).map(|((name, t), links)| LinkedRun::new(name, t.run.index, links)).collect();
         let mut outcome = BTreeMap::new();
         for (at, resolution) in resolve(&linked).into_iter().enumerate() {
-            let tokens = |run: &pchronicle_formats::model::Trajectory| run.run.totals.usage.prompt_tokens.unwrap_or(0);
+            let tokens = |run: &pchronicle_core::model::Trajectory| run.run.totals.usage.prompt_tokens.unwrap_or(0);
             resolution.apply(&mut runs[at].1);
             let parent = resolution.parent.map(|parent| {
                 format!("{} {}@{}", parent.relation.as_str(), runs[parent.run].0, parent.step_id.unwrap_or(0))

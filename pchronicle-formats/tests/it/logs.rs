@@ -2,8 +2,8 @@ use std::cell::Cell;
 use std::io::{self, Read};
 use std::ops::ControlFlow;
 
-use pchronicle_formats::format::{Item, ReadOptions, Severity};
-use pchronicle_formats::model::Target;
+use pchronicle_core::format::{Item, ReadOptions, Severity};
+use pchronicle_core::model::Target;
 
 use crate::harness::*;
 
@@ -41,8 +41,8 @@ fn a_claude_session_tells_people_from_the_harness_and_finds_its_inline_subagent(
         main.steps[2].tool_calls.iter().map(|call| (call.result_text().unwrap(), call.is_error())).collect();
     assert_eq!(results, [("Found.".into(), None), ("no such file".into(), Some(true))]);
     assert_eq!((main.steps[5].llm_call_count, &main.steps[5].model_name), (Some(0), &None));
-    assert!(main.steps[5].extra.get("events").unwrap().as_str().contains("from-the-future"));
-    assert_eq!(main.run.extra.get("summary").unwrap().as_str(), "\"A title\"");
+    assert!(main.steps[5].extra.get("events").unwrap().as_json_text().contains("from-the-future"));
+    assert_eq!(main.run.extra.get("summary").unwrap().as_json_text(), "\"A title\"");
     let link = child.run.links.parent.as_ref().unwrap();
     assert_eq!(
         (&link.target, link.step_id, child.run.totals.usage.prompt_tokens),
@@ -53,7 +53,7 @@ fn a_claude_session_tells_people_from_the_harness_and_finds_its_inline_subagent(
 #[test]
 fn lines_written_again_on_resume_count_once() {
     let (once, twice) = (read(CLAUDE), read(CLAUDE.repeat(2)));
-    let totals = |read: &pchronicle_formats::format::Contents| {
+    let totals = |read: &pchronicle_core::format::Contents| {
         read.trajectories.iter().map(|run| run.run.totals).collect::<Vec<_>>()
     };
     assert_eq!(totals(&twice), totals(&once));
@@ -93,7 +93,7 @@ fn a_long_log_with_a_huge_line_is_handed_out_while_it_is_read() {
         }
     }
     let (produced, mut lag, mut tokens) = (Cell::new(0), 0, None);
-    let options = ReadOptions::default().lossless(false);
+    let options = ReadOptions::new().lossless(false);
     let read = pchronicle_formats::registry().read("file", Lines(&produced, Default::default()), &options, |item| {
         match item {
             Item::Steps { steps, .. } if steps[0].step_id < 4000 => lag = lag.max(produced.get() - steps[0].step_id),

@@ -1,6 +1,7 @@
 //! The formats, tested through the public API.
 
 mod actf;
+mod adapters;
 mod atif;
 mod conformance;
 mod harness;

@@ -1,4 +1,4 @@
-use pchronicle_formats::format::Severity;
+use pchronicle_core::format::Severity;
 
 use crate::harness::*;
 
@@ -54,7 +54,7 @@ fn unsorted_rows_of_a_tool_loop_give_each_step_once() {
     assert_eq!((run.run.totals.usage.prompt_tokens, run.run.reward), (Some(40), Some(0.5)));
     assert_eq!((run.run.agent.name.as_deref(), run.run.outcome.as_deref()), (Some("harness"), Some("completed")));
     let call = &read.trajectories[1].steps[1].tool_calls[0];
-    assert_eq!((call.tool_call_id.as_str(), call.arguments.as_str()), ("embedded-1-run", r#"{"cmd":"ls"}"#));
+    assert_eq!((call.tool_call_id.as_str(), call.arguments.as_json_text()), ("embedded-1-run", r#"{"cmd":"ls"}"#));
 }
 
 #[test]

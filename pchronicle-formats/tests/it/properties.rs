@@ -1,7 +1,7 @@
 //! Seeded properties of the parser and of the round trips.
 
-use pchronicle_formats::json::Json;
-use pchronicle_formats::model::{Run, Speaker, Step, Timestamp, ToolCall, ToolResult, Trajectory};
+use pchronicle_core::json::Json;
+use pchronicle_core::model::{Run, Speaker, Step, Timestamp, ToolCall, ToolResult, Trajectory};
 use proptest::collection::vec;
 use proptest::prelude::*;
 use proptest::sample::{Index, select};
@@ -93,7 +93,7 @@ proptest! {
     fn the_parser_agrees_with_serde_json(text in json(), at in any::<Index>(), stray in select(vec!["", ",", "]", "}", "\"", "\\", "-", ".", "0", ":", "\t"])) {
         let mut text = text;
         text.insert_str(text.floor_char_boundary(at.index(text.len() + 1)), stray);
-        let ours = Json::parse(&text).ok().and_then(|json| serde_json::from_str::<serde_json::Value>(json.as_str()).ok());
+        let ours = Json::parse(&text).ok().and_then(|json| serde_json::from_str::<serde_json::Value>(json.as_json_text()).ok());
         prop_assert_eq!(ours, serde_json::from_str(&text).ok());
     }
 

@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use pchronicle_formats::model::{Speaker, Step, Trajectory};
+use pchronicle_core::model::{Speaker, Step, Trajectory};
 
 use crate::harness::*;
 

@@ -1,6 +1,6 @@
 use bundle::transcript::{Part, Role};
-use pchronicle_formats::format::{Layout, WriteError};
-use pchronicle_formats::model::Trajectory;
+use pchronicle_core::format::{Layout, WriteError};
+use pchronicle_core::model::Trajectory;
 use pchronicle_formats::registry;
 
 use crate::harness::*;

@@ -1,27 +1,17 @@
 //! From the lines of one thread to its steps.
 
+mod events;
+mod items;
+
 use std::collections::HashSet;
 
 use pchronicle_core::format::Output;
-use pchronicle_core::json::{Fields, Json, Node, Tree};
+use pchronicle_core::json::{Fields, Json, Node};
 use pchronicle_core::model::{Content, CopyScope, Link, Relation, Speaker, Step, StepIdentity, Target, Timestamp};
 
+use super::is_bare_header;
 use super::usage::{Meter, Tokens};
-use super::{is_bare_header, item};
-use crate::log::{Log, append, compaction, opens_with_tag};
-
-/// What the harness wraps around text that it sends in the user's name.
-const HARNESS_TAGS: [&str; 9] = [
-    "environment_context",
-    "user_instructions",
-    "subagent_notification",
-    "turn_aborted",
-    "user_shell_command",
-    "skill",
-    "permissions",
-    "INSTRUCTIONS",
-    "user_action",
-];
+use crate::log::{Log, compaction};
 
 /// A turn id of this length is taken to be unique among all threads.
 const UNIQUE_ID_LENGTH: usize = 32;
@@ -289,76 +279,10 @@ impl Thread {
         if self.turn.is_none() {
             // With no turn id, a copy is known by its content, and only among relatives.
             let call = step.tool_calls.first().map_or("", |call| &call.tool_call_id);
-            step.identity = Some(StepIdentity::of(&[&step.message.text, call, Json::of(&step.usage).as_str()]));
+            step.identity = Some(StepIdentity::of(&[&step.message.text, call, Json::of(&step.usage).as_json_text()]));
             if !std::mem::replace(&mut self.has_identities, true) {
                 self.log.run.links.copy_scope = CopyScope::Family;
             }
-        }
-    }
-
-    fn item(&mut self, line: Line<'_>, out: &mut Output<'_>) {
-        let item = line.payload;
-        let [kind, role, content] = item.pick(["type", "role", "content"]);
-        match (kind.as_str().unwrap_or_default(), role.as_str()) {
-            ("message", Some("assistant")) => {
-                let (id, said) = (self.reply(line, out), Content::from(content));
-                let Some(step) = self.log.step(id, 0) else { return };
-                step.extra.keep_some("content", said.structured.filter(|_| said.text.is_empty() || out.is_lossless()));
-                match step.message.text.is_empty() {
-                    true => step.message.text = said.text,
-                    false => append(&mut step.message.text, &said.text),
-                }
-            }
-            (kind @ ("message" | "agent_message"), _) => {
-                let mut step = Step::new(Speaker::System, content);
-                let text = &step.message.text;
-                let context = opens_with_tag(text, &HARNESS_TAGS) || text.starts_with("# AGENTS.md instructions");
-                match kind == "agent_message" || (role.as_str() == Some("user") && !context) {
-                    true => step.source = Speaker::User,
-                    false => step.extra.keep_node("role", role),
-                }
-                step.extra.keep_node("author", item.get("author"));
-                self.say(step, line, out);
-            }
-            ("reasoning", _) => {
-                let id = self.reply(line, out);
-                let Some(step) = self.log.step(id, 0) else { return };
-                let texts =
-                    item.get("summary").items().chain(content.items()).filter_map(|part| part.get("text").as_str());
-                texts
-                    .filter(|text| !text.is_empty())
-                    .for_each(|text| append(step.reasoning.get_or_insert_default(), text));
-            }
-            (kind, _) if kind.ends_with("_call") => {
-                let id = self.reply(line, out);
-                let index = self.log.step(id, 0).map_or(0, |step| step.tool_calls.len());
-                self.log.add_call(id, item::call(kind, item, id, index, out));
-            }
-            (kind, _) if kind.ends_with("_output") => self.output(item, out),
-            (kind @ ("ghost_snapshot" | "compaction"), _) => self.log.event(kind, line.record, out.is_lossless()),
-            (kind, _) => self.log.unknown(kind, line.record, true, out),
-        }
-    }
-
-    fn output(&mut self, item: Node<'_>, out: &mut Output<'_>) {
-        let (mut result, duration) = item::result(item, out);
-        let mut spawned = None;
-        if let Some((step, call)) = result.tool_call_id.as_ref().and_then(|id| self.log.call(id, 0)) {
-            call.duration_ms = call.duration_ms.or(duration);
-            result.is_error = call.extra.remove("is_error").map(|failed| failed.as_str() == "true").or(result.is_error);
-            if call.function_name == "spawn_agent" {
-                spawned = Tree::parse(&result.content.text)
-                    .ok()
-                    .and_then(|tree| Some((step, tree.root().get("agent_id").as_str()?.to_owned())));
-            }
-        }
-        if let Some((step, child)) = spawned {
-            self.spawn(child, Some(step), result.tool_call_id.clone());
-        }
-        self.log.add_result(result, item, out);
-        // Without token counts, a result is the only sign that the reply is over.
-        if !self.has_envelope {
-            self.open = None;
         }
     }
 
@@ -366,79 +290,6 @@ impl Thread {
         let link = Link::new(Target::Name(child), Relation::Subagent).at(step, call);
         if !self.copying && self.log.run.links.children.last() != Some(&link) {
             self.log.run.links.children.push(link);
-        }
-    }
-
-    fn event(&mut self, line: Line<'_>, out: &mut Output<'_>) {
-        let event = line.payload;
-        let kind = event.get("type").as_str().unwrap_or_default();
-        match kind {
-            "token_count" => {
-                if let Some(tokens) = self.meter.advance(event.get("info"), out) {
-                    self.bill(tokens, Billed::Count, line, out);
-                }
-                return;
-            }
-            "agent_message" | "agent_reasoning" | "agent_reasoning_raw_content" => return,
-            "user_message" => return self.confirm_typed(event.get("message").as_str().unwrap_or_default()),
-            "item_completed" => {
-                let item = event.get("item");
-                match item.get("type").as_str() {
-                    Some("UserMessage") => return self.confirm_typed(&Content::from(item.get("content")).text),
-                    Some("AgentMessage" | "Reasoning") => return,
-                    _ => {}
-                }
-            }
-            "task_started" | "turn_started" => {
-                self.enter_turn(event.get("turn_id"), false);
-                self.log.run.outcome = None;
-            }
-            "task_complete" | "turn_complete" => self.end_turn("completed"),
-            "turn_aborted" => self.end_turn("aborted"),
-            "thread_name_updated" => self.log.run.extra.set("thread_name", event.get("thread_name")),
-            _ if kind.ends_with("_end") => self.detail(event),
-            _ => return self.log.event(kind, line.record, true),
-        }
-        self.log.event(kind, line.record, out.is_lossless());
-    }
-
-    fn end_turn(&mut self, outcome: &str) {
-        self.log.run.outcome = Some(outcome.to_owned());
-        if let Some(open) = self.open.take() {
-            self.closed = Some((open, None));
-        }
-    }
-
-    /// A display event shows what a person typed. The other user messages since the last reply were not.
-    fn confirm_typed(&mut self, text: &str) {
-        let earlier = self.typed;
-        let mut steps = self.log.since_reply().take_while(|step| step.step_id > earlier);
-        let Some(typed) = steps.find(|step| !text.is_empty() && step.message.text.contains(text)) else { return };
-        if typed.extra.get("role").is_some_and(|role| role.as_str() == "\"user\"") {
-            typed.extra.remove("role");
-            typed.source = Speaker::User;
-        }
-        let typed = typed.step_id;
-        for step in steps.filter(|step| step.source == Speaker::User) {
-            step.source = Speaker::System;
-            step.extra.keep("role", Json::of("user"));
-        }
-        self.typed = typed;
-    }
-
-    fn detail(&mut self, event: Node<'_>) {
-        let [id, child] = event.pick(["call_id", "new_thread_id"]);
-        let (failed, duration) = item::detail(event);
-        let step = id.scalar().and_then(|id| self.log.call(id, 0)).map(|(step, call)| {
-            call.duration_ms = duration.or(call.duration_ms);
-            match call.results.last_mut() {
-                Some(result) => result.is_error = failed.or(result.is_error),
-                None => call.extra.keep_some("is_error", failed),
-            }
-            step
-        });
-        if let Some(child) = child.as_str() {
-            self.spawn(child.to_owned(), step, id.scalar().map(str::to_owned));
         }
     }
 
