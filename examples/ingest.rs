@@ -6,7 +6,7 @@ use std::{num::NonZero, path::PathBuf, process::ExitCode};
 
 use clap::Parser;
 use examples::{Result, exit, print};
-use pchronicle_core::{Dataset, ObjectSource, format::ReadOptions};
+use pchronicle_core::{Dataset, format::ReadOptions, source::ObjectSource};
 
 /// Makes or refreshes a Dataset from files, folders and Run Bundles.
 ///

@@ -12,7 +12,6 @@ use std::{
 use arrow::{json::writer::JsonArray, util::pretty::pretty_format_batches};
 use clap::Parser;
 use examples::{Result, exit, message, print};
-use futures::TryStreamExt;
 use pchronicle_core::{Query, RevisionId};
 
 /// Runs read-only SQL on a Dataset, or straight on trajectory files.
@@ -60,7 +59,7 @@ async fn main() -> ExitCode {
 async fn query(arguments: Arguments) -> Result<u8> {
     let tables = history::open(&arguments.dataset, arguments.snapshot.as_deref(), arguments.revision).await?;
     let mut query = tables.sql(arguments.sql).time_zone(arguments.time_zone);
-    query = arguments.parameters.iter().fold(query, |query, value| query.bind(value.as_str()));
+    query = arguments.parameters.iter().fold(query, Query::bind);
     if let Some(seconds) = arguments.timeout {
         query = query.timeout(Duration::try_from_secs_f64(seconds)?);
     }
@@ -87,8 +86,8 @@ async fn print_json(query: Query) -> Result {
     let mut batches = query.stream().await?;
     let options = arrow::json::WriterBuilder::new().with_explicit_nulls(true);
     let mut writer = options.build::<_, JsonArray>(BufWriter::new(Stdout));
-    while let Some(batch) = batches.try_next().await? {
-        writer.write(&batch)?;
+    while let Some(batch) = batches.next().await {
+        writer.write(&batch?)?;
     }
     writer.finish()?;
     let mut out = writer.into_inner();

@@ -7,7 +7,7 @@ use std::{path::PathBuf, process::ExitCode, time::Duration};
 use clap::{Parser, Subcommand};
 use examples::{Result, exit, print};
 use history::bar;
-use pchronicle_core::{Dataset, Recipe, Retention, SnapshotId, SourceId};
+use pchronicle_core::{Dataset, Recipe, SnapshotId, SnapshotRetention, SourceId};
 
 /// Looks after a Dataset: its history, its files, its Revisions and what must be forgotten.
 #[derive(Parser)]
@@ -74,13 +74,13 @@ async fn act(Arguments { dataset, action }: Arguments) -> Result<u8> {
     match action {
         Action::History => lines.extend(dataset.history().await?.iter().map(|it| {
             let (time, names) = (it.created_at, it.names.join(" "));
-            format!("{} {time} {}: {} Sources, {} runs {names}", it.id, it.operation, it.sources, it.runs)
+            format!("{} {time} {}: {} Sources, {} runs {names}", it.id, it.kind, it.sources, it.runs)
         })),
         Action::Compare { earlier, later } => {
             let (earlier, later) = (dataset.snapshot_at(earlier).await?, dataset.snapshot_at(later).await?);
             let sources = earlier.diff(&later).await?.sources;
             lines.extend(sources.added.iter().map(|source| format!("added   {}", source.path)));
-            lines.extend(sources.changed.iter().map(|(_, source)| format!("changed {}", source.path)));
+            lines.extend(sources.changed.iter().map(|source| format!("changed {}", source.after.path)));
             lines.extend(sources.removed.iter().map(|source| format!("removed {}", source.path)));
         }
         Action::Keep { name, snapshot } => dataset.keep(name, snapshot).await?,
@@ -101,7 +101,7 @@ async fn act(Arguments { dataset, action }: Arguments) -> Result<u8> {
             ));
         }
         Action::Gc { last, grace } => {
-            let retention = Retention::new().last(last).grace(Duration::from_secs(grace));
+            let retention = SnapshotRetention::new().last(last).grace(Duration::from_secs(grace));
             let done = dataset.collect_garbage(retention).on_progress(bar()).await?;
             lines.push(format!("forgot {} Snapshots and deleted {} files", done.snapshots, done.files));
         }

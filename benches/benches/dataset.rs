@@ -228,7 +228,7 @@ async fn small_commits() -> Result {
     };
     let before = open_and_query().await?;
     dataset.compact().await?;
-    dataset.collect_garbage(pchronicle_core::Retention::new().grace(Duration::ZERO)).await?;
+    dataset.collect_garbage(pchronicle_core::SnapshotRetention::new().grace(Duration::ZERO)).await?;
     report("open and query after them", "ms", before, ("after compact and gc", open_and_query().await?), Target::None);
     Ok(())
 }

@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
-use pchronicle_core::{Dataset, Error, Location, Progress, RevisionId, S3Access, Snapshot, Tables};
+use pchronicle_core::{Dataset, Error, Location, Progress, RevisionId, S3Access, Tables};
 
 /// A folder, or `s3://bucket/prefix` with its keys in the usual `AWS_*` variables.
 pub(crate) fn location(name: &Path) -> Result<Location, Error> {
@@ -58,7 +58,8 @@ pub(crate) async fn open(
     let is_plain = path.exists() && snapshot.is_none() && revision.is_none();
     let dataset = match Dataset::open(location(path)?).await {
         Err(error @ Error::NotADataset { .. }) if is_plain => {
-            let report = Snapshot::from_paths([path], formats).await?;
+            let report =
+                Dataset::open_or_create(Location::memory()).await?.with_formats(formats).ingest().path(path).await?;
             warn(&report);
             return if report.added > 0 { Ok(Tables::clone(&report.snapshot)) } else { Err(error.into()) };
         }

@@ -2,12 +2,9 @@
 
 use std::io::Write;
 use std::net::SocketAddr;
-use std::sync::Arc;
 
 use pchronicle_core::arrow::util::pretty::pretty_format_batches;
-use pchronicle_core::cluster::ballista_executor::executor_process::start_executor_process;
-use pchronicle_core::cluster::ballista_scheduler::{cluster::BallistaCluster, scheduler_process::start_server};
-use pchronicle_core::cluster::{Cluster, Nodes};
+use pchronicle_core::cluster::{Cluster, Nodes, run_executor, run_scheduler};
 use pchronicle_core::{Dataset, Location, S3Access};
 
 const USAGE: &str = "\
@@ -29,14 +26,14 @@ async fn main() -> Result<(), Box<dyn std::error::Error>> {
         ["scheduler"] => {
             let mut config = Nodes::serving([&dataset]).scheduler();
             (config.external_host, config.bind_port) = (scheduler.ip().to_string(), scheduler.port());
-            start_server(BallistaCluster::new_from_config(&config).await?, scheduler, Arc::new(config)).await?;
+            run_scheduler(config, scheduler).await?;
         }
         ["executor", own] => {
             let (mut config, own) = (Nodes::serving([&dataset]).executor()?, own.parse::<SocketAddr>()?);
             (config.scheduler_host, config.scheduler_port) = (scheduler.ip().to_string(), scheduler.port());
             (config.bind_host, config.external_host) = (own.ip().to_string(), Some(own.ip().to_string()));
             (config.port, config.grpc_port) = (own.port(), own.port().checked_add(1).ok_or("the port is too high")?);
-            start_executor_process(Arc::new(config)).await?;
+            run_executor(config).await?;
         }
         ["query", sql] => {
             let cluster = Cluster::new(&format!("http://{scheduler}"))?;

@@ -50,7 +50,7 @@ pub mod json;
 pub mod model;
 pub mod projection;
 
-pub use bundle;
+pub use {bundle, serde_json};
 
 #[cfg(feature = "dataset")]
 pub use {arrow, datafusion, dataset::*, object_store};

@@ -4,7 +4,7 @@ use std::io::{self, Cursor, Read};
 use std::path::Path;
 use std::sync::Mutex;
 
-use pchronicle_core::{Source, SourceItem};
+use pchronicle_core::source::{Source, SourceItem};
 use rusqlite::types::FromSql;
 use rusqlite::{Connection, OpenFlags, OptionalExtension};
 
@@ -48,17 +48,17 @@ impl Source for Chats {
             let mut statement = database.prepare("SELECT id, CAST(save AS TEXT), octet_length(body) FROM chats")?;
             let items = statement.query_map([], |row| {
                 let (id, save, bytes): (String, String, u32) = row.try_into()?;
-                Ok(SourceItem::new(format!("{}{id}", self.prefix)).with_version(save).with_bytes(bytes.into()))
+                Ok(SourceItem::new(format!("{}{id}", self.prefix)).version(save).bytes(bytes.into()))
             })?;
             items.collect()
         })
     }
 
-    fn open(&self, path: &str) -> io::Result<Box<dyn Read + Send + '_>> {
-        Ok(Box::new(Cursor::new(self.select::<Vec<u8>>("CAST(body AS BLOB)", path)?)))
+    fn open(&self, item: &SourceItem) -> io::Result<Box<dyn Read + Send + '_>> {
+        Ok(Box::new(Cursor::new(self.select::<Vec<u8>>("CAST(body AS BLOB)", item.path())?)))
     }
 
-    fn version(&self, path: &str) -> io::Result<Option<String>> {
-        self.select("CAST(save AS TEXT)", path)
+    fn version(&self, item: &SourceItem) -> io::Result<Option<String>> {
+        self.select("CAST(save AS TEXT)", item.path())
     }
 }

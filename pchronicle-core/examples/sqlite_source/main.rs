@@ -8,7 +8,6 @@ use std::io::Write;
 
 use chats::Chats;
 use pchronicle_core::Dataset;
-use pchronicle_core::arrow::util::pretty::pretty_format_batches;
 use serde_json::json;
 
 fn chat(texts: &[&str]) -> String {
@@ -36,6 +35,10 @@ async fn main() -> Result<(), Box<dyn std::error::Error>> {
 
     application.execute(chats::SAVE, ("18", chat(&["Reset my password", "I sent a link.", "Thanks", "Any time."])))?;
     let report = dataset.ingest().source(Chats::open(&path)?).await?;
-    let rows = report.snapshot.sql("SELECT task, step_count FROM runs ORDER BY task").collect().await?;
-    Ok(writeln!(out, "{report}\n{}", pretty_format_batches(&rows)?)?)
+    writeln!(out, "{report}")?;
+    let runs = report.snapshot.sql("SELECT task, step_count FROM runs ORDER BY task");
+    for (task, steps) in runs.rows::<(String, u64)>().await? {
+        writeln!(out, "{task}: {steps} steps")?;
+    }
+    Ok(())
 }

@@ -1,40 +1,61 @@
 //! The usual questions, without SQL.
 
-use bundle::Timestamp;
-use datafusion::common::ScalarValue;
+use bundle::{RunId, Timestamp};
+use serde::Serialize;
 
 use super::batch::{self, Row};
-use super::error::{Error, Result};
-use super::sql::Query;
+use super::error::{Error, Missing, Result};
+use super::id::SourceId;
+use super::normalize::split_run_key;
+use super::sql::{Param, Query};
 use super::tables::Tables;
 use crate::model::{Relation, Usage};
 
 /// How many bytes of text a [`Hit`] shows on each side of the match.
 const CONTEXT: usize = 60;
 
-/// One row of `runs`. `docs/sql.md` describes the columns.
-#[derive(Clone, Debug, PartialEq)]
+/// One row of `runs`, but for its JSON columns. `None` means that the Source does not say.
+#[derive(Clone, Debug, PartialEq, Serialize)]
 #[non_exhaustive]
-#[allow(missing_docs, reason = "each field is the column of its name")]
 pub struct RunInfo {
+    /// Names the run in every table and call: its `source_id`, a colon, and its position in the Source.
     pub run_key: String,
+    /// The pVisor Run. One Run may give several runs: see [`Tables::main_run`].
     pub run_id: Option<String>,
+    /// That Run's Attempt.
+    pub attempt_id: Option<String>,
+    /// The session, as the Source has it. Runs may share it.
     pub session_id: Option<String>,
+    /// The parent, if it is in the Dataset.
     pub parent_run_key: Option<String>,
+    /// How it descends from the parent.
     pub parent_relation: Option<Relation>,
+    /// The parent's step at which it began.
     pub parent_step: Option<i64>,
+    /// The parent's call that started it.
     pub parent_tool_call_id: Option<String>,
+    /// The agent.
     pub agent_name: Option<String>,
+    /// The agent's model.
     pub model_name: Option<String>,
+    /// The name under which tries at one task are grouped.
     pub task_id: Option<String>,
+    /// The task as stated, or else the first prompt.
     pub task: Option<String>,
+    /// How it ended, such as `succeeded`.
     pub outcome: Option<String>,
+    /// Its score.
     pub reward: Option<f64>,
+    /// When it began.
     pub started_at: Option<Timestamp>,
+    /// When it ended.
     pub finished_at: Option<Timestamp>,
+    /// How many steps it has, copied ones included.
     pub step_count: u64,
+    /// How many calls those make.
     pub tool_call_count: u64,
     /// The columns of tokens and cost, which leave out copied steps and children.
+    #[serde(flatten)]
     pub usage: Usage,
 }
 
@@ -43,6 +64,7 @@ impl RunInfo {
         Self {
             run_key: row.string("run_key").unwrap_or_default(),
             run_id: row.string("run_id"),
+            attempt_id: row.string("attempt_id"),
             session_id: row.string("session_id"),
             parent_run_key: row.string("parent_run_key"),
             parent_relation: row.text("parent_relation").and_then(|name| name.parse().ok()),
@@ -63,8 +85,8 @@ impl RunInfo {
     }
 
     /// The Source that the run came from.
-    pub fn source_id(&self) -> Option<super::SourceId> {
-        super::SourceId::of_run_key(&self.run_key)
+    pub fn source_id(&self) -> Option<SourceId> {
+        SourceId::of_run_key(&self.run_key)
     }
 }
 
@@ -72,7 +94,7 @@ impl RunInfo {
 #[derive(Clone, Debug, Default)]
 #[must_use]
 pub struct RunFilter {
-    conditions: Vec<(&'static str, ScalarValue)>,
+    conditions: Vec<(&'static str, Param)>,
     roots: bool,
     limit: Option<u64>,
     offset: u64,
@@ -84,7 +106,7 @@ impl RunFilter {
         Self::default()
     }
 
-    fn with(mut self, test: &'static str, value: impl Into<ScalarValue>) -> Self {
+    fn with(mut self, test: &'static str, value: impl Into<Param>) -> Self {
         self.conditions.push((test, value.into()));
         self
     }
@@ -104,9 +126,9 @@ impl RunFilter {
         self.with("session_id =", session_id)
     }
 
-    /// Only the runs that one captured Run gave.
-    pub fn run_id(self, run: bundle::RunId) -> Self {
-        self.with("run_id =", run.to_string())
+    /// Only the runs that one pVisor Run gave. It takes a [`RunId`], or the text of one.
+    pub fn run_id(self, run_id: impl ToString) -> Self {
+        self.with("run_id =", run_id.to_string())
     }
 
     /// Only the runs with this outcome.
@@ -121,12 +143,12 @@ impl RunFilter {
 
     /// Only the runs that started at this time or later.
     pub fn since(self, time: Timestamp) -> Self {
-        self.with("started_at >=", instant(time))
+        self.with("started_at >=", time)
     }
 
     /// Only the runs that started before this time.
-    pub fn until(self, time: Timestamp) -> Self {
-        self.with("started_at <", instant(time))
+    pub fn before(self, time: Timestamp) -> Self {
+        self.with("started_at <", time)
     }
 
     /// Only the runs that have no parent.
@@ -145,12 +167,8 @@ impl RunFilter {
     }
 }
 
-fn instant(time: Timestamp) -> ScalarValue {
-    ScalarValue::TimestampMicrosecond(Some(time.unix_micros()), Some("UTC".into()))
-}
-
 /// A place where [`Tables::search`] found its text.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
 #[non_exhaustive]
 pub struct Hit {
     /// The run.
@@ -166,7 +184,7 @@ pub struct Hit {
 }
 
 /// What a run spent, alone and with all that descends from it.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
 #[non_exhaustive]
 pub struct FamilyTotals {
     /// The run's own tokens and cost.
@@ -192,6 +210,15 @@ impl Tables {
         sql.push_str(&format!(" OFFSET {}", filter.offset.min(u32::MAX.into())));
         let query = filter.conditions.into_iter().fold(self.sql(sql), |query, (_, value)| query.bind(value));
         map_rows(query, RunInfo::read).await
+    }
+
+    /// The run that stands for a captured Run: the main conversation of its latest Attempt, which
+    /// carries the outcome and the reward. In a Revision, it is the first run that is left of that Attempt.
+    pub async fn main_run(&self, run_id: RunId) -> Result<RunInfo> {
+        let runs = self.runs(RunFilter::new().with("source_id =", SourceId::of_run(run_id))).await?;
+        // Attempt ids sort by time, and an Attempt's main conversation comes before its others.
+        let rank = |run: &RunInfo| (run.attempt_id.clone(), std::cmp::Reverse(split_run_key(&run.run_key)));
+        runs.into_iter().max_by_key(rank).ok_or_else(|| Error::not_found(Missing::CapturedRun, run_id))
     }
 
     /// The first `limit` places, in the order of runs and steps, where a message, reasoning, or a
@@ -248,7 +275,7 @@ impl Tables {
                 false => children.entry(row.text("parent_run_key")).or_default().push(row),
             }
         }
-        let root = root.ok_or_else(|| Error::not_found("run", run_key))?;
+        let root = root.ok_or_else(|| Error::not_found(Missing::Run, run_key))?;
         let mut totals = FamilyTotals { own: root.usage(), with_children: root.usage(), descendants: 0 };
         let mut parents = vec![root];
         while let Some(parent) = parents.pop() {

@@ -5,6 +5,7 @@ use std::fmt;
 use std::sync::Arc;
 
 use bundle::{Digest, RunId};
+use serde::Serialize;
 
 use super::batch::Row;
 use super::encode::Encoder;
@@ -23,7 +24,8 @@ pub(crate) const BUNDLE: &str = "bundle";
 pub(crate) const READER: &str = env!("CARGO_PKG_VERSION");
 
 /// How much of a Source is in the tables: the `status` column.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum SourceStatus {
     /// All of it.
@@ -59,10 +61,10 @@ impl fmt::Display for SourceStatus {
 }
 
 /// A Source as a Snapshot holds it: one row of `sources`.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize)]
 #[non_exhaustive]
 pub struct SourceInfo {
-    /// Its id.
+    /// Its id: the column `source_id`.
     pub id: SourceId,
     /// Its absolute path or URL. A captured Run's is `run:` and its id.
     pub path: String,
@@ -74,7 +76,7 @@ pub struct SourceInfo {
     pub bytes: Option<u64>,
     /// How much of it is in the tables.
     pub status: SourceStatus,
-    /// The Run, for a captured Run or a Bundle.
+    /// The Run, for a captured Run or a Bundle: the column `source_run_id`.
     pub run_id: Option<RunId>,
     /// Why it is stale, or was set aside.
     pub reason: Option<String>,
@@ -131,7 +133,7 @@ impl Entry {
             digest: row.text("digest").and_then(|digest| digest.parse().ok()),
             bytes: row.count("bytes"),
             status: status.ok_or_else(|| Error::damaged("sources", "a status is unknown"))?,
-            run_id: row.text("_run_id").and_then(|run| run.parse().ok()),
+            run_id: row.text("source_run_id").and_then(|run| run.parse().ok()),
             reason: row.string("reason"),
         };
         Ok(Self {

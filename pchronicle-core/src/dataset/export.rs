@@ -12,12 +12,12 @@ use crate::format::Loss;
 
 /// An export, made by [`Tables::export`].
 #[derive(Clone, Debug)]
-#[must_use = "nothing happens until `to` is awaited"]
+#[must_use = "nothing happens until `write_to` is awaited"]
 pub struct Export {
     tables: Tables,
     format: String,
     runs: Query,
-    strict: bool,
+    reencode: bool,
 }
 
 /// What an export wrote.
@@ -39,7 +39,7 @@ impl Tables {
             tables: self.clone(),
             format: format.into(),
             runs: self.sql("SELECT run_key FROM runs"),
-            strict: false,
+            reencode: false,
         }
     }
 }
@@ -52,22 +52,22 @@ impl Export {
 
     /// Encodes every run afresh, so that the output is valid even where a Source was not.
     /// Otherwise a run that is already in the format is written as it came.
-    pub fn strict(self) -> Self {
-        Self { strict: true, ..self }
+    pub fn reencode(self) -> Self {
+        Self { reencode: true, ..self }
     }
 
     /// Streams the runs into `out`, in the order of their Sources' paths. Only one group of related
     /// runs is in memory at a time. `out` may block, and needs no buffer.
     pub fn write_to<W: Write + Send + 'static>(self, mut out: W) -> Job<Exported<W>> {
         Job::new(move |meter| {
-            let Self { tables, format, runs, strict } = self;
+            let Self { tables, format, runs, reencode } = self;
             let failed = |error| Error::Export { format: format.clone(), cause: cause(error) };
             let formats = tables.dataset.registry()?;
             let mut writer = formats.writer(&format, &mut out).map_err(failed)?;
             if let Some(layout) = formats.get(&format).and_then(|format| format.layout()) {
                 writer = writer.layout(layout);
             }
-            if strict {
+            if reencode {
                 writer = writer.strict();
             }
             let selection = Selection::of(&wait(runs.collect())?)?;

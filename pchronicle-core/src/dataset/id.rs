@@ -3,7 +3,7 @@
 use std::fmt;
 use std::str::FromStr;
 
-use bundle::{Digest, RunId};
+use bundle::{AttemptId, Digest, RunId};
 use serde::{Deserialize, Serialize};
 
 use super::error::Error;
@@ -21,6 +21,11 @@ impl SourceId {
 
     pub(crate) fn of_run(run: RunId) -> Self {
         Self::of_path(&run_path(run))
+    }
+
+    /// A Bundle is known by its Attempt, so it counts once however often it is copied or moved.
+    pub(crate) fn of_bundle(attempt: AttemptId) -> Self {
+        Self::of_path(&format!("bundle:{attempt}"))
     }
 
     /// The Source that a run came from. Every `run_key` starts with its id.

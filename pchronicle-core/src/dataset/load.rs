@@ -10,7 +10,7 @@ use super::background;
 use super::batch;
 use super::browse::RunInfo;
 use super::catalog::{Catalog, EVENTS, Entry};
-use super::error::{Error, Result};
+use super::error::{Error, Missing, Result};
 use super::id::SourceId;
 use super::links::copied_steps;
 use super::normalize::split_run_key;
@@ -19,7 +19,6 @@ use super::table::Table;
 use super::tables::Tables;
 use crate::format::{Collector, ReadLimits, ReadOptions};
 use crate::model::{Resolution, Trajectory};
-use crate::projection::project;
 
 /// How many Sources' rows of `runs` are fetched at once.
 const SOURCES_AT_ONCE: usize = 1024;
@@ -48,7 +47,7 @@ impl Selection {
     }
 
     pub(crate) fn add(&mut self, run_key: &str) -> Result<()> {
-        let (source, index) = split_run_key(run_key).ok_or_else(|| Error::not_found("run", run_key))?;
+        let (source, index) = split_run_key(run_key).ok_or_else(|| Error::not_found(Missing::Run, run_key))?;
         self.0.entry(source).or_default().insert(index);
         Ok(())
     }
@@ -83,7 +82,7 @@ impl Tables {
                 found = group.into_iter().next();
                 Ok(())
             })?;
-            Ok(found.ok_or_else(|| Error::not_found("run", run_key))?.0)
+            Ok(found.ok_or_else(|| Error::not_found(Missing::Run, run_key))?.0)
         })
         .await
     }
@@ -93,7 +92,7 @@ impl Tables {
         let shared = &self.dataset.shared;
         let catalog: Catalog = shared.catalog(&self.manifest)?;
         let missing = |source: SourceId, runs: &BTreeSet<usize>| {
-            Error::not_found("run", super::normalize::run_key(source, runs.first().copied().unwrap_or_default()))
+            Error::not_found(Missing::Run, super::normalize::run_key(source, runs.first().copied().unwrap_or_default()))
         };
         let entries =
             selection.0.iter().map(|(source, runs)| catalog.get(*source).ok_or_else(|| missing(*source, runs)));
@@ -149,10 +148,10 @@ impl Tables {
         }
         if entry.is(EVENTS) {
             let events = shared.events(self.manifest.files(Table::Events), &BTreeSet::from([info.id]))?;
-            return take(project(events.values().flatten()).trajectories).map(drop);
+            return take(shared.project(&self.manifest, events.values().flatten())?.trajectories).map(drop);
         }
         let (formats, format) = (self.dataset.registry()?, info.format.as_deref().unwrap_or_default());
-        formats.get(format).ok_or_else(|| Error::not_found("registered format", format))?;
+        formats.get(format).ok_or_else(|| Error::not_found(Missing::Format, format))?;
         let mut pinned = Pinned::open(shared, &self.manifest, info.id, info.digest)?;
         let (mut collector, mut stopped) = (Collector::default(), None);
         let read = formats.read(&info.path, &mut pinned, &pinned_options().format(format), |item| {

@@ -8,7 +8,7 @@ use bundle::{Digest, Timestamp};
 use serde::{Deserialize, Serialize};
 
 use super::background::lock;
-use super::error::{Error, Result};
+use super::error::{Error, Missing, Result};
 use super::id::{RevisionId, SnapshotId};
 use super::label::LabelFile;
 use super::manifest::Manifest;
@@ -44,7 +44,7 @@ impl fmt::Display for SnapshotKind {
 pub(crate) struct Version {
     pub(crate) id: SnapshotId,
     pub(crate) created_at: Timestamp,
-    pub(crate) operation: SnapshotKind,
+    pub(crate) kind: SnapshotKind,
     /// When this layout became the latest.
     pub(crate) committed_at: Timestamp,
     pub(crate) tables: Manifest,
@@ -160,10 +160,10 @@ impl Shared {
     }
 
     /// Gives a Snapshot whose Sources were changed its id.
-    pub(crate) fn identify(&self, version: &mut Version, operation: SnapshotKind) -> Result<()> {
+    pub(crate) fn identify(&self, version: &mut Version, kind: SnapshotKind) -> Result<()> {
         let id = self.catalog(&version.tables)?.snapshot_id();
         if id != version.id {
-            (version.id, version.created_at, version.operation) = (id, Timestamp::now(), operation);
+            (version.id, version.created_at, version.kind) = (id, Timestamp::now(), kind);
         }
         Ok(())
     }
@@ -215,13 +215,18 @@ impl Shared {
             return Ok(head.snapshot.clone());
         }
         let found = self.versions(head)?.into_iter().rfind(|version| version.id == id);
-        found.ok_or_else(|| self.gone(head, "Snapshot", id.0))
+        let retired = |successor| Error::RetiredSnapshot { id, successor: SnapshotId(successor) };
+        found.ok_or_else(|| self.gone(head, Missing::Snapshot, id.0, retired))
     }
 
-    /// Why an id cannot be opened.
-    pub(crate) fn gone(&self, head: &Commit, kind: &'static str, id: Digest) -> Error {
+    /// Why a Revision cannot be opened.
+    pub(crate) fn revision_gone(&self, head: &Commit, id: RevisionId) -> Error {
+        self.gone(head, Missing::Revision, id.0, |next| Error::RetiredRevision { id, successor: RevisionId(next) })
+    }
+
+    fn gone(&self, head: &Commit, kind: Missing, id: Digest, retired: impl FnOnce(Digest) -> Error) -> Error {
         match self.erasures(head).map(|erasures| erasures.retired.get(&id).copied()) {
-            Ok(Some(successor)) => Error::Retired { id: id.to_string(), successor: successor.to_string() },
+            Ok(Some(successor)) => retired(successor),
             Ok(None) => Error::not_found(kind, id),
             Err(error) => error,
         }

@@ -32,6 +32,8 @@ mod progress;
 pub mod report;
 mod revision;
 mod rewrite;
+#[doc = include_str!("schema.md")]
+pub mod schema {}
 mod shared;
 mod snapshot;
 pub mod source;
@@ -46,8 +48,8 @@ mod writer;
 
 pub use browse::{FamilyTotals, Hit, RunFilter, RunInfo};
 pub use catalog::{SourceInfo, SourceStatus};
-pub use error::{Error, Result};
-pub use events::DatasetSink;
+pub use error::{Error, Missing, Result};
+pub use events::{DatasetSink, Follow};
 pub use export::{Export, Exported};
 pub use id::{RevisionId, SnapshotId, SourceId};
 pub use ingest::{Ingest, IngestReport, Obstacle, SetAside};
@@ -56,14 +58,13 @@ pub use log::SnapshotKind;
 pub use open::Dataset;
 pub use progress::{Cancel, Job, Phase, Progress};
 pub use revision::{Recipe, Revision, RevisionInfo, RevisionLineage};
-pub use snapshot::{Diff, Snapshot, SnapshotDiff, SnapshotInfo};
-pub use source::{FileSource, ObjectSource, Source, SourceItem};
+pub use snapshot::{Changed, Diff, Snapshot, SnapshotDiff, SnapshotInfo};
 #[cfg(feature = "cluster")]
 pub use sql::cluster;
-pub use sql::{Query, QueryStream};
+pub use sql::{Param, Query, QueryStream};
 pub use store::location::Location;
 #[cfg(feature = "s3")]
 pub use store::location::S3Access;
 pub use table::Table;
 pub use tables::{ParquetFile, Tables};
-pub use upkeep::{Compaction, Erasure, GarbageCollection, Retention, Tombstone};
+pub use upkeep::{Compaction, Erasure, GarbageCollection, SnapshotRetention, Tombstone};

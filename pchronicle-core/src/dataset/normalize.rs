@@ -3,6 +3,7 @@
 use super::browse::RunInfo;
 use super::encode::Encoder;
 use super::error::{Error, Result};
+use super::events::is_error;
 use super::id::SourceId;
 use super::table::Table;
 use crate::format::Diagnostic;
@@ -24,6 +25,11 @@ fn json(value: &Option<Json>) -> Option<&str> {
     value.as_ref().map(Json::as_str)
 }
 
+/// Formats have attempts of their own, and only pVisor's may join with `events` and `effects`.
+fn attempt_id(run: &Run) -> Option<&str> {
+    run.run_id.as_ref().and(run.attempt_id.as_deref())
+}
+
 impl Encoder<'_> {
     pub(crate) fn steps(&mut self, source: SourceId, run: usize, attempt: Option<&str>, steps: &[Step]) -> Result<()> {
         let key = run_key(source, run);
@@ -37,7 +43,7 @@ impl Encoder<'_> {
                 let row = self.table(Table::ToolCalls).row(source)?;
                 row.text(key).int(step.step_id).int(index).text(&*call.tool_call_id).text(&*call.function_name);
                 row.text(Some(call.arguments.as_str()).filter(|arguments| *arguments != "null"));
-                row.text(call.result_text().as_deref()).flag(call.is_error()).number(call.duration_ms).text(attempt);
+                row.text(call.result_text().as_deref()).flag(is_error(call)).number(call.duration_ms).text(attempt);
                 row.text(json(&call.extra.non_empty().map(|extra| extra.to_json()))).text(id);
             }
         }
@@ -59,7 +65,7 @@ impl Encoder<'_> {
         row.text(run.outcome.as_deref()).number(run.reward).time(run.started_at).time(run.finished_at);
         row.count(run.totals.steps).usage(&run.totals.usage).text(json(&run.evidence)).text(json(&run.extra_json()));
         row.text(run.task_id.as_deref()).count(run.totals.tool_calls);
-        row.text(before.and_then(|run| run.parent_tool_call_id.as_deref()));
+        row.text(before.and_then(|run| run.parent_tool_call_id.as_deref())).text(attempt_id(run));
         row.text(links.as_deref()).text(None);
         Ok(())
     }
@@ -70,8 +76,7 @@ impl Encoder<'_> {
         trajectory: &Trajectory,
         before: Option<&RunInfo>,
     ) -> Result<()> {
-        let Run { index, run_id, attempt_id, .. } = &trajectory.run;
-        self.steps(source, *index, run_id.as_ref().and(attempt_id.as_deref()), &trajectory.steps)?;
+        self.steps(source, trajectory.run.index, attempt_id(&trajectory.run), &trajectory.steps)?;
         self.run(source, &trajectory.run, before)
     }
 

@@ -167,7 +167,7 @@ fn create(store: &Store) -> Result<()> {
     let snapshot = Version {
         id: Catalog::empty().snapshot_id(),
         created_at: now,
-        operation: SnapshotKind::Create,
+        kind: SnapshotKind::Create,
         committed_at: now,
         tables: Manifest::empty(),
     };

@@ -1,7 +1,9 @@
 //! Watching and stopping long work.
 
 use std::fmt;
+use std::pin::Pin;
 use std::sync::{Arc, Mutex};
+use std::task::{Context, Poll};
 
 use futures::future::BoxFuture;
 use tokio::sync::watch;
@@ -39,7 +41,8 @@ pub struct Progress {
     pub total: u64,
 }
 
-/// A switch that stops the operations that were given it. Clones share the switch.
+/// A switch that stops the queries that were [given it](crate::Query::cancel), from any thread.
+/// Clones share the switch. Other work stops when its [`Job`] is dropped.
 #[derive(Clone, Debug, Default)]
 pub struct Cancel(watch::Sender<bool>);
 
@@ -49,7 +52,7 @@ impl Cancel {
         Self::default()
     }
 
-    /// Sets the switch. The operations end with [`Error::Cancelled`].
+    /// Sets the switch. The queries end with [`Error::Cancelled`].
     pub fn cancel(&self) {
         self.0.send_replace(true);
     }
@@ -64,43 +67,47 @@ pub(crate) type Observer = Arc<dyn Fn(Progress) + Send + Sync>;
 
 type Work<T> = Box<dyn FnOnce(&Meter) -> Result<T> + Send>;
 
-/// A long operation. Await it to run it.
+/// A long operation: a future, which starts its work when it is first polled.
 ///
-/// Dropping the future stops the work at its next step, and leaves nothing half done.
+/// Dropping it stops the work at its next step, and leaves nothing half done.
 #[must_use = "nothing happens until it is awaited"]
 pub struct Job<T> {
-    work: Work<T>,
+    /// Taken when it starts.
+    work: Option<Work<T>>,
+    running: Option<BoxFuture<'static, Result<T>>>,
     pub(crate) observer: Option<Observer>,
 }
 
 impl<T> Job<T> {
     pub(crate) fn new(work: impl FnOnce(&Meter) -> Result<T> + Send + 'static) -> Self {
-        Self { work: Box::new(work), observer: None }
+        Self { work: Some(Box::new(work)), running: None, observer: None }
     }
 
     /// Does the work here, as a part of another job.
     #[cfg(feature = "training")]
     pub(crate) fn run(self, meter: &Meter) -> Result<T> {
-        (self.work)(meter)
+        self.work.ok_or_else(|| Error::internal("a job was started twice"))?(meter)
     }
 
-    /// Calls `observer` as the work advances, from the threads that do it.
+    /// Calls `observer` as the work advances, from the threads that do it. Set it before the job starts.
     pub fn on_progress(mut self, observer: impl Fn(Progress) + Send + Sync + 'static) -> Self {
         self.observer = Some(Arc::new(observer));
         self
     }
 }
 
-impl<T: Send + 'static> IntoFuture for Job<T> {
+impl<T: Send + 'static> Future for Job<T> {
     type Output = Result<T>;
-    type IntoFuture = BoxFuture<'static, Result<T>>;
 
-    fn into_future(self) -> Self::IntoFuture {
-        Box::pin(async move {
-            let meter = Meter::new(self.observer);
-            let _attendance = Attendance(meter.abandoned.clone());
-            background::run(move || (self.work)(&meter)).await
-        })
+    fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Result<T>> {
+        if let Some(work) = self.work.take() {
+            let meter = Meter::new(self.observer.take());
+            self.running = Some(Box::pin(async move {
+                let _attendance = Attendance(meter.abandoned.clone());
+                background::run(move || work(&meter)).await
+            }));
+        }
+        self.running.as_mut().map_or(Poll::Pending, |running| running.as_mut().poll(context))
     }
 }
 

@@ -2,24 +2,21 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Deref;
-use std::path::PathBuf;
 use std::sync::Arc;
 
 use bundle::Timestamp;
+use serde::Serialize;
 
 use super::browse::RunInfo;
 use super::catalog::SourceInfo;
-use super::error::{Error, Result};
+use super::error::{Error, Missing, Result};
 use super::id::{SnapshotId, SourceId};
-use super::ingest::IngestReport;
 use super::log::{Commit, SnapshotKind, Version};
 use super::open::Dataset;
-use super::store::location::Location;
 use super::table::Table;
 use super::tables::Tables;
 use super::writer::Writer;
 use super::{background, batch};
-use crate::format::Registry;
 
 /// An immutable set of pinned Sources. It dereferences to its [`Tables`], which answer SQL.
 #[derive(Clone, Debug)]
@@ -29,7 +26,7 @@ pub struct Snapshot {
 }
 
 /// One entry of a Dataset's history.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
 #[non_exhaustive]
 pub struct SnapshotInfo {
     /// The Snapshot's id.
@@ -37,7 +34,7 @@ pub struct SnapshotInfo {
     /// When it was published.
     pub created_at: Timestamp,
     /// What published it.
-    pub operation: SnapshotKind,
+    pub kind: SnapshotKind,
     /// How many Sources it holds.
     pub sources: u64,
     /// How many runs it holds.
@@ -52,7 +49,7 @@ impl SnapshotInfo {
         Self {
             id: version.id,
             created_at: version.created_at,
-            operation: version.operation,
+            kind: version.kind,
             sources: version.tables.rows(Table::Sources),
             runs: version.tables.rows(Table::Runs),
             names: names.collect(),
@@ -68,8 +65,18 @@ pub struct Diff<T> {
     pub added: Vec<T>,
     /// Only in the earlier one.
     pub removed: Vec<T>,
-    /// In both, as it was and as it is.
-    pub changed: Vec<(T, T)>,
+    /// In both, and not the same.
+    pub changed: Vec<Changed<T>>,
+}
+
+/// One thing in two states.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct Changed<T> {
+    /// As it was.
+    pub before: T,
+    /// As it is.
+    pub after: T,
 }
 
 impl<T: PartialEq> Diff<T> {
@@ -78,7 +85,7 @@ impl<T: PartialEq> Diff<T> {
         for (key, now) in later {
             match earlier.remove(&key) {
                 None => added.push(now),
-                Some(before) if before != now => changed.push((before, now)),
+                Some(before) if before != now => changed.push(Changed { before, after: now }),
                 Some(_) => {}
             }
         }
@@ -97,23 +104,13 @@ impl<T: PartialEq> Diff<T> {
 pub struct SnapshotDiff {
     /// The Sources. One has changed if its bytes or its status have.
     pub sources: Diff<SourceInfo>,
-    /// The runs. One has changed if its row in `runs` has.
+    /// The runs. One has changed if its [`RunInfo`] has.
     pub runs: Diff<RunInfo>,
 }
 
 impl Snapshot {
     pub(crate) fn new(dataset: &Dataset, head: &Arc<Commit>, version: Version) -> Self {
         Self { info: SnapshotInfo::of(&version, head), tables: Tables::new(dataset, head, version.tables, false) }
-    }
-
-    /// Reads files, folders and Bundles into memory, to query them without making a Dataset.
-    /// The report's `snapshot` is the result. Nothing is written to disk.
-    pub async fn from_paths(
-        paths: impl IntoIterator<Item = impl Into<PathBuf>>,
-        formats: Registry,
-    ) -> Result<IngestReport> {
-        let paths: Vec<PathBuf> = paths.into_iter().map(Into::into).collect();
-        Dataset::open_or_create(Location::memory()).await?.with_formats(formats).ingest().paths(paths).await
     }
 
     /// The id, by which [`Dataset::snapshot_at`] opens it again.
@@ -183,7 +180,7 @@ impl Dataset {
     /// The Snapshot that is [kept](Self::keep) under this name.
     pub async fn snapshot_named(&self, name: &str) -> Result<Snapshot> {
         let id = self.snapshot().await?.head.kept.get(name).copied();
-        self.snapshot_at(id.ok_or_else(|| Error::not_found("Snapshot named", name))?).await
+        self.snapshot_at(id.ok_or_else(|| Error::not_found(Missing::Snapshot, name))?).await
     }
 
     /// The Snapshots that can be opened, oldest first.
@@ -217,7 +214,7 @@ impl Dataset {
         self.background(move |Dataset { shared, .. }| {
             let release = |_: &Commit, next: &mut Commit| match next.kept.remove(&name) {
                 Some(_) => Ok(true),
-                None => Err(Error::not_found("Snapshot named", &name)),
+                None => Err(Error::not_found(Missing::Snapshot, &name)),
             };
             Writer::begin(shared)?.commit(release).map(drop)
         })

@@ -6,7 +6,7 @@ use std::sync::{Arc, LazyLock};
 use arrow::datatypes::{DataType, Field, Schema, SchemaRef, TimeUnit};
 use serde::{Deserialize, Serialize};
 
-/// A table that is stored as Parquet. `docs/sql.md` describes the columns.
+/// A table that is stored as Parquet. [`schema`](crate::schema) has the columns.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
@@ -26,6 +26,7 @@ pub enum Table {
     /// The Effects of ingested Bundles.
     Effects,
     /// The pinned bytes of each Source, in chunks. SQL does not show it.
+    #[doc(hidden)]
     Originals,
 }
 
@@ -68,8 +69,8 @@ mod columns {
 
     pub(super) const SOURCES: Columns = &[
         ("source_id", Text), ("path", Text), ("format", Name), ("digest", Text), ("bytes", Count),
-        ("status", Name), ("reason", Text),
-        ("_run_id", Text), ("_reader", Name), ("_version", Text), ("_projected", Count),
+        ("status", Name), ("reason", Text), ("source_run_id", Text),
+        ("_reader", Name), ("_version", Text), ("_projected", Count),
     ];
     pub(super) const DIAGNOSTICS: Columns = &[
         ("source_id", Name), ("line", Count), ("byte_offset", Count), ("severity", Name), ("message", Text),
@@ -81,7 +82,7 @@ mod columns {
         ("started_at", Time), ("finished_at", Time), ("step_count", Count),
         ("prompt_tokens", Count), ("completion_tokens", Count), ("cached_tokens", Count), ("cost_usd", Number),
         ("evidence", Name), ("extra", Text),
-        ("task_id", Name), ("tool_call_count", Count), ("parent_tool_call_id", Text),
+        ("task_id", Name), ("tool_call_count", Count), ("parent_tool_call_id", Text), ("attempt_id", Text),
         ("_links", Text), ("_copied", Text),
     ];
     pub(super) const STEPS: Columns = &[

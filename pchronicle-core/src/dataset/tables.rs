@@ -8,7 +8,7 @@ use datafusion::execution::SessionState;
 
 use super::background;
 use super::catalog::SourceInfo;
-use super::error::{Error, Result};
+use super::error::{Error, Missing, Result};
 use super::id::SourceId;
 use super::log::Commit;
 use super::manifest::Manifest;
@@ -78,7 +78,7 @@ impl Tables {
             let shared = &tables.dataset.shared;
             let catalog = shared.catalog(&tables.manifest)?;
             let entry = catalog.get(source).filter(|entry| entry.is_pinned() && !tables.is_revision);
-            let entry = entry.ok_or_else(|| Error::not_found("pinned Source", source))?;
+            let entry = entry.ok_or_else(|| Error::not_found(Missing::Original, source))?;
             let mut pinned = Pinned::open(shared, &tables.manifest, source, entry.info.digest)?;
             std::io::copy(&mut pinned, &mut out)
                 .and_then(|_| out.flush())

@@ -35,7 +35,7 @@ async fn events_are_stored_once_and_never_changed(it: Fixture) {
 
     let stored = format!("SELECT seq, kind, payload FROM events WHERE run_id = '{}' ORDER BY seq", script.run);
     assert_eq!(it.rows(&stored).await, json!(events.map(|event| json!([event.seq, event.kind, event.payload.get()]))));
-    let view = "SELECT run_id, status, task, outcome, message FROM runs JOIN sources USING (source_id) JOIN steps USING (run_key)";
+    let view = "SELECT source_run_id, status, task, outcome, message FROM runs JOIN sources USING (source_id) JOIN steps USING (run_key)";
     assert_eq!(it.rows(view).await, json!([[script.run, "in_progress", "Tidy up", null, "Hello"]]));
 }
 

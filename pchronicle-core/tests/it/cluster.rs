@@ -3,13 +3,10 @@
 use std::net::TcpStream;
 use std::path::Path;
 use std::process::{Child, Stdio};
-use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use bundle::EventSink;
-use pchronicle_core::cluster::ballista_executor::executor_process::start_executor_process;
-use pchronicle_core::cluster::ballista_scheduler::{cluster::BallistaCluster, scheduler_process::start_server};
-use pchronicle_core::cluster::{Cluster, Nodes};
+use pchronicle_core::cluster::{Cluster, Nodes, run_executor, run_scheduler};
 use pchronicle_core::{Error, Location, Query, Recipe, Table};
 use serde_json::{Value, json};
 
@@ -31,14 +28,13 @@ async fn serve(location: Location, job: Value) {
         let mut config = nodes.scheduler();
         (config.external_host, config.bind_port) = ("127.0.0.1".into(), port("scheduler"));
         (config.executor_timeout_seconds, config.expire_dead_executor_interval_seconds) = (8, 1);
-        let cluster = BallistaCluster::new_from_config(&config).await.unwrap();
-        return start_server(cluster, ([127, 0, 0, 1], config.bind_port).into(), Arc::new(config)).await.unwrap();
+        return run_scheduler(config, ([127, 0, 0, 1], port("scheduler")).into()).await.unwrap();
     };
     let mut config = nodes.executor().unwrap();
     (config.scheduler_host, config.scheduler_port) = ("127.0.0.1".into(), port("scheduler"));
     (config.external_host, config.port, config.grpc_port) = (Some("127.0.0.1".into()), port("flight"), port("grpc"));
     (config.work_dir, config.vcores, config.executor_heartbeat_interval_seconds) = (Some(folder.into()), 1, 1);
-    start_executor_process(Arc::new(config)).await.unwrap();
+    run_executor(config).await.unwrap();
 }
 
 async fn until(what: &str, mut holds: impl FnMut() -> bool) {

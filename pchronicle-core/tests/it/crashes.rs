@@ -97,7 +97,7 @@ fn trials<'a>(points: &'a [&'a str]) -> impl Iterator<Item = (&'a str, &'static 
 
 /// Asserts that the Dataset is sound, and holds no file that a sweep would delete.
 async fn assert_tidy(it: &Fixture, trial: (&str, &str)) {
-    let sweep = pchronicle_core::Retention::new().abandon_writers_after(Duration::ZERO);
+    let sweep = pchronicle_core::SnapshotRetention::new().abandon_writers_after(Duration::ZERO);
     // Only in a folder can the next writer know at once that another is dead.
     if it.address.starts_with("http") {
         it.dataset.collect_garbage(sweep).await.unwrap();
@@ -219,9 +219,7 @@ async fn a_writer_that_was_taken_for_dead_cannot_commit() {
     let (collector, runtime) = (it.reopen().await, tokio::runtime::Handle::current());
     let stall = move |progress: pchronicle_core::Progress| {
         if progress.done == 0 {
-            runtime
-                .block_on(collector.collect_garbage(ruthless().abandon_writers_after(Duration::ZERO)).into_future())
-                .unwrap();
+            runtime.block_on(collector.collect_garbage(ruthless().abandon_writers_after(Duration::ZERO))).unwrap();
         }
     };
     let result = it.dataset.ingest().path(&it.inputs).on_progress(stall).await;

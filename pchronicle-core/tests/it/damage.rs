@@ -70,7 +70,7 @@ async fn a_newer_version_is_refused_and_left_alone(it: Fixture) {
         it.replace_file(file, String::from_utf8_lossy(&good).replace("\"version\":1", "\"version\":2").into()).await;
         let error = Dataset::open_or_create(it.dataset.location().clone()).await.unwrap_err();
         assert!(
-            matches!(&error, Error::NewerFormat { path, found: 2, supported: 1 } if path.ends_with(file)),
+            matches!(&error, Error::NewerVersion { path, found: 2, supported: 1, .. } if path.ends_with(file)),
             "{error}"
         );
         it.replace_file(file, good).await;

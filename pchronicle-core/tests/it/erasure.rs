@@ -60,13 +60,13 @@ async fn an_erased_source_is_gone_from_all_of_history(it: Fixture) {
     for (old, tokens) in [(first.id(), 9), (second.id(), 1008)] {
         let successor = erasure.snapshots[&old];
         assert!(
-            matches!(dataset.snapshot_at(old).await, Err(Error::Retired { successor: named, .. }) if named == successor.to_string())
+            matches!(dataset.snapshot_at(old).await, Err(Error::RetiredSnapshot { successor: named, .. }) if named == successor)
         );
         assert_eq!(rows(&dataset.snapshot_at(successor).await.unwrap(), total).await, json!([[tokens]]));
     }
     assert_eq!(rows(&dataset.snapshot_at(untouched).await.unwrap(), total).await, json!([[1]]));
     assert_eq!(dataset.snapshot_named("first").await.unwrap().id(), erasure.snapshots[&first.id()]);
-    assert!(matches!(dataset.revision(revision.id()).await, Err(Error::Retired { .. })));
+    assert!(matches!(dataset.revision(revision.id()).await, Err(Error::RetiredRevision { .. })));
     let lineage = dataset.revision(erasure.revisions[&without.id()]).await.unwrap().lineage().await.unwrap();
     assert_eq!((lineage.revisions[1].id, lineage.revisions[1].runs), (erasure.revisions[&revision.id()], 9));
     assert_eq!(lineage.snapshot_id, erasure.snapshots[&first.id()]);

@@ -12,7 +12,7 @@ use futures::TryStreamExt;
 use pchronicle_core::arrow::array::RecordBatch;
 use pchronicle_core::arrow::json::{WriterBuilder, writer::JsonArray};
 use pchronicle_core::object_store::{ObjectStore, ObjectStoreExt, local::LocalFileSystem, memory::InMemory};
-use pchronicle_core::{Dataset, IngestReport, Location, Retention, Tables};
+use pchronicle_core::{Dataset, IngestReport, Location, SnapshotRetention, Tables};
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
@@ -137,8 +137,8 @@ fn locate(address: &str) -> Location {
 }
 
 /// Spares nothing that need not be.
-pub(crate) fn ruthless() -> Retention {
-    Retention::new().grace(Duration::ZERO)
+pub(crate) fn ruthless() -> SnapshotRetention {
+    SnapshotRetention::new().grace(Duration::ZERO)
 }
 
 /// A result, as an array with an array for each row.

@@ -4,7 +4,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use pchronicle_core::{Error, Progress, Recipe, Retention, SnapshotKind};
+use pchronicle_core::{Error, Progress, Recipe, SnapshotKind, SnapshotRetention};
 use serde_json::json;
 
 use crate::fixture::{Fixture, atif, heavy, rows, ruthless};
@@ -25,16 +25,16 @@ async fn old_snapshots_stay_and_can_be_compared(it: Fixture) {
     it.dataset.compact().await.unwrap();
 
     let dataset = it.reopen().await;
-    let history: Vec<_> = dataset.history().await.unwrap().iter().map(|it| (it.operation, it.runs)).collect();
+    let history: Vec<_> = dataset.history().await.unwrap().iter().map(|it| (it.kind, it.runs)).collect();
     assert_eq!(history, [(SnapshotKind::Create, 0), (SnapshotKind::Ingest, 2), (SnapshotKind::Ingest, 3)]);
     let earlier = dataset.snapshot_at(first.to_string().parse().unwrap()).await.unwrap();
     assert_eq!(rows(&earlier, "SELECT sum(prompt_tokens) FROM steps").await, json!([[2]]));
 
     let change = earlier.diff(&later).await.unwrap();
     assert!(matches!(&change.sources.added[..], [new] if new.path.ends_with("new.json")));
-    assert!(matches!(&change.sources.changed[..], [(old, new)] if old.digest != new.digest));
+    assert!(matches!(&change.sources.changed[..], [one] if one.before.digest != one.after.digest));
     assert!(
-        matches!(&change.runs.changed[..], [(old, new)] if (old.usage.prompt_tokens, new.usage.prompt_tokens) == (Some(1), Some(2)))
+        matches!(&change.runs.changed[..], [one] if (one.before.usage.prompt_tokens, one.after.usage.prompt_tokens) == (Some(1), Some(2)))
     );
     assert_eq!((change.runs.added.len(), change.runs.removed.len()), (1, 0));
     assert_eq!(later.diff(&earlier).await.unwrap().runs.removed, change.runs.added);
@@ -50,7 +50,7 @@ async fn collection_spares_what_is_kept_or_revised(it: Fixture) {
     it.dataset.keep("release", snapshots[0].id()).await.unwrap();
     let revision = snapshots[1].revise(Recipe::new()).await.unwrap();
     it.replace_file("data/notes.txt", b"not ours".to_vec()).await;
-    assert_eq!(it.dataset.collect_garbage(Retention::new()).await.unwrap().snapshots, 0, "all are recent");
+    assert_eq!(it.dataset.collect_garbage(SnapshotRetention::new()).await.unwrap().snapshots, 0, "all are recent");
     assert_eq!(it.dataset.collect_garbage(ruthless().last(2)).await.unwrap().snapshots, 2);
 
     let dataset = it.reopen().await;
@@ -178,7 +178,7 @@ async fn collecting_often_does_not_keep_a_snapshot_young() {
     it.write("a.json", atif("a", 1));
     it.ingest().await;
     tokio::time::sleep(Duration::from_millis(300)).await;
-    assert_eq!(it.dataset.collect_garbage(Retention::new()).await.unwrap().snapshots, 0);
-    let short = Retention::new().grace(Duration::from_millis(300));
+    assert_eq!(it.dataset.collect_garbage(SnapshotRetention::new()).await.unwrap().snapshots, 0);
+    let short = SnapshotRetention::new().grace(Duration::from_millis(300));
     assert_eq!(it.dataset.collect_garbage(short).await.unwrap().snapshots, 1);
 }

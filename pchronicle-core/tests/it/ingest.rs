@@ -4,10 +4,10 @@ use std::io::Write;
 use std::sync::{Arc, Mutex};
 
 use pchronicle_core::format::{ReadLimits, ReadOptions};
-use pchronicle_core::{Dataset, Error, Obstacle, Snapshot, SnapshotKind, SourceStatus, Table};
+use pchronicle_core::{Dataset, Error, Location, Obstacle, SnapshotKind, SourceStatus, Table};
 use serde_json::json;
 
-use crate::fixture::{Fixture, atif, heavy, rows};
+use crate::fixture::{Fixture, atif, heavy, open, rows};
 
 on_every_store!(
     a_file_fills_the_tables_and_never_becomes_events,
@@ -24,10 +24,7 @@ on_every_store!(
 async fn a_file_fills_the_tables_and_never_becomes_events(it: Fixture) {
     let path = it.write("a.json", atif("a", 10));
     let report = it.ingest().await;
-    assert_eq!(
-        (report.added, report.snapshot.info().runs, report.snapshot.info().operation),
-        (1, 1, SnapshotKind::Ingest)
-    );
+    assert_eq!((report.added, report.snapshot.info().runs, report.snapshot.info().kind), (1, 1, SnapshotKind::Ingest));
     let bytes = std::fs::read(&path).unwrap();
     assert_eq!(
         it.rows("SELECT path, format, digest, bytes, status FROM sources").await,
@@ -234,7 +231,7 @@ async fn the_same_sources_give_the_same_snapshot_in_any_order_and_place() {
 async fn a_folder_is_queried_without_a_dataset() {
     let it = Fixture::folder().await;
     it.write("deep/down/a.json", atif("a", 4));
-    let report = Snapshot::from_paths([&it.inputs], pchronicle_formats::registry()).await.unwrap();
+    let report = open(Location::memory()).await.ingest().path(&it.inputs).await.unwrap();
     assert_eq!(rows(&report.snapshot, "SELECT prompt_tokens FROM runs").await, json!([[4]]));
     assert_eq!(std::fs::read_dir(&it.inputs).unwrap().count(), 1);
 }
@@ -262,7 +259,7 @@ async fn mistakes_get_typed_errors_and_change_nothing() {
     let file = it.write("a.json", atif("a", 1));
     let before = it.files().await;
     let missing = it.dataset.ingest().path(&file).path(it.inputs.join("typo")).await.unwrap_err();
-    assert!(matches!(&missing, Error::Source { name, .. } if name.ends_with("typo")), "{missing}");
+    assert!(matches!(&missing, Error::Unlistable { name, .. } if name.ends_with("typo")), "{missing}");
     let bare = Dataset::open(it.dataset.location().clone()).await.unwrap();
     assert!(matches!(bare.ingest().path(&file).await, Err(Error::Invalid { what: "formats", .. })));
     assert_eq!(it.files().await, before);

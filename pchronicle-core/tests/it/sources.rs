@@ -5,8 +5,8 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex};
 
 use pchronicle_core::object_store::ObjectStoreExt;
-use pchronicle_core::source::conformance;
-use pchronicle_core::{FileSource, Location, ObjectSource, Obstacle, Source, SourceItem};
+use pchronicle_core::source::{FileSource, ObjectSource, Source, SourceItem};
+use pchronicle_core::{Location, Obstacle, conformance};
 use serde_json::json;
 
 use crate::fixture::{Fixture, atif};
@@ -31,7 +31,7 @@ async fn objects_conform_and_are_ingested(it: Fixture) {
         }
         Ok(())
     };
-    conformance::check(under("checked"), set).await.unwrap();
+    conformance::source(under("checked"), set).await;
 
     for n in 0..20 {
         it.replace_file(&format!("logs/{n}.json"), atif("a", n).to_string().into()).await;
@@ -58,27 +58,32 @@ fn set_file(root: std::path::PathBuf) -> impl FnMut(&str, Option<&[u8]>) -> io::
 }
 
 #[tokio::test]
-async fn files_conform_and_a_source_with_stuck_versions_does_not() {
+async fn files_conform_behind_any_pointer() {
+    let folder = tempfile::tempdir().unwrap();
+    let source: Arc<dyn Source> = Arc::new(FileSource::new(folder.path()));
+    conformance::source(Box::new(source), set_file(folder.path().into())).await;
+}
+
+#[tokio::test]
+#[should_panic = "a version changes whenever the bytes do"]
+async fn a_source_with_stuck_versions_does_not_conform() {
     struct Stuck(FileSource);
     impl Source for Stuck {
         fn name(&self) -> String {
             self.0.name()
         }
         fn list(&self) -> io::Result<Vec<SourceItem>> {
-            Ok(self.0.list()?.iter().map(|item| SourceItem::new(item.path()).with_version("1")).collect())
+            Ok(self.0.list()?.iter().map(|item| SourceItem::new(item.path()).version("1")).collect())
         }
-        fn open(&self, path: &str) -> io::Result<Box<dyn Read + Send + '_>> {
-            self.0.open(path)
+        fn open(&self, item: &SourceItem) -> io::Result<Box<dyn Read + Send + '_>> {
+            self.0.open(item)
         }
-        fn version(&self, _: &str) -> io::Result<Option<String>> {
+        fn version(&self, _: &SourceItem) -> io::Result<Option<String>> {
             Ok(Some("1".into()))
         }
     }
-    let [good, bad] = [(); 2].map(|()| tempfile::tempdir().unwrap());
-    conformance::check(FileSource::new(good.path()), set_file(good.path().into())).await.unwrap();
-    let violation =
-        conformance::check(Stuck(FileSource::new(bad.path())), set_file(bad.path().into())).await.unwrap_err();
-    assert_eq!(violation.promise, "a version changes whenever the bytes do");
+    let folder = tempfile::tempdir().unwrap();
+    conformance::source(Stuck(FileSource::new(folder.path())), set_file(folder.path().into())).await;
 }
 
 #[tokio::test]
@@ -94,7 +99,7 @@ async fn the_sqlite_example_conforms() {
         };
         changed.map(drop).map_err(io::Error::other)
     };
-    conformance::check(chats::Chats::open(&path).unwrap(), set).await.unwrap();
+    conformance::source(chats::Chats::open(&path).unwrap(), set).await;
 }
 
 /// One item, whose bytes at its nth opening are `bytes(n)`, and whose version is `version(openings)`.
@@ -116,12 +121,13 @@ impl Source for Restless {
         "restless".into()
     }
     fn list(&self) -> io::Result<Vec<SourceItem>> {
-        Ok(vec![SourceItem::new("test:item").with_version(self.version("")?.unwrap())])
+        let item = SourceItem::new("test:item");
+        Ok(vec![item.clone().version(self.version(&item)?.unwrap())])
     }
-    fn open(&self, _: &str) -> io::Result<Box<dyn Read + Send + '_>> {
+    fn open(&self, _: &SourceItem) -> io::Result<Box<dyn Read + Send + '_>> {
         Ok(Box::new(Cursor::new(self.bytes.lock().unwrap()(self.opened.fetch_add(1, Ordering::SeqCst)))))
     }
-    fn version(&self, _: &str) -> io::Result<Option<String>> {
+    fn version(&self, _: &SourceItem) -> io::Result<Option<String>> {
         Ok(Some((self.version)(self.opened.load(Ordering::SeqCst)).to_string()))
     }
 }

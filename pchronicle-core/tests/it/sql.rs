@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use futures::{StreamExt, TryStreamExt};
+use futures::TryStreamExt;
 use pchronicle_core::arrow::datatypes::DataType;
 use pchronicle_core::datafusion::prelude::SessionContext;
 use pchronicle_core::{Cancel, Error, RunFilter, Snapshot};
@@ -268,7 +268,7 @@ async fn the_usual_questions_need_no_sql() {
     let noon = "2026-01-01T12:00:00Z".parse().unwrap();
     let count = async |filter| snapshot.runs(filter).await.unwrap().len();
     assert_eq!(count(RunFilter::new().agent("tester").model("small").since(noon)).await, 3);
-    assert_eq!((count(RunFilter::new().until(noon)).await, count(RunFilter::new().offset(2).limit(2)).await), (0, 1));
+    assert_eq!((count(RunFilter::new().before(noon)).await, count(RunFilter::new().offset(2).limit(2)).await), (0, 1));
 
     let run = snapshot.runs(RunFilter::new().session("it's 100%")).await.unwrap().remove(0);
     let trajectory = snapshot.trajectory(&run.run_key).await.unwrap();

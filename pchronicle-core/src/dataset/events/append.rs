@@ -20,7 +20,7 @@ use crate::dataset::table::Table;
 use crate::dataset::upkeep::Graveyard;
 use crate::dataset::writer::Writer;
 use crate::format::{Diagnostic, Severity};
-use crate::projection::project;
+use crate::projection::Projection;
 
 /// The tables that a projection fills.
 const PROJECTED: [Table; 4] = [Table::Diagnostics, Table::Runs, Table::Steps, Table::ToolCalls];
@@ -85,7 +85,7 @@ impl<'a> Ledger<'a> {
         Ok(())
     }
 
-    fn entry(&self, run: RunId, prior: Option<&Entry>) -> Entry {
+    fn entry(&self, run: RunId, prior: Option<&Entry>, renew: bool) -> Entry {
         let mut hasher = blake3::Hasher::new();
         for ((attempt, seq), (digest, micros)) in &self.known {
             hasher.update(format!("{attempt} {seq} {micros} {digest}\n").as_bytes());
@@ -99,7 +99,7 @@ impl<'a> Ledger<'a> {
         entry.reader = prior.map_or(Some(READER.into()), |prior| prior.reader.clone());
         let projected = prior.and_then(|prior| prior.projected).unwrap_or_default();
         let has_ended = self.terminal.is_some() || self.new.iter().any(|event| event.kind == Finished::KIND);
-        let is_due = has_ended || bytes <= ALWAYS_PROJECTED_BYTES || bytes >= projected + projected / 8;
+        let is_due = renew || has_ended || bytes <= ALWAYS_PROJECTED_BYTES || bytes >= projected + projected / 8;
         entry.projected = Some(if is_due { bytes } else { projected });
         entry
     }
@@ -115,8 +115,8 @@ impl Encoder<'_> {
         Ok(())
     }
 
-    fn projection<'a>(&mut self, entry: &Entry, events: impl Iterator<Item = &'a Event>) -> Result<()> {
-        let (source, projection) = (entry.info.id, project(events));
+    fn projection(&mut self, entry: &Entry, projection: &Projection) -> Result<()> {
+        let source = entry.info.id;
         for problem in &projection.problems {
             self.diagnostic(source, &Diagnostic::new(&*entry.info.path, Severity::Warning, problem.to_string()))?;
         }
@@ -126,11 +126,13 @@ impl Encoder<'_> {
 
 impl Writer {
     /// Adds the events that are new to `manifest`, and brings their Runs' rows up to date.
+    /// The Runs in `renew` are projected again even if none of their events is new.
     pub(crate) fn append_events(
         &self,
         manifest: &mut Manifest,
         graveyard: &Graveyard,
         batches: &[&[Event]],
+        renew: &BTreeSet<RunId>,
     ) -> Result<Appended> {
         let shared = &self.shared;
         let runs: BTreeSet<_> = batches.iter().copied().flatten().map(|event| event.run_id).collect();
@@ -155,14 +157,14 @@ impl Writer {
                 rejections.extend(admitted.err().map(|reason| Rejection::new(event.seq, reason)));
             }
         }
-        ledgers.retain(|_, ledger| !ledger.new.is_empty());
+        ledgers.retain(|run, ledger| !ledger.new.is_empty() || renew.contains(run));
         if ledgers.is_empty() {
             return Ok(Appended { rejections, any_new: false });
         }
 
         let catalog = shared.catalog(manifest)?;
         let entry = |(run, ledger): (&RunId, &Ledger<'_>)| {
-            ledger.entry(*run, catalog.get(SourceId::of_run(*run)).map(Arc::as_ref))
+            ledger.entry(*run, catalog.get(SourceId::of_run(*run)).map(Arc::as_ref), renew.contains(run))
         };
         let entries: Vec<_> = ledgers.iter().map(entry).collect();
         let is_due = |entry: &Entry| entry.projected == entry.info.bytes;
@@ -173,7 +175,8 @@ impl Writer {
             entry.write(&mut encoder)?;
             ledger.new.iter().try_for_each(|event| encoder.event(entry.info.id, event))?;
             if is_due(entry) {
-                encoder.projection(entry, stored.get(run).into_iter().flatten().chain(ledger.new.iter().copied()))?;
+                let events = stored.get(run).into_iter().flatten().chain(ledger.new.iter().copied());
+                encoder.projection(entry, &shared.project(manifest, events)?)?;
             }
         }
         shared.supersede(manifest, &PROJECTED, &due)?;
@@ -190,7 +193,7 @@ impl Writer {
             let events = self.shared.events(manifest.files(Table::Events), &BTreeSet::from([prior.info.id]))?;
             let entry = Entry { reader: Some(prior.next_reader()), projected: prior.info.bytes, ..Entry::clone(prior) };
             entry.write(&mut encoder)?;
-            encoder.projection(&entry, events.values().flatten())?;
+            encoder.projection(&entry, &self.shared.project(manifest, events.values().flatten())?)?;
             meter.advance(0)?;
         }
         let sources = runs.iter().map(|entry| entry.info.id).collect();

@@ -4,6 +4,7 @@
 //! are replaced by a new projection of its events as they arrive.
 
 mod append;
+mod commands;
 mod follow;
 mod sink;
 
@@ -13,6 +14,8 @@ use bundle::{Event, RunId};
 use serde_json::value::RawValue;
 
 pub(crate) use append::Appended;
+pub(crate) use commands::{ends_a_call, is_error};
+pub use follow::Follow;
 pub use sink::DatasetSink;
 pub(crate) use sink::Queue;
 

@@ -1,5 +1,6 @@
 //! The [`EventSink`] of a Dataset. Batches that wait at the same time share one commit.
 
+use std::collections::BTreeSet;
 use std::fmt;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
@@ -89,7 +90,7 @@ fn commit(shared: &Arc<Shared>, batches: &[Vec<Event>]) -> Result<Vec<Vec<Reject
     let mut rejections = Vec::new();
     writer.commit(|head, next| {
         let graveyard = Graveyard::of(&*shared.erasures(head)?);
-        let appended = writer.append_events(&mut next.snapshot.tables, &graveyard, &batches)?;
+        let appended = writer.append_events(&mut next.snapshot.tables, &graveyard, &batches, &BTreeSet::new())?;
         if appended.any_new {
             writer.tidy(&mut next.snapshot.tables, 0)?;
             shared.identify(&mut next.snapshot, SnapshotKind::Capture)?;

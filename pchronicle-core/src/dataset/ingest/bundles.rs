@@ -10,7 +10,7 @@ use super::report::{Failure, IngestReport, Obstacle, SetAside};
 use crate::dataset::catalog::{BUNDLE, Catalog, Entry, READER, SourceStatus};
 use crate::dataset::encode::Encoder;
 use crate::dataset::error::Result;
-use crate::dataset::events::Appended;
+use crate::dataset::events::{Appended, ends_a_call};
 use crate::dataset::id::SourceId;
 use crate::dataset::log::{Commit, SnapshotKind};
 use crate::dataset::progress::Meter;
@@ -51,9 +51,8 @@ impl From<bundle::Error> for Failure {
     }
 }
 
-/// A Bundle is known by its Attempt, so it counts once however often it is copied or moved.
 fn id(bundle: &Bundle) -> SourceId {
-    SourceId::of_path(&format!("bundle:{}", bundle.manifest().attempt_id))
+    SourceId::of_bundle(bundle.manifest().attempt_id)
 }
 
 /// The record is sealed, and only what was applied or dropped changes. The count is padded, so
@@ -129,7 +128,7 @@ impl Candidate {
 }
 
 impl Contents {
-    fn write(&self, encoder: &mut Encoder<'_>, rejections: &[Rejection]) -> Result<Entry> {
+    fn write_entry(&self, encoder: &mut Encoder<'_>, rejections: &[Rejection]) -> Result<Entry> {
         let mut entry = self.entry.clone();
         let (source, path) = (entry.info.id, &*self.entry.info.path);
         if let Some(failure) = &self.failure {
@@ -140,7 +139,12 @@ impl Contents {
             let diagnostic = Diagnostic::new(path, Severity::Error, format!("event {seq} was left out: {reason}"));
             encoder.diagnostic(source, &Diagnostic { line: Some(*seq), ..diagnostic })?;
         }
-        let (id, run) = (source.to_string(), entry.info.run_id.map(|run| run.to_string()));
+        entry.write(encoder).map(|()| entry)
+    }
+
+    fn write_effects(&self, encoder: &mut Encoder<'_>) -> Result<()> {
+        let source = self.entry.info.id;
+        let (id, run) = (source.to_string(), self.entry.info.run_id.map(|run| run.to_string()));
         for effect in &self.effects {
             let mut detail = Fields::new();
             detail.keep_some("content", effect.content);
@@ -153,7 +157,7 @@ impl Contents {
             row.text(&*effect.state.to_string()).text(effect.command.as_deref());
             row.text(detail.as_ref().map(|detail| detail.as_str())).text(&*id);
         }
-        entry.write(encoder).map(|()| entry)
+        Ok(())
     }
 }
 
@@ -199,25 +203,34 @@ fn add(
 ) -> Result<bool> {
     let (shared, tables) = (&writer.shared, &mut next.snapshot.tables);
     let (catalog, graveyard) = (shared.catalog(tables)?, Graveyard::of(&*shared.erasures(head)?));
-    let batches: Vec<_> = group.iter().map(|contents| contents.events.as_slice()).collect();
-    let Appended { rejections, any_new } = writer.append_events(tables, &graveyard, &batches)?;
-    let (mut encoder, mut replaced) = (Encoder::new(writer), BTreeSet::new());
-    for (contents, rejections) in group.iter().zip(&rejections) {
+    let (mut encoder, mut taken) = (Encoder::new(writer), Vec::new());
+    let (mut replaced, mut renew) = (BTreeSet::new(), BTreeSet::new());
+    for (at, contents) in group.iter().enumerate() {
         let (info, prior) = (&contents.entry.info, catalog.get(contents.entry.info.id).map(Arc::as_ref));
         if info.run_id.is_some_and(|run| graveyard.holds_run(run)) {
             report.erased.push(info.path.clone());
         } else if prior.is_some_and(|prior| *prior == contents.entry || covers(prior, &contents.entry.version)) {
             report.count(&contents.entry, prior, false);
         } else {
-            report.count(&contents.write(&mut encoder, rejections)?, prior, true);
+            contents.write_effects(&mut encoder)?;
+            taken.push((at, prior));
             // The folder may have been set aside earlier, while its Attempt was still running.
             replaced.extend([info.id, SourceId::of_path(&info.path)]);
+            renew.extend(info.run_id.filter(|_| prior.is_none() && contents.effects.iter().any(ends_a_call)));
         }
     }
-    if !any_new && replaced.is_empty() {
+    // The Effects go in first, since a projection reads from them how calls ended.
+    shared.supersede(tables, &Table::ALL, &replaced)?;
+    tables.append(encoder.finish()?);
+    let batches: Vec<_> = group.iter().map(|contents| contents.events.as_slice()).collect();
+    let Appended { rejections, any_new } = writer.append_events(tables, &graveyard, &batches, &renew)?;
+    if !any_new && taken.is_empty() {
         return Ok(false);
     }
-    shared.supersede(tables, &Table::ALL, &replaced)?;
+    let mut encoder = Encoder::new(writer);
+    for (at, prior) in taken {
+        report.count(&group[at].write_entry(&mut encoder, &rejections[at])?, prior, true);
+    }
     tables.append(encoder.finish()?);
     writer.tidy(tables, super::refresh::TIDY_BYTES)?;
     shared.identify(&mut next.snapshot, SnapshotKind::Ingest).map(|()| true)

@@ -29,7 +29,7 @@ pub(super) enum Steadiness {
 }
 
 pub(super) fn fetch<'a>(source: &'a dyn Source, item: &SourceItem) -> io::Result<Fetched<'a>> {
-    let mut reader = source.open(&item.path)?;
+    let mut reader = source.open(item)?;
     if item.bytes.is_some_and(|bytes| bytes > SMALL) {
         return Ok(Fetched::Stream(reader));
     }
@@ -46,15 +46,15 @@ pub(super) fn fetch<'a>(source: &'a dyn Source, item: &SourceItem) -> io::Result
 /// Judges `bytes` bytes that were just read. A log that only grew meanwhile is steady: its start
 /// is still the same.
 pub(super) fn steadiness(source: &dyn Source, item: &SourceItem, bytes: u64, digest: Digest) -> io::Result<Steadiness> {
-    if item.version.is_some() && source.version(&item.path)? == item.version {
+    if item.version.is_some() && source.version(item)? == item.version {
         return Ok(Steadiness::Steady(item.version.clone()));
     }
-    let version = source.version(&item.path)?;
-    let mut reader = source.open(&item.path)?;
+    let version = source.version(item)?;
+    let mut reader = source.open(item)?;
     if Digest::of_reader((&mut reader).take(bytes))? != digest {
         return Ok(Steadiness::Torn);
     }
-    let vouches = reader.read(&mut [0])? == 0 && source.version(&item.path)? == version;
+    let vouches = reader.read(&mut [0])? == 0 && source.version(item)? == version;
     Ok(Steadiness::Steady(version.filter(|_| vouches)))
 }
 

@@ -13,8 +13,6 @@ use std::num::NonZero;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use futures::future::BoxFuture;
-
 pub use report::{IngestReport, Obstacle, SetAside};
 
 use super::error::Result;
@@ -30,7 +28,7 @@ fn default_threads() -> usize {
     std::thread::available_parallelism().map_or(1, NonZero::get).min(DEFAULT_THREADS)
 }
 
-/// An ingest, made by [`Dataset::ingest`]. Await it to run it.
+/// An ingest, made by [`Dataset::ingest`]. Await it to run it, or spawn its `into_future()`.
 ///
 /// Only new, changed and grown Sources are read. One that has gone keeps its rows. One that
 /// cannot be read is set aside and named in the [`IngestReport`], and the others go in.
@@ -75,7 +73,7 @@ impl Ingest {
         self
     }
 
-    /// Adds any other Source, such as [`Objects`](crate::Objects) or one of the host's.
+    /// Adds any other Source, such as an [`ObjectSource`](crate::source::ObjectSource) or one of the host's.
     pub fn source(mut self, source: impl Source + 'static) -> Self {
         self.sources.push(Box::new(source));
         self
@@ -109,13 +107,13 @@ impl Ingest {
 
 impl IntoFuture for Ingest {
     type Output = Result<IngestReport>;
-    type IntoFuture = BoxFuture<'static, Self::Output>;
+    type IntoFuture = Job<IngestReport>;
 
     fn into_future(mut self) -> Self::IntoFuture {
         let observer = self.observer.take();
         let mut job = Job::new(move |meter| refresh::run(&self, meter));
         job.observer = observer;
-        job.into_future()
+        job
     }
 }
 

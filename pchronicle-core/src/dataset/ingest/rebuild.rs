@@ -99,14 +99,14 @@ impl Source for Pins<'_> {
             .collect())
     }
 
-    fn open(&self, path: &str) -> io::Result<Box<dyn Read + Send + '_>> {
-        let entry = self.catalog.get(SourceId::of_path(path)).ok_or(io::ErrorKind::NotFound)?;
+    fn open(&self, item: &SourceItem) -> io::Result<Box<dyn Read + Send + '_>> {
+        let entry = self.catalog.get(SourceId::of_path(&item.path)).ok_or(io::ErrorKind::NotFound)?;
         let pinned = Pinned::open(self.shared, self.manifest, entry.info.id, entry.info.digest);
         let pinned = pinned.inspect_err(|error| *lock(&self.failure) = Some(error.clone()));
         Ok(Box::new(PinReader(pinned.map_err(io::Error::other)?, &self.failure)))
     }
 
-    fn version(&self, _: &str) -> io::Result<Option<String>> {
+    fn version(&self, _: &SourceItem) -> io::Result<Option<String>> {
         Ok(Some(String::new()))
     }
 }

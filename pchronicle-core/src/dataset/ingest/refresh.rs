@@ -27,7 +27,7 @@ pub(super) const TIDY_BYTES: u64 = 256 << 10;
 
 pub(super) fn run(ingest: &Ingest, meter: &Meter) -> Result<IngestReport> {
     let (dataset, shared) = (&ingest.dataset, &ingest.dataset.shared);
-    let unlistable = |source: &dyn Source, error| Error::Source { name: source.name(), cause: cause(error) };
+    let unlistable = |source: &dyn Source, error| Error::Unlistable { name: source.name(), cause: cause(error) };
     let folders: Vec<_> = ingest.paths.iter().map(FileSource::new).collect();
     let (mut listings, mut bundles, mut ignored) = (Vec::<(&dyn Source, _)>::new(), Vec::new(), Vec::new());
     let mut roots = Vec::new();
@@ -200,7 +200,7 @@ fn is_later(task: &Task<'_>, ours: &Entry, theirs: &Entry) -> bool {
     if theirs.info.digest == task.prior.as_ref().and_then(|prior| prior.info.digest) {
         return true;
     }
-    match task.source.version(&task.item.path) {
+    match task.source.version(&task.item) {
         Ok(now @ Some(_)) if now == ours.version => true,
         Ok(now @ Some(_)) if now == theirs.version => false,
         // It has moved on from both, or is gone. Logs only grow.

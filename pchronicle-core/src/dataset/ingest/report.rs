@@ -57,7 +57,7 @@ pub enum Obstacle {
     Unrecognized,
     /// It is in a version or a variant that is not read.
     Unsupported,
-    /// It passes one of the [`Limits`](crate::format::Limits).
+    /// It passes one of the [`ReadLimits`](crate::format::ReadLimits).
     OverLimit,
 }
 

@@ -143,7 +143,7 @@ impl<'a> Worker<'a> {
             {
                 return meter.advance(size).map(|()| Ok(outcome));
             }
-            reader = attempt!(task.source.open(&task.item.path));
+            reader = attempt!(task.source.open(&task.item));
         }
         let mut tee = Tee::new(reader, task.id, TableEncoder::new(writer, Table::Originals), meter);
         let parsed =

@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 pub(crate) use store::LabelFile;
 
 use super::batch::Rows;
-use super::error::{Error, Result};
+use super::error::{Error, Missing, Result};
 use super::load::Selection;
 use super::progress::{Job, Phase};
 use super::revision::gist;
@@ -159,7 +159,7 @@ impl Snapshot {
             })?;
             let now = Timestamp::now();
             for label in &mut labels {
-                let digest = digests.get(&label.run_key).ok_or_else(|| Error::not_found("run", &label.run_key));
+                let digest = digests.get(&label.run_key).ok_or_else(|| Error::not_found(Missing::Run, &label.run_key));
                 (label.run_digest, label.created_at) = (*digest?, now);
             }
             Writer::begin(&tables.dataset.shared)?.add_labels(&labels)

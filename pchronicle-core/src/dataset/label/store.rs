@@ -47,7 +47,7 @@ impl Shared {
     fn labels_in(&self, path: &str) -> Result<Vec<LabelInfo>> {
         let body: Body<Option<Box<RawValue>>> = self.store.document(path)?;
         if body.version > VERSION {
-            return Err(Error::NewerFormat { path: path.into(), found: body.version, supported: VERSION });
+            return Err(Error::NewerVersion { path: path.into(), found: body.version, supported: VERSION });
         }
         let labels = body.labels.as_deref().map_or("null", RawValue::get);
         serde_json::from_str(labels).map_err(|error| Error::damaged(path, error))

@@ -88,7 +88,7 @@ impl Shared {
     }
 
     fn revision(&self, head: &Commit, id: RevisionId) -> Result<Record> {
-        self.store.document(head.revisions.get(&id).ok_or_else(|| self.gone(head, "Revision", id.0))?)
+        self.store.document(head.revisions.get(&id).ok_or_else(|| self.revision_gone(head, id))?)
     }
 
     pub(crate) fn revision_rows(&self, head: &Commit) -> Result<RecordBatch> {
@@ -198,7 +198,7 @@ impl Dataset {
     pub async fn remove_revision(&self, id: RevisionId) -> Result<()> {
         self.background(move |Self { shared, .. }| {
             let remove = |head: &Commit, next: &mut Commit| {
-                next.revisions.remove(&id).ok_or_else(|| shared.gone(head, "Revision", id.0))?;
+                next.revisions.remove(&id).ok_or_else(|| shared.revision_gone(head, id))?;
                 match shared.revisions(head)?.iter().find(|record| record.info.parents.contains(&id)) {
                     Some(child) => {
                         Err(Error::invalid("removal", format!("Revision {} descends from it", child.info.id)))

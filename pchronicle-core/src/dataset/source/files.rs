@@ -17,6 +17,8 @@ use crate::dataset::store::LOG;
 ///
 /// In a folder it takes the files named `*.json`, `*.jsonl` or `*.ndjson`, with or without `.gz`
 /// or `.zst`, and passes over `.git`, Datasets, Bundles and links to folders.
+/// [`Ingest::path`](crate::Ingest::path) reads the same files, and Bundles too. This type is for
+/// a Source of your own to wrap.
 #[derive(Debug)]
 pub struct FileSource {
     root: PathBuf,
@@ -177,11 +179,11 @@ impl Source for FileSource {
         Ok(self.walk()?.items)
     }
 
-    fn open(&self, path: &str) -> io::Result<Box<dyn Read + Send + '_>> {
-        Ok(Box::new(File::open(self.real(path))?))
+    fn open(&self, item: &SourceItem) -> io::Result<Box<dyn Read + Send + '_>> {
+        Ok(Box::new(File::open(self.real(&item.path))?))
     }
 
-    fn version(&self, path: &str) -> io::Result<Option<String>> {
-        Ok(version(&self.real(path).metadata()?))
+    fn version(&self, item: &SourceItem) -> io::Result<Option<String>> {
+        Ok(version(&self.real(&item.path).metadata()?))
     }
 }

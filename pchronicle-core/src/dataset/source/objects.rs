@@ -17,7 +17,7 @@ use crate::dataset::store::location::{Location, Place};
 
 const PART: u64 = 8 << 20;
 
-/// An object, or the trajectory files under a prefix, chosen by name as [`Files`](crate::Files) does.
+/// An object, or the trajectory files under a prefix, chosen by name as [`FileSource`](super::FileSource) does.
 #[derive(Debug)]
 pub struct ObjectSource(Location);
 
@@ -30,7 +30,7 @@ impl ObjectSource {
     fn parts(&self) -> io::Result<(&str, &dyn ObjectStore, &Path)> {
         match &self.0.0 {
             Place::Objects { url, store, prefix } => Ok((url, &**store, prefix)),
-            Place::Folder(_) => Err(io::Error::other("it is a folder: read it with `Files`")),
+            Place::Folder(_) => Err(io::Error::other("it is a folder: read it with `Ingest::path`")),
         }
     }
 
@@ -79,8 +79,8 @@ impl Source for ObjectSource {
         Ok(objects.iter().map(item).collect())
     }
 
-    fn open(&self, path: &str) -> io::Result<Box<dyn Read + Send + '_>> {
-        let (store, key) = self.locate(path)?;
+    fn open(&self, item: &SourceItem) -> io::Result<Box<dyn Read + Send + '_>> {
+        let (store, key) = self.locate(&item.path)?;
         let response = wait(store.get(&key))?;
         if response.meta.size <= PART {
             return Ok(Box::new(wait(response.bytes())?.reader()));
@@ -90,8 +90,8 @@ impl Source for ObjectSource {
         Ok(Box::new(Download { store, object, offset: 0, part: Bytes::new() }))
     }
 
-    fn version(&self, path: &str) -> io::Result<Option<String>> {
-        let (store, key) = self.locate(path)?;
+    fn version(&self, item: &SourceItem) -> io::Result<Option<String>> {
+        let (store, key) = self.locate(&item.path)?;
         Ok(version(&wait(store.head(&key))?))
     }
 

@@ -3,8 +3,10 @@
 mod dates;
 mod failure;
 mod guard;
+mod param;
 mod provider;
 mod query;
+mod rows;
 mod session;
 mod stream;
 mod using;
@@ -12,5 +14,6 @@ mod using;
 #[cfg(feature = "cluster")]
 pub mod cluster;
 
+pub use param::Param;
 pub use query::Query;
 pub use stream::QueryStream;

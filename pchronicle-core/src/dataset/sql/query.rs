@@ -12,16 +12,17 @@ use datafusion::physical_plan::execute_stream;
 use datafusion_functions_json::JSON_UNION_DATA_TYPE;
 use datafusion_functions_json::udfs::json_union_to_text_udf;
 use futures::TryStreamExt;
+use serde::de::DeserializeOwned;
 
 use super::failure::classify;
 use super::stream::{Limits, QueryStream};
-use super::{dates, guard, session};
+use super::{Param, dates, guard, rows, session};
 use crate::dataset::error::{Error, Result};
 use crate::dataset::progress::Cancel;
 use crate::dataset::tables::Tables;
 
 /// One read-only SQL statement, made by [`Tables::sql`]. Nothing happens until
-/// [`collect`](Self::collect) or [`stream`](Self::stream) is awaited.
+/// [`rows`](Self::rows), [`collect`](Self::collect) or [`stream`](Self::stream) is awaited.
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct Query {
@@ -38,7 +39,7 @@ pub struct Query {
 }
 
 impl Tables {
-    /// Prepares a query. `docs/sql.md` describes the tables and the dialect.
+    /// Prepares a query. [`schema`](crate::schema) has the tables, their columns and the dialect.
     pub fn sql(&self, sql: impl Into<String>) -> Query {
         Query {
             tables: self.clone(),
@@ -57,15 +58,15 @@ impl Tables {
 
 impl Query {
     /// Gives the next of `$1`, `$2` and so on its value.
-    pub fn bind(mut self, value: impl Into<ScalarValue>) -> Self {
+    pub fn bind(mut self, value: impl Into<Param>) -> Self {
         self.positions += 1;
         let name = self.positions.to_string();
         self.bind_named(name, value)
     }
 
     /// Gives `$name` its value.
-    pub fn bind_named(mut self, name: impl Into<String>, value: impl Into<ScalarValue>) -> Self {
-        self.parameters.insert(name.into(), value.into());
+    pub fn bind_named(mut self, name: impl Into<String>, value: impl Into<Param>) -> Self {
+        self.parameters.insert(name.into(), value.into().0);
         self
     }
 
@@ -83,7 +84,7 @@ impl Query {
     }
 
     /// Fails with [`Error::MemoryLimit`] if sorts, joins and groups need more than this
-    /// many bytes, or if the result of [`collect`](Self::collect) does.
+    /// many bytes, or if a gathered result does.
     pub fn memory_limit(mut self, bytes: usize) -> Self {
         self.memory = Some(bytes);
         self
@@ -95,7 +96,37 @@ impl Query {
         self
     }
 
-    /// Runs the query and gathers its rows. There is always at least one batch, which may be empty.
+    /// Runs the query, and reads each row into a `T`.
+    ///
+    /// A struct or a map takes the columns by name, and a tuple or a `Vec` in order. Any other type
+    /// takes the only column. A column that may be null needs an `Option`. Times are RFC 3339 text,
+    /// which [`Timestamp`](bundle::Timestamp) reads. JSON columns stay text, and a float that is not
+    /// finite is null.
+    ///
+    /// ```
+    /// # #[tokio::main] async fn main() -> pchronicle_core::Result<()> {
+    /// # use pchronicle_core::{Dataset, Location};
+    /// # let snapshot = Dataset::open_or_create(Location::memory()).await?.snapshot().await?;
+    /// #[derive(serde::Deserialize)]
+    /// struct Spend {
+    ///     runs: u64,
+    ///     cost_usd: Option<f64>,
+    /// }
+    ///
+    /// let query = snapshot.sql("SELECT count(*) AS runs, sum(cost_usd) AS cost_usd FROM runs");
+    /// let spend: Vec<Spend> = query.clone().rows().await?;
+    /// assert_eq!((spend[0].runs, spend[0].cost_usd), (0, None));
+    /// assert_eq!(query.rows::<(u64, Option<f64>)>().await?, [(0, None)]);
+    /// # Ok(()) }
+    /// ```
+    pub async fn rows<T: DeserializeOwned>(self) -> Result<Vec<T>> {
+        let batches = self.collect().await?;
+        let mut all = Vec::new();
+        batches.into_iter().try_for_each(|batch| rows::read(&batch, &mut all))?;
+        Ok(all)
+    }
+
+    /// Runs the query and gathers its rows as Arrow batches. There is always at least one batch, which may be empty.
     pub async fn collect(self) -> Result<Vec<RecordBatch>> {
         let limit = self.memory.unwrap_or(usize::MAX);
         let mut stream = self.stream().await?;

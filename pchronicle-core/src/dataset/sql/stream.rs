@@ -39,7 +39,7 @@ impl Limits {
         let (limit, timer) = self.deadline.as_mut()?;
         // The clock is asked too, since a timer fires only when the runtime gets a turn.
         let late = timer.deadline() <= tokio::time::Instant::now() || timer.poll_unpin(context).is_ready();
-        late.then_some(Error::Timeout { limit: *limit })
+        late.then_some(Error::Timeout { timeout: *limit })
     }
 
     pub(super) async fn guard<T>(&mut self, mut work: impl Future<Output = Result<T>> + Unpin) -> Result<T> {
@@ -71,6 +71,11 @@ impl QueryStream {
     pub(super) fn new(batches: SendableRecordBatchStream, limits: Limits) -> Self {
         let fields: Vec<_> = batches.schema().fields().iter().map(|field| plain(field)).collect();
         Self { schema: Arc::new(Schema::new(fields)), batches: Some(batches), limits }
+    }
+
+    /// The next batch, or `None` after the last. No batch is lost if this future is dropped.
+    pub async fn next(&mut self) -> Option<Result<RecordBatch>> {
+        StreamExt::next(self).await
     }
 
     /// The columns of the result.

@@ -40,7 +40,7 @@ pub(crate) fn decode<T: DeserializeOwned>(path: &str, bytes: &[u8]) -> Result<T>
     // The version is read alone, since a later one may lay everything else out differently.
     let Versioned { version: found } = serde_json::from_slice(bytes).map_err(damaged)?;
     if found > VERSION {
-        return Err(Error::NewerFormat { path: path.into(), found, supported: VERSION });
+        return Err(Error::NewerVersion { path: path.into(), found, supported: VERSION });
     }
     let envelope: Envelope = serde_json::from_slice(bytes).map_err(damaged)?;
     if envelope.format != FORMAT || found != VERSION {

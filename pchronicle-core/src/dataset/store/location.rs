@@ -22,7 +22,8 @@ pub(crate) enum Place {
 }
 
 impl Location {
-    /// A new place in this process's memory, which lasts as long as its clones do.
+    /// A new place in this process's memory, which lasts as long as its clones do. A Dataset there
+    /// answers SQL on files, and writes nothing to disk.
     pub fn memory() -> Self {
         let url = format!("memory://{}", uuid::Uuid::now_v7().simple());
         Self::object_store(url, Arc::new(InMemory::new()), "")
@@ -39,6 +40,7 @@ impl Location {
     }
 
     /// The objects under `s3://bucket/prefix`, in S3 or a store that is compatible with it.
+    /// It needs the feature `s3`.
     #[cfg(feature = "s3")]
     pub fn s3(url: &str, access: &S3Access) -> Result<Self> {
         let invalid = |reason: String| Error::invalid("S3 location", reason);
@@ -95,7 +97,7 @@ impl fmt::Debug for Location {
     }
 }
 
-/// The keys and the address of an S3-compatible service.
+/// The keys and the address of an S3-compatible service. It needs the feature `s3`.
 ///
 /// Keys are always explicit: no instance metadata service is ever asked. For other ways to get
 /// credentials, build the store yourself and pass it to [`Location::object_store`].

@@ -10,7 +10,7 @@ use super::garbage::PATIENCE;
 use super::succession::Succession;
 use crate::dataset::background::wait;
 use crate::dataset::catalog::{Catalog, Entry, SourceInfo};
-use crate::dataset::error::{Error, Result};
+use crate::dataset::error::{Error, Missing, Result};
 use crate::dataset::id::{RevisionId, SnapshotId, SourceId};
 use crate::dataset::log::{Commit, Erasures};
 use crate::dataset::manifest::Manifest;
@@ -92,7 +92,7 @@ impl Dataset {
     /// Erases a Source from every Snapshot and Revision, and deletes its bytes.
     ///
     /// Each Snapshot and Revision that held it gets a successor without it, and its old id is
-    /// [retired](Error::Retired). A tombstone then keeps the path and the bytes out of later
+    /// [retired](Error::RetiredSnapshot). A tombstone then keeps the path and the bytes out of later
     /// ingests. Erasing a Bundle erases its whole Run. Erasing again finishes an erasure that was
     /// interrupted, and is otherwise harmless.
     pub fn erase_source(&self, source: SourceId, reason: impl Into<String>) -> Job<Erasure> {
@@ -162,7 +162,7 @@ impl Dataset {
 
 impl Tombstone {
     fn new(source: SourceId, catalog: &Catalog, reason: &str) -> Result<Self> {
-        let run_id = catalog.get(source).ok_or_else(|| Error::not_found("Source", source))?.info.run_id;
+        let run_id = catalog.get(source).ok_or_else(|| Error::not_found(Missing::Source, source))?.info.run_id;
         let of_run = catalog.iter().filter(|entry| run_id.is_some() && entry.info.run_id == run_id);
         // A Bundle's folder may once have been set aside, under the id of its path.
         let ids = |entry: &Arc<Entry>| [entry.info.id, SourceId::of_path(&entry.info.path)];

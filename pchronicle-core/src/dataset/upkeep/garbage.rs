@@ -22,19 +22,19 @@ pub(super) const PATIENCE: Duration = HOUR;
 /// [kept](Dataset::keep) by name, every Revision, and each Revision's Snapshot.
 #[derive(Clone, Copy, Debug)]
 #[must_use]
-pub struct Retention {
+pub struct SnapshotRetention {
     last: usize,
     grace: Duration,
     patience: Duration,
 }
 
-impl Default for Retention {
+impl Default for SnapshotRetention {
     fn default() -> Self {
         Self { last: 1, grace: HOUR, patience: PATIENCE }
     }
 }
 
-impl Retention {
+impl SnapshotRetention {
     /// Spares what was the latest Snapshot at any time in the last hour.
     pub fn new() -> Self {
         Self::default()
@@ -92,7 +92,7 @@ pub struct GarbageCollection {
 impl Dataset {
     /// Forgets the Snapshots that `retention` does not spare, and deletes every file that nothing
     /// needs any more. Other processes may read and write meanwhile.
-    pub fn collect_garbage(&self, retention: Retention) -> Job<GarbageCollection> {
+    pub fn collect_garbage(&self, retention: SnapshotRetention) -> Job<GarbageCollection> {
         let shared = self.shared.clone();
         Job::new(move |meter| {
             let writer = Writer::begin(&shared)?;

@@ -9,4 +9,4 @@ mod verify;
 pub use compact::Compaction;
 pub(crate) use erase::Graveyard;
 pub use erase::{Erasure, Tombstone};
-pub use garbage::{GarbageCollection, Retention};
+pub use garbage::{GarbageCollection, SnapshotRetention};

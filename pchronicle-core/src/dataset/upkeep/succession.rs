@@ -95,7 +95,7 @@ impl Succession {
             meter.advance(1)?;
         }
         let (latest, earlier) = self.versions.split_last().unwrap_or((&head.snapshot, &[]));
-        next.snapshot = Version { created_at: tombstone.erased_at, operation: SnapshotKind::Erase, ..latest.clone() };
+        next.snapshot = Version { created_at: tombstone.erased_at, kind: SnapshotKind::Erase, ..latest.clone() };
         next.kept.values_mut().for_each(|id| *id = *erasure.snapshots.get(id).unwrap_or(id));
         writer.checkpoint(next, earlier)?;
 

@@ -1,6 +1,7 @@
-//! The same SQL on an Apache DataFusion Ballista cluster.
+//! The same SQL on an Apache DataFusion Ballista cluster. It needs the feature `cluster`.
 //!
-//! The host runs the scheduler and the executors, each with the configuration that [`Nodes`] gives.
+//! The host runs the scheduler and the executors, with [`run_scheduler`] and [`run_executor`],
+//! each on the configuration that [`Nodes`] gives. The two configuration types are Ballista's own.
 //! They read the Dataset's files themselves, with their own credentials: a query carries only the
 //! names of its Snapshot's files. `examples/cluster_node.rs` in this crate is such a host.
 //!
@@ -14,22 +15,25 @@
 mod store;
 mod views;
 
+use std::net::SocketAddr;
 use std::sync::Arc;
 
 use ballista_core::extension::{SessionConfigExt, SessionStateExt};
 use ballista_core::registry::BallistaFunctionRegistry;
-use ballista_executor::executor_process::ExecutorProcessConfig;
-use ballista_scheduler::config::SchedulerConfig;
+pub use ballista_executor::executor_process::ExecutorProcessConfig;
+use ballista_executor::executor_process::start_executor_process;
+use ballista_scheduler::cluster::BallistaCluster;
+pub use ballista_scheduler::config::SchedulerConfig;
+use ballista_scheduler::scheduler_process::start_server;
 use datafusion::common::DataFusionError;
 use datafusion::execution::runtime_env::RuntimeEnv;
 use datafusion::execution::{SessionState, SessionStateBuilder};
 use datafusion::prelude::{SessionConfig, SessionContext};
-pub use {ballista_executor, ballista_scheduler};
 
 use self::store::CheckedStore;
 use super::failure::classify;
 use super::{Query, session};
-use crate::dataset::error::{Error, Result};
+use crate::dataset::error::{Error, Result, cause};
 use crate::dataset::open::Dataset;
 use crate::dataset::tables::Tables;
 
@@ -72,12 +76,28 @@ impl Cluster {
 }
 
 impl Query {
-    /// Runs the query on a cluster. Its [memory limit](Self::memory_limit) then bounds only the
-    /// collected result: each executor has a limit of its own.
+    /// Runs the query on a cluster, which needs the feature `cluster`. Its
+    /// [memory limit](Self::memory_limit) then bounds only the collected result: each executor has a limit of its own.
     pub fn on(mut self, cluster: &Cluster) -> Self {
         self.cluster = Some(cluster.clone());
         self
     }
+}
+
+/// Runs a scheduler that listens at `address`, until it fails or this future is dropped.
+pub async fn run_scheduler(config: SchedulerConfig, address: SocketAddr) -> Result<()> {
+    let cluster = BallistaCluster::new_from_config(&config).await.map_err(node_failed)?;
+    start_server(cluster, address, Arc::new(config)).await.map_err(node_failed)
+}
+
+/// Runs an executor until it is told to stop. Ballista listens for `SIGINT` and `SIGTERM` to do so,
+/// so give it a process of its own.
+pub async fn run_executor(config: ExecutorProcessConfig) -> Result<()> {
+    start_executor_process(Arc::new(config)).await.map_err(node_failed)
+}
+
+fn node_failed(error: impl ToString) -> Error {
+    Error::Node { cause: cause(error.to_string()) }
 }
 
 /// Configures the scheduler and the executors of a cluster that serves some Datasets.
@@ -92,14 +112,14 @@ impl Nodes {
         Self(datasets.into_iter().map(|dataset| Arc::new(CheckedStore::new(&dataset.shared.store))).collect())
     }
 
-    /// The configuration for `ballista_scheduler`, with its default addresses on loopback.
+    /// The configuration for [`run_scheduler`], with its default addresses on loopback.
     pub fn scheduler(&self) -> SchedulerConfig {
         let nodes = self.clone();
         let builder = Arc::new(move |config| nodes.state(config));
         SchedulerConfig { override_session_builder: Some(builder), ..SchedulerConfig::default() }
     }
 
-    /// The configuration for `ballista_executor`, with its default addresses on loopback.
+    /// The configuration for [`run_executor`], with its default addresses on loopback.
     pub fn executor(&self) -> Result<ExecutorProcessConfig> {
         let (state, nodes) = (self.state(SessionConfig::new_with_ballista()).map_err(classify)?, self.clone());
         Ok(ExecutorProcessConfig {
