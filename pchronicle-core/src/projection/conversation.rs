@@ -12,7 +12,7 @@ use crate::model::Relation;
 pub(super) struct Origin {
     pub(super) turn: usize,
     pub(super) relation: Relation,
-    pub(super) call_id: Option<String>,
+    pub(super) tool_call_id: Option<String>,
 }
 
 /// One request: the turn that the conversation goes on from, and all turns that sent it, in order.
@@ -72,7 +72,7 @@ pub(super) fn group(turns: &[Turn]) -> Vec<Conversation> {
             Some(parent) => {
                 let same_agent = turns[parent].exchange.agent == turn.exchange.agent;
                 let relation = if same_agent { Relation::Fork } else { Relation::Subagent };
-                Some(Origin { turn: parent, relation, call_id: None })
+                Some(Origin { turn: parent, relation, tool_call_id: None })
             }
             None => origins.find(began),
         };
@@ -118,7 +118,7 @@ impl<'a> Origins<'a> {
             quotes.filter(|(.., text)| quotation::quotes(&prompt, text)).min_by_key(|(.., text)| Reverse(text.len()));
         let quoted = || {
             let (turn, id, _) = longest?;
-            Some(Origin { turn, relation: Relation::Subagent, call_id: (!id.is_empty()).then(|| id.to_owned()) })
+            Some(Origin { turn, relation: Relation::Subagent, tool_call_id: (!id.is_empty()).then(|| id.to_owned()) })
         };
         let summarized = || {
             let alike =
@@ -126,12 +126,12 @@ impl<'a> Origins<'a> {
             let has_history = |at: &usize| self.turns[*at].parent.is_some() && alike(&self.turns[*at]);
             let last = earlier().filter(same_agent).find(has_history)?;
             let mut since = others().take_while(|&at| at >= last).filter(still_open).filter(same_agent);
-            let origin = Origin { turn: last, relation: Relation::Continuation, call_id: None };
+            let origin = Origin { turn: last, relation: Relation::Continuation, tool_call_id: None };
             since.any(|at| self.is_summary_in(at, &prompt)).then_some(origin)
         };
         let announced = || {
             let parent = earlier().find(|at| labelled && is_announced(at))?;
-            Some(Origin { turn: parent, relation: Relation::Subagent, call_id: None })
+            Some(Origin { turn: parent, relation: Relation::Subagent, tool_call_id: None })
         };
         // A summary may mention a path that some call holds too, so only a quote of most of the prompt outweighs it.
         match longest {

@@ -93,7 +93,7 @@ impl<'a> Writer<'a> {
             {
                 let link = Link::new(Target::Index(self.first + parent), origin.relation);
                 let step_id = self.runs[parent].steps[step].step_id;
-                self.runs[run].run.links.parent = Some(link.at(Some(step_id), origin.call_id.clone()));
+                self.runs[run].run.links.parent = Some(link.at(Some(step_id), origin.tool_call_id.clone()));
             }
         }
         self.runs.iter_mut().for_each(Trajectory::summarize);
@@ -169,10 +169,9 @@ impl<'a> Writer<'a> {
         let mut step = Step { timestamp: Some(at), is_copied: copied, ..step_of(message) };
         let mut answered = false;
         for part in &message.parts {
-            if let Part::ToolResult { tool_call_id: call_id, content, is_error, .. } = part {
-                let call_id = Some(call_id.clone());
-                let result =
-                    ToolResult { tool_call_id: call_id, is_error: *is_error, ..ToolResult::new(content.as_str()) };
+            if let Part::ToolResult { tool_call_id, content, is_error, .. } = part {
+                let tool_call_id = Some(tool_call_id.clone());
+                let result = ToolResult { tool_call_id, is_error: *is_error, ..ToolResult::new(content.as_str()) };
                 step.results.extend(self.join(result));
                 answered = true;
             }
@@ -193,8 +192,8 @@ impl<'a> Writer<'a> {
             let nameless = || (0..calls.len()).filter(|&at| self.nameless.contains(&(place, at))).filter(open);
             let found = named().find(open).or_else(|| nameless().find(|&at| calls[at].function_name == id));
             if let Some(at) = found.or_else(|| nameless().next()) {
-                let call_id = Some(calls[at].tool_call_id.clone()).filter(|own| *own == id);
-                calls[at].results.push(ToolResult { tool_call_id: call_id, ..result });
+                let tool_call_id = Some(calls[at].tool_call_id.clone()).filter(|own| *own == id);
+                calls[at].results.push(ToolResult { tool_call_id, ..result });
                 return None;
             }
             let mut answered =

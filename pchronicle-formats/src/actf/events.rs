@@ -10,6 +10,7 @@ use crate::calls::{CallIndex, failure};
 pub(super) fn trajectory(events: Node<'_>, out: &mut Output<'_>) -> Trajectory {
     let mut read = Trajectory::new(new_run(out));
     let (mut calls, mut others) = (CallIndex::default(), Vec::new());
+    let mut model = None;
     for event in events.items() {
         let [kind, time, message] = event.pick(["type", "timestamp", "message"]);
         let time = out.time(time);
@@ -19,12 +20,12 @@ pub(super) fn trajectory(events: Node<'_>, out: &mut Output<'_>) -> Trajectory {
                 read.run.extra.keep_node("environment_id", event.get("id"));
                 read.run.extra.keep_node("cwd", event.get("cwd"));
             }
-            (Some("model_change"), _) => read.run.agent.model_name = out.text(event.get("modelId")),
+            (Some("model_change"), _) => model = out.text(event.get("modelId")),
             (Some("message"), Some(role @ ("user" | "assistant"))) => {
                 let mut step = step(message, role == "assistant", read.steps.len() as i64 + 1, out);
                 step.timestamp = time;
                 if step.source == Speaker::Agent {
-                    step.model_name = step.model_name.or_else(|| read.run.agent.model_name.clone());
+                    step.model_name = step.model_name.or_else(|| model.clone());
                 }
                 read.steps.push(step);
             }
@@ -42,6 +43,8 @@ pub(super) fn trajectory(events: Node<'_>, out: &mut Output<'_>) -> Trajectory {
             _ => others.push(event.to_json()),
         }
     }
+    // A change holds from its event on, so it is no default for the replies before it.
+    read.run.agent.model_name = model.filter(|_| read.steps.iter().all(|step| step.source != Speaker::Agent));
     if !others.is_empty() {
         read.run.extra.keep("events", Json::array(others));
     }

@@ -123,3 +123,12 @@ fn an_outcome_among_the_extra_data_does_not_overrule_the_verdict() {
     }
     assert_eq!(read(task.to_string()).trajectories[0].run.outcome.as_deref(), Some("succeeded"));
 }
+
+#[test]
+fn a_change_of_model_does_not_reach_back_to_earlier_replies() {
+    let reply = r#"{"type":"message","message":{"role":"assistant","content":"Hi"}}"#;
+    let events = format!(r#"[{reply},{{"type":"model_change","modelId":"late"}},{reply}]"#);
+    let runs = read(format!(r#"{{"task_id":"t","attempts":{{"1":{{"trajectory":{events}}}}}}}"#)).trajectories;
+    let models: Vec<_> = runs[0].steps.iter().map(|step| step.model_name.as_deref()).collect();
+    assert_eq!((models, runs[0].run.agent.model_name.as_deref()), (vec![None, Some("late")], Some("late")));
+}

@@ -1,7 +1,10 @@
+use std::collections::BTreeSet;
+
 use bundle::transcript::{Part, Role};
 use pchronicle_core::format::{Layout, WriteError};
-use pchronicle_core::model::Trajectory;
+use pchronicle_core::model::{Agent, Content, Run, Step, ToolCall, ToolResult, Totals, Trajectory, Usage};
 use pchronicle_formats::registry;
+use serde_json::json;
 
 use crate::harness::*;
 
@@ -87,6 +90,25 @@ fn the_model_survives_serde() {
     for fixture in FIXTURES {
         let runs = read(fixture).trajectories;
         assert_eq!(serde_json::from_str::<Vec<Trajectory>>(&serde_json::to_string(&runs).unwrap()).unwrap(), runs);
+    }
+}
+
+#[test]
+fn stored_runs_have_the_keys_of_the_specification() {
+    let specification = std::fs::read_to_string(concat!(env!("CARGO_MANIFEST_DIR"), "/../docs/formats.md")).unwrap();
+    for (name, stored) in [
+        ("Run", json!(Run::default())),
+        ("Agent", json!(Agent::default())),
+        ("Totals", json!(Totals::default())),
+        ("Usage", json!(Usage::default())),
+        ("Step", json!(Step::default())),
+        ("Content", json!(Content::default())),
+        ("ToolCall", json!(ToolCall::default())),
+        ("ToolResult", json!(ToolResult::default())),
+    ] {
+        let row = specification.lines().find_map(|line| line.strip_prefix(&format!("| {name} | "))).unwrap();
+        let specified: BTreeSet<_> = row.split('`').skip(1).step_by(2).collect();
+        assert_eq!(stored.as_object().unwrap().keys().map(String::as_str).collect::<BTreeSet<_>>(), specified);
     }
 }
 
