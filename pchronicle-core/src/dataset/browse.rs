@@ -226,7 +226,7 @@ impl Tables {
     pub async fn search(&self, text: &str, limit: u32) -> Result<Vec<Hit>> {
         let invalid = |error| Error::invalid("search text", error);
         // Arguments are JSON, where quotes, backslashes and line breaks are escaped.
-        let quoted = crate::model::Json::of(text).to_string();
+        let quoted = crate::json::Json::of(text).to_string();
         let spellings = [text, &quoted[1..quoted.len() - 1]].map(regex::escape);
         let patterns = [format!("(?i){}", spellings[0]), format!("(?i){}", spellings.join("|"))];
         let finder = regex::Regex::new(&patterns[1]).map_err(invalid)?;

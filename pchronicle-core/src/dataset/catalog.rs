@@ -14,14 +14,21 @@ use super::id::{SnapshotId, SourceId};
 use super::manifest::Manifest;
 use super::shared::Shared;
 use super::table::Table;
+use crate::format::SourceFormat;
 
 /// The `format` of a captured Run.
 pub(crate) const EVENTS: &str = "events";
 /// The `format` of an ingested Bundle.
 pub(crate) const BUNDLE: &str = "bundle";
 
-/// The `_reader` of rows that this release makes.
-pub(crate) const READER: &str = env!("CARGO_PKG_VERSION");
+/// Opens each `_reader`. Raise it when the same runs or events would give other rows. It is not the
+/// crate's version, which would change every Snapshot's id at each release.
+pub(crate) const READER: &str = "1";
+
+/// The `_reader` of the rows that `format` gives.
+pub(crate) fn reader_of(format: &dyn SourceFormat) -> String {
+    format!("{READER}+{}", format.version())
+}
 
 /// How much of a Source is in the tables: the `status` column.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
@@ -85,7 +92,7 @@ pub struct SourceInfo {
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Entry {
     pub(crate) info: SourceInfo,
-    /// What made its rows: the reader's version, or the formats that were tried in vain.
+    /// What made its rows.
     pub(crate) reader: Option<String>,
     /// The Source's token for the bytes last seen. While it stays the same, they are not read.
     pub(crate) version: Option<String>,
@@ -108,10 +115,15 @@ impl Entry {
         self.info.run_id.is_none() && self.info.digest.is_some()
     }
 
+    /// Whether `reader` made its rows, in an ingest or a rebuild.
+    pub(crate) fn was_read_by(&self, reader: &str) -> bool {
+        self.reader.as_deref().and_then(|stored| stored.split('#').next()) == Some(reader)
+    }
+
     /// The `_reader` after a rebuild. It is a new one, since the same bytes may now give other rows.
-    pub(crate) fn next_reader(&self) -> String {
+    pub(crate) fn next_reader(&self, reader: &str) -> String {
         let rebuilds = self.reader.as_ref().and_then(|reader| reader.rsplit_once('#')?.1.parse().ok());
-        format!("{READER}#{}", rebuilds.unwrap_or(0u64) + 1)
+        format!("{reader}#{}", rebuilds.unwrap_or(0u64) + 1)
     }
 
     pub(crate) fn write(&self, encoder: &mut Encoder<'_>) -> Result<()> {

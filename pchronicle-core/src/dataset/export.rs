@@ -5,6 +5,7 @@ use std::io::Write;
 use super::background::wait;
 use super::error::{Error, cause};
 use super::load::Selection;
+use super::normalize::run_key;
 use super::progress::{Job, Phase};
 use super::sql::Query;
 use super::tables::Tables;
@@ -51,7 +52,9 @@ impl Export {
     }
 
     /// Encodes every run afresh, so that the output is valid even where a Source was not.
-    /// Otherwise a run that is already in the format is written as it came.
+    ///
+    /// Otherwise a run that is already in the format is written as it came. Runs that are spread over
+    /// a log's records are so only if that Source is exported whole and alone. A Revision's never are.
     pub fn reencode(self) -> Self {
         Self { reencode: true, ..self }
     }
@@ -64,17 +67,20 @@ impl Export {
             let failed = |error| Error::Export { format: format.clone(), cause: cause(error) };
             let formats = tables.dataset.registry()?;
             let mut writer = formats.writer(&format, &mut out).map_err(failed)?;
-            if let Some(layout) = formats.get(&format).and_then(|format| format.layout()) {
+            let selection = Selection::of(&wait(runs.collect())?)?;
+            // A Source that is exported alone keeps its own layout, and so can come out as it went in.
+            let layout = formats.get(&format).and_then(|format| format.layout());
+            if let Some(layout) = layout.filter(|_| selection.sources() > 1) {
                 writer = writer.layout(layout);
             }
             if reencode {
-                writer = writer.strict();
+                writer = writer.reencode();
             }
-            let selection = Selection::of(&wait(runs.collect())?)?;
             meter.start(Phase::Writing, selection.len());
-            tables.load(&selection, |_, group| {
+            tables.load(&selection, |entry, group| {
                 let trajectories: Vec<_> = group.into_iter().map(|(trajectory, _)| trajectory).collect();
                 writer.write(&trajectories).map_err(failed)?;
+                writer.name_runs(|index| run_key(entry.info.id, index));
                 meter.advance(trajectories.len() as u64)
             })?;
             let losses = writer.finish().map_err(failed)?;

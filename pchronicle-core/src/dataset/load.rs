@@ -60,6 +60,10 @@ impl Selection {
         });
     }
 
+    pub(crate) fn sources(&self) -> usize {
+        self.0.len()
+    }
+
     pub(crate) fn len(&self) -> u64 {
         self.0.values().map(|runs| runs.len() as u64).sum()
     }

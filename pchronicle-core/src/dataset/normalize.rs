@@ -7,7 +7,8 @@ use super::events::is_error;
 use super::id::SourceId;
 use super::table::Table;
 use crate::format::Diagnostic;
-use crate::model::{Json, Run, Step, Trajectory};
+use crate::json::Json;
+use crate::model::{Run, Step, Trajectory};
 
 /// Stable for a Source and a position in it.
 pub(crate) fn run_key(source: SourceId, index: usize) -> String {
@@ -22,7 +23,7 @@ pub(crate) fn split_run_key(run_key: &str) -> Option<(SourceId, usize)> {
 }
 
 fn json(value: &Option<Json>) -> Option<&str> {
-    value.as_ref().map(Json::as_str)
+    value.as_ref().map(Json::as_json_text)
 }
 
 /// Formats have attempts of their own, and only pVisor's may join with `events` and `effects`.
@@ -42,7 +43,7 @@ impl Encoder<'_> {
             for (call, index) in step.tool_calls.iter().zip(0..) {
                 let row = self.table(Table::ToolCalls).row(source)?;
                 row.text(key).int(step.step_id).int(index).text(&*call.tool_call_id).text(&*call.function_name);
-                row.text(Some(call.arguments.as_str()).filter(|arguments| *arguments != "null"));
+                row.text(Some(call.arguments.as_json_text()).filter(|arguments| *arguments != "null"));
                 row.text(call.result_text().as_deref()).flag(is_error(call)).number(call.duration_ms).text(attempt);
                 row.text(json(&call.extra.non_empty().map(|extra| extra.to_json()))).text(id);
             }

@@ -16,7 +16,10 @@ use super::open::Dataset;
 use super::pin::Pinned;
 use super::table::Table;
 
-/// What a [`Snapshot`](crate::Snapshot) or a [`Revision`](crate::Revision) holds. It never changes.
+/// What a [`Snapshot`](crate::Snapshot) or a [`Revision`](crate::Revision) holds: [`sql`](Self::sql) queries it.
+///
+/// It never changes, but for two tables that belong to the Dataset: `labels` is as it is when a query
+/// runs, and `revisions` as it was when this was opened.
 #[derive(Clone)]
 pub struct Tables {
     pub(crate) dataset: Dataset,
@@ -47,7 +50,7 @@ impl Tables {
         Self { dataset, head, manifest: Arc::new(manifest), is_revision, session: Arc::default() }
     }
 
-    /// The files that make up a table.
+    #[doc = include_str!("other_tools.md")]
     pub fn files(&self, table: Table) -> Vec<ParquetFile> {
         let files = self.manifest.files(table).iter().map(|file| ParquetFile {
             url: self.dataset.shared.store.url(&file.path),

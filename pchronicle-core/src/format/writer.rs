@@ -96,7 +96,6 @@ impl<W: Write> Writer<W> {
 
     /// Gives the losses of the last call to `write` the key of their first run, which is found from its index.
     #[cfg(feature = "dataset")]
-    #[allow(dead_code)]
     pub(crate) fn name_runs(&mut self, run_key: impl Fn(usize) -> String) {
         for loss in &mut self.losses {
             loss.first_run_key.get_or_insert_with(|| run_key(loss.first_run_index));

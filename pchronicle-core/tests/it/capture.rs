@@ -5,7 +5,7 @@ use bundle::{
     AttemptId, Bundle, Dimension, Effect, EffectState, Event, EventSink, Identity, Outcome, Recorder, lifecycle,
 };
 use futures::{StreamExt, TryStreamExt};
-use pchronicle_core::{Obstacle, RunFilter, Table};
+use pchronicle_core::{Error, Missing, Obstacle, Recipe, RunFilter, Table};
 use serde_json::json;
 
 use crate::fixture::{Fixture, Script, noise, rows};
@@ -17,7 +17,17 @@ on_every_store!(
     a_run_in_progress_is_followed_to_its_end,
     the_tables_are_rebuilt_from_the_events,
     a_bundle_fills_effects_and_its_run_counts_once,
+    the_sink_conforms,
 );
+
+async fn the_sink_conforms(it: Fixture) {
+    let stored = async |run_id| {
+        let snapshot = it.dataset.snapshot().await.unwrap();
+        let count = snapshot.sql("SELECT count(*) FROM events WHERE run_id = $1").bind(run_id).rows().await.unwrap();
+        it.dataset.follow(run_id).take(count[0]).try_collect().await.unwrap()
+    };
+    bundle::conformance::event_sink(&it.dataset.event_sink(), stored).await;
+}
 
 async fn events_are_stored_once_and_never_changed(it: Fixture) {
     let (sink, script) = (it.dataset.event_sink(), Script::new());
@@ -197,4 +207,88 @@ async fn a_very_long_runs_steps_may_lag_until_it_ends() {
     assert_eq!(it.rows(counts).await, json!([[1, 3]]));
     sink.append(&[script.finished(4, Outcome::Interrupted)]).await.unwrap();
     assert_eq!(it.rows(counts).await, json!([[2, 4]]));
+}
+
+#[tokio::test]
+async fn a_follower_can_stop_at_an_interruption_and_resume_with_the_retry() {
+    let (it, first) = (Fixture::memory().await, Script::new());
+    let sink = it.dataset.event_sink();
+    sink.append(&[first.created("Retry"), first.finished(2, Outcome::Interrupted)]).await.unwrap();
+    let place = |event: Event| (event.attempt_id, event.seq);
+    let seen: Vec<_> = it.dataset.follow(first.run).until_attempt_ends().map_ok(place).try_collect().await.unwrap();
+    assert_eq!(seen, [(first.attempt, 1), (first.attempt, 2)]);
+
+    let retry = Script { attempt: AttemptId::generate(), ..first };
+    let resumed = it.dataset.follow(first.run).until_attempt_ends().after(first.attempt, 2).after(retry.attempt, 1);
+    let events = retry.whole("Retry");
+    let (seen, _) = tokio::join!(resumed.map_ok(place).try_collect::<Vec<_>>(), sink.append(&events));
+    assert_eq!(seen.unwrap(), [(retry.attempt, 2), (retry.attempt, 3)]);
+}
+
+#[tokio::test]
+async fn a_run_id_leads_to_the_main_run_of_the_latest_attempt() {
+    let (it, first) = (Fixture::memory().await, Script::new());
+    let (sink, retry) = (it.dataset.event_sink(), Script { attempt: AttemptId::generate(), ..first });
+    sink.append(&retry.whole("Retry")).await.unwrap();
+    sink.append(&[first.created("Retry"), first.finished(2, Outcome::Interrupted)]).await.unwrap();
+    let snapshot = it.dataset.snapshot().await.unwrap();
+    let main = snapshot.main_run(first.run).await.unwrap();
+    assert_eq!((main.attempt_id, main.outcome.as_deref()), (Some(retry.attempt.to_string()), Some("succeeded")));
+    assert_eq!(snapshot.runs(RunFilter::new().run_id(main.run_id.unwrap())).await.unwrap().len(), 2);
+
+    let unknown = snapshot.main_run(Script::new().run).await;
+    assert!(matches!(unknown, Err(Error::NotFound { kind: Missing::CapturedRun, .. })));
+    let mistaken = snapshot.trajectory(&first.run.to_string()).await.unwrap_err().to_string();
+    assert!(mistaken.contains("that is a Run id") && mistaken.contains("main_run"), "{mistaken}");
+}
+
+fn with_commands(it: &Fixture) -> Bundle {
+    let recorder = Recorder::create(it.inputs.join("commands"), Identity::new()).unwrap();
+    let say = |role, part| recorder.record(&lifecycle::Step::from(Message::new(role, vec![part]))).unwrap();
+    for id in ["fine", "failed", "refused", "idle", "twin", "twin", "killed"] {
+        say(Role::Assistant, Part::tool_call(id, "shell", "{}"));
+        if id != "killed" {
+            say(Role::Tool, Part::tool_result(id, "output"));
+        }
+    }
+    let ran = || Effect::new(Dimension::Process, "execute", "make", EffectState::Performed).with("duration_ms", 5);
+    for (id, mut effect) in [
+        ("fine", ran().with("exit_code", 0)),
+        ("failed", ran().with("exit_code", 2)),
+        ("failed", ran().with("exit_code", 0)),
+        ("refused", Effect::new(Dimension::Process, "execute", "make", EffectState::Denied)),
+        ("twin", ran().with("exit_code", 1)),
+        ("killed", ran().with("signal", 9)),
+    ] {
+        effect.tool_call_id = Some(id.into());
+        recorder.record(&effect).unwrap();
+    }
+    recorder.seal(Outcome::Failed).unwrap()
+}
+
+#[tokio::test]
+async fn a_bundles_commands_say_how_its_calls_ended_in_every_view() {
+    let sql = "SELECT tool_call_id, is_error, duration_ms FROM tool_calls ORDER BY step_id";
+    let expected = json!([
+        ["fine", false, 5.0],
+        ["failed", true, 10.0],
+        ["refused", true, null],
+        ["idle", null, null],
+        ["twin", null, null],
+        ["twin", null, null],
+        ["killed", true, 5.0],
+    ]);
+    for was_captured in [false, true] {
+        let it = Fixture::memory().await;
+        let bundle = with_commands(&it);
+        if was_captured {
+            bundle.deliver(&it.dataset.event_sink()).await.unwrap();
+            assert_eq!(it.rows("SELECT count(is_error), count(duration_ms) FROM tool_calls").await, json!([[0, 0]]));
+        }
+        let snapshot = it.ingest().await.snapshot;
+        assert_eq!(rows(&snapshot, sql).await, expected);
+        let revision = snapshot.revise(Recipe::new().redact_secrets()).await.unwrap();
+        assert_eq!(rows(&revision.revise(Recipe::new()).await.unwrap(), sql).await, expected);
+        assert_eq!(rows(&it.dataset.rebuild().await.unwrap(), sql).await, expected);
+    }
 }

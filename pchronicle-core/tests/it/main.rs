@@ -13,6 +13,7 @@ mod damage;
 mod erasure;
 #[cfg(feature = "report")]
 mod failures;
+mod formats;
 mod history;
 mod ingest;
 mod labels;

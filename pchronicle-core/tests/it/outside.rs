@@ -9,11 +9,8 @@ use serde_json::{Value, json};
 use crate::fixture::{Fixture, atif, heavy, rows};
 
 pub(crate) fn samples() -> PathBuf {
-    let beside = || Path::new(env!("CARGO_MANIFEST_DIR")).join("../../shared/samples");
-    std::env::var_os("PERSISTING_SAMPLES")
-        .map_or_else(beside, PathBuf::from)
-        .canonicalize()
-        .expect("the samples are missing")
+    let folder = std::env::var_os("PERSISTING_SAMPLES").expect("PERSISTING_SAMPLES must name the samples' folder");
+    Path::new(&folder).canonicalize().expect("the samples are missing")
 }
 
 #[tokio::test]
@@ -50,8 +47,7 @@ async fn duckdb_and_pyarrow_read_a_snapshot_as_the_manual_says() {
     let snapshot = it.ingest().await.snapshot;
     assert!(snapshot.files(pchronicle_core::Table::Steps).iter().any(|file| !file.superseded.is_empty()));
 
-    let manual =
-        std::fs::read_to_string(Path::new(env!("CARGO_MANIFEST_DIR")).join("../docs/dataset-format.md")).unwrap();
+    let manual = include_str!("../../src/dataset/other_tools.md");
     let recipes: Vec<_> = manual.split("```python\n").skip(1).map(|block| block.split("```").next().unwrap()).collect();
     let check = r#"
 import pyarrow.compute

@@ -2,14 +2,15 @@
 
 use std::time::Duration;
 
-use futures::TryStreamExt;
-use pchronicle_core::arrow::datatypes::DataType;
+use bundle::{RunId, Timestamp};
+use pchronicle_core::arrow::datatypes::{DataType, TimeUnit};
 use pchronicle_core::datafusion::prelude::SessionContext;
 use pchronicle_core::{Cancel, Error, RunFilter, Snapshot};
-use serde_json::json;
+use serde_json::{Value, json};
 
 use crate::fixture::{Fixture, atif, rows, table};
 
+const SCHEMA: &str = include_str!("../../src/dataset/schema.md");
 const ENDLESS: &str = "SELECT sum(value % 7) FROM generate_series(1, 1000000000000)";
 
 async fn three_runs() -> (Fixture, Snapshot) {
@@ -48,6 +49,77 @@ async fn every_table_has_its_columns_even_when_empty() {
         assert!(found.join(", ").starts_with(columns) && !found.join(",").contains(",_"), "{found:?}");
         assert_eq!(rows(&snapshot, &format!("DESCRIBE {name}")).await.as_array().unwrap().len(), found.len());
     }
+}
+
+#[tokio::test]
+async fn the_manual_gives_every_table_with_its_columns_and_their_types() {
+    let snapshot = Fixture::memory().await.dataset.snapshot().await.unwrap();
+    let mut described = Vec::new();
+    for (name, section) in SCHEMA.split("\n# `").skip(1).map(|section| section.split_once('`').unwrap()) {
+        let column = |line: &'static str| {
+            let (name, rest) = line.strip_prefix("| `")?.split_once("` | ")?;
+            let kind = match rest.split(' ').next()? {
+                "text" | "JSON" => DataType::Utf8,
+                "integer" => DataType::Int64,
+                "float" => DataType::Float64,
+                "boolean" => DataType::Boolean,
+                "time" => DataType::Timestamp(TimeUnit::Microsecond, Some("UTC".into())),
+                other => panic!("{name} has the unknown type {other}"),
+            };
+            Some((name, kind))
+        };
+        let schema = snapshot.sql(format!("SELECT * FROM {name}")).stream().await.unwrap().schema();
+        let found: Vec<_> = schema.fields().iter().map(|it| (it.name().as_str(), it.data_type().clone())).collect();
+        assert_eq!(section.lines().filter_map(column).collect::<Vec<_>>(), found, "{name}");
+        described.push(name);
+    }
+    described.sort_unstable();
+    let all = snapshot.sql("SELECT table_name FROM information_schema.tables WHERE table_schema = 'public' ORDER BY 1");
+    assert_eq!(all.rows::<String>().await.unwrap(), described);
+}
+
+#[tokio::test]
+async fn rows_are_read_into_the_callers_types() {
+    #[derive(Debug, PartialEq, serde::Deserialize)]
+    struct Run {
+        started_at: Timestamp,
+        prompt_tokens: u32,
+        reward: Option<f64>,
+    }
+    let (_it, snapshot) = three_runs().await;
+    let started_at: Timestamp = "2026-01-01T20:00:00Z".parse().unwrap();
+    let first = |columns| snapshot.sql(format!("SELECT {columns} FROM runs WHERE session_id = 'a'"));
+    let runs = first("*").time_zone("Asia/Tokyo").rows::<Run>().await.unwrap();
+    assert_eq!(runs, [Run { started_at, prompt_tokens: 1, reward: None }]);
+    let tuples = first("task, 0.1 + 0.2, true").rows::<(String, f64, bool)>().await.unwrap();
+    assert_eq!(tuples, [("Task of a".to_owned(), 0.1 + 0.2, true)]);
+    assert_eq!(first("started_at").rows::<Timestamp>().await.unwrap(), [started_at]);
+    assert_eq!(first("outcome").rows::<Option<String>>().await.unwrap(), [None]);
+    let values = first("step_count, NULL AS none, 'NaN'::double AS nan").rows::<Value>().await.unwrap();
+    assert_eq!(values, [json!({"step_count": 2, "none": null, "nan": null})]);
+
+    for (error, says) in [
+        (first("task, reward").rows::<(String, f64)>().await.unwrap_err(), "column reward: invalid type: null"),
+        (first("task, reward").rows::<(String,)>().await.unwrap_err(), "it has 2 columns"),
+        (first("task, reward").rows::<String>().await.unwrap_err(), "it has 2 columns"),
+        (first("task").rows::<Run>().await.unwrap_err(), "missing field `started_at`"),
+        (
+            snapshot.sql("SELECT a.task, b.task FROM runs a, runs b").rows::<Value>().await.unwrap_err(),
+            "two columns are named task",
+        ),
+    ] {
+        assert!(matches!(error, Error::Row { index: 0, .. }) && error.to_string().contains(says), "{error}");
+    }
+}
+
+#[tokio::test]
+async fn the_librarys_own_values_can_be_bound() {
+    let (_it, snapshot) = three_runs().await;
+    let run = &snapshot.runs(RunFilter::new().session("a")).await.unwrap()[0];
+    let sql = "SELECT session_id FROM runs WHERE run_key = $1 AND started_at = $2 AND source_id = $3 \
+               AND step_count = $4 AND (outcome IS NOT DISTINCT FROM $5) AND run_id IS DISTINCT FROM $6";
+    let query = snapshot.sql(sql).bind(&run.run_key).bind(run.started_at).bind(run.source_id()).bind(run.step_count);
+    assert_eq!(query.bind(&run.outcome).bind(RunId::generate()).rows::<String>().await.unwrap(), ["a"]);
 }
 
 #[tokio::test]
@@ -150,8 +222,7 @@ async fn a_condition_can_name_a_column_of_using_without_its_table() {
 #[tokio::test]
 async fn the_manuals_examples_run() {
     let (_it, snapshot) = three_runs().await;
-    let manual = std::fs::read_to_string(concat!(env!("CARGO_MANIFEST_DIR"), "/../docs/sql.md")).unwrap();
-    let blocks = manual.split("```sql").skip(1).map(|block| block.split("```").next().unwrap());
+    let blocks = SCHEMA.split("```sql").skip(1).map(|block| block.split("```").next().unwrap());
     let examples: Vec<_> = blocks.flat_map(|block| block.trim().split_terminator(';')).collect();
     assert!(examples.len() >= 4);
     for sql in examples {
@@ -218,7 +289,7 @@ async fn a_run_is_found_by_its_key_in_every_spelling() {
 async fn results_stream_and_a_query_can_be_stopped() {
     let (_it, snapshot) = three_runs().await;
     let mut endless = snapshot.sql("SELECT * FROM generate_series(1, 1000000000000)").stream().await.unwrap();
-    assert!(endless.try_next().await.unwrap().unwrap().num_rows() > 0);
+    assert!(endless.next().await.unwrap().unwrap().num_rows() > 0);
 
     let late = snapshot.sql(ENDLESS).timeout(Duration::from_millis(50)).collect().await;
     assert!(matches!(late, Err(Error::Timeout { .. })));

@@ -191,7 +191,8 @@ impl Writer {
         let mut encoder = Encoder::new(self);
         for prior in runs {
             let events = self.shared.events(manifest.files(Table::Events), &BTreeSet::from([prior.info.id]))?;
-            let entry = Entry { reader: Some(prior.next_reader()), projected: prior.info.bytes, ..Entry::clone(prior) };
+            let entry =
+                Entry { reader: Some(prior.next_reader(READER)), projected: prior.info.bytes, ..Entry::clone(prior) };
             entry.write(&mut encoder)?;
             encoder.projection(&entry, &self.shared.project(manifest, events.values().flatten())?)?;
             meter.advance(0)?;

@@ -19,7 +19,7 @@ use crate::dataset::table::Table;
 use crate::dataset::upkeep::Graveyard;
 use crate::dataset::writer::Writer;
 use crate::format::{Diagnostic, Severity};
-use crate::model::Fields;
+use crate::json::Fields;
 
 /// Journals are held in memory until their commit, so many Bundles take several.
 const COMMIT_BYTES: u64 = 32 << 20;
@@ -155,7 +155,7 @@ impl Contents {
             row.text(run.as_deref()).text(&*self.attempt).text(effect.tool_call_id.as_deref());
             row.text(&*effect.dimension.to_string()).text(&*effect.action).text(&*effect.target);
             row.text(&*effect.state.to_string()).text(effect.command.as_deref());
-            row.text(detail.as_ref().map(|detail| detail.as_str())).text(&*id);
+            row.text(detail.as_ref().map(|detail| detail.as_json_text())).text(&*id);
         }
         Ok(())
     }

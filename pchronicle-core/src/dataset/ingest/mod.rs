@@ -30,7 +30,8 @@ fn default_threads() -> usize {
 
 /// An ingest, made by [`Dataset::ingest`]. Await it to run it, or spawn its `into_future()`.
 ///
-/// Only new, changed and grown Sources are read. One that has gone keeps its rows. One that
+/// Only new, changed and grown Sources are read, and those whose format has another
+/// [version](crate::format::SourceFormat::version). One that has gone keeps its rows. One that
 /// cannot be read is set aside and named in the [`IngestReport`], and the others go in.
 /// Dropping the future stops the work, and leaves nothing half done.
 #[must_use = "nothing happens until it is awaited"]

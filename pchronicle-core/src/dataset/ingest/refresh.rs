@@ -7,7 +7,7 @@ use std::sync::Arc;
 use super::report::{IngestReport, SetAside};
 use super::worker::{Outcome, Settings, Task};
 use super::{Ingest, bundles, pool};
-use crate::dataset::catalog::{Catalog, Entry, READER, SourceStatus};
+use crate::dataset::catalog::{Catalog, Entry, SourceStatus};
 use crate::dataset::error::{Error, Result, cause};
 use crate::dataset::id::SourceId;
 use crate::dataset::links::Family;
@@ -60,7 +60,8 @@ pub(super) fn run(ingest: &Ingest, meter: &Meter) -> Result<IngestReport> {
         erased: Vec::new(),
         ignored,
     };
-    let attempt = name_hash(format!("{READER} {:?} {:?}", dataset.formats, ingest.options).as_bytes());
+    let formats: Vec<_> = dataset.formats.formats().map(|format| (format.name(), format.version())).collect();
+    let attempt = name_hash(format!("{} {formats:?} {:?}", env!("CARGO_PKG_VERSION"), ingest.options).as_bytes());
     let options = ingest.options.clone().lossless(false);
     let settings = Settings { writer: &writer, formats: &dataset.formats, options, attempt, rebuilding: false, meter };
     let obsolete = obsolete_failures(&catalog, &roots, &listings, &bundles);

@@ -9,9 +9,9 @@ use bundle::Digest;
 
 use super::fetch::{Fetched, Steadiness, Tee, fetch, steadiness};
 use super::report::{Failure, Obstacle};
-use crate::dataset::catalog::{Entry, READER, SourceStatus};
+use crate::dataset::catalog::{Entry, SourceStatus, reader_of};
 use crate::dataset::encode::{Encoder, TableEncoder};
-use crate::dataset::error::{Error, Result};
+use crate::dataset::error::{Error, Missing, Result};
 use crate::dataset::id::SourceId;
 use crate::dataset::manifest::Manifest;
 use crate::dataset::pin::pin;
@@ -204,9 +204,10 @@ impl<'a> Worker<'a> {
         let mut entry = Entry::new(task.id, task.item.path.clone(), status);
         (entry.info.format, entry.info.digest, entry.info.bytes) =
             (Some(report.format.into()), Some(digest), Some(bytes));
-        (entry.reader, entry.version) = (Some(READER.into()), version);
+        let reader = self.settings.formats.get(report.format).map(reader_of).unwrap_or_default();
+        (entry.reader, entry.version) = (Some(reader.clone()), version);
         if let Some(prior) = task.prior.as_ref().filter(|_| self.settings.rebuilding) {
-            (entry.reader, entry.version) = (Some(prior.next_reader()), prior.version.clone());
+            (entry.reader, entry.version) = (Some(prior.next_reader(&reader)), prior.version.clone());
             if prior.info.status == SourceStatus::Stale {
                 (entry.info.status, entry.info.reason) = (SourceStatus::Stale, prior.info.reason.clone());
             }
@@ -216,6 +217,10 @@ impl<'a> Worker<'a> {
 
     fn set_aside(&mut self, task: &Task<'_>, failure: Failure) -> Result<Outcome> {
         if self.settings.rebuilding {
+            let format = task.prior.as_ref().and_then(|prior| prior.info.format.as_ref());
+            if let Some(name) = format.filter(|name| self.settings.formats.get(name).is_none()) {
+                return Err(Error::not_found(Missing::Format, name));
+            }
             let reason = format!("{} cannot be rebuilt: {}", task.item.path, failure.reason());
             return Err(Error::invalid("formats", reason));
         }
@@ -237,9 +242,11 @@ impl<'a> Worker<'a> {
 }
 
 impl Settings<'_> {
-    /// Whether the same bytes would again be read in the format that `prior` has.
+    /// Whether the same bytes would again be read in the format that `prior` has, and by the same version of it.
     pub(super) fn would_agree(&self, prior: &Entry) -> bool {
-        self.options.format.is_none() || self.options.format == prior.info.format
+        let format = prior.info.format.as_ref().and_then(|name| self.formats.get(name));
+        (self.options.format.is_none() || self.options.format == prior.info.format)
+            && format.is_none_or(|format| prior.was_read_by(&reader_of(format)))
     }
 
     /// The version that is noted for bytes that could not be read.
@@ -290,7 +297,7 @@ impl Staged<'_> {
 
 fn weight(step: &Step) -> usize {
     let results = step.tool_calls.iter().flat_map(|call| &call.results).chain(&step.results);
-    let arguments = step.tool_calls.iter().map(|call| call.arguments.as_str().len());
+    let arguments = step.tool_calls.iter().map(|call| call.arguments.as_json_text().len());
     let texts = results.map(|result| result.content.text.len()).chain(arguments).sum::<usize>();
     size_of::<Step>() + texts + step.message.text.len() + step.reasoning.as_ref().map_or(0, String::len)
 }

@@ -1,4 +1,5 @@
 //! Where trajectory bytes come from: folders, object stores, or a place of your own.
+//! It needs the feature `dataset`.
 //!
 //! ```
 //! use std::io::{self, Read};
