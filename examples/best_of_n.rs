@@ -60,7 +60,7 @@ async fn best_of_n(arguments: Arguments) -> Result<u8> {
     }
 
     let gateway = Gateway::new(script(FIXES[0]));
-    let run = Run::builder(folder.path().join("original")).task(TASK).checkpoint_commands();
+    let run = Run::builder(folder.path().join("original")).task(TASK).checkpoint_tool_calls();
     let attempt = run.filesystem(OverlayFs::new(&project)).model(gateway.clone()).start().await?;
     let (score, original) = go_on(attempt, &gateway, &arguments.model, vec![Message::text(Role::User, TASK)]).await?;
     print(format_args!("original: {score} of {} tests\n", TESTS.len()))?;

@@ -43,7 +43,7 @@ impl ModelDriver for Oracle {
         });
         // Claim only what is installed. The Run weakens it if its network leaves a way round.
         let claim = Claim::new(Level::Enforced, "a canned model on a port inside the boundary");
-        Ok(Attached::new(Serving(Mutex::new(tasks)), claim).env("ORACLE", address.to_string()))
+        Ok(Attached::new(Serving(Mutex::new(tasks))).claim(Dimension::Model, claim).env("ORACLE", address.to_string()))
     }
 }
 

@@ -98,7 +98,7 @@ fn review(arguments: Arguments) -> Result<u8> {
         message(format_args!("imported Run {}; name its checkout with --workspace", bundle.run_id()));
         return Ok(0);
     }
-    let bundle = pvisor_core::recover(&arguments.bundle)?;
+    let bundle = pvisor_core::Run::recover(&arguments.bundle)?;
     let open = || {
         let stage = Stage::open_at(&bundle, &arguments.workspace)?;
         stage.recovery().into_iter().for_each(message);

@@ -104,10 +104,10 @@ struct Arguments {
 
 impl Arguments {
     fn policy(&self, mut policy: Policy) -> Result<Policy> {
-        let mut limits = policy.get_limits().clone();
         let timeout = self.timeout.map(Duration::try_from_secs_f64).transpose();
-        limits.time = timeout.map_err(|cause| format!("--timeout: {cause}"))?.or(limits.time);
-        limits.memory = self.memory.or(limits.memory);
+        let timeout = timeout.map_err(|cause| format!("--timeout: {cause}"))?;
+        let limits = timeout.into_iter().fold(policy.get_limits().clone(), Limits::time);
+        let limits = self.memory.into_iter().fold(limits, Limits::memory);
         policy = self.read.iter().fold(policy, Policy::read);
         policy = self.write_through.iter().fold(policy, Policy::write_through);
         policy = self.hide.iter().fold(policy, Policy::hide);
@@ -141,7 +141,7 @@ impl Arguments {
 
     /// A new Run, a fork or a replay, with its workspace and the policy that it starts from.
     fn origin(&self) -> Result<(Run, Policy, Option<Prefix>)> {
-        let parent = self.from.as_ref().map(pvisor_core::recover).transpose()?;
+        let parent = self.from.as_ref().map(Run::recover).transpose()?;
         let mut workspace = self.workspace.clone();
         if let Some(parent) = &parent {
             workspace = Stage::open(parent)?.roots().next().map(|(root, _)| root.to_owned());

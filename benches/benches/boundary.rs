@@ -39,7 +39,7 @@ async fn up_and_down(site: &Site, layers: &Path) -> Result {
     let plan = Plan::new(vec![StagedRoot::new(&site.workspace, backing)], layers.join("scratch"))?;
     let mut boundary = Namespaces::new().launch(plan).await?;
     let sealed = boundary.seal().await?;
-    let status = boundary.spawn(Launch::new(vec!["/bin/true".into()], &sealed.directory)).await?.wait().await;
+    let status = boundary.spawn(Launch::new(vec!["/bin/true".into()], sealed.directory())).await?.wait().await?;
     drop(sealed);
     boundary.shut_down().await?;
     status.success().then_some(()).ok_or_else(|| "`true` failed".into())

@@ -214,8 +214,9 @@ async fn compare() -> Result {
     let policy = policy.allow(format!("127.0.0.1:{port}"))?;
 
     let recorder = Recorder::create(folder.path().join("alone"), Identity::new())?;
-    let alone = OverlayNet::new(policy.clone()).attach(Context::new(recorder.clone()), Arc::new(HostLoopback)).await?;
-    let proxy = alone.env.iter().find_map(|(_, url)| url.strip_prefix("http://")).ok_or("no proxy")?.to_owned();
+    let alone =
+        OverlayNet::new(policy.clone()).attach(Context::new(recorder.clone()), Arc::new(HostLoopback::new())).await?;
+    let proxy = alone.variables().find_map(|(_, url)| url.strip_prefix("http://")).ok_or("no proxy")?.to_owned();
     let run = Run::builder(folder.path().join("inside"))
         .policy(Policy::new().read(&program))
         .network(OverlayNet::new(policy.clone()));

@@ -127,7 +127,7 @@ impl Bench {
         let mut samples = [Samples::default(), Samples::default()];
         for number in 0..1000 {
             for (attempt, samples) in attempts.iter().zip(&mut samples) {
-                attempt.files()?.write(format!("src/0/0/{}.rs", number % 20), number.to_string())?;
+                attempt.files()?.write(format!("src/0/0/{}.rs", number % 20), number.to_string()).await?;
                 samples.time(async { Ok(attempt.checkpoint().await?) }).await?;
             }
         }
@@ -205,7 +205,7 @@ impl Bench {
         let (workspace, target) = (self.fresh(), self.fresh());
         fs::create_dir(&workspace)?;
         let attempt = self.attempt(&workspace).await?;
-        let mut file = attempt.files()?.create("large")?;
+        let mut file = attempt.files()?.dir()?.create("large")?;
         let block: Vec<u8> = (0..1u32 << 18).flat_map(|word| word.wrapping_mul(2_654_435_761).to_le_bytes()).collect();
         (0..MIB).try_for_each(|_| file.write_all(&block))?;
         drop(file);

@@ -75,7 +75,7 @@ impl Options {
                 "--replay-run and --replay-with are for trajectory files, and a Bundle holds one whole Run".into()
             );
         }
-        let bundle = pvisor_core::recover(path)?;
+        let bundle = pvisor_core::Run::recover(path)?;
         let original = Original::from_bundle(&bundle)?;
         workspace.inspect(|workspace| check_workspace(&bundle, workspace, from));
         Ok(original)

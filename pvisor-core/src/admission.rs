@@ -2,28 +2,71 @@
 
 use bundle::{Claim, Dimension, Evidence, Level};
 
-use crate::{Error, Result, driver::Abilities, policy::Policy, view::Env};
+use crate::{
+    Error, Result,
+    driver::{Abilities, Ability},
+    executor::Plan,
+    policy::{NetworkPolicy, Policy},
+    view::Env,
+};
 
-/// What the drivers of a Run claim.
-#[derive(Default)]
+/// What one driver of a Run claims.
 pub(crate) struct DriverClaims {
-    pub(crate) network: Option<Claim>,
-    pub(crate) model: Option<Claim>,
+    pub(crate) driver: String,
+    /// The dimension that its slot in the Run serves.
+    pub(crate) serves: Option<Dimension>,
+    pub(crate) claims: Evidence,
+}
+
+fn check_narrower(policy: &Policy, parent: Option<&Policy>) -> Result<()> {
+    parent.and_then(|parent| policy.wider_than(parent)).map_or(Ok(()), |widening| {
+        Err(Error::refused(
+            format!("a fork, a retry or a delegate can only narrow the policy that it inherits, and {widening}"),
+            "add to that policy with `Run::narrow`, or start a new Run",
+        ))
+    })
+}
+
+/// Puts the network driver's policy in place of the one that `policy` states, and returns the driver's ceiling.
+pub(crate) fn settle_network(
+    policy: &mut Policy,
+    parent: Option<&Policy>,
+    real: Option<NetworkPolicy>,
+) -> Result<Option<NetworkPolicy>> {
+    check_narrower(policy, parent)?;
+    let stated = std::mem::replace(&mut policy.network, real);
+    check_narrower(policy, parent)?;
+    if let (Some(stated), Some(real)) = (&stated, &policy.network)
+        && real != stated
+        && !real.is_within(stated)
+    {
+        return Err(Error::refused(
+            "its network driver reaches further than the network that its policy states",
+            "build the driver from `Policy::get_network`",
+        ));
+    }
+    Ok(stated.or_else(|| parent.map(|parent| parent.network.clone().unwrap_or_else(NetworkPolicy::deny_all))))
+}
+
+fn check_ability(abilities: &Abilities, needed: Ability) -> Result<()> {
+    if abilities.has(needed) {
+        return Ok(());
+    }
+    Err(Error::refused(
+        format!("it needs {needed}, which this executor does not declare"),
+        format!("use one with `Ability::{needed:?}`, such as `Namespaces`"),
+    ))
+}
+
+/// Refuses a plan with a part that the executor might overlook.
+pub(crate) fn check_plan(plan: &Plan, abilities: &Abilities) -> Result<()> {
+    plan.needs().iter().try_for_each(|needed| check_ability(abilities, needed))
 }
 
 /// Refuses what can be seen to fail before anything is created.
-pub(crate) fn check_request(policy: &Policy, parent: Option<&Policy>, abilities: Abilities) -> Result<()> {
-    if let Some(widening) = parent.and_then(|parent| policy.wider_than(parent)) {
-        return Err(Error::refused(
-            format!("a fork, a retry or a delegate can only narrow the policy that it inherits, and {widening}"),
-            "start from `Policy::from_bundle` the earlier Bundle, or start a new Run",
-        ));
-    }
-    if policy.require_real_paths && !abilities.real_paths {
-        return Err(Error::refused(
-            "it requires the workspace's real path and a private /tmp, which this executor cannot give",
-            "use the `Namespaces` executor",
-        ));
+pub(crate) fn check_request(policy: &Policy, abilities: &Abilities) -> Result<()> {
+    if policy.require_real_paths {
+        check_ability(abilities, Ability::RealPaths)?;
     }
     if let Some(cpus) = policy.limits.cpus.filter(|cpus| !(0.01..1e6).contains(cpus)) {
         return Err(Error::refused(format!("{cpus} is no share of processors"), "give a number from 0.01 up"));
@@ -32,7 +75,7 @@ pub(crate) fn check_request(policy: &Policy, parent: Option<&Policy>, abilities:
 }
 
 /// Joins what the executor installed with what the drivers did, and notes each opening that the policy made.
-pub(crate) fn compose(boundary: &Evidence, drivers: DriverClaims, policy: &Policy, env: &Env) -> Evidence {
+pub(crate) fn compose(boundary: &Evidence, drivers: &[DriverClaims], policy: &Policy, env: &Env) -> Result<Evidence> {
     let mut evidence = Evidence::default();
     for (dimension, claim) in boundary.iter() {
         let mut claim = claim.clone();
@@ -40,18 +83,41 @@ pub(crate) fn compose(boundary: &Evidence, drivers: DriverClaims, policy: &Polic
         evidence.add(dimension, claim);
     }
     let open = boundary.level(Dimension::Network) != Some(Level::Enforced);
-    if let Some(claim) = drivers.model {
-        evidence.add(Dimension::Model, claim);
-        if open || policy.network.as_ref().is_some_and(|network| !network.is_closed()) {
-            evidence.add(Dimension::Model, way_round_the_gateway());
+    let mut has_route = open || policy.network.as_ref().is_some_and(|network| !network.is_closed());
+    for DriverClaims { driver, serves, claims } in drivers {
+        if let Some(dimension) = serves.filter(|dimension| claims.get(*dimension).is_none()) {
+            let cause = format!("its {driver} driver makes no claim on {dimension}");
+            return Err(Error::refused(cause, "make one with `Attached::claim`"));
+        }
+        for (dimension, claim) in claims.iter() {
+            let mut claim = claim.clone();
+            if *serves != Some(dimension) {
+                if evidence.get(dimension).is_none() {
+                    let cause = format!("its {driver} driver claims {dimension}, for which nothing is installed");
+                    return Err(Error::refused(cause, "leave that claim to the driver that serves the dimension"));
+                }
+                claim.mechanism = format!("{driver}: {}", claim.mechanism);
+                has_route |= dimension == Dimension::Network;
+            }
+            // A driver only adds to a boundary. Where that is open, nothing makes a client use the driver.
+            if dimension == Dimension::Network && open {
+                claim.level = claim.level.min(Level::Mediated);
+            }
+            evidence.add(dimension, claim);
         }
     }
-    if let Some(mut claim) = drivers.network {
-        // A driver only adds to a boundary. Where that is open, nothing makes a client use the driver.
-        claim.level = claim.level.min(if open { Level::Mediated } else { Level::Enforced });
-        evidence.add(Dimension::Network, claim);
+    if has_route && evidence.get(Dimension::Model).is_some() {
+        evidence.add(Dimension::Model, way_round_the_gateway());
     }
-    evidence
+    Ok(evidence)
+}
+
+/// Says that a network which the policy states is not there.
+pub(crate) fn note_missing_network(evidence: &mut Evidence) {
+    if let Some(level) = evidence.level(Dimension::Network) {
+        let words = "no driver serves the network that the policy states, so a failed connection leaves no Effect";
+        evidence.add(Dimension::Network, Claim::new(level, words));
+    }
 }
 
 /// What becomes of the claim on model calls once any connection can leave.

@@ -12,7 +12,6 @@ use bundle::{
     Artifact, AttemptId, Bundle, Dimension, Evidence, Level, Outcome, Recorder, RunId,
     lifecycle::{Scored, Step},
 };
-use cap_std::fs::Dir;
 use tokio::task::JoinSet;
 
 use crate::{
@@ -20,6 +19,7 @@ use crate::{
     capture::Capture,
     driver::{CheckpointId, Effects},
     error::blocking,
+    files::Workspace,
     governance::Gate,
     live::Parts,
     run,
@@ -29,10 +29,10 @@ use crate::{
 /// A live boundary, which runs any number of commands and keeps files and processes between them.
 ///
 /// [`finish`](Self::finish) seals its Bundle. Dropping it instead kills its processes and leaves the
-/// Bundle for [`recover`](crate::recover).
+/// Bundle for [`Run::recover`](crate::Run::recover).
 pub struct Attempt {
     session: Arc<Session>,
-    files: Option<Dir>,
+    files: Option<Arc<Workspace>>,
     directory: PathBuf,
     evidence: Evidence,
     /// The folders that were created for the Bundle.
@@ -40,7 +40,7 @@ pub struct Attempt {
     /// What the boundaries before a rewind used.
     cpu_time_used: Duration,
     watchdog: JoinSet<()>,
-    pub(crate) capture: Option<Capture>,
+    pub(crate) captures: Vec<Capture>,
 }
 
 impl std::fmt::Debug for Attempt {
@@ -59,7 +59,7 @@ impl Attempt {
             created,
             cpu_time_used: Duration::ZERO,
             watchdog: JoinSet::new(),
-            capture: None,
+            captures: Vec::new(),
         };
         attempt.start_boundary().await?;
         attempt.watchdog.spawn(Arc::clone(&attempt.session).watch_limits());
@@ -75,7 +75,7 @@ impl Attempt {
         if evidence != self.evidence {
             self.recorder().admit(&evidence)?;
         }
-        (self.files, self.directory, self.evidence) = (Some(files), live.directory.clone(), evidence);
+        (self.files, self.directory, self.evidence) = (files.map(Arc::new), live.directory.clone(), evidence);
         self.session.set_live(live);
         Ok(())
     }
@@ -101,6 +101,26 @@ impl Attempt {
     /// This Attempt.
     pub fn id(&self) -> AttemptId {
         self.recorder().attempt_id()
+    }
+
+    /// The Bundle's folder.
+    pub fn bundle_dir(&self) -> &Path {
+        self.recorder().path()
+    }
+
+    /// How the Attempt has ended, if it has ended by itself: [`Outcome::LimitExceeded`], [`Outcome::Cancelled`] by
+    /// the breaker, or [`Outcome::Interrupted`] if its boundary was lost.
+    ///
+    /// From then on commands, files, the gate and model calls are refused, and [`finish`](Self::finish) records this.
+    pub fn outcome(&self) -> Option<Outcome> {
+        self.parts().context.outcome()
+    }
+
+    /// Waits until the Attempt ends, by itself or by the host's [`finish`](Self::finish), `discard` or drop.
+    ///
+    /// The future does not borrow the Attempt. Race it against the host's own tools.
+    pub fn ended(&self) -> impl Future<Output = Outcome> + Send + use<> {
+        self.parts().context.ended()
     }
 
     /// What is installed.
@@ -130,14 +150,11 @@ impl Attempt {
 
     fn open_files(&self, tool_call_id: Option<String>) -> Result<Files<'_>> {
         self.session.live()?;
-        let dir = self.files.as_ref().ok_or(Error::Ended)?;
-        let parts = &self.session.parts;
-        let presence = parts.context.enter(None, tool_call_id);
-        self.session.stand_at(|| None)?;
-        Ok(Files::new(dir, parts.view.mounts_in_workspace(), presence))
+        let workspace = self.files.as_ref().ok_or_else(|| Error::unsupported("the workspace to the host"))?;
+        Ok(Files::new(&self.session, workspace, tool_call_id))
     }
 
-    /// Every command and connection from now on, as it happens.
+    /// Every Effect from now on, as it is reported: commands, connections, model calls and file changes.
     pub fn effects(&self) -> Effects {
         self.session.parts.context.effects()
     }
@@ -169,14 +186,11 @@ impl Attempt {
     pub async fn rewind(&mut self, checkpoint: CheckpointId) -> Result<()> {
         let session = Arc::clone(&self.session);
         let staging = session.staging()?;
-        if let Some(denial) = session.parts.oversight.stopped() {
-            return Err(denial.clone().into());
-        }
-        if let Some(limit) = session.enforce_limits().await {
-            return Err(Error::LimitExceeded(limit));
-        }
+        session.enforce_limits().await;
+        session.check_running()?;
         if let (Some(_), Ok(live)) = (session.parts.policy.limits.cpu_time, session.live()) {
-            self.cpu_time_used += live.boundary.cpu_time();
+            let used = live.boundary.usage().await?.cpu_time;
+            self.cpu_time_used += used.ok_or_else(|| Error::unsupported("the processor time used"))?;
         }
         self.files = None;
         let stopped = session.stop().await;
@@ -190,16 +204,19 @@ impl Attempt {
 
     /// Ends every process, records the staged changes, and seals the Bundle.
     ///
-    /// If a limit ended the Run, that is the outcome, whatever is given here, and if the breaker did, it is
-    /// [`Outcome::Cancelled`]. If another Attempt has ended the Run, the Bundle is sealed all the same, and the
-    /// error is [`bundle::Error::AlreadyDecided`].
-    /// If a driver fails, the Bundle is sealed as interrupted with all that it holds, and the driver's error is returned.
+    /// If the Attempt has an [`outcome`](Self::outcome) of its own, that stands, whatever is given here.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Finish`] holds the Bundle, which was sealed all the same: as interrupted if a driver failed, and
+    /// without deciding the Run if another Attempt has. After any other error, use [`Run::recover`](crate::Run::recover).
     pub async fn finish(mut self, outcome: Outcome) -> Result<Bundle> {
         let session = Arc::clone(&self.session);
         self.watchdog.shutdown().await;
+        session.enforce_limits().await;
         let outcome = session.parts.oversight.stopped().map_or(outcome, |_| Outcome::Cancelled);
+        let outcome = session.parts.context.end(outcome);
         session.parts.oversight.close();
-        let outcome = session.enforce_limits().await.map_or(outcome, Outcome::LimitExceeded);
         self.files = None;
         let mut ended = session.stop().await;
         if let Ok(staging) = session.staging() {
@@ -215,22 +232,24 @@ impl Attempt {
         let recorder = self.recorder().clone();
         let bundle = blocking(move || Ok(recorder.seal(outcome)?)).await?;
         session.parts.oversight.sign_off().await;
-        if let Some(capture) = self.capture.take() {
-            capture.finish(&bundle).await;
-        }
-        ended?;
-        match bundle.run_result()? {
+        futures::future::join_all(self.captures.drain(..).map(|capture| capture.finish(&bundle))).await;
+        let decided = ended.and_then(|()| match bundle.run_result()? {
             Some(result) if outcome.is_terminal() && !bundle.manifest().terminal => {
                 Err(bundle::Error::AlreadyDecided { outcome: result }.into())
             }
-            _ => Ok(bundle),
+            _ => Ok(()),
+        });
+        match decided {
+            Ok(()) => Ok(bundle),
+            Err(cause) => Err(Error::Finish { bundle: Box::new(bundle), cause: Box::new(cause) }),
         }
     }
 
     /// Ends every process and removes the Bundle with all that was staged, as if the Attempt had never started.
     pub async fn discard(mut self) -> Result<()> {
         self.watchdog.shutdown().await;
-        (self.files, self.capture) = (None, None);
+        self.parts().context.end(Outcome::Cancelled);
+        (self.files, self.captures) = (None, Vec::new());
         let stopped = self.session.stop().await;
         self.parts().oversight.sign_off().await;
         let (recorder, created) = (self.recorder().clone(), std::mem::take(&mut self.created));
@@ -241,6 +260,7 @@ impl Attempt {
 
 impl Drop for Attempt {
     fn drop(&mut self) {
+        self.session.parts.context.end(Outcome::Interrupted);
         self.session.parts.oversight.close();
         self.session.abandon();
         self.session.parts.context.close();

@@ -173,7 +173,7 @@ impl Command {
             self.output_limit,
         );
         let wiring = match self.terminal {
-            Some(size) => live.boundary.open_terminal().and_then(|terminal| Wiring::terminal(terminal, size, &keep)),
+            Some(size) => Wiring::terminal(live.boundary.open_terminal().await?, size, &keep),
             None => Wiring::streams(&self.stdio, &keep),
         };
         let Wiring { theirs, ours } = wiring.map_err(|cause| Error::Spawn { program: self.argv[0].clone(), cause })?;

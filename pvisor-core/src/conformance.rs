@@ -15,7 +15,7 @@ use tempfile::TempDir;
 
 use crate::{
     Attempt, Error, Run,
-    driver::{FsDriver, ModelDriver, NetDriver},
+    driver::{FsDriver, ModelDriver, NetDriver, ServiceDriver},
     executor::{Executor, Launch, Plan},
 };
 
@@ -100,13 +100,15 @@ pub async fn fs_driver<D: FsDriver>(make: impl Fn(&Path) -> D) {
 }
 
 /// Checks what all drivers with a service have in common, and returns the environment that commands got.
-async fn service(dimension: Dimension, with_driver: impl Fn(Run) -> Run) -> String {
+async fn service(with_driver: impl Fn(Run) -> Run) -> String {
     let site = Site::new();
     let start = async |name| with_driver(Run::builder(site.at(name))).start().await.expect("starting an Attempt");
     // Two at once, so that a driver which takes a fixed port or file of the host's fails.
     let (first, second) = (start("first").await, start("second").await);
-    let claim = first.evidence().get(dimension).expect("the Evidence must have the driver's claim");
-    assert!(!claim.mechanism.is_empty() && !claim.mechanism.ends_with("; "), "a claim must name its mechanism");
+    for (dimension, claim) in first.evidence().iter() {
+        let is_named = claim.mechanism.split("; ").all(|part| !part.is_empty() && !part.ends_with(": "));
+        assert!(is_named, "a claim on {dimension} must name its mechanism");
+    }
     let env = sh(&first, "env").await;
 
     let stopping = tokio::time::timeout(Duration::from_secs(60), finish(first));
@@ -114,22 +116,22 @@ async fn service(dimension: Dimension, with_driver: impl Fn(Run) -> Run) -> Stri
     assert_eq!(bundle.manifest().unrecorded, 0, "every record must be written");
     sh(&second, "true").await;
     drop(second);
-    let recovered = crate::recover(site.at("second"));
+    let recovered = Run::recover(site.at("second"));
     // The driver's tasks let go of the Bundle when they are next polled.
     for _ in 0..6000 {
-        if !matches!(crate::recover(site.at("second")), Err(Error::Bundle(bundle::Error::InUse { .. }))) {
+        if !matches!(Run::recover(site.at("second")), Err(Error::Bundle(bundle::Error::InUse { .. }))) {
             break;
         }
         tokio::time::sleep(Duration::from_millis(10)).await;
     }
-    recovered.or_else(|_| crate::recover(site.at("second"))).expect("a dropped service must end its tasks");
+    recovered.or_else(|_| Run::recover(site.at("second"))).expect("a dropped service must end its tasks");
     env
 }
 
 /// Checks a network driver: it attaches to two boundaries at once, claims its dimension, leaves commands
 /// working, has its policy recorded, stops, and lets go of the Bundle when it is dropped.
 pub async fn net_driver<D: NetDriver>(make: impl Fn() -> D) {
-    service(Dimension::Network, |run| run.network(make())).await;
+    service(|run| run.network(make())).await;
     let policy = make().policy();
     assert!(policy.is_within(&policy), "a fork must be able to inherit the policy");
     for (path, _) in make().files() {
@@ -139,9 +141,16 @@ pub async fn net_driver<D: NetDriver>(make: impl Fn() -> D) {
 
 /// Checks a model driver as [`net_driver`] does a network driver, and that its variables lead to a loopback address.
 pub async fn model_driver<D: ModelDriver>(make: impl Fn() -> D) {
-    let env = service(Dimension::Model, |run| run.model(make())).await;
+    let env = service(|run| run.model(make())).await;
     let local = ["127.0.0.1:", "localhost:", "[::1]:"].iter().any(|host| env.contains(host));
     assert!(local, "no variable tells commands where the driver listens:\n{env}");
+}
+
+/// Checks a further driver: it has a name, attaches to two boundaries at once, leaves commands working, stops, and
+/// lets go of the Bundle when it is dropped.
+pub async fn service_driver<D: ServiceDriver>(make: impl Fn() -> D) {
+    assert!(!make().name().is_empty(), "a driver must have a name");
+    service(|run| run.service(make())).await;
 }
 
 /// Checks an executor: it runs commands only once sealed, reports how they end, pauses and kills them, and holds
@@ -156,7 +165,8 @@ pub async fn executor(executor: impl Executor) {
     assert!(boundary.spawn(shell("true")).await.is_err(), "no command may start before the seal");
     let evidence = boundary.seal().await.expect("sealing").evidence;
 
-    let run = async |script: &str| boundary.spawn(shell(script)).await.expect("spawning").wait().await;
+    let run =
+        async |script: &str| boundary.spawn(shell(script)).await.expect("spawning").wait().await.expect("waiting");
     assert_eq!(run("exit 7").await.code(), Some(7), "the exit status must be the command's");
     let missing = boundary.spawn(Launch::new(vec!["/no/such/program".into()], "/")).await;
     assert!(matches!(missing, Err(Error::CommandNotFound { .. })), "a missing program must be `CommandNotFound`");
@@ -175,11 +185,16 @@ pub async fn executor(executor: impl Executor) {
     let woke = tokio::time::timeout(Duration::from_millis(1300), napping.wait()).await;
     assert!(woke.is_err(), "no command may go on during a pause");
     killed.kill();
-    assert_eq!(killed.wait().await.signal(), Some(libc::SIGKILL), "a kill must end the command, also in a pause");
+    assert_eq!(
+        killed.wait().await.expect("waiting").signal(),
+        Some(libc::SIGKILL),
+        "a kill must end the command, also in a pause"
+    );
     boundary.set_paused(false).await.expect("resuming");
-    assert!(napping.wait().await.success(), "commands must go on after a pause");
+    assert!(napping.wait().await.expect("waiting").success(), "commands must go on after a pause");
     boundary.shut_down().await.expect("shutting down");
-    assert!(!survivor.wait().await.success(), "shutting down must end every command");
+    assert!(!survivor.wait().await.expect("waiting").success(), "shutting down must end every command");
     boundary.shut_down().await.expect("shutting down again");
+    boundary.usage().await.expect("measuring a boundary that has ended");
     assert!(!site.at("scratch").exists(), "the scratch folder must be gone");
 }

@@ -1,25 +1,76 @@
 //! The contract between a Run and what confines it.
 //!
 //! A Run describes its boundary as a [`Plan`]. An [`Executor`] launches that, drivers attach to its
-//! network, and once it is sealed, commands run in it.
+//! network, and once it is sealed, commands run in it. [`Namespaces`] is the default, and [`Landlocked`] is for
+//! machines without namespaces. [`conformance::executor`](crate::conformance::executor) checks one of your own.
+//!
+//! These are a Run's steps, taken by hand. A benchmark of one driver takes them to get a real boundary:
+//!
+//! ```
+//! use pvisor_core::executor::{Executor, Launch, Namespaces, Plan};
+//!
+//! # #[tokio::main] async fn main() -> Result<(), Box<dyn std::error::Error>> {
+//! # let folder = tempfile::tempdir()?;
+//! let plan = Plan::new(Vec::new(), folder.path().join("scratch"))?;
+//! // With a network driver: `plan.files.extend(driver.files())`.
+//! let mut boundary = Namespaces::new().launch(plan).await?;
+//! // With any driver: `driver.attach(Context::new(recorder), boundary.network()).await?`.
+//! let sealed = boundary.seal().await?;
+//!
+//! let process = boundary.spawn(Launch::new(vec!["/bin/true".into()], sealed.directory())).await?;
+//! assert!(process.wait().await?.success());
+//! boundary.shut_down().await?;
+//! # Ok(()) }
+//! ```
 
-use std::{ffi::OsString, io, os::fd::OwnedFd, path::PathBuf, process::ExitStatus, sync::Arc, time::Duration};
+mod plan;
 
-use async_trait::async_trait;
+use std::{
+    collections::BTreeMap,
+    ffi::{OsStr, OsString},
+    os::fd::OwnedFd,
+    path::{Path, PathBuf},
+    process::ExitStatus,
+    sync::Arc,
+    time::Duration,
+};
+
+#[doc(no_inline)]
+pub use bundle::async_trait;
 use bundle::{Evidence, Limit};
 use cap_std::fs::Dir;
 
 pub use crate::linux::{Landlocked, Namespaces};
 use crate::{
-    Result,
-    driver::{Abilities, InnerNetwork, StagedRoot},
-    policy::Limits,
+    Error, Result, Signal,
+    driver::{Abilities, InnerNetwork},
 };
+pub use plan::{Access, Launch, Link, Plan};
 
 /// Builds boundaries.
+///
+/// This one is the default without its overlays, so that workspaces are copied:
+///
+/// ```
+/// use pvisor_core::driver::{Abilities, Ability};
+/// use pvisor_core::executor::{Boundary, Executor, Namespaces, Plan, async_trait};
+///
+/// struct Copying;
+///
+/// #[async_trait]
+/// impl Executor for Copying {
+///     fn abilities(&self) -> Abilities {
+///         Namespaces::new().abilities().without(Ability::Overlay)
+///     }
+///
+///     async fn launch(&self, plan: Plan) -> pvisor_core::Result<Box<dyn Boundary>> {
+///         Namespaces::new().launch(plan).await
+///     }
+/// }
+/// ```
 #[async_trait]
 pub trait Executor: Send + Sync + 'static {
-    /// What its boundaries can do for a driver.
+    /// What its boundaries can do. Admission refuses a Run that needs anything else.
     fn abilities(&self) -> Abilities;
 
     /// Starts a boundary. A part of the plan that it cannot carry out is an error, never left out.
@@ -38,14 +89,22 @@ pub trait Boundary: Send + Sync {
     /// Starts a command.
     async fn spawn(&self, launch: Launch) -> Result<Box<dyn Process>>;
 
-    /// Opens a new pseudo-terminal, and returns its controlling side and the command's side.
-    fn open_terminal(&self) -> io::Result<(OwnedFd, OwnedFd)>;
+    /// Opens a new pseudo-terminal. The default is [`Error::Unsupported`].
+    async fn open_terminal(&self) -> Result<Terminal> {
+        Err(Error::unsupported("terminals"))
+    }
 
-    /// The limit on memory, processes or processor time that has been reached, if any.
-    fn exceeded(&self) -> Option<Limit>;
+    /// What it has consumed. It is asked after each command, and many times a second while the Run has limits.
+    ///
+    /// If it fails, the Attempt ends as interrupted. After [`shut_down`](Self::shut_down) it must not fail.
+    async fn usage(&self) -> Result<Usage>;
 
-    /// The processor time used so far. It is asked only if the plan limits it.
-    fn cpu_time(&self) -> Duration;
+    /// Brings what commands have written into the backing of the staged roots, as from a guest's page cache.
+    ///
+    /// It is called before each checkpoint. The default does nothing.
+    async fn sync(&self) -> Result<()> {
+        Ok(())
+    }
 
     /// Makes every process of every command stand still, or go on. A command can still be killed meanwhile.
     ///
@@ -53,7 +112,7 @@ pub trait Boundary: Send + Sync {
     /// If it fails, the Run is ended.
     async fn set_paused(&self, paused: bool) -> Result<()>;
 
-    /// Ends every process, and returns when they are gone. It may be called again.
+    /// Ends every process, and returns when they are gone and their writes are in the backing. It may be called again.
     async fn shut_down(&self) -> Result<()>;
 }
 
@@ -61,7 +120,9 @@ pub trait Boundary: Send + Sync {
 #[async_trait]
 pub trait Process: Send + Sync {
     /// Waits for the command itself to exit. It may be cancelled and called again.
-    async fn wait(&self) -> ExitStatus;
+    ///
+    /// An error means that the boundary was lost, through no fault of the command's. The Attempt ends as interrupted.
+    async fn wait(&self) -> Result<ExitStatus>;
 
     /// After [`wait`](Self::wait): whether the command left processes behind.
     fn lingers(&self) -> bool;
@@ -70,100 +131,95 @@ pub trait Process: Send + Sync {
     async fn gone(&self);
 
     /// Sends a signal to the command's process group.
-    fn signal(&self, signal: u8);
+    fn signal(&self, signal: Signal);
+
+    /// The host has resized the command's [`Terminal`]. The default does nothing, which suits a command that has
+    /// that very terminal.
+    fn resize(&self, _rows: u16, _columns: u16) {}
 
     /// Kills the command and all that it started.
     fn kill(&self);
 }
 
-/// How a path of the host appears inside.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-#[non_exhaustive]
-pub enum Access {
-    /// One of the system's folders, read-only.
-    System,
-    /// A path that the policy names, read-only, with its sockets and FIFOs out of reach.
-    Read,
-    /// Readable, and writable in a private layer that is thrown away, where the executor has one.
-    Toolchain,
-    /// The host's own, writable.
-    WriteThrough,
-    /// A part of something writable that must not change.
-    ReadOnly,
-    /// A key store. It reads as empty, so that tools which look there go on working.
-    KeyStore,
-    /// It cannot be read.
-    Hidden,
-}
-
-/// A boundary, as data. Paths are absolute and have no links in them.
-#[derive(Clone, Debug)]
-#[non_exhaustive]
-pub struct Plan {
-    /// The staged folders, with the workspace first.
-    pub staged: Vec<StagedRoot>,
-    /// The rest of the host that is shown, and the exceptions within it. A longer path overrides a shorter one.
-    pub paths: Vec<(PathBuf, Access)>,
-    /// Symbolic links of the host that lead to those paths, each with its target.
-    pub links: Vec<(PathBuf, PathBuf)>,
-    /// Files to replace, with their contents. Those outside the home describe a private network, and need one.
-    pub files: Vec<(PathBuf, Vec<u8>)>,
-    /// Where the private home goes.
-    pub home: PathBuf,
-    /// A folder name on the host that the executor may create and use until the boundary ends.
-    pub scratch: PathBuf,
-    /// What the boundary may consume.
-    pub limits: Limits,
-}
-
-impl Plan {
-    /// The boundary of the default policy around these roots, for using an executor without a Run.
-    pub fn new(staged: Vec<StagedRoot>, scratch: impl Into<PathBuf>) -> Result<Self> {
-        let view = crate::view::View::bare()?;
-        Ok(view.plan(staged, scratch.into()))
-    }
-}
-
 /// A boundary that is ready for commands.
 #[derive(Debug)]
-#[non_exhaustive]
+#[must_use]
 pub struct Sealed {
-    /// What is installed.
-    pub evidence: Evidence,
-    /// Where commands start: the workspace, or without one the home.
-    pub directory: PathBuf,
-    /// That folder, as commands see it.
-    pub files: Dir,
-    /// Variables that every command needs, such as `HOME`. They override the host's settings.
-    pub env: Vec<(OsString, OsString)>,
+    pub(crate) evidence: Evidence,
+    pub(crate) directory: PathBuf,
+    pub(crate) files: Option<Dir>,
+    pub(crate) env: BTreeMap<OsString, OsString>,
 }
 
 impl Sealed {
-    /// A boundary that needs no variables.
-    pub fn new(evidence: Evidence, directory: PathBuf, files: Dir) -> Self {
-        Self { evidence, directory, files, env: Vec::new() }
+    /// A boundary with this installed, whose commands start in `directory`: the workspace, or without one the home.
+    pub fn new(evidence: Evidence, directory: impl Into<PathBuf>) -> Self {
+        Self { evidence, directory: directory.into(), files: None, env: BTreeMap::new() }
+    }
+
+    /// Gives the host that folder, with the contents that commands see. It need not hide or guard anything, since
+    /// [`Files`](crate::Files) does. Without it, [`Attempt::files`](crate::Attempt::files) is [`Error::Unsupported`].
+    pub fn files(self, files: Dir) -> Self {
+        Self { files: Some(files), ..self }
+    }
+
+    /// Sets a variable that every command needs, such as `HOME`. It overrides the host's settings.
+    pub fn env(mut self, name: impl Into<OsString>, value: impl Into<OsString>) -> Self {
+        self.env.insert(name.into(), value.into());
+        self
+    }
+
+    /// What is installed.
+    pub fn evidence(&self) -> &Evidence {
+        &self.evidence
+    }
+
+    /// Where commands start.
+    pub fn directory(&self) -> &Path {
+        &self.directory
+    }
+
+    /// That folder, if the executor gave it.
+    pub fn get_files(&self) -> Option<&Dir> {
+        self.files.as_ref()
+    }
+
+    /// Every variable's name and value.
+    pub fn variables(&self) -> impl Iterator<Item = (&OsStr, &OsStr)> {
+        self.env.iter().map(|(name, value)| (name.as_os_str(), value.as_os_str()))
     }
 }
 
-/// One command, as data.
-#[derive(Debug)]
+/// What a boundary has consumed. An executor starts from [`new`](Self::new), and fills in what its plan limits.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
-pub struct Launch {
-    /// The program, which is looked up on the `PATH` of `env` unless it has a slash, and its arguments.
-    pub argv: Vec<OsString>,
-    /// Its whole environment.
-    pub env: Vec<(OsString, OsString)>,
-    /// Where it starts.
-    pub directory: PathBuf,
-    /// Its stdin, stdout and stderr. `None` is the boundary's `/dev/null`.
-    pub stdio: [Option<OwnedFd>; 3],
-    /// Whether stdin is a terminal that it should take control of.
-    pub terminal: bool,
+pub struct Usage {
+    /// The limit on memory, processes or processor time that has been reached, if any.
+    pub exceeded: Option<Limit>,
+    /// The processor time used so far. It may be left out unless the plan limits it.
+    pub cpu_time: Option<Duration>,
 }
 
-impl Launch {
-    /// A command with an empty environment, no input and no output.
-    pub fn new(argv: Vec<OsString>, directory: impl Into<PathBuf>) -> Self {
-        Self { argv, env: Vec::new(), directory: directory.into(), stdio: Default::default(), terminal: false }
+impl Usage {
+    /// No limit reached, and nothing measured.
+    pub fn new() -> Self {
+        Self::default()
+    }
+}
+
+/// The two sides of a pseudo-terminal.
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct Terminal {
+    /// The side that the host reads, writes and resizes.
+    pub controller: OwnedFd,
+    /// The side that becomes the streams of a [`Launch`].
+    pub device: OwnedFd,
+}
+
+impl Terminal {
+    /// A terminal with these sides.
+    pub fn new(controller: OwnedFd, device: OwnedFd) -> Self {
+        Self { controller, device }
     }
 }

@@ -23,7 +23,7 @@
 //! - [`policy`]: what a Run may see, change and consume.
 //! - [`governance`]: rules on single actions, approvals, the breaker and the audit chain.
 //! - [`driver`] and [`executor`]: the traits to implement, which [`conformance`] checks.
-//! - [`probe`]: what this machine can enforce. [`recover`]: finishing after a crash.
+//! - [`probe`]: what this machine can enforce. [`Run::recover`]: finishing after a crash.
 
 mod admission;
 mod attempt;
@@ -43,12 +43,13 @@ mod run;
 mod session;
 mod view;
 
-pub use bundle::{self, Bundle, Dimension, Level, Limit, Outcome};
+pub use bundle::{self, AttemptId, Bundle, Dimension, Effect, EffectState, Evidence, Level, Limit, Outcome, RunId};
 pub use cap_std;
+pub use serde_json;
 
 pub use attempt::Attempt;
 pub use command::{Child, ChildInput, ChildOutput, Command, Exit, Output, Signal, Stdio};
 pub use error::{Error, Result};
-pub use files::Files;
+pub use files::{FileInfo, FileKind, Files};
 pub use probe::{Probe, probe};
-pub use run::{Run, recover};
+pub use run::Run;

@@ -2,15 +2,15 @@
 
 use std::{ffi::OsString, path::PathBuf, time::Duration};
 
-use bundle::Evidence;
-use cap_std::fs::Dir;
+use bundle::{BoxError, Dimension, Evidence};
 
 use crate::{
     Error, Result,
     admission::{self, DriverClaims},
-    driver::{Abilities, Attached, Context, ModelDriver, NetDriver, Service, Staging},
+    driver::{Abilities, Ability, Attached, Context, ModelDriver, NetDriver, Service, ServiceDriver, Staging},
     executor::{Boundary, Executor},
-    governance::Oversight,
+    files::Workspace,
+    governance::{ActionKind, Oversight},
     policy::Policy,
     view::{Env, View},
 };
@@ -29,65 +29,77 @@ pub(crate) struct Parts {
     pub(crate) staging: Option<Box<dyn Staging>>,
     pub(crate) network: Option<Box<dyn NetDriver>>,
     pub(crate) model: Option<Box<dyn ModelDriver>>,
+    pub(crate) services: Vec<Box<dyn ServiceDriver>>,
     pub(crate) view: View,
     pub(crate) policy: Policy,
     pub(crate) env: Env,
-    pub(crate) checkpoint_commands: bool,
+    pub(crate) checkpoint_tool_calls: bool,
 }
 
 pub(crate) struct Live {
     pub(crate) boundary: Box<dyn Boundary>,
-    services: Vec<(&'static str, Box<dyn Service>)>,
+    services: Vec<(String, Box<dyn Service>)>,
     pub(crate) directory: PathBuf,
     /// The environment of a command that changes nothing in it.
     pub(crate) env: Env,
 }
 
 impl Parts {
-    async fn launch(&self, abilities: Abilities, cpu_time_used: Duration) -> Result<Box<dyn Boundary>> {
+    async fn launch(&self, abilities: &Abilities, cpu_time_used: Duration) -> Result<Box<dyn Boundary>> {
         let staged = match &self.staging {
-            Some(staging) => staging.layers(abilities).await.map_err(Error::driver("filesystem"))?,
+            Some(staging) => staging.layers(abilities.clone()).await.map_err(Error::driver("filesystem"))?,
             None => Vec::new(),
         };
         let mut plan = self.view.plan(staged, self.context.recorder().path().join(SCRATCH));
         plan.limits.cpu_time = plan.limits.cpu_time.map(|most| most.saturating_sub(cpu_time_used));
+        admission::check_plan(&plan, abilities)?;
         self.executor.launch(plan).await
     }
 
     /// Starts a boundary and admits it. It also returns the workspace as commands see it, and the Evidence.
-    pub(crate) async fn start(&self, cpu_time_used: Duration) -> Result<(Live, Dir, Evidence)> {
+    pub(crate) async fn start(&self, cpu_time_used: Duration) -> Result<(Live, Option<Workspace>, Evidence)> {
         let abilities = self.executor.abilities();
-        let mut boundary = match self.launch(abilities, cpu_time_used).await {
+        let mut boundary = match self.launch(&abilities, cpu_time_used).await {
             Err(refusal @ Error::Overlay { .. }) => {
                 tracing::info!(%refusal, "staging without an overlay");
-                self.launch(Abilities { overlay: false, ..abilities }, cpu_time_used).await?
+                self.launch(&abilities.without(Ability::Overlay), cpu_time_used).await?
             }
             launched => launched?,
         };
 
         let mut env: Env = DEFAULT_ENV.iter().map(|(name, value)| (name.into(), value.into())).collect();
-        let (mut services, mut claims) = (Vec::new(), DriverClaims::default());
-        let mut adopt = |name, attached: Attached| {
+        let (mut services, mut claims) = (Vec::new(), Vec::new());
+        let mut adopt = |driver: &str, serves, attached: Result<Attached, BoxError>| {
+            let attached = attached.map_err(Error::driver(driver))?;
             env.extend(attached.env.into_iter().map(|(name, value)| (OsString::from(name), OsString::from(value))));
-            services.push((name, attached.service));
-            Some(attached.claim)
+            services.push((driver.to_owned(), attached.service));
+            claims.push(DriverClaims { driver: driver.to_owned(), serves, claims: attached.claims });
+            Ok::<_, Error>(())
         };
-        // The model driver goes first, so that its port is not one that a network driver intercepts.
         if let Some(driver) = &self.model {
-            let attached = driver.attach(self.context.clone(), boundary.network()).await;
-            claims.model = adopt("model", attached.map_err(Error::driver("model"))?);
+            let context = self.context.with_duties(&[ActionKind::Model, ActionKind::Tool]);
+            adopt("model", Some(Dimension::Model), driver.attach(context, boundary.network()).await)?;
         }
+        for driver in &self.services {
+            adopt(&driver.name(), None, driver.attach(self.context.clone(), boundary.network()).await)?;
+        }
+        // The network driver goes last, so that the others' ports are not ones that it intercepts.
         if let Some(driver) = &self.network {
-            let attached = driver.attach(self.context.clone(), boundary.network()).await;
-            claims.network = adopt("network", attached.map_err(Error::driver("network"))?);
+            let context = self.context.with_duties(&[ActionKind::Connection]);
+            adopt("network", Some(Dimension::Network), driver.attach(context, boundary.network()).await)?;
         }
 
         let sealed = boundary.seal().await?;
-        let mut evidence = admission::compose(&sealed.evidence, claims, &self.policy, &self.env);
+        let mut evidence = admission::compose(&sealed.evidence, &claims, &self.policy, &self.env)?;
+        if self.network.is_none() && self.context.get_network_ceiling().is_some_and(|stated| !stated.is_closed()) {
+            admission::note_missing_network(&mut evidence);
+        }
         self.oversight.attest(&mut evidence, &self.context, self.network.is_some(), self.model.is_some())?;
         admission::check_evidence(&self.policy, &evidence)?;
         env.extend(self.env.clone().into_iter().chain(sealed.env));
-        Ok((Live { boundary, services, directory: sealed.directory, env }, sealed.files, evidence))
+        let names = vec![sealed.directory.clone(), self.view.directory().to_owned()];
+        let workspace = sealed.files.map(|dir| Workspace::new(dir, names, self.view.guards_in_directory()));
+        Ok((Live { boundary, services, directory: sealed.directory, env }, workspace, evidence))
     }
 }
 

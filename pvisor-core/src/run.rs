@@ -1,6 +1,7 @@
 //! Describing a Run and starting an Attempt of it.
 
 use std::{
+    collections::BTreeSet,
     ffi::{OsStr, OsString},
     path::{Path, PathBuf},
     sync::Arc,
@@ -12,17 +13,20 @@ use bundle::{Bundle, EventSink, Identity, Lineage, Recorder, Relation};
 use crate::{
     Attempt, Error, Result, admission,
     capture::Capture,
-    driver::{Context, FsDriver, ModelDriver, NetDriver, StageRequest},
+    driver::{Ability, Context, FsDriver, ModelDriver, NetDriver, ServiceDriver, StageRequest},
     error::blocking,
     executor::{Executor, Namespaces},
     governance::{Governor, Mandate, Precedent},
     linux,
     live::{Parts, SCRATCH},
-    policy::Policy,
+    policy::{NetworkPolicy, Policy},
     view::{Env, TOOLCHAIN_VARIABLES, View},
 };
 
 /// One task given to an agent, before it starts: its Bundle's folder, its policy and its drivers.
+///
+/// Variables, services and captures add up. A second filesystem, network or model driver refuses the Run. Any other
+/// setting replaces the one before.
 #[must_use]
 pub struct Run {
     folder: PathBuf,
@@ -39,9 +43,14 @@ pub struct Run {
     filesystem: Option<Box<dyn FsDriver>>,
     network: Option<Box<dyn NetDriver>>,
     model: Option<Box<dyn ModelDriver>>,
-    sink: Option<Arc<dyn EventSink>>,
+    services: Vec<Box<dyn ServiceDriver>>,
+    /// A slot for one driver that was given two.
+    doubled: Option<&'static str>,
+    /// What the network driver must stay within. It is settled at the start.
+    network_ceiling: Option<NetworkPolicy>,
+    sinks: Vec<Arc<dyn EventSink>>,
     capture_grace: Duration,
-    checkpoint_commands: bool,
+    checkpoint_tool_calls: bool,
 }
 
 impl std::fmt::Debug for Run {
@@ -66,9 +75,12 @@ impl Run {
             filesystem: None,
             network: None,
             model: None,
-            sink: None,
+            services: Vec::new(),
+            doubled: None,
+            network_ceiling: None,
+            sinks: Vec::new(),
             capture_grace: Duration::from_secs(2),
-            checkpoint_commands: false,
+            checkpoint_tool_calls: false,
         }
     }
 
@@ -83,10 +95,11 @@ impl Run {
         Ok(Self { identity, inherited, policy, mandate: Mandate::after(earlier)?, ..Self::builder(bundle_dir) })
     }
 
-    /// A new Run that descends from `parent`. It inherits the task and the policy, which it may only narrow.
+    /// A new Run that descends from `parent`. It inherits the task and the policy, which it may only
+    /// [`narrow`](Self::narrow).
     ///
-    /// Drivers and variables are the host's to give again: a filesystem driver that starts from the
-    /// parent's stage, and a network driver for [`Policy::network`], if any. So is the
+    /// Drivers and variables are the host's to give again: a filesystem driver that starts from the parent's stage
+    /// (`OverlayFs::fork`; any other starts afresh), and a network driver for [`Policy::get_network`], if any. So is the
     /// [`governor`](Self::governor), which it must have if the parent had one.
     pub fn fork(parent: &Bundle, bundle_dir: impl Into<PathBuf>) -> Result<Self> {
         let mut run = Self::inheriting(parent, bundle_dir.into())?;
@@ -112,6 +125,23 @@ impl Run {
         run.parent(Lineage::new(parent.run_id(), parent.id(), Relation::Subagent))
     }
 
+    /// Finishes an Attempt whose host died, as [`Outcome::Interrupted`](crate::Outcome::Interrupted).
+    ///
+    /// Its stage and journal are kept, and its empty cgroups and temporary files are removed. A finished
+    /// Bundle is simply opened, and a live Attempt is left alone, with an error.
+    pub fn recover(bundle_dir: impl AsRef<Path>) -> Result<Bundle> {
+        let bundle = Bundle::recover(bundle_dir)?;
+        if !bundle.outcome().is_terminal() {
+            let scratch = bundle.path().join(SCRATCH);
+            linux::remove_abandoned_cgroups(&scratch, Policy::from_bundle(&bundle)?.limits.cgroup.as_deref());
+            // In a Bundle from elsewhere it may be a link to anything.
+            if bundle.dir().symlink_metadata(SCRATCH).is_ok_and(|found| found.is_dir()) {
+                linux::remove_scratch(&scratch)?;
+            }
+        }
+        Ok(bundle)
+    }
+
     /// Puts every command, connection, model call and tool call to a governor, and obeys its breaker.
     ///
     /// Without one the policy's rules still hold, and *ask* is a denial.
@@ -122,18 +152,30 @@ impl Run {
 
     /// Keeps the Run from repeating another's external actions, whichever database or key it uses: an action
     /// that has a receipt there gets that receipt, as many times as the other Run performed it.
+    #[doc(hidden)]
     pub fn precedent(self, precedent: Precedent) -> Self {
         Self { mandate: self.mandate.precedent(precedent), ..self }
     }
 
     /// Sets the task, the agent and the lineage at once.
+    #[doc(hidden)]
     pub fn identity(self, identity: Identity) -> Self {
         Self { identity, ..self }
     }
 
-    /// Names the task.
+    /// States the task, in the host's words.
     pub fn task(self, task: impl Into<String>) -> Self {
         Self { identity: self.identity.task(task), ..self }
+    }
+
+    /// Names the task within a set of tasks, by which a comparison pairs Runs.
+    pub fn task_id(self, task_id: impl Into<String>) -> Self {
+        Self { identity: self.identity.task_id(task_id), ..self }
+    }
+
+    /// Sets one entry of whatever else the host wants to find the Run by, such as an experiment. Capture sends it.
+    pub fn metadata(self, key: impl Into<String>, value: impl Into<serde_json::Value>) -> Self {
+        Self { identity: self.identity.metadata(key, value), ..self }
     }
 
     /// Names the agent.
@@ -141,14 +183,20 @@ impl Run {
         Self { identity: self.identity.agent(agent), ..self }
     }
 
-    /// Records the Run that this one descends from.
-    pub fn parent(self, parent: Lineage) -> Self {
+    fn parent(self, parent: Lineage) -> Self {
         Self { identity: self.identity.parent(parent), ..self }
     }
 
-    /// Sets what the Run may see, change and consume.
+    /// Sets what the Run may see, change and consume. To add to an inherited policy, use [`narrow`](Self::narrow).
     pub fn policy(self, policy: Policy) -> Self {
         Self { policy, ..self }
+    }
+
+    /// Changes the policy that the Run has so far, as in `Run::fork(..)?.narrow(|policy| policy.hide("keys"))`.
+    ///
+    /// A fork, a retry or a delegate is refused if the result allows more than it inherits.
+    pub fn narrow(self, change: impl FnOnce(Policy) -> Policy) -> Self {
+        Self { policy: change(self.policy), ..self }
     }
 
     /// Sets a variable for every command. Toolchains on a `PATH` that is set here become visible.
@@ -183,43 +231,59 @@ impl Run {
 
     /// Stages a workspace. Without one, commands start in the private home.
     pub fn filesystem(self, driver: impl FsDriver) -> Self {
-        Self { filesystem: Some(Box::new(driver)), ..self }
+        let doubled = self.filesystem.as_ref().map(|_| "filesystem").or(self.doubled);
+        Self { filesystem: Some(Box::new(driver)), doubled, ..self }
     }
 
     /// Opens the routes out that the driver's policy allows. Without one there are none.
     pub fn network(self, driver: impl NetDriver) -> Self {
-        Self { network: Some(Box::new(driver)), ..self }
+        let doubled = self.network.as_ref().map(|_| "network").or(self.doubled);
+        Self { network: Some(Box::new(driver)), doubled, ..self }
     }
 
     /// Serves model calls.
     pub fn model(self, driver: impl ModelDriver) -> Self {
-        Self { model: Some(Box::new(driver)), ..self }
+        let doubled = self.model.as_ref().map(|_| "model").or(self.doubled);
+        Self { model: Some(Box::new(driver)), doubled, ..self }
+    }
+
+    /// Adds a further driver, which serves commands something other than routes out and model calls.
+    pub fn service(mut self, driver: impl ServiceDriver) -> Self {
+        self.services.push(Box::new(driver));
+        self
     }
 
     /// Sends the lifecycle records and the Gateway's events to `sink` as the Attempt runs, and nothing else.
-    pub fn capture(self, sink: impl EventSink + 'static) -> Self {
-        Self { sink: Some(Arc::new(sink)), ..self }
+    ///
+    /// Each call adds a sink. Progress is kept by a sink's name, so two of one name refuse the Run.
+    pub fn capture(mut self, sink: impl EventSink + 'static) -> Self {
+        self.sinks.push(Arc::new(sink));
+        self
     }
 
-    /// How long [`Attempt::finish`] waits for the capture sink, 2 seconds by default. What the sink has not
+    /// How long [`Attempt::finish`] waits for the capture sinks, 2 seconds by default. What a sink has not
     /// taken by then stays pending, for [`Bundle::deliver`].
     pub fn capture_grace(self, capture_grace: Duration) -> Self {
         Self { capture_grace, ..self }
     }
 
-    /// Takes a checkpoint after every command, so that each file change is attributed to its tool call.
-    pub fn checkpoint_commands(self) -> Self {
-        Self { checkpoint_commands: true, ..self }
+    /// Takes a checkpoint after every command and every change through [`Files`](crate::Files), so that each file
+    /// change is attributed to its tool call and each step can be forked from. It needs a filesystem driver.
+    ///
+    /// Changes stay unattributed where calls overlap, as they do while an earlier call's server still runs.
+    pub fn checkpoint_tool_calls(self) -> Self {
+        Self { checkpoint_tool_calls: true, ..self }
     }
 
     /// Builds the boundary and admits the Run. After an error no Bundle, process or mount is left.
     pub async fn start(self) -> Result<Attempt> {
         let (run, view, recorder, mut claim) = blocking(move || self.claim()).await?;
-        let capture = run.sink.clone().map(|sink| (sink, run.capture_grace));
+        let (sinks, grace) = (run.sinks.clone(), run.capture_grace);
         match run.assemble(view, recorder.clone(), claim.created.clone()).await {
             Ok(mut attempt) => {
                 claim.recorder = None;
-                attempt.capture = capture.map(|(sink, grace)| Capture::start(recorder, sink, grace));
+                attempt.captures =
+                    sinks.into_iter().map(|sink| Capture::start(recorder.clone(), sink, grace)).collect();
                 Ok(attempt)
             }
             Err(cause) => {
@@ -232,24 +296,36 @@ impl Run {
         }
     }
 
+    /// Refuses drivers and sinks that do not go together.
+    fn check_parts(&self) -> Result<()> {
+        if let Some(slot) = self.doubled {
+            let remedy = "give it one; `Run::service` takes any number of further drivers";
+            return Err(Error::refused(format!("it was given two {slot} drivers"), remedy));
+        }
+        if self.sinks.iter().map(|sink| sink.name()).collect::<BTreeSet<_>>().len() < self.sinks.len() {
+            return Err(Error::refused("two of its capture sinks have the same name", "give each destination once"));
+        }
+        let kin =
+            [self.identity.parent.as_ref().map(|parent| parent.run_id), self.earlier.as_ref().map(Bundle::run_id)];
+        match self.filesystem.as_ref().and_then(|driver| driver.parent()) {
+            Some(parent) if !kin.contains(&Some(parent)) => Err(Error::refused(
+                format!("its files start from the changes of Run {parent}, whose policy it would not inherit"),
+                "start it with `Run::fork` or `Run::retry` of that Bundle",
+            )),
+            _ => Ok(()),
+        }
+    }
+
     /// Checks the request, then takes the Bundle's folder.
     fn claim(mut self) -> Result<(Self, View, Recorder, FolderClaim)> {
-        let abilities = self.executor.abilities();
-        let stated = std::mem::replace(&mut self.policy.network, self.network.as_ref().map(|driver| driver.policy()));
-        admission::check_request(&self.policy, self.inherited.as_ref(), abilities)?;
-        if stated
-            .zip(self.policy.network.as_ref())
-            .is_some_and(|(stated, real)| *real != stated && !real.is_within(&stated))
-        {
-            return Err(Error::refused(
-                "its network driver reaches further than the network that its policy states",
-                "build the driver from `Policy::network`",
-            ));
-        }
+        self.check_parts()?;
+        let (abilities, network) = (self.executor.abilities(), self.network.as_ref().map(|driver| driver.policy()));
+        self.network_ceiling = admission::settle_network(&mut self.policy, self.inherited.as_ref(), network)?;
+        admission::check_request(&self.policy, &abilities)?;
         if let Some(parent) = &self.inherited {
             self.policy.inherit_rules(parent);
         }
-        if self.checkpoint_commands && self.filesystem.is_none() {
+        if self.checkpoint_tool_calls && self.filesystem.is_none() {
             return Err(Error::NoStage);
         }
         let roots = self.filesystem.as_ref().map(|driver| driver.roots()).transpose();
@@ -258,7 +334,10 @@ impl Run {
         if let Some(home) = &self.host_home {
             view.lend_git_identity(home);
         }
-        if abilities.private_network {
+        if abilities.has(Ability::OwnSystem) {
+            view.leave_out_system();
+        }
+        if abilities.has(Ability::PrivateNetwork) {
             let mut files = self.network.as_ref().map(|driver| driver.files()).unwrap_or_default();
             files.drain(..).for_each(|(path, contents)| view.replace_file(&path, contents));
         }
@@ -273,7 +352,7 @@ impl Run {
 
     async fn assemble(self, view: View, recorder: Recorder, created: Vec<PathBuf>) -> Result<Attempt> {
         recorder.record(&self.policy)?;
-        let context = Context::new(recorder);
+        let context = self.network_ceiling.into_iter().fold(Context::new(recorder), Context::network_ceiling);
         let oversight = self.mandate.oversee(&self.policy, &context, &self.identity)?;
         let context = context.governed(oversight.gate.clone());
         let staging = match &self.filesystem {
@@ -283,9 +362,21 @@ impl Run {
             }
             None => None,
         };
-        let Self { executor, network, model, policy, env, checkpoint_commands, .. } = self;
+        let Self { executor, network, model, services, policy, env, checkpoint_tool_calls, .. } = self;
         Attempt::begin(
-            Parts { context, oversight, executor, staging, network, model, view, policy, env, checkpoint_commands },
+            Parts {
+                context,
+                oversight,
+                executor,
+                staging,
+                network,
+                model,
+                services,
+                view,
+                policy,
+                env,
+                checkpoint_tool_calls,
+            },
             created,
         )
         .await
@@ -313,21 +404,4 @@ pub(crate) fn erase(recorder: Recorder, created: &[PathBuf]) -> Result<()> {
     // A parent that another Run has moved into meanwhile stays.
     created.iter().take_while(|folder| std::fs::remove_dir(folder).is_ok()).for_each(drop);
     Ok(())
-}
-
-/// Finishes an Attempt whose host died, as [`Outcome::Interrupted`](crate::Outcome::Interrupted).
-///
-/// Its stage and journal are kept, and its empty cgroups and temporary files are removed. A finished
-/// Bundle is simply opened, and a live Attempt is left alone, with an error.
-pub fn recover(bundle_dir: impl AsRef<Path>) -> Result<Bundle> {
-    let bundle = Bundle::recover(bundle_dir)?;
-    if !bundle.outcome().is_terminal() {
-        let scratch = bundle.path().join(SCRATCH);
-        linux::remove_abandoned_cgroups(&scratch, Policy::from_bundle(&bundle)?.limits.cgroup.as_deref());
-        // In a Bundle from elsewhere it may be a link to anything.
-        if bundle.dir().symlink_metadata(SCRATCH).is_ok_and(|found| found.is_dir()) {
-            linux::remove_scratch(&scratch)?;
-        }
-    }
-    Ok(bundle)
 }

@@ -1,17 +1,17 @@
 //! What an Attempt shares with its commands and its background tasks.
 
 use std::{
-    sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError},
+    sync::{Arc, Mutex, MutexGuard},
     time::Duration,
 };
 
-use bundle::Limit;
+use bundle::{Limit, Outcome, internal::lock};
 use tokio::{task::JoinSet, time::Instant};
 
 use crate::{
     Error, Result,
     command::OpenStreams,
-    driver::{AtCheckpoint, CheckpointId, Staging},
+    driver::{AtCheckpoint, CheckpointId, Presence, Staging},
     live::{Live, Parts},
     policy::Limits,
 };
@@ -20,10 +20,10 @@ pub(crate) struct Session {
     pub(crate) parts: Parts,
     state: Mutex<State>,
     deadline: Option<Instant>,
-    /// The limit that ended the Run.
-    exceeded: OnceLock<Limit>,
+    /// Each operation of a file tool shares it, so that the boundary's end can wait for one that was cancelled.
+    pub(crate) file_work: Arc<tokio::sync::RwLock<()>>,
     /// Held while a checkpoint is taken. No command starts meanwhile, or its files would be credited to another.
-    pub(crate) checkpointing: tokio::sync::Mutex<()>,
+    checkpointing: tokio::sync::Mutex<()>,
     /// The checkpoint at which the journal says that the files stand.
     at_checkpoint: Mutex<Option<CheckpointId>>,
     pub(crate) streams: OpenStreams,
@@ -43,7 +43,7 @@ impl Session {
             parts,
             state: Mutex::default(),
             deadline,
-            exceeded: OnceLock::new(),
+            file_work: Arc::default(),
             checkpointing: Default::default(),
             at_checkpoint: Mutex::default(),
             streams: OpenStreams::default(),
@@ -51,26 +51,47 @@ impl Session {
     }
 
     fn state(&self) -> MutexGuard<'_, State> {
-        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.state)
     }
 
     pub(crate) fn set_live(&self, live: Live) {
         self.state().live = Some(Arc::new(live));
     }
 
-    /// The boundary, if it takes commands.
-    pub(crate) fn live(&self) -> Result<Arc<Live>> {
-        if let Some(denial) = self.parts.oversight.stopped() {
-            return Err(denial.clone().into());
-        }
-        match self.exceeded() {
-            Some(limit) => Err(Error::LimitExceeded(limit)),
-            None => self.state().live.clone().ok_or(Error::Ended),
+    /// Fails with what has ended the Attempt, if anything has.
+    pub(crate) fn check_running(&self) -> Result<()> {
+        match (self.parts.context.outcome(), self.parts.oversight.stopped()) {
+            (Some(Outcome::LimitExceeded(limit)), _) => Err(Error::LimitExceeded(limit)),
+            (_, Some(denial)) => Err(denial.clone().into()),
+            (Some(_), None) => Err(Error::Ended),
+            (None, None) => Ok(()),
         }
     }
 
+    /// The boundary, if it takes commands.
+    pub(crate) fn live(&self) -> Result<Arc<Live>> {
+        self.check_running()?;
+        self.state().live.clone().ok_or(Error::Ended)
+    }
+
+    /// The limit that ended the Run.
     pub(crate) fn exceeded(&self) -> Option<Limit> {
-        self.exceeded.get().copied()
+        match self.parts.context.outcome() {
+            Some(Outcome::LimitExceeded(limit)) => Some(limit),
+            _ => None,
+        }
+    }
+
+    /// Ends the Attempt before the host does: the gate and the drivers take nothing more, and the processes are killed.
+    pub(crate) async fn cut_short(&self, outcome: Outcome) {
+        self.parts.context.end(outcome);
+        self.parts.oversight.close();
+        let live = self.state().live.clone();
+        if let Some(live) = live
+            && let Err(cause) = live.boundary.shut_down().await
+        {
+            tracing::warn!(%cause, %outcome, "a boundary was not cleaned up");
+        }
     }
 
     /// Runs a task that [`stop`](Self::stop) waits for. Once the boundary has ended, the task is dropped.
@@ -85,6 +106,7 @@ impl Session {
     /// Ends the boundary, and waits until all that happened in it is recorded.
     pub(crate) async fn stop(&self) -> Result<()> {
         const STRAGGLERS: Duration = Duration::from_secs(30);
+        drop(self.file_work.write().await);
         let State { live, mut tasks } = std::mem::take(&mut *self.state());
         let Some(live) = live else { return Ok(()) };
         let ended = live.boundary.shut_down().await;
@@ -106,10 +128,37 @@ impl Session {
         self.parts.staging.as_deref().ok_or(Error::NoStage)
     }
 
+    /// Notes that a command, or with `None` a file tool, may change files until the guard is dropped.
+    pub(crate) async fn enter(&self, command: Option<String>, tool_call_id: Option<String>) -> Result<Presence> {
+        let alone = self.checkpointing.lock().await;
+        if self.parts.checkpoint_tool_calls && self.parts.context.has_other_writer(tool_call_id.as_deref()) {
+            self.checkpoint_under(&alone).await?;
+        }
+        let presence = self.parts.context.enter(command, tool_call_id);
+        self.stand_at(|| None)?;
+        Ok(presence)
+    }
+
+    /// Takes the checkpoint that the Run wants after a file tool, unless one holds the files as they are.
+    pub(crate) async fn after_file_tool(&self) -> Result<()> {
+        // Beside a process that lives on, a checkpoint could neither credit a call nor be forked from.
+        let is_wanted = self.parts.checkpoint_tool_calls && self.parts.context.idle_since().is_some();
+        if is_wanted && lock(&self.at_checkpoint).is_none() && self.live().is_ok() {
+            self.checkpoint().await?;
+        }
+        Ok(())
+    }
+
     pub(crate) async fn checkpoint(&self) -> Result<CheckpointId> {
-        let staging = self.staging()?;
-        let _alone = self.checkpointing.lock().await;
-        let (idle, writer) = (self.parts.context.idle_since(), self.parts.context.take_writer());
+        self.checkpoint_under(&self.checkpointing.lock().await).await
+    }
+
+    async fn checkpoint_under(&self, _alone: &tokio::sync::MutexGuard<'_, ()>) -> Result<CheckpointId> {
+        let (staging, idle) = (self.staging()?, self.parts.context.idle_since());
+        if let Ok(live) = self.live() {
+            live.boundary.sync().await?;
+        }
+        let writer = self.parts.context.take_writer();
         let id = staging.checkpoint(writer.as_deref()).await.map_err(|cause| {
             // Those changes now go into the next checkpoint, which must not credit them to another call.
             drop(self.parts.context.enter(None, writer));
@@ -121,7 +170,7 @@ impl Session {
 
     /// Records which checkpoint holds the files as they are. It is asked under a lock, so records cannot cross.
     pub(crate) fn stand_at(&self, checkpoint: impl FnOnce() -> Option<CheckpointId>) -> Result<()> {
-        let mut recorded = self.at_checkpoint.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut recorded = lock(&self.at_checkpoint);
         let id = checkpoint();
         if *recorded != id {
             self.parts.context.recorder().record(&AtCheckpoint { id })?;
@@ -133,7 +182,14 @@ impl Session {
     /// Ends the Run if it has reached a limit, and returns the limit that ended it.
     pub(crate) async fn enforce_limits(&self) -> Option<Limit> {
         let Ok(live) = self.live() else { return self.exceeded() };
-        let mut reached = live.boundary.exceeded();
+        let mut reached = match live.boundary.usage().await {
+            Ok(usage) => usage.exceeded,
+            Err(cause) => {
+                tracing::warn!(%cause, "a boundary that cannot be measured is ended");
+                self.cut_short(Outcome::Interrupted).await;
+                return self.exceeded();
+            }
+        };
         if self.deadline.is_some_and(|deadline| Instant::now() >= deadline) {
             reached = reached.or(Some(Limit::Time));
         }
@@ -143,15 +199,11 @@ impl Session {
                 Err(cause) => tracing::warn!(%cause, "the stage could not be measured"),
             }
         }
-        let limit = reached?;
-        let limit = *self.exceeded.get_or_init(|| limit);
-        if let Err(cause) = live.boundary.shut_down().await {
-            tracing::warn!(%cause, "a boundary that reached its limit was not cleaned up");
-        }
-        Some(limit)
+        self.cut_short(Outcome::LimitExceeded(reached?)).await;
+        self.exceeded()
     }
 
-    /// Watches the limits until one is reached.
+    /// Watches the limits until the Attempt ends.
     pub(crate) async fn watch_limits(self: Arc<Self>) {
         const PAUSE: Duration = Duration::from_millis(50);
         if self.parts.policy.limits == Limits::new() {
@@ -159,7 +211,8 @@ impl Session {
         }
         loop {
             let began = Instant::now();
-            if self.enforce_limits().await.is_some() {
+            self.enforce_limits().await;
+            if self.check_running().is_err() {
                 return;
             }
             // Measuring a large stage takes at most a tenth of the time.

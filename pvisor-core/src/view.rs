@@ -199,10 +199,25 @@ impl View {
         guarded.map(|(path, _)| path.clone()).collect()
     }
 
-    /// The paths within the workspace that have a mount on them, relative to it.
-    pub(crate) fn mounts_in_workspace(&self) -> Vec<PathBuf> {
-        let mounts = self.paths.iter().filter(|(_, access)| *access >= Access::WriteThrough);
-        mounts.filter_map(|(path, _)| Some(path.strip_prefix(self.roots.first()?).ok()?.to_owned())).collect()
+    /// Where commands start: the workspace, or without one the home.
+    pub(crate) fn directory(&self) -> &Path {
+        self.roots.first().unwrap_or(&self.home)
+    }
+
+    /// The paths there that are written through or guarded, relative to it and in order.
+    pub(crate) fn guards_in_directory(&self) -> Vec<(PathBuf, Access)> {
+        let within = |(path, access): &(PathBuf, _)| Some((path.strip_prefix(self.directory()).ok()?.into(), *access));
+        self.paths.iter().filter(|(_, access)| *access >= Access::WriteThrough).filter_map(within).collect()
+    }
+
+    /// Leaves out the host's system folders, with the guards that only they needed.
+    pub(crate) fn leave_out_system(&mut self) {
+        self.links.forget(SYSTEM);
+        for (path, access) in std::mem::take(&mut self.paths) {
+            if access != Access::System && (access < Access::ReadOnly || self.shows(&path)) {
+                self.paths.insert((path, access));
+            }
+        }
     }
 
     /// Gives the private home the host's name and address for commits, and none of its other git settings.

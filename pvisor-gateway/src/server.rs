@@ -147,9 +147,8 @@ impl ModelDriver for Gateway {
         let server = Server::start(self, network.listen(ANY_PORT).await, Caller::Inside)?;
         let env = server.env();
         let serving = Serving { session: self.bind(context)?, server, stopped: false.into() };
-        let mut attached = Attached::new(serving, self.claim(network.is_private()));
-        attached.env = env;
-        Ok(attached)
+        let attached = Attached::new(serving).claim(bundle::Dimension::Model, self.claim(network.is_private()));
+        Ok(env.into_iter().fold(attached, |attached, (name, value)| attached.env(name, value)))
     }
 }
 

@@ -136,7 +136,8 @@ impl OverlayNet {
             notes.push(format!("the host's RLIMIT_NOFILE leaves room for only {} open connections", session.room));
         }
         claim.notes.extend(notes);
-        Ok(env.into_iter().fold(Attached::new(serving, claim), |attached, (name, value)| attached.env(name, value)))
+        let served = Attached::new(serving).claim(bundle::Dimension::Network, claim);
+        Ok(env.into_iter().fold(served, |attached, (name, value)| attached.env(name, value)))
     }
 }
 

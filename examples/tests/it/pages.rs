@@ -293,7 +293,8 @@ async fn a_bundles_changes_and_connections_show_on_its_review_and_under_their_ca
     let (bundle, dataset) = (folder.path().join("bundle"), folder.path().join("dataset"));
     let run =
         Run::builder(&bundle).task("Update the file <b>now</b>").agent("tester").filesystem(OverlayFs::new(project));
-    let attempt = run.network(OverlayNet::new(NetworkPolicy::deny_all())).checkpoint_commands().start().await.unwrap();
+    let attempt =
+        run.network(OverlayNet::new(NetworkPolicy::deny_all())).checkpoint_tool_calls().start().await.unwrap();
     attempt.record_step(Message::text(Role::User, "Update the file.")).unwrap();
     for (id, command) in [
         ("edit", "echo '<script>alert(1)</script>' >> file; ln -s /etc link"),

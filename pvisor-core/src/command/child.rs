@@ -36,6 +36,13 @@ pub enum Signal {
     WindowChange = libc::SIGWINCH,
 }
 
+impl Signal {
+    /// Its number on Linux.
+    pub fn number(self) -> i32 {
+        self as i32
+    }
+}
+
 /// A running command. Dropping it before it has been waited for kills the command and all that it started.
 pub struct Child {
     /// Its input, if that is piped or a terminal.
@@ -78,7 +85,7 @@ impl Child {
 
     /// Sends a signal to the command's process group. After the command has exited, this does nothing.
     pub fn signal(&self, signal: Signal) {
-        let _ = self.supervisor.orders.send(Order::Signal(signal as u8));
+        let _ = self.supervisor.orders.send(Order::Signal(signal));
     }
 
     /// Kills the command and all that it started, in the background too, and waits until they are gone.
@@ -93,7 +100,9 @@ impl Child {
         let terminal = self.terminal.as_ref().ok_or_else(|| io::Error::other("the command has no terminal"));
         terminal
             .and_then(|terminal| stdio::resize(terminal, (rows, columns)))
-            .map_err(Error::during("resizing the terminal"))
+            .map_err(Error::during("resizing the terminal"))?;
+        let _ = self.supervisor.orders.send(Order::Resize { rows, columns });
+        Ok(())
     }
 
     /// Waits for the command to exit. It may be cancelled and called again.

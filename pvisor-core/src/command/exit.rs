@@ -48,7 +48,7 @@ impl Exit {
         &self.effects
     }
 
-    /// The checkpoint after it, under [`Run::checkpoint_commands`](crate::Run::checkpoint_commands).
+    /// The checkpoint after it, under [`Run::checkpoint_tool_calls`](crate::Run::checkpoint_tool_calls).
     pub fn checkpoint(&self) -> Option<CheckpointId> {
         self.checkpoint
     }

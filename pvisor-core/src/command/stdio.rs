@@ -8,6 +8,7 @@ use rustix::{
 };
 
 use super::streams::{ChildInput, ChildOutput, Keep};
+use crate::executor::Terminal;
 
 /// Where one of a command's streams leads.
 #[derive(Clone, Debug)]
@@ -100,7 +101,7 @@ impl Wiring {
     }
 
     pub(super) fn terminal(
-        (controller, device): (OwnedFd, OwnedFd),
+        Terminal { controller, device }: Terminal,
         size: (u16, u16),
         keep: &Keep,
     ) -> io::Result<Self> {

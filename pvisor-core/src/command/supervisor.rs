@@ -4,14 +4,14 @@ use std::{
     borrow::Cow, ffi::OsString, os::unix::process::ExitStatusExt, process::ExitStatus, sync::Arc, time::Duration,
 };
 
-use bundle::{Dimension, Effect, EffectState, Record};
+use bundle::{Dimension, Effect, EffectState, Outcome, Record};
 use serde::Serialize;
 use tokio::{
     sync::{mpsc, oneshot},
     time::{Instant, sleep_until},
 };
 
-use super::Exit;
+use super::{Exit, Signal};
 use crate::{
     Error, Result,
     driver::{Inbox, Origin, Presence},
@@ -26,7 +26,11 @@ const PATIENCE: Duration = Duration::from_secs(10);
 /// What a [`Child`](super::Child) asks of its supervisor. Closing the channel before a release kills.
 #[derive(Debug)]
 pub(super) enum Order {
-    Signal(u8),
+    Signal(Signal),
+    Resize {
+        rows: u16,
+        columns: u16,
+    },
     /// Kill everything, and drop the sender when it is gone.
     Kill(oneshot::Sender<()>),
     /// The host has the result, so background processes may stay.
@@ -80,6 +84,12 @@ fn command_line(argv: &[OsString]) -> String {
     words.collect::<Vec<_>>().join(" ")
 }
 
+fn report_failure(session: &Session, presence: &Presence, cause: &Error) -> Result<()> {
+    let origin = presence.origin();
+    let effect = Effect::new(Dimension::Process, "execute", origin.command().unwrap_or_default(), EffectState::Failed);
+    Ok(session.parts.context.report(effect.with("error", cause.to_string()), &origin)?)
+}
+
 async fn until(deadline: Option<Instant>) {
     match deadline {
         Some(deadline) => sleep_until(deadline).await,
@@ -107,11 +117,7 @@ impl Supervisor {
         }
         let directory = launch.directory.to_string_lossy();
         context.recorder().record(&Starting { command: &command, directory, tool_call_id: tool_call_id.as_deref() })?;
-        let presence = {
-            let _between_checkpoints = session.checkpointing.lock().await;
-            context.enter(Some(command.clone()), tool_call_id)
-        };
-        session.stand_at(|| None)?;
+        let presence = session.enter(Some(command.clone()), tool_call_id).await?;
         let (inbox, started) = (presence.inbox(), Instant::now());
         let deadline = timeout.and_then(|timeout| started.checked_add(timeout));
         let spawned = tokio::select! {
@@ -123,8 +129,7 @@ impl Supervisor {
         let process = match spawned {
             Ok(process) => process,
             Err(cause) => {
-                let effect = Effect::new(Dimension::Process, "execute", command, EffectState::Failed);
-                context.report(effect.with("error", cause.to_string()), &presence.origin())?;
+                report_failure(session, &presence, &cause)?;
                 return Err(session.enforce_limits().await.map_or(cause, Error::LimitExceeded));
             }
         };
@@ -160,7 +165,10 @@ impl Supervisor {
                 () = until(self.give_up) => self.end_boundary().await,
             }
         };
-        let exit = self.conclude(status, timed_out).await;
+        let exit = match status {
+            Ok(status) => self.conclude(status, timed_out).await,
+            Err(cause) => return drop(result.send(self.lose(cause).await)),
+        };
         if !self.process.lingers() {
             // Before the host hears of the exit, so that its next command is known to act alone.
             drop(self.presence);
@@ -181,6 +189,7 @@ impl Supervisor {
     fn obey(&mut self, order: Option<Order>) {
         match order {
             Some(Order::Signal(signal)) => self.process.signal(signal),
+            Some(Order::Resize { rows, columns }) => self.process.resize(rows, columns),
             Some(Order::Release) => self.released = true,
             Some(Order::Kill(waiting)) => {
                 self.killers.push(waiting);
@@ -208,6 +217,12 @@ impl Supervisor {
         }
     }
 
+    /// The executor has lost the command, which is not the agent's doing.
+    async fn lose(&self, cause: Error) -> Result<Exit> {
+        self.session.cut_short(Outcome::Interrupted).await;
+        report_failure(&self.session, &self.presence, &cause).and(Err(cause))
+    }
+
     async fn conclude(&self, status: ExitStatus, timed_out: bool) -> Result<Exit> {
         let duration_ms = u64::try_from(self.started.elapsed().as_millis()).unwrap_or(u64::MAX);
         if let Ok(live) = self.session.live() {
@@ -230,7 +245,7 @@ impl Supervisor {
 impl Session {
     async fn after_command(&self, exit: Result<Exit>) -> Result<Exit> {
         let mut exit = exit?;
-        if self.parts.checkpoint_commands && self.live().is_ok() {
+        if self.parts.checkpoint_tool_calls && self.live().is_ok() {
             exit.checkpoint = Some(self.checkpoint().await?);
         }
         Ok(exit)

@@ -1,101 +1,45 @@
 //! What a driver knows of its Attempt.
 
 use std::{
-    collections::{BTreeMap, BTreeSet},
-    pin::Pin,
-    sync::{Arc, Mutex, MutexGuard, PoisonError},
-    task::Poll,
+    collections::BTreeSet,
+    sync::{Arc, Mutex},
 };
 
-use bundle::{Effect, Recorder};
-use futures::Stream;
-use tokio::sync::mpsc;
+use bundle::{Outcome, Recorder, internal::lock};
+use tokio::sync::watch;
 
-use crate::governance::{ActionKind, Gate};
+use super::activity::Activity;
+use crate::{
+    governance::{ActionKind, Gate},
+    policy::NetworkPolicy,
+};
 
-/// A driver's handle on its Attempt: the journal, and who is acting. Clones share it.
+/// A driver's handle on its Attempt: the journal, the gate, who is acting, and whether it has ended. Clones share it.
 #[derive(Clone, Debug)]
 pub struct Context {
     recorder: Recorder,
     gate: Gate,
-    activity: Arc<Mutex<Activity>>,
-}
-
-/// The command behind an action, where that can be known.
-#[derive(Clone, Debug, Default)]
-pub struct Origin(Option<Arc<Actor>>);
-
-#[derive(Debug)]
-struct Actor {
-    id: u64,
-    command: Option<String>,
-    tool_call_id: Option<String>,
-}
-
-#[derive(Debug, Default)]
-struct Activity {
-    next_id: u64,
-    /// The commands that still have a process.
-    live: BTreeMap<u64, Arc<Actor>>,
-    /// The Effects of each command whose result is still to come.
-    inboxes: BTreeMap<u64, Vec<Effect>>,
-    subscribers: Vec<mpsc::UnboundedSender<Effect>>,
-    /// Who could have changed files since the last checkpoint.
-    writers: Writers,
-    /// Whether any connection was let out.
-    connected: bool,
-    /// The kinds of action that a driver has taken the gate for.
-    guarded: BTreeSet<ActionKind>,
-}
-
-#[derive(Debug, Default)]
-enum Writers {
-    #[default]
-    Nobody,
-    One(String),
-    Unknown,
-}
-
-impl Writers {
-    fn add(&mut self, tool_call_id: Option<&str>) {
-        *self = match (&*self, tool_call_id) {
-            (Self::Nobody, Some(call)) => Self::One(call.to_owned()),
-            (Self::One(only), Some(call)) if only == call => return,
-            _ => Self::Unknown,
-        };
-    }
-}
-
-impl Origin {
-    /// The id of the command's tool call.
-    pub fn tool_call(&self) -> Option<&str> {
-        self.0.as_ref()?.tool_call_id.as_deref()
-    }
-
-    /// The command line.
-    pub fn command(&self) -> Option<&str> {
-        self.0.as_ref()?.command.as_deref()
-    }
-}
-
-impl PartialEq for Origin {
-    fn eq(&self, other: &Self) -> bool {
-        self.0.as_ref().map(|actor| actor.id) == other.0.as_ref().map(|actor| actor.id)
-    }
-}
-
-impl Eq for Origin {}
-
-impl std::hash::Hash for Origin {
-    fn hash<H: std::hash::Hasher>(&self, state: &mut H) {
-        self.0.as_ref().map(|actor| actor.id).hash(state);
-    }
+    network_ceiling: Option<Arc<NetworkPolicy>>,
+    /// The kinds of action that the holder's slot in the Run is there to put to the gate.
+    duties: &'static [ActionKind],
+    /// Those that a driver has taken the gate for.
+    guarded: Arc<Mutex<BTreeSet<ActionKind>>>,
+    outcome: watch::Sender<Option<Outcome>>,
+    pub(super) activity: Arc<Mutex<Activity>>,
 }
 
 impl Context {
-    /// A context with no command running.
+    /// A context with no command running, no gate and no ceiling, for a driver without a Run.
     pub fn new(recorder: Recorder) -> Self {
-        Self { recorder, gate: Gate::default(), activity: Arc::default() }
+        Self {
+            recorder,
+            gate: Gate::default(),
+            network_ceiling: None,
+            duties: &[],
+            guarded: Arc::default(),
+            outcome: watch::Sender::new(None),
+            activity: Arc::default(),
+        }
     }
 
     /// Gives it a gate, as a Run with rules or a governor does.
@@ -104,19 +48,37 @@ impl Context {
         Self { gate, ..self }
     }
 
+    /// Gives it a [ceiling](Self::get_network_ceiling), as a Run does.
+    #[must_use]
+    pub fn network_ceiling(self, ceiling: NetworkPolicy) -> Self {
+        Self { network_ceiling: Some(Arc::new(ceiling)), ..self }
+    }
+
+    /// The network that the Run's policy states or that the Run inherits, if any.
+    ///
+    /// A driver whose policy can change keeps it [within](NetworkPolicy::is_within) this.
+    pub fn get_network_ceiling(&self) -> Option<&NetworkPolicy> {
+        self.network_ceiling.as_deref()
+    }
+
+    /// The context of the driver that answers for these kinds of action.
+    pub(crate) fn with_duties(&self, duties: &'static [ActionKind]) -> Self {
+        Self { duties, ..self.clone() }
+    }
+
     /// The gate that each action of this kind must pass, if the Run has one for it.
     ///
-    /// Take it while attaching, which is the driver's promise to ask. A Run whose policy has rules on
-    /// connections or models is refused if its driver has not.
+    /// Take it while attaching, which is the driver's promise to ask. A Run whose policy has rules on connections
+    /// or models is refused if its network or model driver has not. No other driver can promise for those two.
     pub fn gate(&self, kind: ActionKind) -> Option<Gate> {
         self.gate.governs(kind).then(|| {
-            self.activity().guarded.insert(kind);
+            lock(&self.guarded).extend(self.duties.iter().filter(|duty| **duty == kind));
             self.gate.clone()
         })
     }
 
     pub(crate) fn is_guarded(&self, kind: ActionKind) -> bool {
-        self.activity().guarded.contains(&kind)
+        lock(&self.guarded).contains(&kind)
     }
 
     /// The Attempt's Bundle.
@@ -124,136 +86,26 @@ impl Context {
         &self.recorder
     }
 
-    fn activity(&self) -> MutexGuard<'_, Activity> {
-        self.activity.lock().unwrap_or_else(PoisonError::into_inner)
+    /// How the Attempt has ended, if it has: see [`Attempt::outcome`](crate::Attempt::outcome).
+    ///
+    /// From then on a driver begins nothing new, for the host's own calls either. It can still record until it is stopped.
+    pub fn outcome(&self) -> Option<Outcome> {
+        *self.outcome.borrow()
     }
 
-    /// The command that is acting now. It is known only while no other has a process left, so ask
-    /// when an action begins.
-    pub fn origin(&self) -> Origin {
-        let activity = self.activity();
-        let mut commands = activity.live.values().filter(|actor| actor.command.is_some());
-        Origin(commands.next().filter(|_| commands.next().is_none()).cloned())
-    }
-
-    /// Records an Effect of `origin`, and hands it to the host's streams and the command's result.
-    pub fn report(&self, mut effect: Effect, origin: &Origin) -> bundle::Result<()> {
-        effect.tool_call_id = effect.tool_call_id.or_else(|| origin.tool_call().map(str::to_owned));
-        effect.command = effect.command.or_else(|| origin.command().map(str::to_owned));
-        let recorded = self.recorder.record(&effect);
-        let mut activity = self.activity();
-        activity.connected |= effect.connection.as_ref().is_some_and(|connection| connection.allowed);
-        activity.subscribers.retain(|subscriber| subscriber.send(effect.clone()).is_ok());
-        for (id, inbox) in &mut activity.inboxes {
-            if origin.0.as_ref().is_none_or(|actor| actor.id == *id) {
-                inbox.push(effect.clone());
-            }
-        }
-        recorded.map(drop)
-    }
-
-    /// Every Effect that is reported from now on.
-    pub fn effects(&self) -> Effects {
-        let (sender, receiver) = mpsc::unbounded_channel();
-        self.activity().subscribers.push(sender);
-        Effects(receiver)
-    }
-
-    /// Notes that a command, or with `None` a file tool, acts until the guard is dropped.
-    pub(crate) fn enter(&self, command: Option<String>, tool_call_id: Option<String>) -> Presence {
-        let mut activity = self.activity();
-        activity.next_id += 1;
-        let actor = Arc::new(Actor { id: activity.next_id, command, tool_call_id });
-        activity.writers.add(actor.tool_call_id.as_deref());
-        activity.live.insert(actor.id, Arc::clone(&actor));
-        Presence { activity: Arc::clone(&self.activity), actor }
-    }
-
-    /// If nothing acts now, a number that stays the same until something does.
-    pub(crate) fn idle_since(&self) -> Option<u64> {
-        let activity = self.activity();
-        activity.live.is_empty().then_some(activity.next_id)
-    }
-
-    /// The one tool call that can have changed files since this was last asked.
-    pub(crate) fn take_writer(&self) -> Option<String> {
-        let activity = &mut *self.activity();
-        let writers = std::mem::take(&mut activity.writers);
-        activity.live.values().for_each(|actor| activity.writers.add(actor.tool_call_id.as_deref()));
-        match writers {
-            Writers::One(call) => Some(call),
-            Writers::Nobody | Writers::Unknown => None,
+    /// Waits for that [`outcome`](Self::outcome). The future keeps neither the context nor the Bundle alive.
+    pub fn ended(&self) -> impl Future<Output = Outcome> + Send + use<> {
+        let mut outcome = self.outcome.subscribe();
+        async move {
+            let ended = outcome.wait_for(Option::is_some).await;
+            ended.ok().and_then(|outcome| *outcome).unwrap_or(Outcome::Interrupted)
         }
     }
 
-    pub(crate) fn has_connected(&self) -> bool {
-        self.activity().connected
-    }
-
-    /// Ends the host's streams.
-    pub(crate) fn close(&self) {
-        self.activity().subscribers.clear();
-    }
-}
-
-/// Keeps a command among those that may be acting.
-#[derive(Debug)]
-pub(crate) struct Presence {
-    activity: Arc<Mutex<Activity>>,
-    actor: Arc<Actor>,
-}
-
-impl Presence {
-    pub(crate) fn origin(&self) -> Origin {
-        Origin(Some(Arc::clone(&self.actor)))
-    }
-
-    /// Starts to collect the Effects that are this command's, or nobody's in particular.
-    pub(crate) fn inbox(&self) -> Inbox {
-        self.activity.lock().unwrap_or_else(PoisonError::into_inner).inboxes.insert(self.actor.id, Vec::new());
-        Inbox { activity: Arc::clone(&self.activity), id: self.actor.id }
-    }
-}
-
-impl Drop for Presence {
-    fn drop(&mut self) {
-        self.activity.lock().unwrap_or_else(PoisonError::into_inner).live.remove(&self.actor.id);
-    }
-}
-
-#[derive(Debug)]
-pub(crate) struct Inbox {
-    activity: Arc<Mutex<Activity>>,
-    id: u64,
-}
-
-impl Inbox {
-    pub(crate) fn take(&self) -> Vec<Effect> {
-        self.activity.lock().unwrap_or_else(PoisonError::into_inner).inboxes.remove(&self.id).unwrap_or_default()
-    }
-}
-
-impl Drop for Inbox {
-    fn drop(&mut self) {
-        self.take();
-    }
-}
-
-/// A live stream of an Attempt's Effects. It drops none, and ends with the Attempt.
-#[derive(Debug)]
-pub struct Effects(mpsc::UnboundedReceiver<Effect>);
-
-impl Effects {
-    /// The next Effect.
-    pub async fn recv(&mut self) -> Option<Effect> {
-        self.0.recv().await
-    }
-}
-
-impl Stream for Effects {
-    type Item = Effect;
-
-    fn poll_next(mut self: Pin<&mut Self>, context: &mut std::task::Context<'_>) -> Poll<Option<Effect>> {
-        self.0.poll_recv(context)
+    /// Ends the Attempt, unless it has ended. It returns the outcome that stands.
+    pub(crate) fn end(&self, outcome: Outcome) -> Outcome {
+        let mut stands = outcome;
+        self.outcome.send_modify(|first| stands = *first.get_or_insert(outcome));
+        stands
     }
 }

@@ -3,15 +3,27 @@
 use std::{fmt, path::PathBuf};
 
 use async_trait::async_trait;
+use bundle::RunId;
 use serde::{Deserialize, Serialize};
 
 use super::{Abilities, BoxError, Context};
 
 /// Stages folders of the host, so that an Attempt's changes to them wait for review.
+///
+/// [`conformance::fs_driver`](crate::conformance::fs_driver) checks an implementation. The least that one does is to
+/// copy each root into the Bundle's `stage` folder, and to name the copy as a [`Backing::Folder`].
 #[async_trait]
 pub trait FsDriver: Send + Sync + 'static {
     /// The folders to stage, as the host spelt them, with the workspace first. This changes nothing.
     fn roots(&self) -> Result<Vec<PathBuf>, BoxError>;
+
+    /// The Run whose staged changes it starts from, if any.
+    ///
+    /// Those changes were made under that Run's policy and governor. So admission refuses a Run that neither descends
+    /// from it nor retries it.
+    fn parent(&self) -> Option<RunId> {
+        None
+    }
 
     /// Sets up the stage of one Attempt, in the folder `stage` of its Bundle.
     async fn prepare(&self, context: Context, request: StageRequest) -> Result<Box<dyn Staging>, BoxError>;
@@ -42,7 +54,7 @@ pub trait Staging: Send + Sync {
     /// What to put at each root, in the order of the request.
     ///
     /// It is asked before each start of a boundary, while none is running: at first, again without
-    /// [`Abilities::overlay`] if the kernel refused the overlay, and after each [`rewind`](Self::rewind).
+    /// [`Ability::Overlay`](super::Ability::Overlay) if the kernel refused the overlay, and after each [`rewind`](Self::rewind).
     async fn layers(&self, abilities: Abilities) -> Result<Vec<StagedRoot>, BoxError>;
 
     /// Saves the staged state while the boundary runs. What changed since the last checkpoint is the
@@ -79,6 +91,8 @@ impl StagedRoot {
 }
 
 /// The storage behind a staged root. All paths are absolute paths of the host.
+///
+/// No variant will get a further field, which an executor could overlook: a new need is a new variant.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Backing {
@@ -116,6 +130,7 @@ impl CheckpointId {
 /// The journal's record of the checkpoint that holds the files as they are, until the next such record.
 ///
 /// A checkpoint that is taken while a command or a file tool is active gets none.
+#[doc(hidden)]
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct AtCheckpoint {

@@ -10,6 +10,10 @@ use tokio::net::{TcpListener, TcpStream, UdpSocket};
 
 /// The network that commands see. The executor makes each socket inside and hands it out, so no
 /// socket of the host's ever enters the boundary.
+///
+/// The sockets are tokio's, and so the host kernel's, which lets a relay splice between them. An executor for a
+/// virtual machine puts the machine's tap device into a network namespace of the host's, and makes them there.
+/// A socket's `local_addr` is its address as commands know it.
 #[async_trait]
 pub trait InnerNetwork: Send + Sync {
     /// Whether this network is the boundary's own, with no route out. If not, it is the host's, and
@@ -75,8 +79,19 @@ pub trait Handshake: Send {
 }
 
 /// The host's own loopback interface as an [`InnerNetwork`], for running a driver without a boundary.
+///
+/// It is not private and intercepts nothing, so a network driver falls back on a proxy there. To measure the path
+/// that Runs take, attach to a real boundary, as the [`executor`](crate::executor) module shows.
 #[derive(Clone, Copy, Debug, Default)]
+#[non_exhaustive]
 pub struct HostLoopback;
+
+impl HostLoopback {
+    /// The interface.
+    pub fn new() -> Self {
+        Self
+    }
+}
 
 fn on_loopback(address: SocketAddr) -> io::Result<SocketAddr> {
     if address.ip().is_loopback() {

@@ -7,7 +7,7 @@ use std::{
     time::Duration,
 };
 
-use bundle::{Claim, Digest, Dimension, Evidence, Record};
+use bundle::{Claim, Digest, Dimension, Evidence, Outcome, Record};
 use serde::Serialize;
 use serde_json::json;
 use tokio::time::{Instant, sleep, sleep_until, timeout};
@@ -203,6 +203,7 @@ impl Session {
         let (oversight, live) = (&self.parts.oversight, self.live());
         oversight.gate.record(&Breaker { state: RunState::Ended, reason: &why.reason });
         oversight.stopped.get_or_init(|| Denial::new("the Run", why));
+        self.parts.context.end(Outcome::Cancelled);
         oversight.close();
         if let Ok(live) = live
             && let Err(cause) = live.boundary.shut_down().await

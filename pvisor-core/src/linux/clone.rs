@@ -53,7 +53,9 @@ pub(super) fn start(socket: BorrowedFd<'_>, in_namespaces: bool, scratch: &Path)
     let program = program(scratch).map_err(|cause| Error::Boundary {
         step: "loading the boundary's init".to_owned(),
         cause,
-        remedy: Some("set vm.memfd_noexec below 2, or keep the Bundle on a filesystem that allows execution"),
+        remedy: Some(
+            "set vm.memfd_noexec below 2, or keep the Bundle on a filesystem that allows execution".to_owned(),
+        ),
     })?;
     // Neither may be stdin already, which the child replaces.
     let above_stdio = |fd: BorrowedFd<'_>| fd.try_clone_to_owned().map_err(Error::during("starting the boundary"));
@@ -73,7 +75,7 @@ pub(super) fn start(socket: BorrowedFd<'_>, in_namespaces: bool, scratch: &Path)
             let step = if in_namespaces { "creating the boundary's namespaces" } else { "starting the boundary" };
             let remedy =
                 in_namespaces && !matches!(cause.raw_os_error(), Some(libc::EAGAIN | libc::ENOMEM | libc::EMFILE));
-            Error::Boundary { step: step.to_owned(), cause, remedy: remedy.then_some(NO_NAMESPACES) }
+            Error::boundary(step, cause, remedy.then_some(NO_NAMESPACES))
         })?;
         let Some((step, errno)) = start.failure else { return Ok((pid, pidfd)) };
         let _ = waitid(WaitId::PidFd(pidfd.as_fd()), WaitIdOptions::EXITED);
@@ -91,7 +93,7 @@ pub(super) fn start(socket: BorrowedFd<'_>, in_namespaces: bool, scratch: &Path)
             }
             (true, false) => Some(NO_NAMESPACES),
         };
-        return Err(Error::Boundary { step: step.to_owned(), cause: io::Error::from_raw_os_error(errno), remedy });
+        return Err(Error::boundary(step, io::Error::from_raw_os_error(errno), remedy));
     }
 }
 

@@ -19,7 +19,7 @@ use super::{
     protocol,
 };
 use crate::{
-    Error, Result,
+    Error, Result, Signal,
     executor::{Launch, Process},
 };
 
@@ -100,6 +100,11 @@ fn encode(launch: &Launch, program: &OsStr, path: &OsStr) -> io::Result<Vec<u8>>
 }
 
 impl Keeper {
+    fn order(&self, order: u8) {
+        // It fails only if the keeper is gone, and then so is the command.
+        let _ = init::send(self.socket.as_fd(), &[order], &[]);
+    }
+
     /// The next report, or `None` when the keeper is gone. A report is one write, so it arrives whole.
     async fn report(&self) -> Option<(i32, i32)> {
         let mut report = [[0; 4]; 2];
@@ -111,9 +116,9 @@ impl Keeper {
 
 #[async_trait]
 impl Process for Keeper {
-    async fn wait(&self) -> ExitStatus {
+    async fn wait(&self) -> Result<ExitStatus> {
         if let Some((status, _)) = self.exit.get() {
-            return *status;
+            return Ok(*status);
         }
         let exit = match self.report().await {
             Some((protocol::EXITED, status)) => (ExitStatus::from_raw(status), false),
@@ -121,7 +126,7 @@ impl Process for Keeper {
             // The kernel kills a command when its keeper dies.
             _ => (ExitStatus::from_raw(libc::SIGKILL), false),
         };
-        self.exit.get_or_init(|| exit).0
+        Ok(self.exit.get_or_init(|| exit).0)
     }
 
     fn lingers(&self) -> bool {
@@ -132,12 +137,11 @@ impl Process for Keeper {
         while self.lingers() && self.report().await.is_some() {}
     }
 
-    fn signal(&self, signal: u8) {
-        // It fails only if the keeper is gone, and then so is the command.
-        let _ = init::send(self.socket.as_fd(), &[signal], &[]);
+    fn signal(&self, signal: Signal) {
+        self.order(signal as u8);
     }
 
     fn kill(&self) {
-        self.signal(protocol::KILL_ALL);
+        self.order(protocol::KILL_ALL);
     }
 }

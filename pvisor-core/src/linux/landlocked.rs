@@ -6,11 +6,10 @@ use std::{
     os::fd::{AsFd, OwnedFd},
     path::{Path, PathBuf},
     sync::{Arc, Mutex, PoisonError},
-    time::Duration,
 };
 
 use async_trait::async_trait;
-use bundle::{Claim, Dimension, Evidence, Level, Limit};
+use bundle::{Claim, Dimension, Evidence, Level};
 use cap_std::{ambient_authority, fs::Dir};
 use tokio::net::{TcpListener, TcpStream, UdpSocket};
 
@@ -19,7 +18,7 @@ use super::{
     landlock::{self, Rules},
     meter::Meter,
     privileges, protocol,
-    running::Running,
+    running::{self, Running},
     script::{Script, call},
     seccomp::Filter,
     terminal,
@@ -28,7 +27,7 @@ use crate::{
     Error, Result,
     driver::{Abilities, Backing, HostLoopback, InnerNetwork},
     error::blocking,
-    executor::{Access, Boundary, Executor, Launch, Plan, Process, Sealed},
+    executor::{Access, Boundary, Executor, Launch, Plan, Process, Sealed, Terminal, Usage},
 };
 
 const DEVICES: &[&str] = &["/dev/null", "/dev/zero", "/dev/full", "/dev/random", "/dev/urandom", "/dev/tty"];
@@ -54,7 +53,7 @@ impl Landlocked {
 #[async_trait]
 impl Executor for Landlocked {
     fn abilities(&self) -> Abilities {
-        Abilities::default()
+        running::abilities()
     }
 
     async fn launch(&self, plan: Plan) -> Result<Box<dyn Boundary>> {
@@ -268,9 +267,7 @@ impl Boundary for Shared {
         let directory = self.copies.first().map_or(&home, |(_, copy)| copy).clone();
         let files =
             Dir::open_ambient_dir(&directory, ambient_authority()).map_err(Error::during("opening the workspace"))?;
-        let mut sealed = Sealed::new(self.evidence(&ports), directory, files);
-        sealed.env = vec![("HOME".into(), home.into()), ("TMPDIR".into(), tmp.into())];
-        Ok(sealed)
+        Ok(Sealed::new(self.evidence(&ports), directory).files(files).env("HOME", home).env("TMPDIR", tmp))
     }
 
     async fn spawn(&self, mut launch: Launch) -> Result<Box<dyn Process>> {
@@ -281,16 +278,12 @@ impl Boundary for Shared {
         self.running.spawn(launch, rustix::fs::CWD, "/dev/null").await
     }
 
-    fn open_terminal(&self) -> io::Result<(OwnedFd, OwnedFd)> {
-        terminal::open(rustix::fs::CWD, "/dev/ptmx")
+    async fn open_terminal(&self) -> Result<Terminal> {
+        terminal::open(rustix::fs::CWD, "/dev/ptmx").map_err(Error::during("opening a terminal"))
     }
 
-    fn exceeded(&self) -> Option<Limit> {
-        self.running.exceeded()
-    }
-
-    fn cpu_time(&self) -> Duration {
-        self.running.cpu_time()
+    async fn usage(&self) -> Result<Usage> {
+        Ok(self.running.usage())
     }
 
     async fn set_paused(&self, paused: bool) -> Result<()> {

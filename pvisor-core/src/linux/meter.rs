@@ -8,7 +8,11 @@ use super::{
     cgroup::{Group, Groups},
     script::{Script, call},
 };
-use crate::{Error, Result, executor::Plan, policy::Limits};
+use crate::{
+    Error, Result,
+    executor::{Plan, Usage},
+    policy::Limits,
+};
 
 /// The init, one keeper and, without namespaces, the watcher are not the agent's.
 const OWN_PROCESSES: u64 = 2;
@@ -31,7 +35,7 @@ pub(super) struct Meter {
 
 /// What the boundary's processes use, as far as /proc shows.
 #[derive(Default)]
-struct Usage {
+struct Sample {
     memory: u64,
     tasks: u64,
     cpu_time: Duration,
@@ -117,15 +121,9 @@ impl Meter {
         self.limits.memory.is_some() && self.memory.is_none()
     }
 
-    pub(super) fn cpu_time(&self) -> Duration {
-        let counted =
-            self.groups.as_ref().zip(self.cpu_time).and_then(|(groups, index)| time_used(groups.get(index)).ok());
-        counted.unwrap_or_else(|| usage(self.init).cpu_time)
-    }
-
-    pub(super) fn exceeded(&self) -> Option<Limit> {
-        let groups = self.groups.as_ref()?;
-        let sample = std::cell::LazyCell::new(|| usage(self.init));
+    pub(super) fn usage(&self) -> Usage {
+        let Some(groups) = &self.groups else { return Usage::new() };
+        let sample = std::cell::LazyCell::new(|| sample(self.init));
         let counted = |index: usize, v1: &str, v2: &str, key: &str| {
             let group = groups.get(index);
             group.read(if group.is_v2 { v2 } else { v1 }, key).is_ok_and(|times| times > 0)
@@ -142,9 +140,12 @@ impl Meter {
             Some(group) => counted(group, "pids.events", "pids.events", "max "),
             None => sample.tasks.saturating_sub(self.own_processes) > most,
         });
-        let time = self.limits.cpu_time.is_some_and(|most| self.cpu_time() > most);
+        let cpu_time = self.limits.cpu_time.map(|_| {
+            self.cpu_time.and_then(|group| time_used(groups.get(group)).ok()).unwrap_or_else(|| sample.cpu_time)
+        });
+        let time = cpu_time > self.limits.cpu_time;
         let limits = [(memory, Limit::Memory), (processes, Limit::Processes), (time, Limit::CpuTime)];
-        limits.into_iter().find_map(|(exceeded, limit)| exceeded.then_some(limit))
+        Usage { exceeded: limits.into_iter().find_map(|(exceeded, limit)| exceeded.then_some(limit)), cpu_time }
     }
 }
 
@@ -179,10 +180,10 @@ fn time_used(group: &Group) -> std::io::Result<Duration> {
 }
 
 /// Sums over a process and its descendants. Those that have ended count in their parents' times.
-fn usage(top: u32) -> Usage {
+fn sample(top: u32) -> Sample {
     let numbers =
         |text: &str| -> Vec<u64> { text.split_whitespace().map(|field| field.parse().unwrap_or(0)).collect() };
-    let (mut usage, mut ticks) = (Usage::default(), 0);
+    let (mut usage, mut ticks) = (Sample::default(), 0);
     let mut pending = vec![u64::from(top)];
     while let Some(pid) = pending.pop() {
         let read = |file: &str| {

@@ -103,12 +103,12 @@ fn inside(path: &Path) -> &Path {
 /// Adds the calls that build the tree of `plan` and make it the root.
 pub(super) fn build(script: &mut Script<'_>, plan: &Plan) -> Built {
     // Where the plan has one of them as a link, the private folder goes at the link's end.
-    let linked = |path: &Path| plan.links.iter().any(|(link, _)| link == path).then(|| path.canonicalize().ok())?;
+    let linked = |path: &Path| plan.links.iter().any(|link| link.path == path).then(|| path.canonicalize().ok())?;
     let shared: Vec<PathBuf> =
         PRIVATE.iter().map(|path| linked(Path::new(path)).unwrap_or_else(|| path.into())).collect();
     let mut nodes: Vec<(&Path, Node<'_>)> = shared.iter().map(|path| (&**path, Node::Private("mode=1777"))).collect();
     nodes.push((&plan.home, Node::Private("mode=700")));
-    nodes.extend(plan.links.iter().map(|(path, target)| (&**path, Node::Link(target))));
+    nodes.extend(plan.links.iter().map(|link| (&*link.path, Node::Link(&link.target))));
     nodes.extend(plan.paths.iter().map(|(path, access)| (&**path, Node::Host(*access))));
     nodes.extend(plan.staged.iter().map(|root| (&*root.path, Node::Staged(&root.backing))));
     nodes.extend(plan.files.iter().map(|(path, contents)| (&**path, Node::File(contents))));

@@ -1,15 +1,13 @@
 //! The default executor.
 
 use std::{
-    io,
     os::fd::{AsFd, OwnedFd},
     path::{Path, PathBuf},
     sync::Arc,
-    time::Duration,
 };
 
 use async_trait::async_trait;
-use bundle::{Claim, Dimension, Evidence, Level, Limit};
+use bundle::{Claim, Dimension, Evidence, Level};
 use cap_std::fs::Dir;
 use rustix::fs::{Mode, OFlags, ResolveFlags, openat2};
 
@@ -20,16 +18,16 @@ use super::{
     mounts::{self, Tree},
     network::{self, PrivateNetwork},
     privileges, renames,
-    running::Running,
+    running::{self, Running},
     script::{Script, call},
     seccomp::Filter,
     terminal,
 };
 use crate::{
     Error, Result,
-    driver::{Abilities, Backing, InnerNetwork},
+    driver::{Abilities, Ability, Backing, InnerNetwork},
     error::blocking,
-    executor::{Access, Boundary, Executor, Launch, Plan, Process, Sealed},
+    executor::{Access, Boundary, Executor, Launch, Plan, Process, Sealed, Terminal, Usage},
 };
 
 /// Confines a Run with user, mount, PID, network, IPC and UTS namespaces, and with Landlock and
@@ -48,7 +46,7 @@ impl Namespaces {
 #[async_trait]
 impl Executor for Namespaces {
     fn abilities(&self) -> Abilities {
-        Abilities::ALL
+        running::abilities().with(Ability::Overlay).with(Ability::RealPaths).with(Ability::PrivateNetwork)
     }
 
     async fn launch(&self, plan: Plan) -> Result<Box<dyn Boundary>> {
@@ -189,25 +187,19 @@ impl Boundary for Namespaced {
         let evidence = self.evidence(landlock, has_overlay && thread.is_none());
         self.running.remains().thread = thread;
         self.running.sealed = true;
-        let mut sealed = Sealed::new(evidence, directory, files);
-        sealed.env.push(("HOME".into(), self.plan.home.clone().into()));
-        Ok(sealed)
+        Ok(Sealed::new(evidence, directory).files(files).env("HOME", &self.plan.home))
     }
 
     async fn spawn(&self, launch: Launch) -> Result<Box<dyn Process>> {
         self.running.spawn(launch, self.root.as_fd(), "dev/null").await
     }
 
-    fn open_terminal(&self) -> io::Result<(OwnedFd, OwnedFd)> {
-        terminal::open(&self.root, "dev/pts/ptmx")
+    async fn open_terminal(&self) -> Result<Terminal> {
+        terminal::open(&self.root, "dev/pts/ptmx").map_err(Error::during("opening a terminal"))
     }
 
-    fn exceeded(&self) -> Option<Limit> {
-        self.running.exceeded()
-    }
-
-    fn cpu_time(&self) -> Duration {
-        self.running.cpu_time()
+    async fn usage(&self) -> Result<Usage> {
+        Ok(self.running.usage())
     }
 
     async fn set_paused(&self, paused: bool) -> Result<()> {

@@ -5,17 +5,16 @@ use std::{
     path::PathBuf,
     sync::{Arc, Mutex, MutexGuard, PoisonError},
     thread::JoinHandle,
-    time::Duration,
 };
 
-use bundle::Limit;
 use rustix::fs::{Mode, OFlags, openat};
 
 use super::{init::Init, keeper, meter::Meter, pause::Pause};
 use crate::{
     Error, Result,
+    driver::{Abilities, Ability},
     error::blocking,
-    executor::{Launch, Process},
+    executor::{Launch, Process, Usage},
 };
 
 #[derive(Debug)]
@@ -35,6 +34,12 @@ pub(super) struct Remains {
     /// The init is being collected, so its number may soon be another's.
     ending: bool,
     ended: bool,
+}
+
+/// What both executors can do.
+pub(super) fn abilities() -> Abilities {
+    use Ability::{CpuShare, CpuTimeLimit, GuardPaths, MemoryLimit, ProcessLimit, ShowPaths, WriteThrough};
+    [ShowPaths, WriteThrough, GuardPaths, MemoryLimit, ProcessLimit, CpuTimeLimit, CpuShare].into_iter().collect()
 }
 
 fn end(init: &Init, remains: &Mutex<Remains>) -> Result<()> {
@@ -82,12 +87,8 @@ impl Running {
         keeper::spawn(&self.init, launch, open_null).await
     }
 
-    pub(super) fn exceeded(&self) -> Option<Limit> {
-        self.remains().meter.as_ref()?.exceeded()
-    }
-
-    pub(super) fn cpu_time(&self) -> Duration {
-        self.remains().meter.as_ref().map(Meter::cpu_time).unwrap_or_default()
+    pub(super) fn usage(&self) -> Usage {
+        self.remains().meter.as_ref().map(Meter::usage).unwrap_or_default()
     }
 
     pub(super) async fn set_paused(&self, paused: bool) -> Result<()> {

@@ -193,7 +193,7 @@ impl<'fd> Script<'fd> {
 impl Step {
     fn error(&self, cause: io::Error) -> Error {
         match self {
-            Self::Named(step, remedy) => Error::Boundary { step: step.clone(), cause, remedy: *remedy },
+            Self::Named(step, remedy) => Error::boundary(step, cause, *remedy),
             Self::Overlay(path) => Error::Overlay { path: path.clone(), cause },
         }
     }

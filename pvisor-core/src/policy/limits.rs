@@ -1,6 +1,9 @@
 //! What a Run may consume.
 
-use std::{path::PathBuf, time::Duration};
+use std::{
+    path::{Path, PathBuf},
+    time::Duration,
+};
 
 use serde::{Deserialize, Serialize};
 
@@ -10,22 +13,14 @@ use serde::{Deserialize, Serialize};
 /// each process as a backstop. The Evidence says which it was.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
-#[non_exhaustive]
 pub struct Limits {
-    /// Wall-clock time, from the Attempt's start.
-    pub time: Option<Duration>,
-    /// Bytes of memory, for all processes together.
-    pub memory: Option<u64>,
-    /// Processes and threads at one time. Each command after the first that runs at once costs one more.
-    pub processes: Option<u64>,
-    /// Processor time, for all processes together.
-    pub cpu_time: Option<Duration>,
-    /// How many processors' worth of time the Run gets. It is slowed down, not ended. This needs a cgroup.
-    pub cpus: Option<f64>,
-    /// The size of the staged changes. It is sampled, and checked after every command.
-    pub staged_bytes: Option<u64>,
-    /// A delegated cgroup v2 folder in which to make the Run's own. The default is the host's cgroup.
-    pub cgroup: Option<PathBuf>,
+    pub(crate) time: Option<Duration>,
+    pub(crate) memory: Option<u64>,
+    pub(crate) processes: Option<u64>,
+    pub(crate) cpu_time: Option<Duration>,
+    pub(crate) cpus: Option<f64>,
+    pub(crate) staged_bytes: Option<u64>,
+    pub(crate) cgroup: Option<PathBuf>,
 }
 
 impl Limits {
@@ -34,46 +29,81 @@ impl Limits {
         Self::default()
     }
 
-    /// Sets [`time`](Self#structfield.time).
+    /// Wall-clock time, from the Attempt's start.
     #[must_use]
     pub fn time(self, most: Duration) -> Self {
         Self { time: Some(most), ..self }
     }
 
-    /// Sets [`memory`](Self#structfield.memory).
+    /// Bytes of memory, for all processes together.
     #[must_use]
     pub fn memory(self, bytes: u64) -> Self {
         Self { memory: Some(bytes), ..self }
     }
 
-    /// Sets [`processes`](Self#structfield.processes).
+    /// Processes and threads at one time. Each command after the first that runs at once costs one more.
     #[must_use]
     pub fn processes(self, most: u64) -> Self {
         Self { processes: Some(most), ..self }
     }
 
-    /// Sets [`cpu_time`](Self#structfield.cpu_time).
+    /// Processor time, for all processes together.
     #[must_use]
     pub fn cpu_time(self, most: Duration) -> Self {
         Self { cpu_time: Some(most), ..self }
     }
 
-    /// Sets [`cpus`](Self#structfield.cpus).
+    /// How many processors' worth of time the Run gets. It is slowed down, not ended. This needs a cgroup.
     #[must_use]
     pub fn cpus(self, share: f64) -> Self {
         Self { cpus: Some(share), ..self }
     }
 
-    /// Sets [`staged_bytes`](Self#structfield.staged_bytes).
+    /// The size of the staged changes. It is sampled, and checked after every command.
     #[must_use]
     pub fn staged_bytes(self, bytes: u64) -> Self {
         Self { staged_bytes: Some(bytes), ..self }
     }
 
-    /// Sets [`cgroup`](Self#structfield.cgroup).
+    /// A delegated cgroup v2 folder in which to make the Run's own. The default is the host's cgroup.
     #[must_use]
     pub fn cgroup(self, folder: impl Into<PathBuf>) -> Self {
         Self { cgroup: Some(folder.into()), ..self }
+    }
+
+    /// What [`time`](Self::time) set.
+    pub fn get_time(&self) -> Option<Duration> {
+        self.time
+    }
+
+    /// What [`memory`](Self::memory) set.
+    pub fn get_memory(&self) -> Option<u64> {
+        self.memory
+    }
+
+    /// What [`processes`](Self::processes) set.
+    pub fn get_processes(&self) -> Option<u64> {
+        self.processes
+    }
+
+    /// What [`cpu_time`](Self::cpu_time) set.
+    pub fn get_cpu_time(&self) -> Option<Duration> {
+        self.cpu_time
+    }
+
+    /// What [`cpus`](Self::cpus) set.
+    pub fn get_cpus(&self) -> Option<f64> {
+        self.cpus
+    }
+
+    /// What [`staged_bytes`](Self::staged_bytes) set.
+    pub fn get_staged_bytes(&self) -> Option<u64> {
+        self.staged_bytes
+    }
+
+    /// What [`cgroup`](Self::cgroup) set.
+    pub fn get_cgroup(&self) -> Option<&Path> {
+        self.cgroup.as_deref()
     }
 
     /// The name of a limit that is higher here than in `other`.

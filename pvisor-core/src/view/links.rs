@@ -6,6 +6,8 @@ use std::{
     path::{Component, Path, PathBuf},
 };
 
+use crate::executor::Link;
+
 /// Symbolic links of the host, each with its target.
 #[derive(Clone, Debug, Default)]
 pub(super) struct Links(BTreeMap<PathBuf, PathBuf>);
@@ -56,7 +58,12 @@ impl Links {
         }
     }
 
-    pub(super) fn into_list(self) -> Vec<(PathBuf, PathBuf)> {
-        self.0.into_iter().collect()
+    /// Forgets the links that lie in these folders, or are one of them.
+    pub(super) fn forget(&mut self, folders: &[&str]) {
+        self.0.retain(|path, _| !folders.iter().any(|folder| path.starts_with(folder)));
+    }
+
+    pub(super) fn into_list(self) -> Vec<Link> {
+        self.0.into_iter().map(|(path, target)| Link { path, target }).collect()
     }
 }

@@ -228,17 +228,30 @@ async fn artifacts_and_effects_carry_their_tool_call() {
 #[tokio::test]
 async fn changes_are_credited_to_a_call_only_when_no_other_could_have_made_them() {
     let site = Site::new();
-    let attempt = site.run().checkpoint_commands().start().await.unwrap();
+    let attempt = site.run().checkpoint_tool_calls().start().await.unwrap();
     assert!(attempt.command("true").tool_call("alone").status().await.unwrap().checkpoint().is_some());
-    attempt.files_for("edit").unwrap().write("new", "x").unwrap();
-    attempt.checkpoint().await.unwrap();
-    attempt.files().unwrap().write("new", "y").unwrap();
+    attempt.files_for("edit").unwrap().write("new", "x").await.unwrap();
+    attempt.files_for("read").unwrap().read("new").await.unwrap();
+    attempt.files().unwrap().write("new", "y").await.unwrap();
+    attempt.files_for("stream").unwrap().dir().unwrap().write("new", "z").unwrap();
     attempt.command("true").tool_call("after the host").status().await.unwrap();
     attempt.command("sh").args(["-c", "sleep 1000 &"]).tool_call("server").status().await.unwrap();
     attempt.command("true").tool_call("beside the server").status().await.unwrap();
     let credited: Vec<Credited> = attempt.finish(Outcome::Succeeded).await.unwrap().records().unwrap();
     let credited: Vec<_> = credited.iter().map(|credit| credit.0.as_deref()).collect();
-    assert_eq!(credited, [Some("alone"), Some("edit"), None, Some("server"), None, Some("server")]);
+    assert_eq!(
+        credited,
+        [
+            Some("alone"),
+            Some("edit"),
+            None,
+            Some("stream"),
+            Some("after the host"),
+            Some("server"),
+            None,
+            Some("server")
+        ]
+    );
 }
 
 #[tokio::test]
@@ -251,7 +264,7 @@ async fn a_rewind_ends_processes_and_mounts_afresh() {
     attempt.rewind(start).await.unwrap();
     assert_eq!(sleepers(&marker), 0);
     assert_eq!(works(&attempt, "test ! -e /tmp/old && cat file").await, "base\n");
-    assert_eq!(attempt.files().unwrap().read_to_string("file").unwrap(), "base\n");
+    assert_eq!(attempt.files().unwrap().read_to_string("file").await.unwrap(), "base\n");
 }
 
 #[tokio::test]
@@ -259,7 +272,7 @@ async fn the_output_of_a_command_that_still_runs_at_the_finish_is_kept() {
     let site = Site::new();
     let attempt = site.start().await;
     let mut server = attempt.command("sh").args(["-c", "echo log; touch ready; sleep 1000"]).spawn().await.unwrap();
-    eventually("the server starts", || attempt.files().unwrap().exists("ready")).await;
+    eventually("the server starts", || attempt.files().unwrap().dir().unwrap().exists("ready")).await;
     let bundle = attempt.finish(Outcome::Succeeded).await.unwrap();
     assert_eq!(bundle.read_artifact(&bundle.artifacts().unwrap()[0]).unwrap(), b"log\n");
     let mut rest = String::new();

@@ -149,14 +149,14 @@ async fn paths_in_the_workspace_can_be_hidden_or_made_read_only() {
     assert!(notes.iter().any(|note| note.ends_with("absent did not exist, so it is not hidden")), "{notes:?}");
 
     let files = attempt.files().unwrap();
-    assert_eq!(files.read_to_string(".env").unwrap_or_default(), "");
-    assert!(files.read("config/keys/key").is_err());
-    assert!(files.write("tests/case", "x").is_err() && files.write(".env", "x").is_err());
-    files.write("new", "x").unwrap();
-    assert!(files.remove_file(".env").is_err() && files.remove_dir_all("config/../config").is_err());
-    assert!(files.rename(".env", "out").is_err() && files.rename("new", "./file").is_err());
-    files.rename("new", "config/new").unwrap();
-    files.remove_file("config/new").unwrap();
+    assert!(files.read(".env").await.is_err());
+    assert!(files.read("config/keys/key").await.is_err());
+    assert!(files.write("tests/case", "x").await.is_err() && files.write(".env", "x").await.is_err());
+    files.write("new", "x").await.unwrap();
+    assert!(files.remove_file(".env").await.is_err() && files.remove_dir_all("config/../config").await.is_err());
+    assert!(files.rename(".env", "out").await.is_err() && files.rename("new", "./file").await.is_err());
+    files.rename("new", "config/new").await.unwrap();
+    files.remove_file("config/new").await.unwrap();
 }
 
 #[tokio::test]
@@ -211,14 +211,14 @@ async fn file_tools_share_the_staged_view_and_cannot_leave_it() {
     let site = Site::new();
     let outside = site.write("outside", "host");
     let attempt = site.start().await;
-    attempt.files().unwrap().write("file", "from the tool\n").unwrap();
+    attempt.files().unwrap().write("file", "from the tool\n").await.unwrap();
     let script =
         format!("cat file; echo command > made; ln -s {} absolute; ln -s ../outside relative", outside.display());
     assert_eq!(works(&attempt, &script).await, "from the tool\n");
     let files = attempt.files().unwrap();
-    assert_eq!(files.read_to_string("made").unwrap(), "command\n");
+    assert_eq!(files.read_to_string("made").await.unwrap(), "command\n");
     for path in ["absolute", "relative", "../outside"] {
-        assert!(files.read(path).is_err() && files.write(path, "x").is_err(), "{path}");
+        assert!(files.read(path).await.is_err() && files.write(path, "x").await.is_err(), "{path}");
     }
     assert_eq!((site.read("workspace/file"), site.read("outside")), ("base\n".into(), "host".into()));
 }

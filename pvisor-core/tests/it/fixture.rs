@@ -6,7 +6,8 @@ use std::{
 use pvisor_core::{
     Attempt, Output, Run,
     driver::{
-        Abilities, Backing, BoxError, CheckpointId, Context, FsDriver, StageRequest, StagedRoot, Staging, async_trait,
+        Abilities, Ability, Backing, BoxError, CheckpointId, Context, FsDriver, StageRequest, StagedRoot, Staging,
+        async_trait,
     },
 };
 
@@ -150,7 +151,7 @@ impl Staging for PlainStage {
             std::fs::create_dir_all(&work)?;
             layers.push(StagedRoot::new(
                 root,
-                if abilities.overlay {
+                if abilities.has(Ability::Overlay) {
                     Backing::Overlay { lower: vec![root.clone()], upper, work }
                 } else {
                     assert!(

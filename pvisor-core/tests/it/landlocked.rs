@@ -65,7 +65,9 @@ impl ModelDriver for Listening {
     async fn attach(&self, _: Context, network: std::sync::Arc<dyn InnerNetwork>) -> Result<Attached, BoxError> {
         let listener = network.listen(([127, 0, 0, 1], 0).into()).await?;
         let port = listener.local_addr()?.port().to_string();
-        Ok(Attached::new(Held(listener), bundle::Claim::new(Level::Enforced, "a listener")).env("PORT", port))
+        Ok(Attached::new(Held(listener))
+            .claim(Dimension::Model, bundle::Claim::new(Level::Enforced, "a listener"))
+            .env("PORT", port))
     }
 }
 

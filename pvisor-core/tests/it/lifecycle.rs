@@ -14,7 +14,6 @@ use pvisor_core::{
     Dimension, Error, Level, Outcome, Run,
     executor::Landlocked,
     policy::{Limits, Policy},
-    recover,
 };
 
 use crate::fixture::{Plain, Site, eventually, fails, marker, sleepers, works};
@@ -45,7 +44,7 @@ async fn a_bundle_folder_serves_one_attempt() {
     let folder = site.bundle();
     let attempt = Run::builder(&folder).start().await.unwrap();
     assert!(matches!(Run::builder(&folder).start().await, Err(Error::Bundle(bundle::Error::InUse { .. }))));
-    assert!(matches!(recover(&folder), Err(Error::Bundle(bundle::Error::InUse { .. }))));
+    assert!(matches!(Run::recover(&folder), Err(Error::Bundle(bundle::Error::InUse { .. }))));
     works(&attempt, "true").await;
     let bundle = attempt.finish(Outcome::Succeeded).await.unwrap();
     assert!(matches!(Run::builder(&folder).start().await, Err(Error::Bundle(bundle::Error::NotEmpty { .. }))));
@@ -73,8 +72,10 @@ async fn racing_retries_give_the_run_one_result() {
 
     let (a, b) = tokio::join!(tokio::spawn(a.finish(Outcome::Succeeded)), tokio::spawn(b.finish(Outcome::Failed)));
     let ((Ok(winner), Err(loss)) | (Err(loss), Ok(winner))) = (a.unwrap(), b.unwrap()) else { panic!("one must win") };
+    let Error::Finish { bundle: loser, cause, .. } = loss else { panic!("the loser has no Bundle: {loss}") };
+    assert!(loser.verify().unwrap().is_intact() && !loser.manifest().terminal);
     assert!(
-        matches!(loss, Error::Bundle(bundle::Error::AlreadyDecided { outcome, .. }) if outcome == winner.outcome())
+        matches!(*cause, Error::Bundle(bundle::Error::AlreadyDecided { outcome, .. }) if outcome == winner.outcome())
     );
     assert_eq!(first.run_result().unwrap(), Some(winner.outcome()));
     assert_eq!(winner.manifest().identity.task.as_deref(), Some("the task"));
@@ -191,7 +192,7 @@ async fn a_killed_host_leaves_no_process_and_its_attempt_can_be_recovered() {
 
         assert!(!std::fs::read_to_string("/proc/self/mountinfo").unwrap().contains(site.top.to_str().unwrap()));
         assert_eq!(site.read("workspace/file"), "base\n");
-        let bundle = recover(site.top.join(name)).unwrap();
+        let bundle = Run::recover(site.top.join(name)).unwrap();
         assert_eq!(bundle.outcome(), Outcome::Interrupted);
         assert!(bundle.verify().unwrap().is_intact() && !bundle.path().join("scratch").exists());
         assert_eq!(bundle.evidence().level(Dimension::FileWrite), Some(Level::Enforced));

@@ -25,7 +25,7 @@ async fn holds(limits: Limits, limit: Limit, modest: &str, greedy: &str) {
         assert_eq!(bundle.outcome(), Outcome::LimitExceeded(limit));
         let notes = &bundle.evidence().get(Dimension::Process).unwrap().notes;
         let note = notes.iter().find(|note| note.starts_with("limit on")).unwrap();
-        assert!(limits.cgroup.is_none() || note.contains("sampled"), "{note}");
+        assert!(limits.get_cgroup().is_none() || note.contains("sampled"), "{note}");
     }
 }
 

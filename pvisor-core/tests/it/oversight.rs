@@ -47,7 +47,7 @@ async fn reaches(authority: &Authority, attempt: &Attempt, state: RunState) {
 /// Leaves an orphan in a session of its own, which counts for ever. Returns a look at the count.
 async fn start_counting(attempt: &Attempt) -> impl Fn() -> u64 {
     works(attempt, ": > count; (setsid sh -c 'while :; do echo >> count; sleep 0.01; done' >/dev/null 2>&1 &)").await;
-    || attempt.files().unwrap().metadata("count").unwrap().len()
+    || attempt.files().unwrap().dir().unwrap().metadata("count").unwrap().len()
 }
 
 async fn assert_counts(count: &impl Fn() -> u64, counts: bool) {
@@ -137,7 +137,7 @@ async fn a_pause_holds_every_process_and_action_until_the_reset() {
             assert_counts(&count, false).await;
             assert_counts(&its_count, true).await;
             doomed.kill().await;
-            assert!(attempt.files().unwrap().metadata("later").is_err());
+            assert!(attempt.files().unwrap().dir().unwrap().metadata("later").is_err());
             authority.reset(scope, "").await.unwrap();
         });
         assert_counts(&count, true).await;
@@ -157,7 +157,7 @@ async fn a_pause_leaves_a_shells_jobs_as_they_were() {
     let script = "set -m; sleep 1000 & own=$!; kill -STOP $own; wait $own
         sh -c 'touch ready; until [ -e go ]; do sleep 0.01; done'; echo $?; cut -d' ' -f3 /proc/$own/stat; kill -9 $own";
     let shell = attempt.command("bash").args(["-c", script]).spawn().await.unwrap();
-    eventually("the job", || attempt.files().unwrap().metadata("ready").is_ok()).await;
+    eventually("the job", || attempt.files().unwrap().dir().unwrap().metadata("ready").is_ok()).await;
     authority.trip(TripScope::Tenant, TripMode::Pause, "").await.unwrap();
     reaches(&authority, &attempt, RunState::Paused).await;
     authority.reset(TripScope::Tenant, "").await.unwrap();

@@ -261,7 +261,8 @@ impl NetDriver for Heedless {
     }
 
     async fn attach(&self, _: Context, _: std::sync::Arc<dyn InnerNetwork>) -> Result<Attached, BoxError> {
-        Ok(Attached::new(Self(self.policy()), bundle::Claim::new(Level::Enforced, "no route")))
+        Ok(Attached::new(Self(self.policy()))
+            .claim(bundle::Dimension::Network, bundle::Claim::new(Level::Enforced, "no route")))
     }
 }
 

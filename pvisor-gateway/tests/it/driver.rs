@@ -17,12 +17,12 @@ fn context(folder: &tempfile::TempDir, name: &str) -> Context {
 }
 
 async fn attach(gateway: &Gateway, context: &Context) -> Result<Attached, BoxError> {
-    gateway.attach(context.clone(), Arc::new(HostLoopback)).await
+    gateway.attach(context.clone(), Arc::new(HostLoopback::new())).await
 }
 
 /// Calls as a command would, from the variables alone.
 async fn call(attached: &Attached) -> Answer {
-    let variable = |name: &str| attached.env.iter().find(|(own, _)| own == name).unwrap().1.clone();
+    let variable = |name: &str| attached.get_env(name).unwrap().to_owned();
     let url: http::Uri = (variable("OPENAI_BASE_URL") + "/chat/completions").parse().unwrap();
     let request =
         http::Request::post(url.path()).header("authorization", format!("Bearer {}", variable("OPENAI_API_KEY")));
@@ -38,10 +38,14 @@ async fn commands_get_the_token_and_their_calls_are_effects_across_a_rewind() {
     let (gateway, context) = (Gateway::new(provider.upstream()), context(&folder, "bundle"));
     let mut effects = context.effects();
     let first = attach(&gateway, &context).await.unwrap();
-    assert!(first.env.iter().all(|(_, value)| !value.contains(KEY)));
-    assert_eq!(first.claim.level, Level::Mediated, "the host's network has other routes");
+    assert!(first.variables().all(|(_, value)| !value.contains(KEY)));
+    assert_eq!(
+        first.get_claim(bundle::Dimension::Model).unwrap().level,
+        Level::Mediated,
+        "the host's network has other routes"
+    );
     join!(call(&first), provider.answer(chat_reply("x", 1, 2)));
-    first.service.stop().await.unwrap();
+    first.service().stop().await.unwrap();
 
     let second = attach(&gateway, &context).await.unwrap();
     drop(first);
@@ -54,7 +58,7 @@ async fn commands_get_the_token_and_their_calls_are_effects_across_a_rewind() {
         );
         assert_eq!(effect.detail["tokens"], 3);
     }
-    second.service.stop().await.unwrap();
+    second.service().stop().await.unwrap();
     let (bundle, mut messages) = (context.recorder().clone().seal(Outcome::Succeeded).unwrap(), Decoder::new());
     let exchanges = bundle.records::<Exchange>().unwrap().into_iter();
     assert!(exchanges.map(|exchange| messages.decode(exchange.dialogue.unwrap().messages).unwrap().len()).eq([2, 2]));
@@ -74,7 +78,7 @@ async fn stopping_cancels_and_records_the_calls_in_flight_even_if_nobody_reads_t
         });
     let (waiting, mut silent) = join!(gateway.chat("m", &[], &[]), async {
         let asked = provider.next().await;
-        attached.service.stop().await.unwrap();
+        attached.service().stop().await.unwrap();
         asked
     });
     join!(streaming.assert_hung_up(), silent.assert_hung_up());

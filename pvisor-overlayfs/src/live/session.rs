@@ -7,7 +7,9 @@ use std::{
 };
 
 use async_trait::async_trait;
-use pvisor_core::driver::{Abilities, Backing, BoxError, CheckpointId, Context, StageRequest, StagedRoot, Staging};
+use pvisor_core::driver::{
+    Abilities, Ability, Backing, BoxError, CheckpointId, Context, StageRequest, StagedRoot, Staging,
+};
 
 use super::{
     Capture,
@@ -107,10 +109,10 @@ impl Session {
 }
 
 impl Inner {
-    fn choose(&self, root: usize, abilities: Abilities) -> Result<Choice> {
+    fn choose(&self, root: usize, abilities: &Abilities) -> Result<Choice> {
         let reason = match self.required {
             Some(Backend::Copy) => Some("the host asked for a copy".to_owned()),
-            _ if !abilities.overlay => Some("the executor cannot mount an overlay here".to_owned()),
+            _ if !abilities.has(Ability::Overlay) => Some("the executor cannot mount an overlay here".to_owned()),
             Some(Backend::Overlay) => None,
             None => overlay::obstacle(self.capture.setup.root(root))?,
         };
@@ -122,10 +124,10 @@ impl Inner {
     }
 
     fn layers(&mut self, abilities: Abilities) -> Result<Vec<StagedRoot>> {
-        let usable = |choice: &Choice| abilities.overlay || choice.backend == Backend::Copy;
+        let usable = |choice: &Choice| abilities.has(Ability::Overlay) || choice.backend == Backend::Copy;
         if !self.layers.as_ref().is_some_and(|layers| layers.choices.iter().all(usable)) {
             let roots = 0..self.capture.setup.roots.len();
-            let choices = roots.map(|root| self.choose(root, abilities)).collect::<Result<_>>()?;
+            let choices = roots.map(|root| self.choose(root, &abilities)).collect::<Result<_>>()?;
             if self.layers.is_some() {
                 self.capture.take(Occasion::Switch, None)?;
             }

@@ -79,7 +79,7 @@ fn a_run_of_a_thousand_checkpoints_works() {
     let checkpoints: Vec<_> = (0..1000)
         .map(|number| {
             let files = live.attempt.files_for(format!("call_{number}")).unwrap();
-            files.write(format!("f{}", number % 10), number.to_string()).unwrap();
+            files.dir().unwrap().write(format!("f{}", number % 10), number.to_string()).unwrap();
             drop(files);
             live.checkpoint()
         })

@@ -1,5 +1,5 @@
 use bundle::{Bundle, Identity, Outcome, Recorder};
-use pvisor_core::driver::{Abilities, Backing, Context, FsDriver, StageRequest};
+use pvisor_core::driver::{Abilities, Ability, Backing, Context, FsDriver, StageRequest};
 use pvisor_overlayfs::{Backend, Error, OverlayFs, Selection, Stage};
 
 use crate::site::{Site, changes, conflicts, shell, tree};
@@ -11,7 +11,10 @@ pub(crate) fn drive(site: &Site, protected: &[&str], script: &str) -> Bundle {
     request.protected = protected.iter().map(|path| site.workspace.join(path)).collect();
     site.runtime.block_on(async {
         let staging = OverlayFs::new(&site.workspace).prepare(Context::new(recorder.clone()), request).await.unwrap();
-        assert!(matches!(staging.layers(Abilities::ALL).await.unwrap()[0].backing, Backing::Overlay { .. }));
+        assert!(matches!(
+            staging.layers(Abilities::new().with(Ability::Overlay)).await.unwrap()[0].backing,
+            Backing::Overlay { .. }
+        ));
         let Backing::Folder(copy) = staging.layers(Abilities::default()).await.unwrap().remove(0).backing else {
             panic!("an overlay, which the executor cannot mount");
         };

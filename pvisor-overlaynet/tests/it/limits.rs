@@ -115,7 +115,7 @@ async fn a_port_is_exposed_and_withdrawn_while_the_driver_runs() {
 async fn a_driver_serves_one_boundary_at_a_time_and_keeps_its_exposed_port() {
     let (inside, (recorder, _folder)) = (echo_server().await, recorder());
     let driver = OverlayNet::new(NetworkPolicy::deny_all().expose(inside, 0).unwrap());
-    let attach = || driver.attach(Context::new(recorder.clone()), Arc::new(HostLoopback));
+    let attach = || driver.attach(Context::new(recorder.clone()), Arc::new(HostLoopback::new()));
     let first = attach().await.unwrap();
     let address = driver.control().exposed(inside).unwrap();
     assert!(matches!(attach().await.err().unwrap().downcast_ref(), Some(Error::InUse)));

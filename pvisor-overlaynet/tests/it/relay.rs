@@ -148,7 +148,7 @@ async fn a_flush_reports_a_connection_that_the_client_has_left_and_later_bytes_f
     client.write_all(b"abc").await.unwrap();
     client.shutdown().await.unwrap();
     assert_eq!(read_all(&mut server).await, b"abc");
-    driver.attached.service.flush().await;
+    driver.attached.service().flush().await;
     let first = driver.next_effect().await.connection.unwrap();
     server.write_all(b"de").await.unwrap();
     drop(server);

@@ -146,8 +146,8 @@ impl Alone {
         let (resolver, (recorder, folder)) = (Arc::<FakeResolver>::default(), recorder());
         let (driver, context) = (driver.resolver(Arc::clone(&resolver)), Context::new(recorder.clone()));
         let effects = context.effects();
-        let attached = driver.attach(context, Arc::new(HostLoopback)).await.unwrap();
-        let (_, url) = attached.env.iter().find(|(name, _)| name == "http_proxy").unwrap();
+        let attached = driver.attach(context, Arc::new(HostLoopback::new())).await.unwrap();
+        let url = attached.get_env("http_proxy").unwrap();
         let proxy = url.trim_start_matches("http://").parse().unwrap();
         Self { attached, control: driver.control(), resolver, effects, proxy, recorder, folder }
     }
@@ -175,7 +175,7 @@ impl Alone {
     }
 
     pub(crate) async fn seal(self) -> (Bundle, TempDir) {
-        self.attached.service.stop().await.unwrap();
+        self.attached.service().stop().await.unwrap();
         (self.recorder.seal(Outcome::Succeeded).unwrap(), self.folder)
     }
 

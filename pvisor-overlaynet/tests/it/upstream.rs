@@ -30,7 +30,15 @@ async fn allowed_names_go_through_the_hosts_proxy_with_its_password() {
         echo(&mut driver.connect(host, direct).await.unwrap(), b"!").await.unwrap();
     }
     assert_eq!(driver.resolver.asked(), ["direct.test"]);
-    assert!(driver.attached.claim.notes.iter().any(|note| note.contains("are not checked")));
+    assert!(
+        driver
+            .attached
+            .get_claim(bundle::Dimension::Network)
+            .unwrap()
+            .notes
+            .iter()
+            .any(|note| note.contains("are not checked"))
+    );
 }
 
 #[tokio::test]

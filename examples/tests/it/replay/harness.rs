@@ -53,11 +53,11 @@ async fn a_step_is_forked_only_from_a_checkpoint_that_holds_all_of_its_work() {
     let run = Run::builder(site.at("original")).filesystem(OverlayFs::new(site.at("project")));
     let attempt = run.model(gateway.clone()).start().await.unwrap();
     work(&attempt, &gateway, task(), async |step| {
-        let open = (step == 1).then(|| attempt.files().unwrap());
+        let open = (step == 1).then(|| attempt.files().unwrap()).inspect(|files| assert!(files.dir().is_ok()));
         attempt.checkpoint().await.unwrap();
         drop(open);
         match step {
-            3 => drop(attempt.files().unwrap()),
+            3 => attempt.files().unwrap().write("a", "late").await.unwrap(),
             4 => drop(sh(&attempt, "echo late > a").await),
             _ => {}
         }

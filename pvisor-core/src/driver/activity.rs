@@ -1,0 +1,229 @@
+//! Who is acting in an Attempt, and so whom an Effect or a file change belongs to.
+
+use std::{
+    collections::BTreeMap,
+    pin::Pin,
+    sync::{Arc, Mutex, MutexGuard},
+    task::Poll,
+};
+
+use bundle::{Effect, internal::lock};
+use futures::Stream;
+use tokio::sync::mpsc;
+
+use super::Context;
+
+/// The command behind an action, where that can be known.
+#[derive(Clone, Debug, Default)]
+pub struct Origin(Option<Arc<Actor>>);
+
+#[derive(Debug)]
+struct Actor {
+    id: u64,
+    command: Option<String>,
+    tool_call_id: Option<String>,
+}
+
+#[derive(Debug, Default)]
+pub(super) struct Activity {
+    next_id: u64,
+    /// The commands that still have a process.
+    live: BTreeMap<u64, Arc<Actor>>,
+    /// The Effects of each command whose result is still to come.
+    inboxes: BTreeMap<u64, Vec<Effect>>,
+    subscribers: Vec<mpsc::UnboundedSender<Effect>>,
+    /// Who could have changed files since the last checkpoint.
+    writers: Writers,
+    /// Whether any connection was let out.
+    connected: bool,
+}
+
+#[derive(Debug, Default)]
+enum Writers {
+    #[default]
+    Nobody,
+    One(String),
+    Unknown,
+}
+
+impl Writers {
+    fn add(&mut self, tool_call_id: Option<&str>) {
+        *self = match (&*self, tool_call_id) {
+            (Self::Nobody, Some(call)) => Self::One(call.to_owned()),
+            (Self::One(only), Some(call)) if only == call => return,
+            _ => Self::Unknown,
+        };
+    }
+}
+
+impl Origin {
+    /// The id of the command's tool call.
+    pub fn tool_call_id(&self) -> Option<&str> {
+        self.0.as_ref()?.tool_call_id.as_deref()
+    }
+
+    /// The command line.
+    pub fn command(&self) -> Option<&str> {
+        self.0.as_ref()?.command.as_deref()
+    }
+}
+
+impl PartialEq for Origin {
+    fn eq(&self, other: &Self) -> bool {
+        self.0.as_ref().map(|actor| actor.id) == other.0.as_ref().map(|actor| actor.id)
+    }
+}
+
+impl Eq for Origin {}
+
+impl std::hash::Hash for Origin {
+    fn hash<H: std::hash::Hasher>(&self, state: &mut H) {
+        self.0.as_ref().map(|actor| actor.id).hash(state);
+    }
+}
+
+impl Context {
+    fn activity(&self) -> MutexGuard<'_, Activity> {
+        lock(&self.activity)
+    }
+
+    /// The command that is acting now. It is known only while no other has a process left, so ask
+    /// when an action begins.
+    pub fn origin(&self) -> Origin {
+        let activity = self.activity();
+        let mut commands = activity.live.values().filter(|actor| actor.command.is_some());
+        Origin(commands.next().filter(|_| commands.next().is_none()).cloned())
+    }
+
+    /// Records an Effect of `origin`, and hands it to the host's streams and the command's result.
+    pub fn report(&self, mut effect: Effect, origin: &Origin) -> bundle::Result<()> {
+        effect.tool_call_id = effect.tool_call_id.or_else(|| origin.tool_call_id().map(str::to_owned));
+        effect.command = effect.command.or_else(|| origin.command().map(str::to_owned));
+        let recorded = self.recorder().record(&effect);
+        let mut activity = self.activity();
+        activity.connected |= effect.connection.as_ref().is_some_and(|connection| connection.allowed);
+        activity.subscribers.retain(|subscriber| subscriber.send(effect.clone()).is_ok());
+        for (id, inbox) in &mut activity.inboxes {
+            if origin.0.as_ref().is_none_or(|actor| actor.id == *id) {
+                inbox.push(effect.clone());
+            }
+        }
+        recorded.map(drop)
+    }
+
+    /// Every Effect that is reported from now on.
+    pub fn effects(&self) -> Effects {
+        let (sender, receiver) = mpsc::unbounded_channel();
+        self.activity().subscribers.push(sender);
+        Effects(receiver)
+    }
+
+    /// Notes that a command, or with `None` a file tool, acts until the guard is dropped.
+    pub(crate) fn enter(&self, command: Option<String>, tool_call_id: Option<String>) -> Presence {
+        let mut activity = self.activity();
+        activity.next_id += 1;
+        let actor = Arc::new(Actor { id: activity.next_id, command, tool_call_id });
+        activity.writers.add(actor.tool_call_id.as_deref());
+        activity.live.insert(actor.id, Arc::clone(&actor));
+        Presence { activity: Arc::clone(&self.activity), actor }
+    }
+
+    /// If nothing acts now, a number that stays the same until something does.
+    pub(crate) fn idle_since(&self) -> Option<u64> {
+        let activity = self.activity();
+        activity.live.is_empty().then_some(activity.next_id)
+    }
+
+    /// The one tool call that can have changed files since this was last asked.
+    pub(crate) fn take_writer(&self) -> Option<String> {
+        let activity = &mut *self.activity();
+        let writers = std::mem::take(&mut activity.writers);
+        activity.live.values().for_each(|actor| activity.writers.add(actor.tool_call_id.as_deref()));
+        match writers {
+            Writers::One(call) => Some(call),
+            Writers::Nobody | Writers::Unknown => None,
+        }
+    }
+
+    pub(crate) fn has_connected(&self) -> bool {
+        self.activity().connected
+    }
+
+    /// Whether changes wait for a checkpoint that would be credited to nobody once this call has begun.
+    pub(crate) fn has_other_writer(&self, tool_call_id: Option<&str>) -> bool {
+        let activity = self.activity();
+        activity.live.is_empty()
+            && match &activity.writers {
+                Writers::Nobody => false,
+                Writers::One(call) => Some(call.as_str()) != tool_call_id,
+                Writers::Unknown => tool_call_id.is_some(),
+            }
+    }
+
+    /// Ends the host's streams.
+    pub(crate) fn close(&self) {
+        self.activity().subscribers.clear();
+    }
+}
+
+/// Keeps a command among those that may be acting.
+#[derive(Debug)]
+pub(crate) struct Presence {
+    activity: Arc<Mutex<Activity>>,
+    actor: Arc<Actor>,
+}
+
+impl Presence {
+    pub(crate) fn origin(&self) -> Origin {
+        Origin(Some(Arc::clone(&self.actor)))
+    }
+
+    /// Starts to collect the Effects that are this command's, or nobody's in particular.
+    pub(crate) fn inbox(&self) -> Inbox {
+        lock(&self.activity).inboxes.insert(self.actor.id, Vec::new());
+        Inbox { activity: Arc::clone(&self.activity), id: self.actor.id }
+    }
+}
+
+impl Drop for Presence {
+    fn drop(&mut self) {
+        lock(&self.activity).live.remove(&self.actor.id);
+    }
+}
+
+#[derive(Debug)]
+pub(crate) struct Inbox {
+    activity: Arc<Mutex<Activity>>,
+    id: u64,
+}
+
+impl Inbox {
+    pub(crate) fn take(&self) -> Vec<Effect> {
+        lock(&self.activity).inboxes.remove(&self.id).unwrap_or_default()
+    }
+}
+
+impl Drop for Inbox {
+    fn drop(&mut self) {
+        self.take();
+    }
+}
+
+/// A live stream of an Attempt's Effects. It drops none, and ends with the Attempt.
+#[derive(Debug)]
+pub struct Effects(mpsc::UnboundedReceiver<Effect>);
+
+impl Effects {
+    /// The next Effect.
+    pub async fn recv(&mut self) -> Option<Effect> {
+        self.0.recv().await
+    }
+}
+
+impl Stream for Effects {
+    type Item = Effect;
+
+    fn poll_next(mut self: Pin<&mut Self>, context: &mut std::task::Context<'_>) -> Poll<Option<Effect>> {
+        self.0.poll_recv(context)
+    }
+}

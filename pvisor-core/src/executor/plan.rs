@@ -1,0 +1,116 @@
+//! A boundary and its commands, as data.
+
+use std::{ffi::OsString, os::fd::OwnedFd, path::PathBuf};
+
+use crate::{
+    Result,
+    driver::{Abilities, Ability, Backing, StagedRoot},
+    policy::Limits,
+    view::View,
+};
+
+/// How a path of the host appears inside.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[non_exhaustive]
+pub enum Access {
+    /// One of the system's folders, read-only.
+    System,
+    /// A path that the policy names, read-only, with its sockets and FIFOs out of reach.
+    Read,
+    /// Readable, and writable in a private layer that is thrown away, where the executor has one.
+    Toolchain,
+    /// The host's own, writable.
+    WriteThrough,
+    /// A part of something writable that must not change.
+    ReadOnly,
+    /// A key store. It reads as empty, so that tools which look there go on working.
+    KeyStore,
+    /// It cannot be read.
+    Hidden,
+}
+
+/// A symbolic link that a boundary has, as the host does.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Link {
+    /// Where it is.
+    pub path: PathBuf,
+    /// What it says, which may be relative.
+    pub target: PathBuf,
+}
+
+/// A boundary, as data. Paths are absolute and have no links in them.
+///
+/// A Run hands an executor no plan that [`needs`](Self::needs) more than the executor declares.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Plan {
+    /// The staged folders, with the workspace first.
+    pub staged: Vec<StagedRoot>,
+    /// The rest of the host that is shown, and the exceptions within it. A longer path overrides a shorter one.
+    pub paths: Vec<(PathBuf, Access)>,
+    /// Symbolic links of the host that lead to those paths.
+    pub links: Vec<Link>,
+    /// Files to replace, with their contents. Those outside the home describe a private network, and need one.
+    pub files: Vec<(PathBuf, Vec<u8>)>,
+    /// Where the private home goes.
+    pub home: PathBuf,
+    /// A folder name on the host that the executor may create and use until the boundary ends.
+    pub scratch: PathBuf,
+    /// What the boundary may consume. The Run itself holds the limits on time and on the stage.
+    pub limits: Limits,
+}
+
+impl Plan {
+    /// The boundary of the default policy around these roots, for using an executor without a Run.
+    pub fn new(staged: Vec<StagedRoot>, scratch: impl Into<PathBuf>) -> Result<Self> {
+        Ok(View::bare()?.plan(staged, scratch.into()))
+    }
+
+    /// What an executor must be able to do to carry it out.
+    pub fn needs(&self) -> Abilities {
+        // Taken apart in full, so that a new part cannot be forgotten here.
+        let Self { staged, paths, links: _, files: _, home: _, scratch: _, limits } = self;
+        let Limits { memory, processes, cpu_time, cpus, time: _, staged_bytes: _, cgroup: _ } = limits;
+        let limits = [
+            memory.map(|_| Ability::MemoryLimit),
+            processes.map(|_| Ability::ProcessLimit),
+            cpu_time.map(|_| Ability::CpuTimeLimit),
+            cpus.map(|_| Ability::CpuShare),
+        ];
+        let staged = staged.iter().map(|root| match root.backing {
+            Backing::Overlay { .. } => Some(Ability::Overlay),
+            Backing::Folder(_) => None,
+        });
+        let paths = paths.iter().map(|(_, access)| match access {
+            Access::System => None,
+            Access::Read | Access::Toolchain => Some(Ability::ShowPaths),
+            Access::WriteThrough => Some(Ability::WriteThrough),
+            Access::ReadOnly | Access::KeyStore | Access::Hidden => Some(Ability::GuardPaths),
+        });
+        staged.chain(paths).chain(limits).flatten().collect()
+    }
+}
+
+/// One command, as data.
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct Launch {
+    /// The program, which is looked up on the `PATH` of `env` unless it has a slash, and its arguments.
+    pub argv: Vec<OsString>,
+    /// Its whole environment.
+    pub env: Vec<(OsString, OsString)>,
+    /// Where it starts.
+    pub directory: PathBuf,
+    /// Its stdin, stdout and stderr. `None` is the boundary's `/dev/null`.
+    pub stdio: [Option<OwnedFd>; 3],
+    /// Whether stdin is a terminal that it should take control of.
+    pub terminal: bool,
+}
+
+impl Launch {
+    /// A command with an empty environment, no input and no output.
+    pub fn new(argv: Vec<OsString>, directory: impl Into<PathBuf>) -> Self {
+        Self { argv, env: Vec::new(), directory: directory.into(), stdio: Default::default(), terminal: false }
+    }
+}
