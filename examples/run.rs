@@ -10,8 +10,9 @@ use examples::{Result, message};
 use futures::FutureExt;
 use pchronicle_core::Dataset;
 use pvisor_core::{
-    Bundle, Child, Dimension, Error, Exit, Level, Limit, Outcome, Run, Signal, Stdio, executor::Landlocked,
-    policy::Policy,
+    Bundle, Child, Dimension, Error, Exit, Level, Limit, Outcome, Run, Signal, Stdio,
+    executor::Landlocked,
+    policy::{Limits, Policy},
 };
 use pvisor_gateway::{
     Budget, Gateway, GatewayBuilder,

@@ -243,7 +243,7 @@ async fn compare() -> Result {
         println!("peak memory of the host: {:.0} MiB", memory_mib("VmHWM")?);
         made += HELD + 1;
     }
-    alone.service.stop().await?;
+    alone.service().stop().await?;
     let bundles = [recorder.seal(Outcome::Succeeded)?, routes.attempt.finish(Outcome::Succeeded).await?];
     for recorded in bundles.iter().map(recorded).collect::<Result<Vec<_>>>()? {
         if recorded != made as u64 {

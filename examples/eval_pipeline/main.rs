@@ -142,7 +142,7 @@ async fn try_task(
         .task(task.prompt())
         .agent(agent(model))
         .filesystem(OverlayFs::new(folder.join("tasks").join(task.name)))
-        .checkpoint_tool_calls()
+        .checkpoint_commands()
         .model(gateway.clone())
         .capture(dataset.event_sink())
         .start()

@@ -119,7 +119,7 @@ async fn a_driver_serves_one_boundary_at_a_time_and_keeps_its_exposed_port() {
     let first = attach().await.unwrap();
     let address = driver.control().exposed(inside).unwrap();
     assert!(matches!(attach().await.err().unwrap().downcast_ref(), Some(Error::InUse)));
-    first.service.stop().await.unwrap();
+    first.service().stop().await.unwrap();
     let _second = attach().await.unwrap();
     echo(&mut TcpStream::connect(address).await.unwrap(), b"!").await.unwrap();
 }
