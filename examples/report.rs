@@ -4,20 +4,17 @@ mod history;
 
 use std::{
     collections::BTreeSet,
-    fs,
     io::Write,
     path::{Path, PathBuf},
     process::ExitCode,
     time::Duration,
 };
 
-use arrow::array::timezone::Tz;
-use chrono::{NaiveDate, Utc};
 use clap::Parser;
 use examples::{Result, exit, message, print, write_file};
 use pchronicle_core::{
     RevisionId, Tables,
-    report::{DashboardOptions, Report, Side, page_name},
+    report::{DashboardOptions, Day, PageOptions, Report, Side},
 };
 
 /// Writes a dashboard of a Dataset, a comparison within it, or one run's page. With no file named, it prints Markdown.
@@ -60,7 +57,7 @@ struct Arguments {
     compare: Vec<String>,
     /// Write this run's page, in place of a dashboard
     #[arg(long, value_name = "RUN_KEY", requires = "html")]
-    #[arg(conflicts_with_all = ["compare", "Period", "markdown", "csv", "jsonl", "pages", "filter", "success"])]
+    #[arg(conflicts_with_all = ["compare", "Period", "markdown", "csv", "jsonl", "pages", "filter"])]
     run: Option<String>,
     #[command(flatten, next_help_heading = "Dashboard")]
     period: Period,
@@ -94,28 +91,25 @@ async fn report(arguments: Arguments) -> Result<u8> {
     let zone = arguments.time_zone.clone().unwrap_or_else(local_zone);
     let tables = history::open(&arguments.dataset, arguments.snapshot.as_deref(), arguments.revision).await?;
     if let Some((run, file)) = arguments.run.as_ref().zip(arguments.html.as_ref()) {
-        return write(file, &tables.trajectory_page(run, &zone).await?).map(|()| 0);
-    }
-    // The tables behind each folder of pages.
-    let mut folders = Vec::new();
-    let report: Box<dyn Report> = if let [by, baseline, candidate] = &arguments.compare[..] {
-        let mut side = async |name: &str, folder: &str| -> Result<Side> {
-            let (mut side, tables) = side(&arguments, &tables, by, name).await?;
-            if let Some(pages) = &arguments.pages {
-                let folder = Path::new(pages).join(folder).display().to_string();
-                side = side.pages(&folder);
-                folders.push((folder, tables));
-            }
-            Ok(side)
+        let options = arguments.success.iter().fold(PageOptions::new().time_zone(zone), PageOptions::success);
+        write(file, &tables.trajectory_page(run, options).await?)?;
+    } else if let [by, baseline, candidate] = &arguments.compare[..] {
+        let side = async |name: &str, folder: &str| -> Result<Side> {
+            let side = side(&arguments, &tables, by, name).await?.time_zone(&zone);
+            Ok(arguments
+                .pages
+                .iter()
+                .fold(side, |side, pages| side.pages(Path::new(pages).join(folder).display().to_string())))
         };
         let baseline = side(baseline, "baseline").await?;
-        Box::new(baseline.compare(side(candidate, "candidate").await?).await?)
+        publish(&baseline.compare(side(candidate, "candidate").await?).await?, &arguments).await?;
     } else {
-        folders.extend(arguments.pages.clone().map(|folder| (folder, tables.clone())));
-        Box::new(tables.dashboard(options(&arguments, &zone)?).await?)
-    };
+        publish(&tables.dashboard(options(&arguments, &zone)?).await?, &arguments).await?;
+    }
+    Ok(0)
+}
 
-    let Arguments { html, markdown, csv, jsonl, .. } = &arguments;
+async fn publish(report: &impl Report, Arguments { html, markdown, csv, jsonl, .. }: &Arguments) -> Result {
     html.iter().try_for_each(|file| write(file, &report.html()))?;
     markdown.iter().try_for_each(|file| write(file, &report.markdown()))?;
     csv.iter().try_for_each(|file| write(file, &report.csv()))?;
@@ -125,20 +119,13 @@ async fn report(arguments: Arguments) -> Result<u8> {
         print(report.markdown())?;
         beside.insert(Path::new(""));
     }
-    for (folder, run) in report.linked_runs() {
-        for (_, tables) in folders.iter().filter(|(own, _)| *own == folder) {
-            let page = tables.trajectory_page(&run, &zone).await?;
-            for folder in beside.iter().map(|above| above.join(&folder)) {
-                fs::create_dir_all(&folder)
-                    .map_err(|cause| format!("creating {} failed: {cause}", folder.display()))?;
-                write(&folder.join(page_name(&run)), &page)?;
-            }
-        }
+    for folder in beside {
+        report.write_pages(folder).on_progress(history::bar()).await?;
     }
-    Ok(0)
+    Ok(())
 }
 
-async fn side(arguments: &Arguments, tables: &Tables, by: &str, name: &str) -> Result<(Side, Tables)> {
+async fn side(arguments: &Arguments, tables: &Tables, by: &str, name: &str) -> Result<Side> {
     let tables = match by {
         "snapshot" => history::open(&arguments.dataset, Some(name), None).await?,
         _ => tables.clone(),
@@ -151,20 +138,15 @@ async fn side(arguments: &Arguments, tables: &Tables, by: &str, name: &str) -> R
         _ => return Err(format!("cannot compare by {by:?}; choose model, agent, snapshot or sql").into()),
     };
     let side = arguments.filter.iter().fold(side, Side::filter);
-    Ok((arguments.success.iter().fold(side, Side::success), tables))
+    Ok(arguments.success.iter().fold(side, Side::success))
 }
 
 fn options(arguments: &Arguments, zone: &str) -> Result<DashboardOptions> {
     let Period { since, until, day, times, within } = &arguments.period;
-    let parse = |day: &String| -> Result<NaiveDate> {
-        let today = || Result::<_>::Ok(Utc::now().with_timezone(&zone.parse::<Tz>()?).date_naive());
-        match day.as_str() {
-            "today" => today(),
-            "yesterday" => Ok(today()? - chrono::Days::new(1)),
-            _ => {
-                Ok(day.parse().map_err(|_| format!("{day:?} is not a date such as 2026-01-31, today or yesterday"))?)
-            }
-        }
+    let parse = |day: &String| match day.as_str() {
+        "today" => Day::today(zone),
+        "yesterday" => Day::today(zone).map(|today| today.minus_days(1)),
+        date => date.parse(),
     };
     let window = Duration::from_secs(u64::from(within.unwrap_or(14)) * 24 * 3600);
     let mut options = DashboardOptions::new().time_zone(zone).recurring(times.unwrap_or(3), window);
@@ -178,7 +160,7 @@ fn options(arguments: &Arguments, zone: &str) -> Result<DashboardOptions> {
 fn local_zone() -> String {
     let stated = std::env::var("TZ").ok().map(|zone| zone.trim_start_matches(':').to_owned());
     let zone = stated.filter(|zone| !zone.is_empty()).or_else(|| iana_time_zone::get_timezone().ok());
-    zone.filter(|zone| zone.parse::<Tz>().is_ok()).unwrap_or_else(|| {
+    zone.filter(|zone| Day::today(zone).is_ok()).unwrap_or_else(|| {
         message("This machine's time zone has no known name, so days are cut in UTC. Pass --time-zone.");
         "UTC".into()
     })

@@ -16,7 +16,7 @@ use examples::{Result, message, print};
 use futures::{StreamExt, stream};
 use pchronicle_core::{
     Dataset, Label, RunFilter,
-    report::{DashboardOptions, Report, Side, page_name},
+    report::{DashboardOptions, Report, Side},
 };
 use pvisor_core::{Attempt, Outcome, Run};
 use pvisor_gateway::{Gateway, Price, Tool};
@@ -112,14 +112,10 @@ async fn evaluate(arguments: Arguments) -> Result<u8> {
     let [baseline, candidate] = models.map(|model| Side::new(model, &snapshot).agent(agent(model)).pages("runs"));
     let comparison = baseline.compare(candidate).await?;
     let dashboard = snapshot.dashboard(DashboardOptions::new().pages("runs")).await?;
-    fs::write(folder.join("comparison.html"), comparison.html())?;
+    comparison.write_html(folder.join("comparison.html")).await?;
     fs::write(folder.join("comparison.md"), comparison.markdown())?;
     fs::write(folder.join("comparison.csv"), comparison.csv())?;
-    fs::write(folder.join("dashboard.html"), dashboard.html())?;
-    for (pages, run) in comparison.linked_runs().union(&dashboard.linked_runs()) {
-        fs::create_dir_all(folder.join(pages))?;
-        fs::write(folder.join(pages).join(page_name(run)), snapshot.trajectory_page(run, "UTC").await?)?;
-    }
+    dashboard.write_html(folder.join("dashboard.html")).await?;
     print(comparison.markdown())?;
     message(format_args!("Open {}", folder.join("comparison.html").display()));
     Ok(if judged.contains(&false) { 3 } else { 0 })

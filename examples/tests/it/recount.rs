@@ -180,7 +180,7 @@ pub(crate) fn recount(history: &[Value], period: Option<[&str; 2]>) -> Rows {
         ];
         let is_before = period.is_some_and(|[_, before]| day(step).as_deref() == Some(before));
         for (section, name) in
-            own.into_iter().filter(|_| is_in(step)).chain(is_before.then(|| ("total", json!("period before"))))
+            own.into_iter().filter(|_| is_in(step)).chain(is_before.then(|| ("before", json!("before"))))
         {
             groups.entry((section, name.as_str().map(str::to_owned))).or_default()[kind].push(item);
         }
@@ -190,8 +190,9 @@ pub(crate) fn recount(history: &[Value], period: Option<[&str; 2]>) -> Rows {
     let mut rows = Vec::new();
     for ((section, name), [runs, replies]) in groups {
         let mut row = figures(&runs, &replies);
-        if section == "total" {
-            let end = |day: Option<&String>| json!(day.filter(|_| name.as_deref() == Some("total")));
+        if ["total", "before"].contains(&section) {
+            let before = period.filter(|_| section == "before").map(|[_, before]| before);
+            let end = |day: Option<&String>| json!(before.or(day.map(String::as_str)));
             (row["time_zone"], row["first_day"], row["last_day"]) = (ZONE.into(), end(days.first()), end(days.last()));
         }
         (row["section"], row["name"]) = (section.into(), name.into());

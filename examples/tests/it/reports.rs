@@ -115,7 +115,10 @@ fn check_figures([_, markdown, csv, jsonl]: &[String; 4], expected: &Rows) {
         } else {
             [row[0].replace('–', ""), String::new()]
         };
-        let wanted = &expected[&[section.to_owned(), names[0].clone(), names[1].clone()]];
+        let wanted = match names[0].as_str() {
+            "period before" => &expected[&["before", "before", ""].map(str::to_owned)],
+            name => &expected[&[section, name, &names[1]].map(str::to_owned)],
+        };
         let failed = [("Failed", if section == "tool" { "failed_calls" } else { "failed" })];
         for (heading, cell) in header.iter().zip(&row) {
             if let Some((_, name)) = columns.iter().chain(&failed).find(|(known, _)| known == heading) {

@@ -1,7 +1,7 @@
 //! Comparing two sides, task by task.
 
 use bundle::{AttemptId, EventSink, Outcome};
-use pchronicle_core::report::{Report, Side, TaskChange, TaskComparison};
+use pchronicle_core::report::{Comparison, PageOptions, Report, Side, TaskChange};
 use serde_json::{Value, json};
 
 use crate::fixture::{Fixture, Script, atif};
@@ -19,7 +19,7 @@ fn tries(model: &str, task: &str, results: &str, cost: Option<f64>) -> String {
     results.chars().enumerate().map(run).collect()
 }
 
-fn changes(comparison: &TaskComparison) -> Value {
+fn changes(comparison: &Comparison) -> Value {
     comparison.tasks.iter().map(|task| json!([task.name, task.change])).collect()
 }
 
@@ -74,9 +74,18 @@ async fn two_models_are_compared_on_the_tasks_that_both_tried() {
         assert!(markdown.contains(text), "{text} in {markdown}");
     }
     let first: Value = serde_json::from_str(found.jsonl().lines().next().unwrap()).unwrap();
-    let (low, _) = found.pass_at[0].1.difference.interval.unwrap();
+    let low = found.pass_at[&1].difference.low.unwrap();
     assert!(first["name"] == "pass@1" && (first["difference_low"].as_f64().unwrap() - low).abs() < 1e-12);
 
+    assert_eq!(json!(found)["pass_at"]["1"]["difference"]["low"], low);
+    let header = "version,section,name,tasks,baseline_name,candidate_name,baseline,baseline_low,baseline_high,\
+        candidate,candidate_low,candidate_high,difference,difference_low,difference_high,change,\
+        baseline_passed,baseline_failed,baseline_unjudged,candidate_passed,candidate_failed,candidate_unjudged,\
+        baseline_cost_usd,baseline_tokens,candidate_cost_usd,candidate_tokens";
+    assert_eq!(found.csv().lines().next(), Some(header));
+
+    let same = Side::new("old", &snapshot).compare(Side::new("new", &snapshot)).await;
+    assert!(same.unwrap_err().to_string().contains("hold the same runs"));
     let apart = side("old").filter("task_id = 'a'").compare(side("new").filter("task_id = 'b'")).await;
     assert!(apart.unwrap_err().to_string().contains("no task has a verdict on both sides"));
     let lenient = side("old").success("true").compare(side("new").success("true")).await.unwrap();
@@ -95,6 +104,22 @@ async fn a_later_snapshot_is_judged_by_its_new_runs() {
     let found = Side::new("earlier", &earlier).compare(Side::new("later", &later)).await.unwrap();
     assert_eq!(changes(&found), json!([["rescored", "broke"], ["rerun", "fixed"], ["untouched", "same"]]));
     assert!(found.cost_usd.is_none() && found.html().contains("not stated on both sides"));
+
+    // The rescored run has one key, and a different page on each side.
+    let write = async |old: &str, new: &str| {
+        let candidate = Side::new("later", &later).pages(new).time_zone("+09:00");
+        let found = Side::new("earlier", &earlier).pages(old).compare(candidate).await.unwrap();
+        found.write_html(it.scratch.path().join("comparison.html")).await.map(|()| found)
+    };
+    assert!(write("runs", "runs").await.unwrap_err().to_string().contains("needs a folder of its own"));
+    assert!(!it.scratch.path().join("comparison.html").exists());
+    let markdown = write("old", "new").await.unwrap().markdown();
+    let links: Vec<_> = markdown.split("](").skip(1).map(|rest| rest.split(')').next().unwrap()).collect();
+    assert_eq!(links.len(), 4);
+    for link in links {
+        let page = std::fs::read_to_string(it.scratch.path().join(link)).unwrap();
+        assert!(page.contains(if link.starts_with("new") { "05:00 (+09:00)" } else { "20:00 (UTC)" }), "{link}");
+    }
 }
 
 #[tokio::test]
@@ -114,4 +139,23 @@ async fn a_retried_run_is_one_try_and_a_clear_gain_is_called_one() {
     let new = Side::new("new", &snapshot).filter("model_name IS DISTINCT FROM 'old'").success("outcome = 'succeeded'");
     let found = Side::new("old", &snapshot).model("old").compare(new).await.unwrap();
     assert_eq!(found.tasks[0].candidate.passed.len(), 1, "the interrupted Attempt does not outvote its retry");
+}
+
+#[tokio::test]
+async fn a_subagent_of_unknown_cost_makes_the_whole_cost_unknown() {
+    let it = Fixture::memory().await;
+    for task in ["a", "b"] {
+        it.write(&format!("{task}.jsonl"), tries("old", task, "p", Some(1.0)) + &tries("new", task, "p", Some(3.0)));
+    }
+    let mut helper: Value = serde_json::from_str(&tries("local", "helping", "?", None)).unwrap();
+    helper["extra"]["parent_trajectory"] = json!({"id": "new-a-0", "relation": "subagent"});
+    it.write("helper.json", helper);
+    let snapshot = it.ingest().await.snapshot;
+    let side = |model: &str| Side::new(model, &snapshot).model(model);
+    let found = side("old").compare(side("new")).await.unwrap();
+    let each: Vec<_> = found.tasks.iter().map(|task| (task.candidate.cost_usd, task.candidate.tokens)).collect();
+    assert_eq!((each, found.cost_usd.unwrap().tasks), (vec![(None, Some(20.0)), (Some(3.0), Some(10.0))], 1));
+
+    let page = snapshot.trajectory_page(&found.tasks[0].candidate.passed[0], PageOptions::new()).await.unwrap();
+    assert!(page.contains("18 with 1 subagent") && !page.contains("$3.00 with"));
 }

@@ -47,12 +47,13 @@ async fn labels_record_their_author_and_time_and_change_no_fact(it: Fixture) {
     it.dataset.collect_garbage(ruthless()).await.unwrap();
     let later = it.reopen().await.snapshot().await.unwrap();
     assert_eq!(rows(&later, sql).await, expected);
-    let labels = later.labels().await.unwrap();
+    let labels = it.dataset.labels().await.unwrap();
     assert!(labels.iter().all(|label| (start..=Timestamp::now()).contains(&label.created_at)));
     assert_eq!(labels[2].verdict, Some(LabelVerdict::Edited));
     let chosen =
         later.revise(Recipe::new().filter("run_key IN (SELECT run_key FROM labels WHERE score > 0)")).await.unwrap();
-    assert_eq!((chosen.info().runs, chosen.labels().await.unwrap().len()), (1, 0));
+    assert_eq!((chosen.info().runs, chosen.info().labels), (1, 3));
+    assert_eq!(rows(&chosen, "SELECT count(*) FROM labels").await, json!([[0]]));
 }
 
 async fn erasure_takes_a_runs_labels_with_it(it: Fixture) {
@@ -82,7 +83,7 @@ async fn one_bad_label_is_named_and_none_is_stored() {
         let error = snapshot.label([Label::new(&a, "x").accepted(), label]).await.unwrap_err();
         assert!(error.to_string().contains(complaint), "{error}");
     }
-    assert_eq!(snapshot.labels().await.unwrap(), []);
+    assert_eq!(it.dataset.labels().await.unwrap(), []);
 }
 
 #[tokio::test(flavor = "multi_thread")]
@@ -104,6 +105,6 @@ async fn racing_authors_lose_nothing_and_leave_few_files_which_are_verified() {
     let text = String::from_utf8(it.read_file(&files[0]).await).unwrap();
     it.replace_file(&files[0], text.replace("\"x\"", "\"w\"").replace("\"y\"", "\"w\"").into_bytes()).await;
     let dataset = it.reopen().await;
-    assert!(matches!(dataset.snapshot().await.unwrap().labels().await, Err(Error::Damaged { .. })));
+    assert!(matches!(dataset.labels().await, Err(Error::Damaged { .. })));
     assert!(format!("{:?}", dataset.verify().await).contains(&files[0]));
 }

@@ -2,7 +2,6 @@
 
 use bundle::EventSink;
 use pchronicle_core::format::ReadOptions;
-use pchronicle_core::model::Json;
 use pchronicle_core::{Error, Recipe, Tables};
 use serde_json::{Value, json};
 
@@ -36,7 +35,7 @@ async fn a_recipe_is_applied_recorded_and_traced(it: Fixture) {
     assert_eq!(rows(&revision, view).await, json!([["a", 1, "bash"], ["b", 3, "bash"]]));
     assert_eq!(snapshot.revise(recipe).await.unwrap().id(), revision.id());
 
-    let child = revision.revise(Recipe::new().edit("only-b", Json::NULL, |it| {
+    let child = revision.revise(Recipe::new().edit("only-b", json!({"session": "b"}), |it| {
         it.steps.truncate(1);
         Ok(it.run.session_id.as_deref() == Some("b"))
     }));
@@ -68,7 +67,8 @@ async fn redaction_reaches_every_table_and_export(it: Fixture) {
     it.write("a.json", run);
     let captured = it.dataset.event_sink().append(&Script::new().whole("sk-live-1")).await;
     assert_eq!(captured.unwrap(), []);
-    let recipe = Recipe::new().redact("key", r"sk-live-\d").redact_text("password", "hunter2").redact("pin", "4111111");
+    let recipe =
+        Recipe::new().redact("key", r"sk-live-\d").redact_texts("password", ["hunter2"]).redact("pin", "4111111");
     let revision = it.ingest().await.snapshot.revise(recipe).await.unwrap();
 
     let mut all = Vec::new();
@@ -105,8 +105,29 @@ async fn a_recipe_that_fails_records_nothing() {
         error(Recipe::new().augment("x", "SELECT run_key, step_id FROM steps")).await,
         Error::Invalid { .. }
     ));
-    assert!(matches!(error(Recipe::new().edit("x", Json::NULL, |_| Err("no".into()))).await, Error::Recipe { .. }));
+    assert!(matches!(error(Recipe::new().edit("x", json!(null), |_| Err("no".into()))).await, Error::Recipe { .. }));
+    let swapped = error(Recipe::new().redact_texts("CUST-123456", ["customer"])).await;
+    assert!(matches!(swapped, Error::Invalid { .. }) && !swapped.to_string().contains("CUST"));
     assert_eq!(it.files().await, before);
+}
+
+#[tokio::test]
+async fn a_recipe_is_recorded_without_its_secrets_and_a_rule_that_never_matched_counts_zero() {
+    let it = Fixture::memory().await;
+    it.write("a.json", atif("a", 1));
+    let recipe = Recipe::new().filter("true").drop_copied_steps().drop_empty_runs().drop_duplicate_runs();
+    let recipe =
+        recipe.redact("word", "Looking").redact_texts("pin", ["4711"]).keyed_placeholders("k").redact_secrets();
+    let recipe = recipe.augment("n", "SELECT run_key, 1 FROM runs").edit("own", json!([1]), |_| Ok(true));
+    let info = it.ingest().await.snapshot.revise(recipe).await.unwrap().info().clone();
+    let recorded = json!([
+        {"step": "filter", "condition": "true"}, {"step": "drop_copied_steps"}, {"step": "drop_empty_runs"},
+        {"step": "drop_duplicate_runs"}, {"step": "redact", "name": "word", "pattern": "Looking"},
+        {"step": "redact_texts", "name": "pin"}, {"step": "keyed_placeholders"}, {"step": "redact_secrets", "version": 1},
+        {"step": "augment", "key": "n", "sql": "SELECT run_key, 1 FROM runs"}, {"step": "edit", "name": "own", "parameters": [1]},
+    ]);
+    assert_eq!(serde_json::from_str::<Value>(&info.recipe).unwrap(), recorded);
+    assert_eq!(json!(info.changes), json!({"augmented.n": 1, "redacted.pin": 0, "redacted.word": 1}));
 }
 
 #[tokio::test]

@@ -8,7 +8,7 @@ use pchronicle_core::training::TrainingSet;
 use pchronicle_core::{Label, Recipe, RunFilter, Snapshot};
 use serde_json::{Value, json};
 
-use crate::fixture::{Fixture, atif};
+use crate::fixture::{Fixture, atif, rows};
 use crate::labels::key;
 use crate::links::turn;
 
@@ -120,7 +120,7 @@ async fn only_accepted_runs_go_out_redacted_and_as_a_revision() {
     });
     let manifest: Value = serde_json::from_slice(&fs::read(folder.join("manifest.json")).unwrap()).unwrap();
     assert_eq!(
-        json!([set.revision.info().changes, manifest["removed"], manifest["revision_id"]]),
+        json!([set.revision.info().changes, manifest["changes"], manifest["revision_id"]]),
         json!([removed, removed, set.revision.id()])
     );
     assert_eq!(it.rows("SELECT run_count FROM revisions").await, json!([[2]]));
@@ -234,6 +234,52 @@ async fn forks_of_one_step_make_a_pair_and_their_shared_history_is_learnt_once()
     }
     fs::remove_file(folder.join("preference-train.jsonl")).unwrap();
     assert!(!all_text(&folder).contains("A worse answer."));
+}
+
+#[tokio::test]
+async fn forks_that_say_the_same_after_different_histories_are_different_runs() {
+    let it = Fixture::folder().await;
+    for (name, parent) in [("a1", "a"), ("a2", "a"), ("b1", "b"), ("c1", "c")] {
+        let mut fork = answered(name, "Done.");
+        fork["steps"].as_array_mut().unwrap().drain(..2);
+        fork["extra"] = json!({"parent_trajectory": {"id": parent, "relation": "fork", "step_id": 2}});
+        it.write(&format!("{name}.json"), fork);
+        it.write(&format!("{parent}.json"), answered(parent, "The first answer."));
+    }
+    let (snapshot, mut labels) = (it.ingest().await.snapshot, Vec::new());
+    for session in ["a", "a1", "a2", "b", "b1", "c", "c1"] {
+        let label = Label::new(key(&snapshot, session).await, "lead");
+        labels.push(if session == "c1" { label.rejected() } else { label.accepted() });
+    }
+    snapshot.label(labels).await.unwrap();
+    let (set, folder) = export(&it, &snapshot).await;
+    assert_eq!(json!(set.revision.info().changes), json!({"dropped.duplicate_runs": 1}));
+    let chats = lines(&folder, "chat-train.jsonl");
+    let done = chats.iter().map(|chat| &chat["messages"]).filter(|said| said[3]["content"] == "Done.");
+    assert_eq!(done.map(|said| &said[0]["content"]).collect::<Vec<_>>(), ["Task of a", "Task of b"]);
+    assert_eq!(set.records["preference-train.jsonl"], 1);
+}
+
+#[tokio::test]
+async fn an_erasure_names_the_exports_that_may_keep_what_its_labels_said() {
+    let it = Fixture::folder().await;
+    it.write("a.json", answered("x", "Yes."));
+    it.write("b.json", answered("x", "Yes.").to_string() + " ");
+    let snapshot = it.ingest().await.snapshot;
+    let twins = snapshot.runs(RunFilter::new()).await.unwrap();
+    snapshot
+        .label(twins.iter().map(|run| Label::new(&run.run_key, "lead").accepted().note(&run.run_key)))
+        .await
+        .unwrap();
+    let (set, _) = export(&it, &snapshot).await;
+    let plain = snapshot.revise(Recipe::new()).await.unwrap();
+    // The second is dropped as a duplicate, and its note goes with the first.
+    let second = snapshot.sources().await.unwrap()[1].id;
+    let erasure = it.dataset.erase_source(second, "").await.unwrap();
+    assert!(erasure.revisions.contains_key(&plain.id()));
+    assert_eq!(erasure.augmented, [erasure.revisions[&set.revision.id()]]);
+    let successor = it.dataset.revision(erasure.augmented[0]).await.unwrap();
+    assert!(rows(&successor, "SELECT extra FROM runs").await.to_string().contains(&second.to_string()));
 }
 
 #[tokio::test]

@@ -14,8 +14,9 @@ pub(crate) use store::LabelFile;
 use super::batch::Rows;
 use super::error::{Error, Missing, Result};
 use super::load::Selection;
+use super::open::Dataset;
 use super::progress::{Job, Phase};
-use super::revision::gist;
+use super::revision::content::gist;
 use super::snapshot::Snapshot;
 use super::table::LABELS;
 use super::tables::Tables;
@@ -154,7 +155,7 @@ impl Snapshot {
             meter.start(Phase::Writing, selection.len());
             tables.load(&selection, |_, group| {
                 let runs = group.len() as u64;
-                digests.extend(group.into_iter().map(|(trajectory, row)| (row.run_key, gist(&trajectory))));
+                digests.extend(group.into_iter().map(|(trajectory, row)| (row.run_key, gist(&trajectory.steps))));
                 meter.advance(runs)
             })?;
             let now = Timestamp::now();
@@ -167,14 +168,17 @@ impl Snapshot {
     }
 }
 
-impl Tables {
-    /// The Dataset's labels as they are now, oldest first. They belong to no Snapshot, so some may be
-    /// of runs that this one lacks. A Revision shows none, since its recipe has not redacted them.
+impl Dataset {
+    /// The labels as they are now, oldest first. They belong to no Snapshot.
     pub async fn labels(&self) -> Result<Vec<LabelInfo>> {
-        if self.is_revision {
-            return Ok(Vec::new());
-        }
-        self.dataset.background(|dataset| dataset.shared.at_head(|head| dataset.shared.labels(&head.labels))).await
+        self.background(|dataset| dataset.shared.at_head(|head| dataset.shared.labels(&head.labels))).await
+    }
+}
+
+impl Tables {
+    /// A Revision shows no labels, since its recipe has not redacted them.
+    pub(crate) async fn labels(&self) -> Result<Vec<LabelInfo>> {
+        if self.is_revision { Ok(Vec::new()) } else { self.dataset.labels().await }
     }
 }
 

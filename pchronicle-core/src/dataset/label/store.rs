@@ -23,6 +23,12 @@ pub(crate) struct LabelFile {
     count: usize,
 }
 
+impl LabelFile {
+    pub(crate) fn total(files: &[Self]) -> u64 {
+        files.iter().map(|file| file.count as u64).sum()
+    }
+}
+
 #[derive(Serialize, Deserialize)]
 struct Body<T> {
     version: u64,

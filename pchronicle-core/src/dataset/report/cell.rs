@@ -34,6 +34,8 @@ pub(super) enum Cell {
     Millis(f64),
     Time(DateTime<Tz>),
     Links(Vec<Link>),
+    /// For programs alone.
+    Data(Json),
 }
 
 impl From<u64> for Cell {
@@ -72,6 +74,7 @@ impl Cell {
         match self {
             Self::Missing => Json::NULL,
             Self::Text(text) | Self::Code(text) => Json::of(text),
+            Self::Data(json) => json.clone(),
             Self::Tag(word, _) => Json::of(word),
             Self::Flag(flag) => Json::of(flag),
             Self::Count(count) => Json::of(count),
@@ -122,6 +125,7 @@ impl fmt::Display for Cell {
         match *self {
             Self::Missing => f.write_str("–"),
             Self::Text(ref text) | Self::Code(ref text) => f.write_str(&visible(text)),
+            Self::Data(ref json) => json.fmt(f),
             Self::Tag(word, _) => f.write_str(word),
             Self::Flag(flag) => f.write_str(if flag { "yes" } else { "no" }),
             Self::Count(count) => f.write_str(&grouped(count as f64, 0)),

@@ -1,48 +1,72 @@
-//! Dashboards, trajectory pages and comparisons, from a Snapshot or a Revision.
+//! Dashboards, trajectory pages and comparisons, from a Snapshot or a Revision. Needs the feature `report`.
 //!
-//! ```no_run
-//! # async fn report(snapshot: pchronicle_core::Snapshot) -> Result<(), Box<dyn std::error::Error>> {
-//! use pchronicle_core::report::{DashboardOptions, Report, Side};
+//! ```
+//! # #[tokio::main] async fn main() -> Result<(), Box<dyn std::error::Error>> {
+//! # let folder = tempfile::tempdir()?;
+//! # let run = |model: &str, reward: u8| serde_json::json!({"schema_version": "ATIF-v1.7", "extra": {"reward": reward},
+//! #     "agent": {"name": "demo", "version": "1", "model_name": model}, "steps": [
+//! #     {"step_id": 1, "source": "user", "message": "Greet CUST-123456."},
+//! #     {"step_id": 2, "source": "agent", "message": format!("Hello from {model}.")}]});
+//! # let logs = folder.path().join("runs.jsonl");
+//! # std::fs::write(&logs, format!("{}\n{}\n", run("small", 0), run("large", 1)))?;
+//! # let dataset = pchronicle_core::Dataset::open_or_create(folder.path().join("history")).await?;
+//! # let snapshot = dataset.with_formats(pchronicle_formats::registry()).ingest().path(&logs).await?.snapshot;
+//! # let out = folder.path();
+//! use pchronicle_core::report::{DashboardOptions, Report, Side, TaskChange};
 //!
-//! let dashboard = snapshot.dashboard(DashboardOptions::new().time_zone("Asia/Tokyo")).await?;
-//! std::fs::write("dashboard.html", dashboard.html())?;
+//! let dashboard = snapshot.dashboard(DashboardOptions::new().time_zone("Asia/Tokyo").pages("runs")).await?;
+//! assert_eq!(dashboard.total.success_rate(), Some(0.5));
+//! dashboard.write_html(out.join("dashboard.html")).await?; // and a page for each run that it links to
 //!
-//! let (old, new) = (Side::new("small", &snapshot).model("small"), Side::new("large", &snapshot).model("large"));
-//! println!("{}", old.compare(new).await?.markdown());
-//!
-//! std::fs::write("run.html", snapshot.trajectory_page("0123456789abcdef:0", "Asia/Tokyo").await?)?;
+//! let [small, large] = ["small", "large"].map(|model| Side::new(model, &snapshot).model(model));
+//! let comparison = small.compare(large).await?;
+//! assert_eq!(comparison.tasks[0].change, TaskChange::Fixed);
+//! println!("{}", comparison.markdown());
 //! # Ok(()) }
 //! ```
 //!
 //! A page is one file, with no script and nothing to load. It shows what the tables hold, secrets
 //! included: to share one, make it from a [redacted](crate::Recipe::redact_secrets) Revision.
-//! `docs/reports.md` says how each figure is counted.
+//!
+//! # Verdicts
+//!
+//! Unless a report is given a `success` condition, the first of these that applies says how a run went:
+//!
+//! 1. A reward of 0 or less: failed.
+//! 2. The outcome `succeeded`, `success`, `passed` or `resolved`; or `failed`, `failure` or `unresolved`.
+//! 3. Any other reward: succeeded from 1 up, and failed below.
+//! 4. The outcome `error`, or a limit exceeded: failed.
+//! 5. Otherwise it has no verdict. `completed` says only that the agent stopped.
+//!
+//! `docs/reports.md` says how each figure is counted, and lists the columns of CSV and JSONL.
 
 mod cell;
 mod commands;
 mod comparison;
 mod dashboard;
+mod day;
+mod linked;
 mod page;
 mod runs;
 mod sheet;
 mod trajectory;
 
-use std::collections::BTreeSet;
+use std::path::Path;
 
-use arrow::array::timezone::Tz;
 use futures::TryStreamExt;
 
-pub use comparison::{Estimate, Measure, Side, Task, TaskChange, TaskComparison, Tries};
-pub use dashboard::{Dashboard, DashboardOptions, FailedCall, Failure, Figures, ToolFigures};
-pub use page::page_name;
+pub use comparison::{Comparison, Estimate, Measure, Side, Task, TaskChange, Tries};
+pub use dashboard::{Dashboard, DashboardOptions, Failure, Figures, ToolFigures};
+pub use day::Day;
+pub use trajectory::PageOptions;
 
 use super::background::wait;
 use super::batch::{self, Row};
-use super::error::{Error, Result};
-use super::progress::Meter;
+use super::error::Result;
+use super::progress::{Job, Meter};
 use super::sql::Query;
 
-/// The forms in which a [`Dashboard`] or a [`TaskComparison`] is written. Only this crate implements it.
+/// The forms in which a [`Dashboard`] or a [`Comparison`] is written. Only this crate implements it.
 pub trait Report: sealed::Sealed {
     /// One self-contained page, light or dark as its reader prefers.
     fn html(&self) -> String;
@@ -57,10 +81,19 @@ pub trait Report: sealed::Sealed {
     /// The rows of [`csv`](Self::csv), each as an object on a line, with text exactly as it is.
     fn jsonl(&self) -> String;
 
-    /// The runs that the page and the Markdown mention, and so would link to. Each comes with the
-    /// folder in which its [trajectory page](crate::Tables::trajectory_page) is expected, under its
-    /// [`page_name`]. There are none unless such a folder was named.
-    fn linked_runs(&self) -> BTreeSet<(String, String)>;
+    /// Writes [`html`](Self::html) to a file and, as [`write_pages`](Self::write_pages) does, the pages that it links to.
+    fn write_html(&self, file: impl AsRef<Path>) -> Job<()>
+    where
+        Self: Sized;
+
+    /// Writes the [trajectory pages](crate::Tables::trajectory_page) that the HTML and the Markdown link
+    /// to, for a report that lies in the folder `beside`. There are none unless the report was given a
+    /// folder for them, by [`DashboardOptions::pages`] or [`Side::pages`].
+    ///
+    /// Each file is private (0600), and replaces any of its name.
+    fn write_pages(&self, beside: impl AsRef<Path>) -> Job<()>
+    where
+        Self: Sized;
 }
 
 mod sealed {
@@ -68,17 +101,7 @@ mod sealed {
     pub trait Sealed {}
 
     impl Sealed for super::Dashboard {}
-    impl Sealed for super::TaskComparison {}
-}
-
-fn time_zone(name: &str) -> Result<Tz> {
-    name.parse().map_err(|_| Error::invalid("time zone", format!("{name:?} is not like Asia/Tokyo or +09:00")))
-}
-
-/// An instant on a zone's calendar.
-fn in_zone(time: bundle::Timestamp, zone: &Tz) -> chrono::DateTime<Tz> {
-    let (seconds, nanos) = time.unix();
-    chrono::DateTime::from_timestamp(seconds, nanos).unwrap_or_default().with_timezone(zone)
+    impl Sealed for super::Comparison {}
 }
 
 /// Hands a query's rows to `take`, without holding them all.

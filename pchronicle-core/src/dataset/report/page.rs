@@ -7,8 +7,8 @@ use askama::Template;
 use super::cell::Cell;
 use crate::dataset::markdown::visible;
 
-/// The file name under which reports expect a run's [trajectory page](crate::Tables::trajectory_page).
-pub fn page_name(run_key: &str) -> String {
+/// The file name under which reports expect a run's page.
+pub(super) fn page_name(run_key: &str) -> String {
     format!("{}.html", anchor(run_key))
 }
 

@@ -8,10 +8,11 @@ use crate::dataset::browse::RunInfo;
 use crate::dataset::error::Result;
 use crate::dataset::progress::Meter;
 use crate::dataset::tables::Tables;
+use crate::model::Usage;
 
 /// Whether a run succeeded, by its reward and its outcome. A word such as `completed` says that the
 /// agent stopped, and not how well it did.
-pub(super) fn succeeded(run: &RunInfo) -> Option<bool> {
+fn succeeded(run: &RunInfo) -> Option<bool> {
     let outcome = run.outcome.as_deref().unwrap_or_default().to_lowercase();
     match (outcome.as_str(), run.reward) {
         (_, Some(..=0.0)) => Some(false),
@@ -26,6 +27,17 @@ pub(super) fn tag(succeeded: Option<bool>) -> Cell {
     succeeded
         .map(|succeeded| if succeeded { Cell::Tag("succeeded", "good") } else { Cell::Tag("failed", "bad") })
         .into()
+}
+
+/// What some runs spent together. The cost is unknown if one of them spent tokens and states none.
+pub(super) fn usage<'a>(runs: impl IntoIterator<Item = &'a RunInfo>) -> Usage {
+    let (mut sum, mut is_priced) = (Usage::default(), true);
+    for run in runs {
+        sum.add(&run.usage);
+        is_priced &= run.usage.cost_usd.is_some() || run.usage.is_empty();
+    }
+    sum.cost_usd = sum.cost_usd.filter(|_| is_priced);
+    sum
 }
 
 /// The keys of the runs for which an SQL condition holds.

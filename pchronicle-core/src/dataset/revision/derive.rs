@@ -6,6 +6,7 @@ use arrow::array::{Array, AsArray};
 use arrow::json::writer::{EncoderOptions, make_encoder};
 use bundle::{Digest, Timestamp};
 
+use super::content::{Histories, gist};
 use super::recipe::{Edit, Instruction};
 use super::redact::{Placeholders, Redactor, Rules};
 use super::{Recipe, Record, Revision, RevisionInfo};
@@ -15,6 +16,7 @@ use crate::dataset::catalog::Entry;
 use crate::dataset::encode::Encoder;
 use crate::dataset::error::{Error, Result, cause};
 use crate::dataset::id::{RevisionId, SnapshotId};
+use crate::dataset::label::LabelFile;
 use crate::dataset::load::Selection;
 use crate::dataset::manifest::Manifest;
 use crate::dataset::pin::pin;
@@ -30,7 +32,7 @@ type Changes = BTreeMap<String, u64>;
 enum Stage<'a> {
     DropCopiedSteps,
     DropEmptyRuns,
-    DropDuplicateRuns(HashSet<Digest>),
+    DropDuplicateRuns(Histories, HashSet<Digest>),
     Redact(Rules),
     #[cfg(feature = "training")]
     Choose(&'a crate::dataset::training::Choices),
@@ -39,7 +41,12 @@ enum Stage<'a> {
 }
 
 impl<'a> Stage<'a> {
-    fn prepare(recipe: &'a Recipe, parent: &Tables, placeholders: &mut Placeholders) -> Result<Vec<Self>> {
+    fn prepare(
+        recipe: &'a Recipe,
+        parent: &Tables,
+        placeholders: &mut Placeholders,
+        meter: &Meter,
+    ) -> Result<Vec<Self>> {
         /// Redactions in a row act as one, so that none cuts into another's match and leaves a part.
         fn rules<'s>(stages: &'s mut Vec<Stage<'_>>) -> &'s mut Rules {
             if !matches!(stages.last(), Some(Stage::Redact(_))) {
@@ -48,15 +55,20 @@ impl<'a> Stage<'a> {
             let Some(Stage::Redact(rules)) = stages.last_mut() else { unreachable!("it was just pushed") };
             rules
         }
+        recipe.check()?;
         let mut stages = Vec::new();
         for instruction in &recipe.0 {
             match instruction {
                 Instruction::Filter { .. } => {}
                 Instruction::DropCopiedSteps => stages.push(Self::DropCopiedSteps),
                 Instruction::DropEmptyRuns => stages.push(Self::DropEmptyRuns),
-                Instruction::DropDuplicateRuns => stages.push(Self::DropDuplicateRuns(HashSet::new())),
+                Instruction::DropDuplicateRuns => {
+                    stages.push(Self::DropDuplicateRuns(Histories::read(parent, meter)?, HashSet::new()))
+                }
                 Instruction::Redact { name, pattern } => rules(&mut stages).add(name, pattern)?,
-                Instruction::RedactText { name, text } => rules(&mut stages).add(name, &regex::escape(text))?,
+                Instruction::RedactTexts { name, texts } => {
+                    texts.iter().try_for_each(|text| rules(&mut stages).add(name, &regex::escape(text)))?;
+                }
                 Instruction::RedactSecrets { .. } => rules(&mut stages).has_secrets = true,
                 Instruction::KeyedPlaceholders { key } => placeholders.key = Some(*key),
                 #[cfg(feature = "training")]
@@ -87,8 +99,8 @@ impl<'a> Stage<'a> {
                 let stays = steps.iter().any(|step| step.source == Speaker::Agent && !step.is_copied);
                 ("dropped.empty_runs".into(), u64::from(!stays), stays)
             }
-            Self::DropDuplicateRuns(seen) => {
-                let stays = seen.insert(gist(trajectory));
+            Self::DropDuplicateRuns(histories, seen) => {
+                let stays = seen.insert(histories.identity(run_key, gist(steps)));
                 ("dropped.duplicate_runs".into(), u64::from(!stays), stays)
             }
             Self::Redact(rules) => {
@@ -119,24 +131,6 @@ impl<'a> Stage<'a> {
         *changes.entry(name).or_default() += count;
         Ok(stays)
     }
-}
-
-/// A digest of what was said and done in a run.
-pub(crate) fn gist(trajectory: &Trajectory) -> Digest {
-    let steps = trajectory.steps.iter().map(|step| {
-        let calls = step.tool_calls.iter().map(|call| (&call.function_name, &call.arguments, call.result_text()));
-        let results = step.results.iter().map(|result| &result.content);
-        let prompts = (&step.system_prompt, &step.user_prompt);
-        (
-            step.source.as_str(),
-            prompts,
-            &step.message,
-            &step.reasoning,
-            calls.collect::<Vec<_>>(),
-            results.collect::<Vec<_>>(),
-        )
-    });
-    Digest::of(Json::of(&steps.collect::<Vec<_>>()).as_str().as_bytes())
 }
 
 /// The value that an augmenting query gives each run.
@@ -173,6 +167,7 @@ pub(super) fn job(
     Job::new(move |meter| {
         let (dataset, shared) = (&parent.dataset, &parent.dataset.shared);
         let writer = Writer::begin(shared)?;
+        let labels = if parent.is_revision { 0 } else { shared.at_head(|head| Ok(LabelFile::total(&head.labels)))? };
         let (tables, changes) = write(&writer, &parent, &recipe, meter)?;
         let info = RevisionInfo {
             id: RevisionId(snapshot_id.0),
@@ -182,6 +177,7 @@ pub(super) fn job(
             recipe: recipe.record(),
             created_at: Timestamp::now(),
             runs: 0,
+            labels,
             changes,
         };
         let mut record = Record { info, generation: 0, tables };
@@ -232,7 +228,7 @@ fn write(writer: &Writer, parent: &Tables, recipe: &Recipe, meter: &Meter) -> Re
         }
     }
     let mut placeholders = Placeholders::default();
-    let mut stages = Stage::prepare(recipe, parent, &mut placeholders)?;
+    let mut stages = Stage::prepare(recipe, parent, &mut placeholders, meter)?;
     let selection = Selection::of(&wait(parent.sql(sql).collect())?)?;
     let mut changes =
         Changes::from([("dropped.filtered".into(), parent.manifest.rows(Table::Runs).saturating_sub(selection.len()))]);
@@ -282,5 +278,9 @@ fn write(writer: &Writer, parent: &Tables, recipe: &Recipe, meter: &Meter) -> Re
     tables.append(encoder.finish()?);
     changes.extend(placeholders.counts.into_iter().map(|(name, count)| (format!("redacted.{name}"), count)));
     changes.retain(|_, count| *count > 0);
+    // A rule of the host's that never matched is more likely a slip than good news.
+    for name in recipe.redactions() {
+        changes.entry(format!("redacted.{name}")).or_default();
+    }
     Ok((tables, changes))
 }

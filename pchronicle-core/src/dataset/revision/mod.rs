@@ -1,5 +1,6 @@
 //! Revisions: tables derived from a Snapshot by a recorded recipe.
 
+pub(crate) mod content;
 mod derive;
 mod recipe;
 mod redact;
@@ -12,7 +13,6 @@ use arrow::array::RecordBatch;
 use bundle::{Digest, Timestamp};
 use serde::{Deserialize, Serialize};
 
-pub(crate) use derive::gist;
 pub use recipe::Recipe;
 
 use super::batch::Rows;
@@ -30,7 +30,7 @@ use super::tables::Tables;
 use super::writer::Writer;
 use crate::model::Json;
 
-/// How a Revision came about: one row of `revisions`.
+/// How a Revision came about. The table `revisions` lists these.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct RevisionInfo {
@@ -48,7 +48,11 @@ pub struct RevisionInfo {
     pub created_at: Timestamp,
     /// How many runs it holds.
     pub runs: u64,
-    /// What the recipe did when it ran, as counts by name, such as `redacted.email`.
+    /// How many labels the recipe's SQL could see. Labels are in no Snapshot, so one recipe may
+    /// choose other runs once there are more.
+    pub labels: u64,
+    /// What the recipe did when it ran, as counts by name: `dropped.CAUSE` (runs, or for `copied_steps`
+    /// steps), `redacted.NAME` (places) and `augmented.KEY` (runs).
     pub changes: BTreeMap<String, u64>,
 }
 
@@ -172,8 +176,9 @@ impl Deref for Revision {
 }
 
 impl Snapshot {
-    /// Derives a Revision, and records it in the Dataset. The same recipe on the same Snapshot
-    /// gives the same Revision.
+    /// Derives a Revision, and records it in the Dataset. If the same recipe on the same Snapshot
+    /// gives the same runs, it is the same Revision. It may give others if it reads `labels`, or
+    /// if the host's code, texts or key in it differ.
     pub fn revise(&self, recipe: Recipe) -> Job<Revision> {
         derive::job(self, self.id(), None, recipe)
     }

@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use serde::Serialize;
 
+use crate::dataset::error::{Error, Result};
 use crate::model::{Json, Trajectory};
 
 pub(super) type Edit = Arc<dyn Fn(&mut Trajectory) -> Result<bool, bundle::BoxError> + Send + Sync>;
@@ -23,10 +24,10 @@ pub(super) enum Instruction {
         name: String,
         pattern: String,
     },
-    RedactText {
+    RedactTexts {
         name: String,
         #[serde(skip)]
-        text: String,
+        texts: Vec<String>,
     },
     RedactSecrets {
         version: u32,
@@ -59,7 +60,7 @@ impl Instruction {
         match self {
             Self::Filter { .. } => "filter",
             Self::DropCopiedSteps | Self::DropEmptyRuns | Self::DropDuplicateRuns => "clean",
-            Self::Redact { .. } | Self::RedactText { .. } => "redact",
+            Self::Redact { .. } | Self::RedactTexts { .. } => "redact",
             Self::RedactSecrets { .. } | Self::KeyedPlaceholders { .. } => "redact",
             #[cfg(feature = "training")]
             Self::Choose { .. } => "training",
@@ -94,7 +95,7 @@ impl Recipe {
         self
     }
 
-    /// Keeps the runs for which this SQL condition on `runs` holds. It may have subqueries.
+    /// Keeps the runs for which this SQL condition on `runs` holds. It may have subqueries, and is recorded.
     pub fn filter(self, condition: impl Into<String>) -> Self {
         self.then(Instruction::Filter { condition: condition.into() })
     }
@@ -110,24 +111,29 @@ impl Recipe {
     }
 
     /// Of runs with the same messages, reasoning, calls and results, keeps the first by path.
-    /// Ids, times and token counts are not compared.
+    /// Ids, times and token counts are not compared. A fork that only points to its history is
+    /// compared with that history.
     pub fn drop_duplicate_runs(self) -> Self {
         self.then(Instruction::DropDuplicateRuns)
     }
 
     /// Replaces each match of a regular expression with `[name-N]`, in every text of a run, nested
     /// JSON included. Equal matches get one number. The pattern is recorded.
+    ///
+    /// `name` has only lower-case ASCII letters, digits, `-` and `_`. The Revision's
+    /// [`changes`](crate::RevisionInfo::changes) count the places as `redacted.name`, even if there are none.
     pub fn redact(self, name: impl Into<String>, pattern: impl Into<String>) -> Self {
         self.then(Instruction::Redact { name: name.into(), pattern: pattern.into() })
     }
 
-    /// As [`redact`](Self::redact), for one known secret. Only `name` is recorded.
-    pub fn redact_text(self, name: impl Into<String>, text: impl Into<String>) -> Self {
-        self.then(Instruction::RedactText { name: name.into(), text: text.into() })
+    /// As [`redact`](Self::redact), for known secrets: `redact_texts("customer", [id])`. Only `name` is recorded.
+    pub fn redact_texts(self, name: impl Into<String>, texts: impl IntoIterator<Item = impl Into<String>>) -> Self {
+        self.then(Instruction::RedactTexts { name: name.into(), texts: texts.into_iter().map(Into::into).collect() })
     }
 
     /// Replaces API keys, tokens, passwords, private keys, email addresses and the names in home
-    /// paths, as [`redact`](Self::redact) does. `docs/training-data.md` says what it finds and misses.
+    /// paths, as [`redact`](Self::redact) does. It misses a secret that has neither a known prefix nor a
+    /// telling name beside it, people's names, and whatever is in media: `docs/training-data.md` has figures.
     ///
     /// A value that gives itself away in one place, as in `password=…`, is replaced in all places
     /// of all runs. For that, the runs are read twice.
@@ -162,10 +168,30 @@ impl Recipe {
     pub fn edit(
         self,
         name: impl Into<String>,
-        parameters: Json,
+        parameters: impl Into<Json>,
         edit: impl Fn(&mut Trajectory) -> Result<bool, bundle::BoxError> + Send + Sync + 'static,
     ) -> Self {
-        self.then(Instruction::Edit { name: name.into(), parameters, edit: Arc::new(edit) })
+        self.then(Instruction::Edit { name: name.into(), parameters: parameters.into(), edit: Arc::new(edit) })
+    }
+
+    /// The names of the host's own redactions.
+    pub(super) fn redactions(&self) -> impl Iterator<Item = &str> {
+        self.0.iter().filter_map(|instruction| match instruction {
+            Instruction::Redact { name, .. } | Instruction::RedactTexts { name, .. } => Some(name.as_str()),
+            _ => None,
+        })
+    }
+
+    pub(super) fn check(&self) -> Result<()> {
+        let is_allowed = |c: char| c.is_ascii_lowercase() || c.is_ascii_digit() || c == '-' || c == '_';
+        // The name is not quoted, since it may be the secret in the wrong place.
+        match self.redactions().position(|name| name.is_empty() || !name.chars().all(is_allowed)) {
+            Some(at) => {
+                let reason = format!("the name of redaction {} must be of a-z, 0-9, - and _, and comes first", at + 1);
+                Err(Error::invalid("recipe", reason))
+            }
+            None => Ok(()),
+        }
     }
 
     pub(super) fn kind(&self) -> String {

@@ -5,6 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use bundle::Digest;
 use serde::Serialize;
 
+use super::folder::VERSION;
 use super::records::Trace;
 use crate::dataset::markdown::escape;
 
@@ -53,7 +54,7 @@ impl Card {
 
     pub(super) fn new(trace: &Trace<'_>) -> Self {
         let (domain, workflow) = (trace.domain.clone(), trace.workflow.clone());
-        Self { version: 1, id: Self::id(trace), domain, workflow, ..Self::default() }
+        Self { version: VERSION, id: Self::id(trace), domain, workflow, ..Self::default() }
     }
 
     pub(super) fn add(&mut self, trace: &Trace<'_>, eval_id: Option<String>) {

@@ -9,7 +9,7 @@ use crate::dataset::browse::RunInfo;
 use crate::dataset::kin::Kin;
 use crate::dataset::label::{LabelInfo, LabelVerdict};
 use crate::dataset::load::Selection;
-use crate::dataset::revision::gist;
+use crate::dataset::revision::content::{Histories, gist};
 use crate::model::{Json, Relation, Speaker, Step, Trajectory};
 
 /// The key in a run's `extra` under which its review goes, and so through redaction.
@@ -73,11 +73,12 @@ pub(super) struct Choice {
 pub(crate) struct Choices(HashMap<String, Result<Choice, &'static str>>);
 
 impl Choices {
-    pub(super) fn new(runs: &[RunInfo], labels: &[LabelInfo], validation: f64) -> Self {
+    pub(super) fn new(runs: &[RunInfo], labels: &[LabelInfo], histories: &Histories, validation: f64) -> Self {
         let (mut by_content, mut digests) = (HashMap::<_, Vec<_>>::new(), HashMap::new());
         for label in labels {
-            by_content.entry(label.run_digest).or_default().push(label);
-            digests.extend(label.verdict.map(|_| (label.run_key.as_str(), label.run_digest)));
+            let content = histories.identity(&label.run_key, label.run_digest);
+            by_content.entry(content).or_default().push(label);
+            digests.extend(label.verdict.map(|_| (label.run_key.as_str(), content)));
         }
         // Runs with the same content share their labels, so that a copy cannot escape a rejection.
         let decided: HashMap<_, _> = by_content.iter().map(|(digest, labels)| (digest, decide(labels))).collect();
@@ -127,7 +128,9 @@ impl Choices {
 
     /// Puts the review and the edited answer into a run, and says whether it is still what was labelled.
     pub(crate) fn apply(&self, run_key: &str, trajectory: &mut Trajectory) -> bool {
-        let Some(choice) = self.get(run_key).filter(|choice| choice.digest == gist(trajectory)) else { return false };
+        let Some(choice) = self.get(run_key).filter(|choice| choice.digest == gist(&trajectory.steps)) else {
+            return false;
+        };
         trajectory.run.extra.set(KEY, Json::of(choice));
         if let Some(output) = &choice.output {
             let last = trajectory.steps.iter_mut().rfind(|step| step.source == Speaker::Agent);

@@ -21,13 +21,18 @@ use crate::dataset::progress::{Meter, Phase};
 use crate::dataset::revision::Revision;
 use crate::model::Json;
 
-const VERSION: u32 = 1;
+pub(super) const VERSION: u32 = 1;
 const TRACES: &str = "trace-records.jsonl";
 const EVALS: &str = "eval-cases.jsonl";
 const ROWS: &str = "training-examples.jsonl";
 /// By [`Split`].
 const CHATS: [&str; 2] = ["chat-train.jsonl", "chat-validation.jsonl"];
 const PAIRS: [&str; 2] = ["preference-train.jsonl", "preference-validation.jsonl"];
+
+fn write_synced(path: PathBuf, text: String) -> io::Result<()> {
+    let mut file = File::create(path)?;
+    file.write_all(text.as_bytes()).and_then(|()| file.sync_all())
+}
 
 /// The folder, under another name until it is whole.
 pub(super) struct Draft {
@@ -156,8 +161,8 @@ impl Draft {
         for (id, card) in &cards {
             let (name, folder) = (format!("context-cards/{id}.json"), draft.path());
             fs::create_dir_all(folder.join(&name).parent().unwrap_or(folder))?;
-            fs::write(folder.join(&name), serde_json::to_string_pretty(card)? + "\n")?;
-            fs::write(folder.join(&name).with_extension("md"), card.markdown())?;
+            write_synced(folder.join(&name), serde_json::to_string_pretty(card)? + "\n")?;
+            write_synced(folder.join(&name).with_extension("md"), card.markdown())?;
             records.insert(name, 1);
         }
         let info = revision.info();
@@ -166,11 +171,11 @@ impl Draft {
             "version": VERSION,
             "revision_id": info.id,
             "snapshot_id": info.snapshot_id,
-            "removed": info.changes,
+            "changes": info.changes,
             "adjustments": adjustments,
             "records": records,
         });
-        fs::write(draft.path().join("manifest.json"), format!("{manifest:#}\n"))?;
+        write_synced(draft.path().join("manifest.json"), format!("{manifest:#}\n"))?;
         files.into_values().try_for_each(|file| file.into_inner().map_err(io::Error::from)?.sync_all())?;
         fs::rename(draft.path(), &target)?;
         draft.disable_cleanup(true);

@@ -1,15 +1,42 @@
-//! Training data from the runs that [labels](crate::Label) accept.
+//! Training data from the runs that [labels](crate::Label) accept. Needs the feature `training`.
 //!
-//! ```no_run
-//! # async fn export(snapshot: pchronicle_core::Snapshot) -> Result<(), pchronicle_core::Error> {
-//! use pchronicle_core::{Label, Recipe};
+//! ```
+//! # #[tokio::main] async fn main() -> Result<(), Box<dyn std::error::Error>> {
+//! # let folder = tempfile::tempdir()?;
+//! # let run = |model: &str, reward: u8| serde_json::json!({"schema_version": "ATIF-v1.7", "extra": {"reward": reward},
+//! #     "agent": {"name": "demo", "version": "1", "model_name": model}, "steps": [
+//! #     {"step_id": 1, "source": "user", "message": "Greet CUST-123456."},
+//! #     {"step_id": 2, "source": "agent", "message": format!("Hello from {model}.")}]});
+//! # let logs = folder.path().join("runs.jsonl");
+//! # std::fs::write(&logs, format!("{}\n{}\n", run("small", 0), run("large", 1)))?;
+//! # let dataset = pchronicle_core::Dataset::open_or_create(folder.path().join("history")).await?;
+//! # let snapshot = dataset.with_formats(pchronicle_formats::registry()).ingest().path(&logs).await?.snapshot;
+//! # let out = folder.path();
+//! use pchronicle_core::{Label, Recipe, RunFilter};
 //!
-//! snapshot.label([Label::new("0123456789abcdef:0", "nightly-scorer").accepted()]).await?;
+//! let good = snapshot.runs(RunFilter::new().model("large")).await?;
+//! snapshot.label(good.iter().map(|run| Label::new(&run.run_key, "nightly-scorer").accepted())).await?;
+//!
 //! let recipe = Recipe::new().redact("customer", r"CUST-\d{6}");
-//! let set = snapshot.export_training().recipe(recipe).validation(0.2).write_to("training").await?;
-//! println!("{:?}", set.revision.info().changes);
+//! let set = snapshot.export_training().recipe(recipe).validation(0.0).write_to(out.join("set")).await?;
+//! assert_eq!(set.records["chat-train.jsonl"], 1);
+//! assert!(std::fs::read_to_string(out.join("set/chat-train.jsonl"))?.contains("Greet [customer-1]."));
 //! # Ok(()) }
 //! ```
+//!
+//! A run goes in if each author's latest verdict accepts or edits it, and it has not changed since.
+//! Duplicates are dropped, copied context has weight 0, and a task stays with its forks on one side of the split.
+//!
+//! | File | Holds |
+//! |---|---|
+//! | `chat-train.jsonl`, `chat-validation.jsonl` | OpenAI's chat fine-tuning format, with tools |
+//! | `preference-train.jsonl`, `preference-validation.jsonl` | OpenAI's preference format, where an accepted and a rejected fork part ways |
+//! | `trace-records.jsonl` | For each run: its model, the start of its prompt and answer, and its review |
+//! | `eval-cases.jsonl`, `training-examples.jsonl` | The prompt and the answer of each run that has one of each |
+//! | `context-cards/DOMAIN/WORKFLOW.json`, `.md` | For each workflow: its rules, how its tools were called, its eval cases |
+//! | `manifest.json` | The version of these files, the Revision and the counts |
+//!
+//! `docs/training-data.md` lists their fields.
 
 mod cards;
 mod chat;
@@ -31,11 +58,12 @@ use super::background::wait;
 use super::browse::RunFilter;
 use super::error::Error;
 use super::progress::Job;
+use super::revision::content::Histories;
 use super::revision::{Recipe, Revision};
 use super::snapshot::Snapshot;
 use crate::model::Json;
 
-/// An export of training data, made by [`Snapshot::training_set`].
+/// An export of training data, made by [`Snapshot::export_training`].
 #[derive(Clone, Debug)]
 #[must_use = "nothing happens until `write_to` is awaited"]
 pub struct TrainingExport {
@@ -72,8 +100,8 @@ pub struct TrainingSet {
 }
 
 impl Snapshot {
-    /// Prepares to export the accepted runs, redacted, as training data. `docs/training-data.md`
-    /// describes the files.
+    /// Prepares to export the accepted runs, redacted, as [training data](crate::training).
+    /// Needs the feature `training`.
     pub fn export_training(&self) -> TrainingExport {
         let settings = Settings { validation: 0.1, authors: Vec::new(), project: None };
         TrainingExport { snapshot: self.clone(), recipe: Recipe::new(), settings }
@@ -117,7 +145,8 @@ impl TrainingExport {
             let draft = folder::Draft::begin(&folder)?;
             let mut labels = wait(snapshot.labels())?;
             labels.retain(|label| settings.authors.is_empty() || settings.authors.contains(&label.author));
-            let choices = Arc::new(Choices::new(&wait(snapshot.runs(RunFilter::new()))?, &labels, settings.validation));
+            let (runs, histories) = (wait(snapshot.runs(RunFilter::new()))?, Histories::read(&snapshot, meter)?);
+            let choices = Arc::new(Choices::new(&runs, &labels, &histories, settings.validation));
             if !choices.accepts_any() {
                 let reason = "no run of this Snapshot is accepted; label some, with no rejection standing against them";
                 return Err(Error::invalid("training set", reason));

@@ -4,16 +4,19 @@ mod pairing;
 mod statistics;
 mod view;
 
+use std::collections::BTreeMap;
 use std::fmt;
 
 use serde::Serialize;
 
 pub use statistics::Estimate;
 
+use super::PageOptions;
 use crate::dataset::progress::Job;
 use crate::dataset::tables::Tables;
 
-/// The runs on one side of a comparison.
+/// The runs on one side of a comparison. The name is only for people: choose the runs with
+/// [`model`](Self::model), [`agent`](Self::agent) or [`filter`](Self::filter).
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct Side {
@@ -22,15 +25,16 @@ pub struct Side {
     model: Option<String>,
     agent: Option<String>,
     filters: Vec<String>,
-    success: Option<String>,
+    /// How its runs are judged, and shown on their pages.
+    view: PageOptions,
     pages: Option<String>,
 }
 
 impl Side {
     /// All the runs of a Snapshot or a Revision, under a name for people.
     pub fn new(name: impl Into<String>, tables: &Tables) -> Self {
-        let (model, agent, filters, success, pages) = Default::default();
-        Self { name: name.into(), tables: tables.clone(), model, agent, filters, success, pages }
+        let (model, agent, filters, view, pages) = Default::default();
+        Self { name: name.into(), tables: tables.clone(), model, agent, filters, view, pages }
     }
 
     /// Only the runs of this model. Their subagents go with them, whatever models those used.
@@ -49,20 +53,27 @@ impl Side {
         self
     }
 
-    /// Says which runs succeeded, as an SQL condition on `runs`. Where it is null, a run has no verdict.
+    /// Says which runs succeeded, as an SQL condition on `runs`, in place of the [usual rule](super#verdicts).
+    /// Where it is null, a run has no verdict.
     pub fn success(self, condition: impl Into<String>) -> Self {
-        Self { success: Some(condition.into()), ..self }
+        Self { view: self.view.success(condition), ..self }
     }
 
     /// Links the tries of changed tasks to trajectory pages in this folder, which is relative to the report.
+    /// [`Report::write_html`](super::Report::write_html) writes them.
     pub fn pages(self, folder: impl Into<String>) -> Self {
         Self { pages: Some(folder.into()), ..self }
     }
 
+    /// Shows the times on those pages in this zone, such as `Asia/Tokyo` or `+09:00`. The default is UTC.
+    pub fn time_zone(self, zone: impl Into<String>) -> Self {
+        Self { view: self.view.time_zone(zone), ..self }
+    }
+
     /// Compares a candidate with this side, the baseline. Tasks are matched by `task_id`, or else by `task`.
     ///
-    /// It fails if a side has no run, or if no task has a verdict on both sides.
-    pub fn compare(self, candidate: Self) -> Job<TaskComparison> {
+    /// It fails if a side has no run, if both hold the same runs, or if no task has a verdict on both sides.
+    pub fn compare(self, candidate: Self) -> Job<Comparison> {
         Job::new(move |meter| pairing::compare([self, candidate], meter))
     }
 }
@@ -93,7 +104,7 @@ impl fmt::Display for TaskChange {
 }
 
 /// One side's tries at a task. A try is a run, with its subagents, continuations and retries.
-#[derive(Clone, Debug, Default, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize)]
 #[non_exhaustive]
 pub struct Tries {
     /// The `run_key` of each that passed.
@@ -115,7 +126,7 @@ impl Tries {
 }
 
 /// One task, on both sides.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize)]
 #[non_exhaustive]
 pub struct Task {
     /// Its `task_id`, or else its `task`.
@@ -129,7 +140,7 @@ pub struct Task {
 }
 
 /// A mean over the tasks that have the figure on both sides. Each task weighs the same.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
 #[non_exhaustive]
 pub struct Measure {
     /// How many tasks those are.
@@ -143,19 +154,20 @@ pub struct Measure {
 }
 
 /// What got fixed and what broke. Write it through [`Report`](super::Report).
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
-pub struct TaskComparison {
-    /// Every task of either side, in the order of [`Change`], then the largest changes first, then by name.
+pub struct Comparison {
+    /// Every task of either side, in the order of [`TaskChange`], then the largest changes first, then by name.
     pub tasks: Vec<Task>,
-    /// pass@k by k: the chance that at least one of k tries passes. There is always one for 1, which comes first.
-    pub pass_at: Vec<(u64, Measure)>,
+    /// pass@k by k: the chance that at least one of k tries passes. There is always one for 1.
+    pub pass_at: BTreeMap<u64, Measure>,
     /// The cost of a try, if both sides state any.
     pub cost_usd: Option<Measure>,
     /// The tokens of a try, likewise.
     pub tokens: Option<Measure>,
     /// For people: what was left out, and why.
+    #[serde(skip)]
     notes: Vec<String>,
-    names: [String; 2],
-    pages: [Option<String>; 2],
+    #[serde(skip)]
+    sides: [Side; 2],
 }

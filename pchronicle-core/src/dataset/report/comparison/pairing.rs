@@ -4,7 +4,7 @@ use std::cmp::Ordering;
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::statistics::{amounts, pass_at, shares};
-use super::{Side, Task, TaskChange, TaskComparison, Tries};
+use super::{Comparison, Side, Task, TaskChange, Tries};
 use crate::dataset::browse::RunInfo;
 use crate::dataset::error::{Error, Result};
 use crate::dataset::kin::Kin;
@@ -26,7 +26,8 @@ struct Try {
 
 /// A side's tries by task. Those that name no task are under none.
 fn tries(side: &Side, meter: &Meter) -> Result<BTreeMap<Option<String>, Vec<Try>>> {
-    let (all, judge) = (runs::all(&side.tables, meter)?, Judge::new(&side.tables, side.success.as_deref(), meter)?);
+    let (all, judge) =
+        (runs::all(&side.tables, meter)?, Judge::new(&side.tables, side.view.success.as_deref(), meter)?);
     let filters = side.filters.iter().map(|condition| runs::passing(&side.tables, condition, meter));
     let filters = filters.collect::<Result<Vec<_>>>()?;
     let is_part = |relation| matches!(relation, Relation::Subagent | Relation::Continuation);
@@ -47,11 +48,7 @@ fn tries(side: &Side, meter: &Meter) -> Result<BTreeMap<Option<String>, Vec<Try>
             && fits(&side.agent, &run.agent_name)
             && filters.iter().all(|kept| kept.contains(&run.run_key))
         {
-            let mut usage = Usage::default();
-            group.iter().for_each(|run| usage.add(&run.usage));
-            if group.iter().any(|run| run.usage.cost_usd.is_none() && !run.usage.is_empty()) {
-                usage.cost_usd = None;
-            }
+            let usage = runs::usage(group.iter().copied());
             let task = run.task_id.clone().or_else(|| run.task.clone());
             tasks.entry(task).or_default().push(Try { run: run.clone(), passed, usage });
         }
@@ -91,8 +88,15 @@ fn change(old: &Tries, new: &Tries) -> TaskChange {
     }
 }
 
-pub(super) fn compare(sides: [Side; 2], meter: &Meter) -> Result<TaskComparison> {
+pub(super) fn compare(sides: [Side; 2], meter: &Meter) -> Result<Comparison> {
     let (mut old, mut new) = (tries(&sides[0], meter)?, tries(&sides[1], meter)?);
+    if old == new {
+        let [baseline, candidate] = sides.map(|side| side.name);
+        let reason = format!(
+            "the sides {baseline:?} and {candidate:?} hold the same runs; tell them apart by model, agent, filter or Snapshot"
+        );
+        return Err(Error::invalid("comparison", reason));
+    }
     let nameless = [&mut old, &mut new].into_iter().filter_map(|side| side.remove(&None)).flatten().count();
     let (mut tasks, mut inherited) = (Vec::new(), 0);
     for name in old.keys().chain(new.keys()).cloned().collect::<BTreeSet<_>>() {
@@ -138,13 +142,12 @@ pub(super) fn compare(sides: [Side; 2], meter: &Meter) -> Result<TaskComparison>
         (inherited, "try", "of the baseline's, from the candidate's side, which has later ones"),
     ];
     let notes = notes.into_iter().filter(|(count, ..)| *count > 0);
-    Ok(TaskComparison {
+    Ok(Comparison {
         pass_at: pass_at.collect(),
         cost_usd: measure(|it| it.cost_usd),
         tokens: measure(|it| it.tokens),
         notes: notes.map(|(count, noun, why)| format!("Left out: {} {why}.", counted(count as u64, noun))).collect(),
-        names: sides.each_ref().map(|side| side.name.clone()),
-        pages: sides.map(|side| side.pages),
+        sides,
         tasks,
     })
 }

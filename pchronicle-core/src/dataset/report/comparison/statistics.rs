@@ -1,18 +1,32 @@
 //! Means over tasks, with 95% confidence intervals. The task is the unit, since its tries are not independent.
 
+use serde::Serialize;
+
 use super::Measure;
 
 /// The 97.5th percentile of the normal distribution.
 const Z: f64 = 1.959_963_984_540_054;
 
 /// A figure, and how far off it may be.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
 #[non_exhaustive]
 pub struct Estimate {
     /// The figure.
     pub value: f64,
-    /// The ends of its 95% confidence interval. One task gives none for a cost.
-    pub interval: Option<(f64, f64)>,
+    /// The lower end of its 95% confidence interval. A cost or tokens over one task have no interval.
+    pub low: Option<f64>,
+    /// The upper end.
+    pub high: Option<f64>,
+}
+
+impl Estimate {
+    fn within(value: f64, low: f64, high: f64) -> Self {
+        Self { value, low: Some(low), high: Some(high) }
+    }
+
+    pub(super) fn interval(self) -> Option<(f64, f64)> {
+        self.low.zip(self.high)
+    }
 }
 
 /// The chance that `k` of the tries, drawn without replacement, include one that passed.
@@ -38,8 +52,8 @@ pub(super) fn shares(pairs: &[[f64; 2]]) -> Option<Measure> {
 /// For figures that are never negative.
 pub(super) fn amounts(pairs: &[[f64; 2]]) -> Option<Measure> {
     let side = |values: &[f64]| {
-        let Estimate { value, interval } = student(values);
-        Estimate { value, interval: interval.map(|(low, high)| (low.max(0.0), high)) }
+        let estimate = student(values);
+        Estimate { low: estimate.low.map(|low| low.max(0.0)), ..estimate }
     };
     measure(pairs, side, student)
 }
@@ -54,7 +68,7 @@ fn wilson(values: &[f64]) -> Estimate {
     let (count, value) = (values.len() as f64, mean(values));
     let centre = (value * count + Z * Z / 2.0) / (count + Z * Z);
     let reach = Z * (value * (1.0 - value) * count + Z * Z / 4.0).sqrt() / (count + Z * Z);
-    Estimate { value, interval: Some(((centre - reach).clamp(0.0, value), (centre + reach).clamp(value, 1.0))) }
+    Estimate::within(value, (centre - reach).clamp(0.0, value), (centre + reach).clamp(value, 1.0))
 }
 
 /// Bonett and Price's interval for paired shares: Wald's, after adding one task that got fixed and one that broke.
@@ -62,17 +76,16 @@ fn bonett_price(differences: &[f64]) -> Estimate {
     let (value, padded) = (mean(differences), [differences, &[1.0, -1.0]].concat());
     let centre = mean(&padded);
     let reach = Z * padded.iter().map(|it| (it - centre).powi(2)).sum::<f64>().sqrt() / padded.len() as f64;
-    Estimate { value, interval: Some(((centre - reach).max(-1.0).min(value), (centre + reach).min(1.0).max(value))) }
+    Estimate::within(value, (centre - reach).max(-1.0).min(value), (centre + reach).min(1.0).max(value))
 }
 
 fn student(values: &[f64]) -> Estimate {
     let (count, value) = (values.len() as f64, mean(values));
-    let interval = (values.len() > 1).then(|| {
+    let reach = (values.len() > 1).then(|| {
         let variance = values.iter().map(|it| (it - value).powi(2)).sum::<f64>() / (count - 1.0);
-        let reach = t_quantile(values.len() - 1) * (variance / count).sqrt();
-        (value - reach, value + reach)
+        t_quantile(values.len() - 1) * (variance / count).sqrt()
     });
-    Estimate { value, interval }
+    Estimate { value, low: reach.map(|reach| value - reach), high: reach.map(|reach| value + reach) }
 }
 
 /// The 97.5th percentile of Student's distribution: from a table, and then by Fisher's expansion.
@@ -92,7 +105,7 @@ mod tests {
     use super::*;
 
     fn near(estimate: Estimate, expected: [f64; 3]) {
-        let (low, high) = estimate.interval.unwrap();
+        let (low, high) = estimate.interval().unwrap();
         assert!([estimate.value, low, high].iter().zip(expected).all(|(a, b)| (a - b).abs() < 1e-3), "{estimate:?}");
     }
 
@@ -115,7 +128,7 @@ mod tests {
         for (freedom, expected) in [(8, 2.3060), (10, 2.2281), (30, 2.0423), (1000, 1.9623)] {
             assert!((t_quantile(freedom) - expected).abs() < 1e-3);
         }
-        assert_eq!(student(&[2.0]).interval, None);
+        assert_eq!(student(&[2.0]).interval(), None);
     }
 
     #[test]
@@ -139,7 +152,7 @@ mod tests {
                 for (held, (estimate, truth)) in
                     held.iter_mut().zip([(measure.baseline, 0.5), (measure.difference, 1.0 / 6.0)])
                 {
-                    *held += usize::from(estimate.interval.is_some_and(|(low, high)| (low..=high).contains(&truth)));
+                    *held += usize::from(estimate.interval().is_some_and(|(low, high)| (low..=high).contains(&truth)));
                 }
             }
             assert!(held.iter().all(|held| *held >= 935), "{tasks} tasks of {tries} tries: {held:?}");

@@ -1,13 +1,15 @@
 //! A comparison's page, its Markdown and its rows.
 
-use std::collections::BTreeSet;
+use std::path::Path;
 
 use askama::Template;
 
-use super::{Estimate, Measure, Task, TaskChange, TaskComparison, Tries};
+use super::{Comparison, Estimate, Measure, Task, TaskChange, Tries};
 use crate::dataset::markdown::{escape, visible};
+use crate::dataset::progress::Job;
 use crate::dataset::report::Report;
 use crate::dataset::report::cell::{Cell, Link};
+use crate::dataset::report::linked::{self, Linked};
 use crate::dataset::report::page::{Tile, address, counted, one_line, render};
 use crate::dataset::report::sheet::{self, Draft, Sheet};
 
@@ -62,7 +64,7 @@ impl Row {
     }
 
     fn words(estimate: Estimate, spell: impl Fn(f64) -> String) -> String {
-        let interval = estimate.interval.map(|(low, high)| format!(" ({} to {})", spell(low), spell(high)));
+        let interval = estimate.interval().map(|(low, high)| format!(" ({} to {})", spell(low), spell(high)));
         spell(estimate.value) + &interval.unwrap_or_default()
     }
 
@@ -80,7 +82,7 @@ impl Row {
 
     /// Whether the candidate is better, if the interval leaves no doubt.
     fn is_better(&self) -> Option<bool> {
-        let (low, high) = self.measure?.difference.interval?;
+        let (low, high) = self.measure?.difference.interval()?;
         (low > 0.0 || high < 0.0).then_some((low > 0.0) == self.is_share())
     }
 
@@ -97,7 +99,7 @@ impl Row {
             };
         };
         let both = [measure.baseline, measure.candidate];
-        let span = |it: Estimate| it.interval.unwrap_or((it.value, it.value));
+        let span = |it: Estimate| it.interval().unwrap_or((it.value, it.value));
         let top = if self.is_share() { 1.0 } else { span(both[0]).1.max(span(both[1]).1).max(f64::MIN_POSITIVE) };
         Plot {
             name: self.name.clone(),
@@ -110,14 +112,14 @@ impl Row {
 }
 
 /// The tries that a task links to, failures first, and whether each passed.
-fn linked(tries: &Tries) -> impl Iterator<Item = (&String, bool)> {
+fn shown(tries: &Tries) -> impl Iterator<Item = (&String, bool)> {
     let failed = tries.failed.iter().take(LINKS - tries.passed.len().min(LINKS / 2)).map(|key| (key, false));
     failed.chain(tries.passed.iter().map(|key| (key, true))).take(LINKS)
 }
 
-impl TaskComparison {
+impl Comparison {
     fn title(&self) -> String {
-        format!("{} against {}", self.names[1], self.names[0])
+        format!("{} against {}", self.sides[1].name, self.sides[0].name)
     }
 
     fn rows(&self) -> Vec<Row> {
@@ -136,8 +138,8 @@ impl TaskComparison {
             return String::new();
         };
         let verdict = match row.is_better() {
-            Some(true) => format!("{} passes more often", self.names[1]),
-            Some(false) => format!("{} passes less often", self.names[1]),
+            Some(true) => format!("{} passes more often", self.sides[1].name),
+            Some(false) => format!("{} passes less often", self.sides[1].name),
             None => "The difference could be chance".to_owned(),
         };
         format!("{verdict}: {} is {} over {}.", row.name, row.difference(measure), counted(measure.tasks, "task"))
@@ -160,8 +162,8 @@ impl TaskComparison {
         let mut draft = Draft::new("measure", &rows)
             .column("name", "Measure", |row| row.name.clone())
             .column("tasks", "Tasks", |row| row.measure.map_or(0, |it| it.tasks))
-            .column("baseline_name", "", |_| self.names[0].clone())
-            .column("candidate_name", "", |_| self.names[1].clone())
+            .column("baseline_name", "", |_| self.sides[0].name.clone())
+            .column("candidate_name", "", |_| self.sides[1].name.clone())
             .column("", &self.heading(0, ""), |row| row.measure.map(|it| row.side(it.baseline)))
             .column("", &self.heading(1, ""), |row| row.measure.map(|it| row.side(it.candidate)))
             .column("", "Difference", |row| row.measure.map(|it| row.difference(it)));
@@ -171,17 +173,16 @@ impl TaskComparison {
             (|it| it.difference, ["difference", "difference_low", "difference_high"]),
         ];
         for (pick, [value, low, high]) in estimates {
-            let interval = |row: &Row| pick(row.measure?).interval;
             draft = draft
                 .column(value, "", |row| row.measure.map(|it| Cell::Number(pick(it).value)))
-                .column(low, "", |row| interval(row).map(|(low, _)| Cell::Number(low)))
-                .column(high, "", |row| interval(row).map(|(_, high)| Cell::Number(high)));
+                .column(low, "", |row| pick(row.measure?).low.map(Cell::Number))
+                .column(high, "", |row| pick(row.measure?).high.map(Cell::Number));
         }
         draft.done()
     }
 
     fn heading(&self, side: usize, what: &str) -> String {
-        let name = Some(one_line(&self.names[side], 24)).filter(|name| !name.is_empty());
+        let name = Some(one_line(&self.sides[side].name, 24)).filter(|name| !name.is_empty());
         format!("{}{what}", name.as_deref().unwrap_or(["baseline", "candidate"][side]))
     }
 
@@ -210,12 +211,12 @@ impl TaskComparison {
                 .column(passed, "", |task| of(task).passed.len() as u64)
                 .column(failed, "", |task| of(task).failed.len() as u64)
                 .column(unjudged, "", |task| of(task).unjudged.len() as u64);
-            if let Some(folder) = self.pages[side].as_ref().filter(|_| has_links) {
+            if let Some(folder) = self.sides[side].pages.as_ref().filter(|_| has_links) {
                 let link = |(key, passed): (&String, bool)| {
                     let (text, tone) = if passed { ("pass", "good") } else { ("fail", "bad") };
                     Link { text: text.into(), key: key.clone(), address: Some(address(folder, key)), tone }
                 };
-                draft = draft.column("", "Tries", |task| Cell::Links(linked(of(task)).map(link).collect()));
+                draft = draft.column("", "Tries", |task| Cell::Links(shown(of(task)).map(link).collect()));
             }
         }
         for (side, [.., cost, tokens]) in keys.into_iter().enumerate() {
@@ -235,12 +236,23 @@ impl TaskComparison {
         GROUPS.into_iter().map(group).filter(|(_, sheet, is_open)| *is_open || !sheet.is_empty()).collect()
     }
 
+    fn linked(&self) -> Vec<Linked> {
+        let open = GROUPS.iter().filter(|(.., is_open)| *is_open);
+        let tasks: Vec<_> = open.flat_map(|(_, changes, _)| self.of_kind(changes).take(TASKS)).collect();
+        let sides = self.sides.iter().enumerate().filter_map(|(at, side)| {
+            let tries = tasks.iter().flat_map(|task| shown([&task.baseline, &task.candidate][at]));
+            let (folder, runs) = (side.pages.clone()?, tries.map(|(key, _)| key.clone()).collect());
+            Some(Linked { tables: side.tables.clone(), options: side.view.clone(), folder, runs })
+        });
+        sides.collect()
+    }
+
     fn sheets(&self) -> [Sheet; 2] {
         [self.measures(), self.by_task(self.tasks.iter(), false)]
     }
 }
 
-impl Report for TaskComparison {
+impl Report for Comparison {
     fn html(&self) -> String {
         render(&Page {
             title: visible(&self.title()).into(),
@@ -272,12 +284,11 @@ impl Report for TaskComparison {
         sheet::jsonl(&self.sheets())
     }
 
-    fn linked_runs(&self) -> BTreeSet<(String, String)> {
-        let open = GROUPS.iter().filter(|(.., is_open)| *is_open);
-        let tasks = open.flat_map(|(_, changes, _)| self.of_kind(changes).take(TASKS));
-        let sides = tasks.flat_map(|task| [&task.baseline, &task.candidate].into_iter().zip(&self.pages));
-        sides
-            .flat_map(|(tries, folder)| linked(tries).filter_map(|(key, _)| Some((folder.clone()?, key.clone()))))
-            .collect()
+    fn write_html(&self, file: impl AsRef<Path>) -> Job<()> {
+        linked::write_html(file.as_ref().into(), self.html(), self.linked())
+    }
+
+    fn write_pages(&self, beside: impl AsRef<Path>) -> Job<()> {
+        linked::write_pages(beside.as_ref().into(), self.linked())
     }
 }

@@ -5,6 +5,7 @@ use std::collections::{BTreeMap, HashMap, HashSet};
 use std::time::Duration;
 
 use bundle::Timestamp;
+use serde::Serialize;
 
 use super::gather::Period;
 use super::signature::signature;
@@ -19,7 +20,7 @@ use crate::dataset::tables::Tables;
 const EXAMPLES: usize = 5;
 
 /// The calls of one tool that failed with the same error.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize)]
 #[non_exhaustive]
 pub struct Failure {
     /// The tool.
@@ -41,22 +42,22 @@ pub struct Failure {
     /// The latest in the period.
     pub last_seen: Option<Timestamp>,
     /// The latest five, latest first. Some may be from the window before the period.
-    pub calls: Vec<FailedCall>,
+    #[serde(skip)]
+    pub(super) calls: Vec<FailedCall>,
 }
 
-/// A call that failed.
-#[derive(Clone, Debug, PartialEq)]
-#[non_exhaustive]
-pub struct FailedCall {
-    /// Its run.
-    pub run_key: String,
-    /// Its step.
-    pub step_id: i64,
-    /// Its position in the step.
-    pub call_index: u64,
-    /// The time of its step, or else the start of its run.
-    pub time: Option<Timestamp>,
+/// It serializes to an item of the column `steps`.
+#[derive(Clone, Debug, PartialEq, Serialize)]
+pub(super) struct FailedCall {
+    pub(super) run_key: String,
+    pub(super) step_id: i64,
+    pub(super) call_index: u64,
+    /// That of its step, or else the start of its run.
+    #[serde(skip)]
+    pub(super) time: Option<Timestamp>,
+    #[serde(skip)]
     pub(super) arguments: String,
+    #[serde(skip)]
     pub(super) result: String,
 }
 

@@ -8,13 +8,14 @@ use bundle::Timestamp;
 use chrono::NaiveDate;
 
 use super::failures::Failures;
-use super::{Dashboard, DashboardOptions, Figures, ToolFigures};
+use super::{Dashboard, DashboardOptions, Details, Figures, ToolFigures};
 use crate::dataset::browse::RunInfo;
 use crate::dataset::error::{Error, Result};
 use crate::dataset::progress::Meter;
 use crate::dataset::report::commands::{Commands, Ending};
+use crate::dataset::report::day::{in_zone, zone};
+use crate::dataset::report::each_row;
 use crate::dataset::report::runs::{self, Judge};
-use crate::dataset::report::{each_row, time_zone};
 use crate::dataset::tables::Tables;
 
 const LATEST_RUNS: usize = 15;
@@ -45,15 +46,15 @@ pub(super) struct Period {
 
 impl Period {
     fn of(options: &DashboardOptions) -> Result<Self> {
-        let DashboardOptions { zone, since, until, .. } = options;
+        let DashboardOptions { view, since, until, .. } = options;
         match since.zip(*until).filter(|(since, until)| since > until) {
             Some((since, until)) => Err(Error::invalid("period", format!("{since} is after {until}"))),
-            None => Ok(Self { zone: time_zone(zone)?, since: *since, until: *until }),
+            None => Ok(Self { zone: zone(&view.zone)?, since: *since, until: *until }),
         }
     }
 
     fn day(&self, time: Timestamp) -> NaiveDate {
-        crate::report::in_zone(time, &self.zone).date_naive()
+        in_zone(time, &self.zone).date_naive()
     }
 
     pub(super) fn holds(&self, time: Option<Timestamp>) -> bool {
@@ -102,7 +103,7 @@ impl Tally {
 pub(super) fn dashboard(tables: &Tables, options: DashboardOptions, meter: &Meter) -> Result<Dashboard> {
     let period = Period::of(&options)?;
     let mut failures = Failures::new(period, options.times, options.window)?;
-    let (mut all, judge) = (runs::all(tables, meter)?, Judge::new(tables, options.success.as_deref(), meter)?);
+    let (mut all, judge) = (runs::all(tables, meter)?, Judge::new(tables, options.view.success.as_deref(), meter)?);
     for condition in &options.filters {
         let kept = runs::passing(tables, condition, meter)?;
         all.retain(|run| kept.contains(&run.run_key));
@@ -136,24 +137,21 @@ pub(super) fn dashboard(tables: &Tables, options: DashboardOptions, meter: &Mete
     all.sort_by_key(|run| Reverse(run.started_at));
     let Tally { total, before, undated, days, agents, models } = tally;
     let last_day = period.until.or(days.keys().next_back().copied());
-    Ok(Dashboard {
-        total,
+    let age = |time| last_day.map(|last| (last - period.day(time)).to_std().unwrap_or_default());
+    let details = Details {
         before: period.before().map(|_| before),
+        days_before: period.before().map_or([None; 2], |before| [before.since, before.until]),
         undated,
         days,
         agents: ranked(agents),
         models: ranked(models),
-        tools,
-        failures: failures.finish(
-            tables,
-            |time| last_day.map(|last| (last - period.day(time)).to_std().unwrap_or_default()),
-            meter,
-        )?,
         latest: all.iter().take(LATEST_RUNS).map(|run| (run.clone(), judge.of(run))).collect(),
         incomplete_sources,
+        tables: tables.clone(),
         zone: period.zone,
         options,
-    })
+    };
+    Ok(Dashboard { total, tools, failures: failures.finish(tables, age, meter)?, details })
 }
 
 fn ranked(groups: BTreeMap<Option<String>, Figures>) -> Vec<(Option<String>, Figures)> {

@@ -3,6 +3,7 @@
 mod chart;
 mod failures;
 mod gather;
+mod sheets;
 mod signature;
 mod view;
 
@@ -11,9 +12,11 @@ use std::time::Duration;
 
 use arrow::array::timezone::Tz;
 use chrono::NaiveDate;
+use serde::Serialize;
 
-pub use failures::{FailedCall, Failure};
+pub use failures::Failure;
 
+use super::{Day, PageOptions};
 use crate::dataset::browse::RunInfo;
 use crate::dataset::progress::Job;
 use crate::dataset::tables::Tables;
@@ -24,11 +27,11 @@ use crate::model::Usage;
 #[must_use]
 pub struct DashboardOptions {
     title: String,
-    zone: String,
+    /// The time zone and the rule for success, which the runs' pages share.
+    view: PageOptions,
     since: Option<NaiveDate>,
     until: Option<NaiveDate>,
     filters: Vec<String>,
-    success: Option<String>,
     times: u64,
     window: Duration,
     pages: Option<String>,
@@ -38,11 +41,10 @@ impl Default for DashboardOptions {
     fn default() -> Self {
         Self {
             title: "Agent runs".into(),
-            zone: "UTC".into(),
+            view: PageOptions::new(),
             since: None,
             until: None,
             filters: Vec::new(),
-            success: None,
             times: 3,
             window: Duration::from_secs(14 * 24 * 3600),
             pages: None,
@@ -63,21 +65,21 @@ impl DashboardOptions {
 
     /// Cuts days and shows times in this zone, such as `Asia/Tokyo` or `+09:00`.
     pub fn time_zone(self, zone: impl Into<String>) -> Self {
-        Self { zone: zone.into(), ..self }
+        Self { view: self.view.time_zone(zone), ..self }
     }
 
     /// Starts with this day.
-    pub fn since(self, day: NaiveDate) -> Self {
-        Self { since: Some(day), ..self }
+    pub fn since(self, day: Day) -> Self {
+        Self { since: Some(day.0), ..self }
     }
 
     /// Ends with this day, and includes it.
-    pub fn until(self, day: NaiveDate) -> Self {
-        Self { until: Some(day), ..self }
+    pub fn until(self, day: Day) -> Self {
+        Self { until: Some(day.0), ..self }
     }
 
     /// Covers one day, for a daily report.
-    pub fn day(self, day: NaiveDate) -> Self {
+    pub fn day(self, day: Day) -> Self {
         self.since(day).until(day)
     }
 
@@ -87,9 +89,10 @@ impl DashboardOptions {
         self
     }
 
-    /// Says which runs succeeded, as an SQL condition on `runs`. Where it is null, a run has no verdict.
+    /// Says which runs succeeded, as an SQL condition on `runs`, in place of the [usual rule](super#verdicts).
+    /// Where it is null, a run has no verdict.
     pub fn success(self, condition: impl Into<String>) -> Self {
-        Self { success: Some(condition.into()), ..self }
+        Self { view: self.view.success(condition), ..self }
     }
 
     /// Flags a failure that is seen this many times within `window`. The default is three in fourteen days.
@@ -98,14 +101,15 @@ impl DashboardOptions {
     }
 
     /// Links runs and steps to trajectory pages in this folder, which is relative to the report.
-    /// Without one, the page itself shows the calls that failed.
+    /// [`Report::write_html`](super::Report::write_html) writes them. Without a folder, the page itself
+    /// shows the calls that failed.
     pub fn pages(self, folder: impl Into<String>) -> Self {
         Self { pages: Some(folder.into()), ..self }
     }
 }
 
-/// The figures of a day, an agent, a model or a whole period. Copied steps are never counted.
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
+/// The runs and replies of a period. Copied steps are never counted.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize)]
 #[non_exhaustive]
 pub struct Figures {
     /// The runs that started, children included.
@@ -146,7 +150,7 @@ impl Figures {
 }
 
 /// The calls of one tool.
-#[derive(Clone, Debug, Default, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize)]
 #[non_exhaustive]
 pub struct ToolFigures {
     /// The tool.
@@ -167,36 +171,45 @@ pub struct ToolFigures {
     pub total_ms: Option<f64>,
 }
 
-/// The figures of a history. Write it through [`Report`](super::Report).
-#[derive(Clone, Debug)]
+/// The figures of a history. Write it through [`Report`](super::Report), whose CSV and JSONL also have
+/// them by day, by agent and by model.
+#[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
 pub struct Dashboard {
     /// The whole period.
     pub total: Figures,
-    /// As many days just before it, if it has both ends.
-    pub before: Option<Figures>,
-    /// Each day on which anything happened.
-    pub days: BTreeMap<NaiveDate, Figures>,
-    /// What has no time. It is in the other figures only if no period was set.
-    pub undated: Figures,
-    /// By agent, that is by harness, most runs first.
-    pub agents: Vec<(Option<String>, Figures)>,
-    /// By model, likewise.
-    pub models: Vec<(Option<String>, Figures)>,
     /// By tool, most calls first.
     pub tools: Vec<ToolFigures>,
     /// The failures: flagged ones that go on, then flagged ones that stopped, then the others, each by count.
     pub failures: Vec<Failure>,
+    #[serde(skip)]
+    details: Details,
+}
+
+/// The rest of what a dashboard shows.
+#[derive(Clone, Debug)]
+struct Details {
+    /// As many days just before the period, if it has both ends.
+    before: Option<Figures>,
+    days_before: [Option<NaiveDate>; 2],
+    /// Each day on which anything happened.
+    days: BTreeMap<NaiveDate, Figures>,
+    /// What has no time. It is in the other figures only if no period was set.
+    undated: Figures,
+    /// Most runs first.
+    agents: Vec<(Option<String>, Figures)>,
+    models: Vec<(Option<String>, Figures)>,
     /// The latest runs that have no parent, and whether each succeeded.
     latest: Vec<(RunInfo, Option<bool>)>,
     /// How many Sources were not read whole.
     incomplete_sources: u64,
+    tables: Tables,
     options: DashboardOptions,
     zone: Tz,
 }
 
 impl Tables {
-    /// Counts runs, tokens, cost, tools and failures. It reads the tables only.
+    /// Counts runs, tokens, cost, tools and failures. It reads the tables only. Needs the feature `report`.
     pub fn dashboard(&self, options: DashboardOptions) -> Job<Dashboard> {
         let tables = self.clone();
         Job::new(move |meter| gather::dashboard(&tables, options, meter))

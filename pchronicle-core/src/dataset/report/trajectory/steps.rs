@@ -9,6 +9,7 @@ use crate::dataset::browse::RunInfo;
 use crate::dataset::markdown::visible;
 use crate::dataset::report::cell::Cell;
 use crate::dataset::report::commands::Ending;
+use crate::dataset::report::day::in_zone;
 use crate::dataset::report::page::{anchor, counted, ends, one_line, render};
 use crate::model::{Content, Speaker, Step, ToolCall, Trajectory};
 
@@ -169,7 +170,7 @@ impl Writer<'_> {
     }
 
     fn facts(&self, step: &Step, row: &RunInfo) -> String {
-        let local = |time: bundle::Timestamp| crate::report::in_zone(time, &self.zone).naive_local();
+        let local = |time: bundle::Timestamp| in_zone(time, &self.zone).naive_local();
         let time = step.timestamp.map(local).map(|time| {
             let is_first_day = row.started_at.is_some_and(|start| local(start).date() == time.date());
             time.format(if is_first_day { "%H:%M:%S" } else { "%Y-%m-%d %H:%M:%S" }).to_string()

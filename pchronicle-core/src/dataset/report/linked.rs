@@ -1,0 +1,70 @@
+//! Writing a report's page, and the trajectory pages that it links to.
+
+use std::collections::{BTreeSet, HashMap};
+use std::fs;
+use std::io::{self, Write};
+use std::path::{Path, PathBuf};
+
+use bundle::Digest;
+
+use super::page::page_name;
+use super::trajectory::{PageOptions, Pages};
+use crate::dataset::error::{Error, Result};
+use crate::dataset::progress::{Job, Meter, Phase};
+use crate::dataset::tables::Tables;
+
+/// The runs whose pages a report expects in one folder.
+pub(super) struct Linked {
+    pub(super) tables: Tables,
+    pub(super) options: PageOptions,
+    /// Relative to the report.
+    pub(super) folder: String,
+    pub(super) runs: BTreeSet<String>,
+}
+
+/// The linked pages go first, so that the report never leads to a page that is missing.
+pub(super) fn write_html(file: PathBuf, html: String, linked: Vec<Linked>) -> Job<()> {
+    Job::new(move |meter| {
+        pages(file.parent().unwrap_or(&file), &linked, meter)?;
+        write(&file, &html)
+    })
+}
+
+pub(super) fn write_pages(beside: PathBuf, linked: Vec<Linked>) -> Job<()> {
+    Job::new(move |meter| pages(&beside, &linked, meter))
+}
+
+fn pages(beside: &Path, linked: &[Linked], meter: &Meter) -> Result<()> {
+    meter.start(Phase::Writing, linked.iter().map(|it| it.runs.len() as u64).sum());
+    let mut written = HashMap::new();
+    for Linked { tables, options, folder, runs } in linked.iter().filter(|it| !it.runs.is_empty()) {
+        let (pages, folder) = (Pages::new(tables, options, meter)?, beside.join(folder));
+        fs::create_dir_all(&folder).map_err(|error| Error::storage(folder.display(), error))?;
+        for run_key in runs {
+            let (file, html) = (folder.join(page_name(run_key)), pages.html(run_key, meter)?);
+            let digest = Digest::of(html.as_bytes());
+            if *written.entry(file.clone()).or_insert(digest) != digest {
+                let reason = format!("the sides show run {run_key} differently, so each needs a folder of its own");
+                return Err(Error::invalid("pages", reason));
+            }
+            write(&file, &html)?;
+            meter.advance(1)?;
+        }
+    }
+    Ok(())
+}
+
+/// Writes a private file, which takes its name only when it is whole.
+fn write(file: &Path, text: &str) -> Result<()> {
+    let write = || -> io::Result<()> {
+        // Such as /dev/stdout, which must not be replaced.
+        if file.symlink_metadata().is_ok_and(|found| !found.is_file()) {
+            return fs::write(file, text);
+        }
+        let file = std::path::absolute(file)?;
+        let mut draft = tempfile::NamedTempFile::new_in(file.parent().unwrap_or(&file))?;
+        draft.write_all(text.as_bytes())?;
+        Ok(draft.persist(file).map(drop)?)
+    };
+    write().map_err(|error| Error::storage(file.display(), error))
+}
