@@ -4,7 +4,8 @@ use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};
 
 use base64::prelude::{BASE64_STANDARD, Engine};
-use pchronicle_core::model::{Json, Trajectory};
+use pchronicle_core::json::Json;
+use pchronicle_core::model::Trajectory;
 use pchronicle_core::{Recipe, RunFilter, Snapshot, Tables};
 use serde_json::json;
 

@@ -256,7 +256,9 @@ async fn forks_that_say_the_same_after_different_histories_are_different_runs() 
     assert_eq!(json!(set.revision.info().changes), json!({"dropped.duplicate_runs": 1}));
     let chats = lines(&folder, "chat-train.jsonl");
     let done = chats.iter().map(|chat| &chat["messages"]).filter(|said| said[3]["content"] == "Done.");
-    assert_eq!(done.map(|said| &said[0]["content"]).collect::<Vec<_>>(), ["Task of a", "Task of b"]);
+    let mut tasks: Vec<_> = done.filter_map(|said| said[0]["content"].as_str()).collect();
+    tasks.sort_unstable();
+    assert_eq!(tasks, ["Task of a", "Task of b"]);
     assert_eq!(set.records["preference-train.jsonl"], 1);
 }
 

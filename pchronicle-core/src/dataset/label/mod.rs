@@ -21,7 +21,7 @@ use super::snapshot::Snapshot;
 use super::table::LABELS;
 use super::tables::Tables;
 use super::writer::Writer;
-use crate::model::Json;
+use crate::json::Json;
 
 /// Whether a run is good enough to learn from.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -188,7 +188,7 @@ pub(crate) fn rows(labels: &[LabelInfo]) -> Result<RecordBatch> {
     for (label, seq) in labels.iter().zip(1..) {
         rows.text(&*label.run_key).int(seq).text(&*label.author).time(label.created_at);
         rows.text(label.verdict.map(|verdict| verdict.to_string()).as_deref()).number(label.score);
-        rows.text(Json::of(&label.tags).as_str()).text(label.note.as_deref()).text(label.output.as_deref());
+        rows.text(Json::of(&label.tags).as_json_text()).text(label.note.as_deref()).text(label.output.as_deref());
         rows.text(&*label.run_digest.to_string());
     }
     rows.take()

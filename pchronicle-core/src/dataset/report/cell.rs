@@ -6,7 +6,7 @@ use arrow::array::timezone::Tz;
 use chrono::{DateTime, SecondsFormat};
 
 use crate::dataset::markdown::visible;
-use crate::model::Json;
+use crate::json::Json;
 
 #[derive(Clone, Debug)]
 pub(super) struct Link {

@@ -41,7 +41,6 @@
 //! `docs/reports.md` says how each figure is counted, and lists the columns of CSV and JSONL.
 
 mod cell;
-mod commands;
 mod comparison;
 mod dashboard;
 mod day;

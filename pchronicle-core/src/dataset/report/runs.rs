@@ -40,6 +40,11 @@ pub(super) fn usage<'a>(runs: impl IntoIterator<Item = &'a RunInfo>) -> Usage {
     sum
 }
 
+/// A call's duration, if it can be one.
+pub(super) fn millis(stated: Option<f64>) -> Option<f64> {
+    stated.filter(|millis| millis.is_finite() && *millis >= 0.0)
+}
+
 /// The keys of the runs for which an SQL condition holds.
 pub(super) fn passing(tables: &Tables, condition: &str, meter: &Meter) -> Result<HashSet<String>> {
     let (query, mut keys) = (tables.sql(format!("SELECT run_key FROM runs WHERE ({condition}\n)")), HashSet::new());

@@ -8,7 +8,7 @@ use regex::Regex;
 use super::cell::Cell;
 use super::page::counted;
 use crate::dataset::markdown::{escape, visible};
-use crate::model::{Fields, Json};
+use crate::json::{Fields, Json};
 
 /// The version of the rows in CSV and JSONL.
 const VERSION: u32 = 1;

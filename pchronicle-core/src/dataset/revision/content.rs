@@ -10,7 +10,8 @@ use crate::dataset::error::Result;
 use crate::dataset::load::Selection;
 use crate::dataset::progress::Meter;
 use crate::dataset::tables::Tables;
-use crate::model::{Content, Json, Relation, Speaker, Step};
+use crate::json::Json;
+use crate::model::{Content, Relation, Speaker, Step};
 
 /// The encoding that `docs/dataset-format.md` specifies for a label's `run_digest`. It must never change.
 #[derive(Default)]
@@ -28,7 +29,7 @@ impl Encoding {
 
     fn content(&mut self, content: Option<&Content>) {
         self.text(content.map(|content| content.text.as_str()));
-        self.text(content.and_then(|content| content.structured.as_ref()).map(Json::as_str));
+        self.text(content.and_then(|content| content.structured.as_ref()).map(Json::as_json_text));
     }
 
     fn step(step: &Step) -> Digest {
@@ -41,7 +42,7 @@ impl Encoding {
         it.count(step.tool_calls.len());
         for call in &step.tool_calls {
             it.text(Some(&call.function_name));
-            it.text(Some(call.arguments.as_str()));
+            it.text(Some(call.arguments.as_json_text()));
             it.count(call.results.len());
             call.results.iter().for_each(|result| it.content(Some(&result.content)));
         }
@@ -57,7 +58,7 @@ impl Encoding {
         it.content(Some(&step.message));
         for call in &step.tool_calls {
             it.text(Some(&call.function_name));
-            it.text(Some(call.arguments.as_str()));
+            it.text(Some(call.arguments.as_json_text()));
         }
         Digest::of(&it.0)
     }

@@ -24,7 +24,8 @@ use crate::dataset::progress::{Job, Meter, Phase};
 use crate::dataset::table::Table;
 use crate::dataset::tables::Tables;
 use crate::dataset::writer::Writer;
-use crate::model::{Json, Speaker, Trajectory};
+use crate::json::Json;
+use crate::model::{Speaker, Trajectory};
 
 type Changes = BTreeMap<String, u64>;
 

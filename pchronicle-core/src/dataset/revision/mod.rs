@@ -28,7 +28,7 @@ use super::snapshot::Snapshot;
 use super::table::{REVISIONS, Table};
 use super::tables::Tables;
 use super::writer::Writer;
-use crate::model::Json;
+use crate::json::Json;
 
 /// How a Revision came about. The table `revisions` lists these.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -72,7 +72,7 @@ impl Record {
         let runs: BTreeMap<_, _> = catalog.iter().map(|entry| (entry.info.id, &entry.version)).collect();
         let info = &mut self.info;
         let identity = ("pchronicle revision 1", info.snapshot_id, &info.parents, &info.recipe, runs);
-        info.id = RevisionId(Digest::of(Json::of(&identity).as_str().as_bytes()));
+        info.id = RevisionId(Digest::of(Json::of(&identity).as_json_text().as_bytes()));
         info.runs = self.tables.rows(Table::Runs);
         Ok(())
     }
@@ -99,10 +99,10 @@ impl Shared {
         let mut rows = Rows::new(REVISIONS);
         for Record { info, .. } in self.revisions(head)? {
             rows.text(&*info.id.to_string())
-                .text(Json::of(&info.parents).as_str())
+                .text(Json::of(&info.parents).as_json_text())
                 .text(&*info.snapshot_id.to_string());
             rows.text(&*info.kind).text(&*info.recipe).time(info.created_at);
-            rows.count(info.runs).text(Json::of(&info.changes).as_str());
+            rows.count(info.runs).text(Json::of(&info.changes).as_json_text());
         }
         rows.take()
     }

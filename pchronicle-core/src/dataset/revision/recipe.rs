@@ -6,7 +6,8 @@ use std::sync::Arc;
 use serde::Serialize;
 
 use crate::dataset::error::{Error, Result};
-use crate::model::{Json, Trajectory};
+use crate::json::Json;
+use crate::model::Trajectory;
 
 pub(super) type Edit = Arc<dyn Fn(&mut Trajectory) -> Result<bool, bundle::BoxError> + Send + Sync>;
 

@@ -6,7 +6,8 @@ use bundle::transcript::{Message as Said, Part, Role};
 use serde::Serialize;
 
 use super::tools::{self, Tools};
-use crate::model::{Content, Json, Relation, Speaker, Step, Trajectory};
+use crate::json::Json;
+use crate::model::{Content, Relation, Speaker, Step, Trajectory};
 
 pub(super) type Counts = BTreeMap<String, u64>;
 
@@ -72,11 +73,12 @@ impl Chat {
     pub(super) fn new(mut trajectory: Trajectory, counts: &mut Counts) -> Self {
         let (run, steps) = (&trajectory.run, &mut trajectory.steps);
         let before = steps.len();
-        steps.retain(|step| step.extra.get("superseded").is_none_or(|flag| flag.as_str() != "true"));
+        steps.retain(|step| step.extra.get("superseded").is_none_or(|flag| flag.as_json_text() != "true"));
         count(counts, "replies_never_used", before - steps.len());
         cut_at_media(steps, counts);
         let is_replay = run.links.parent.as_ref().is_some_and(|parent| parent.relation == Relation::Replay);
-        let replayed = run.extra.get("parent_replies").filter(|_| is_replay).and_then(|n| n.as_str().parse().ok());
+        let replayed =
+            run.extra.get("parent_replies").filter(|_| is_replay).and_then(|n| n.as_json_text().parse().ok());
         let replies = trajectory.steps.iter().filter(|step| step.source == Speaker::Agent).enumerate();
         let mut own =
             replies.map(|(at, step)| at >= replayed.unwrap_or(0) && !step.is_copied && step.llm_call_count != Some(0));
@@ -140,7 +142,7 @@ impl Chat {
     pub(super) fn example(&self, seen: &mut HashSet<blake3::Hash>, counts: &mut Counts) -> Option<Json> {
         let (mut history, mut messages, prompt) = (blake3::Hasher::new(), Vec::new(), self.prompt_length());
         for (at, (message, is_own)) in self.messages.iter().enumerate() {
-            history.update(Json::of(message).as_str().as_bytes());
+            history.update(Json::of(message).as_json_text().as_bytes());
             let cause = match message.role {
                 "assistant" if !is_own => Some("replies_copied"),
                 "assistant" if at < prompt => Some("replies_without_prompt"),

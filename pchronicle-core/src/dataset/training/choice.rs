@@ -10,7 +10,8 @@ use crate::dataset::kin::Kin;
 use crate::dataset::label::{LabelInfo, LabelVerdict};
 use crate::dataset::load::Selection;
 use crate::dataset::revision::content::{Histories, gist};
-use crate::model::{Json, Relation, Speaker, Step, Trajectory};
+use crate::json::Json;
+use crate::model::{Relation, Speaker, Step, Trajectory};
 
 /// The key in a run's `extra` under which its review goes, and so through redaction.
 const KEY: &str = "training";

@@ -19,7 +19,7 @@ use crate::dataset::label::LabelVerdict;
 use crate::dataset::load::{Group, Selection};
 use crate::dataset::progress::{Meter, Phase};
 use crate::dataset::revision::Revision;
-use crate::model::Json;
+use crate::json::Json;
 
 pub(super) const VERSION: u32 = 1;
 const TRACES: &str = "trace-records.jsonl";
@@ -145,7 +145,7 @@ impl Draft {
 
     /// Whether a record is seen for the first time. If not, that is counted under `name`.
     fn is_new(&mut self, record: &Json, name: &str) -> bool {
-        let is_new = self.seen.insert(blake3::hash(record.as_str().as_bytes()));
+        let is_new = self.seen.insert(blake3::hash(record.as_json_text().as_bytes()));
         count(&mut self.adjustments, name, (!is_new).into());
         is_new
     }

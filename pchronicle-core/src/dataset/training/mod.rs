@@ -61,7 +61,7 @@ use super::progress::Job;
 use super::revision::content::Histories;
 use super::revision::{Recipe, Revision};
 use super::snapshot::Snapshot;
-use crate::model::Json;
+use crate::json::Json;
 
 /// An export of training data, made by [`Snapshot::export_training`].
 #[derive(Clone, Debug)]

@@ -31,7 +31,7 @@ impl<'a> Trace<'a> {
     pub(super) fn new(run_key: &str, trajectory: &'a Trajectory, choice: &'a Choice, project: Option<&'a str>) -> Self {
         let (review, steps) = (Review::of(trajectory), &trajectory.steps);
         let name = |key: &str, default: &str| {
-            let stated = trajectory.run.extra.get(key).and_then(|name| serde_json::from_str(name.as_str()).ok());
+            let stated = trajectory.run.extra.get(key).and_then(|name| serde_json::from_str(name.as_json_text()).ok());
             review.tagged(key).next().map(str::to_owned).or(stated).unwrap_or_else(|| default.to_owned())
         };
         let prompts = steps.iter().enumerate().flat_map(|(at, step)| {

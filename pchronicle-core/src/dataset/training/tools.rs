@@ -2,8 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use crate::json::{Kind, Node};
-use crate::model::{Fields, Json};
+use crate::json::{Fields, Json, Kind, Node};
 
 /// The type of each argument that was seen, or none if it had several.
 type Arguments = BTreeMap<String, Option<&'static str>>;

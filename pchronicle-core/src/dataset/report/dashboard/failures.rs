@@ -142,8 +142,8 @@ impl Failures {
         if self.failed.is_empty() {
             return Ok(groups);
         }
-        let sql = "SELECT run_key, step_id, call_index, function_name, arguments, result FROM tool_calls \
-                   WHERE is_error OR (is_error IS NULL AND attempt_id IS NOT NULL)";
+        let sql =
+            "SELECT run_key, step_id, call_index, function_name, arguments, result FROM tool_calls WHERE is_error";
         each_row(tables.sql(sql), meter, |row| {
             let Some(((run_key, step_id, call_index), &time)) = self.failed.get_key_value(&place(row)) else { return };
             let text = |column| row.text(column).unwrap_or_default();

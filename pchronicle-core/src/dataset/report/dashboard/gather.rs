@@ -12,7 +12,6 @@ use super::{Dashboard, DashboardOptions, Details, Figures, ToolFigures};
 use crate::dataset::browse::RunInfo;
 use crate::dataset::error::{Error, Result};
 use crate::dataset::progress::Meter;
-use crate::dataset::report::commands::{Commands, Ending};
 use crate::dataset::report::day::{in_zone, zone};
 use crate::dataset::report::each_row;
 use crate::dataset::report::runs::{self, Judge};
@@ -32,8 +31,7 @@ FROM steps WHERE NOT is_copied GROUP BY run_key, model_name, CAST(timestamp AS B
 ORDER BY run_key, time, model_name";
 
 const CALLS: &str = "\
-SELECT run_key, step_id, call_index, function_name, is_error, duration_ms, timestamp, attempt_id,
-    CASE WHEN attempt_id IS NOT NULL THEN tool_call_id END AS call_id
+SELECT run_key, step_id, call_index, function_name, is_error, duration_ms, timestamp
 FROM tool_calls JOIN steps USING (run_key, step_id) WHERE NOT is_copied";
 
 /// The days that a dashboard covers.
@@ -167,24 +165,21 @@ fn tools(
     failures: &mut Failures,
     meter: &Meter,
 ) -> Result<Vec<ToolFigures>> {
-    let (commands, mut tools) =
-        (Commands::read(tables, None, meter)?, BTreeMap::<String, (ToolFigures, Vec<f64>)>::new());
+    let mut tools = BTreeMap::<String, (ToolFigures, Vec<f64>)>::new();
     each_row(tables.sql(CALLS), meter, |row| {
         let Some(run) = row.text("run_key").and_then(|key| runs.get(key)) else { return };
-        let recorded = row.text("call_id").and_then(|call| commands.get(row.text("attempt_id"), call));
-        let ending = Ending { failed: row.flag("is_error"), millis: row.number("duration_ms") }.or(recorded);
-        let time = row.time("timestamp").or(run.started_at);
-        if ending.failed == Some(true) {
+        let (failed, time) = (row.flag("is_error"), row.time("timestamp").or(run.started_at));
+        if failed == Some(true) {
             failures.note(row, time);
         }
         if period.holds(time) {
             let (tool, times) = tools.entry(row.string("function_name").unwrap_or_default()).or_default();
             tool.calls += 1;
-            if let Some(failed) = ending.failed {
+            if let Some(failed) = failed {
                 tool.calls_with_status += 1;
                 *tool.failed_calls.get_or_insert(0) += u64::from(failed);
             }
-            times.extend(ending.millis);
+            times.extend(runs::millis(row.number("duration_ms")));
         }
     })?;
     let finish = |(name, (tool, mut times)): (String, (ToolFigures, Vec<f64>))| {

@@ -13,7 +13,7 @@ use crate::dataset::report::day::in_zone;
 use crate::dataset::report::page::{address, anchor, one_line};
 use crate::dataset::report::runs;
 use crate::dataset::report::sheet::{Draft, Sheet};
-use crate::model::Json;
+use crate::json::Json;
 
 type Named = (Option<String>, Figures);
 

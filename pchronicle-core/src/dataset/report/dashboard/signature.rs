@@ -6,7 +6,7 @@ use regex::{Captures, Regex};
 
 use crate::dataset::markdown::visible;
 use crate::dataset::report::page::one_line;
-use crate::model::Json;
+use crate::json::Json;
 
 /// How much of each end of a result is searched.
 const REACH: usize = 8192;

@@ -7,11 +7,11 @@ use crate::dataset::browse::RunInfo;
 use crate::dataset::error::Result;
 use crate::dataset::progress::Meter;
 use crate::dataset::report::cell::Cell;
-use crate::dataset::report::commands::{Commands, Ending};
 use crate::dataset::report::each_row;
 use crate::dataset::report::page::{counted, one_line};
 use crate::dataset::tables::Tables;
-use crate::model::{Json, Trajectory};
+use crate::json::Json;
+use crate::model::Trajectory;
 
 /// How many Effects one list shows. An install can change tens of thousands of files.
 const SHOWN: usize = 200;
@@ -68,16 +68,12 @@ fn cut(mut effects: Vec<Effect>) -> Vec<Effect> {
     effects
 }
 
-#[derive(Default)]
-struct OfAttempt {
-    /// By call id. Those whose call is not known, or shares its id with another, are under none.
-    by_call: BTreeMap<Option<String>, Vec<Effect>>,
-    commands: Option<Commands>,
-}
+/// One Attempt's Effects, by call id. Those whose call is not known, or shares its id with another, are under none.
+type ByCall = BTreeMap<Option<String>, Vec<Effect>>;
 
 #[derive(Default)]
 pub(super) struct Effects {
-    attempts: HashMap<String, OfAttempt>,
+    attempts: HashMap<String, ByCall>,
     /// The Attempt of the page's own run.
     root: Option<String>,
 }
@@ -99,10 +95,9 @@ impl Effects {
                 (SELECT tool_call_id FROM tool_calls WHERE attempt_id = $1 GROUP BY 1 HAVING count(*) = 1) c \
                 ON c.tool_call_id = e.tool_call_id WHERE attempt_id = $1 AND dimension <> 'model' \
                 ORDER BY dimension <> 'process', dimension DESC, target, action";
-            let mut own =
-                OfAttempt { commands: Some(Commands::read(tables, Some(id), meter)?), ..OfAttempt::default() };
+            let mut own = ByCall::new();
             each_row(tables.sql(sql).bind(id), meter, |row| {
-                own.by_call.entry(row.string("call")).or_default().push(Effect::read(row))
+                own.entry(row.string("call")).or_default().push(Effect::read(row))
             })?;
             attempts.insert(id.to_owned(), own);
         }
@@ -110,19 +105,17 @@ impl Effects {
     }
 
     pub(super) fn has_any(&self) -> bool {
-        self.attempts.values().any(|attempt| !attempt.by_call.is_empty())
+        self.attempts.values().any(|attempt| !attempt.is_empty())
     }
 
-    /// A call's Effects, and how its commands ended.
-    pub(super) fn take(&mut self, trajectory: &Trajectory, call: &str) -> (Vec<Effect>, Option<Ending>) {
-        let Some(own) = attempt(trajectory).and_then(|id| self.attempts.get_mut(id)) else { return Default::default() };
-        let effects = own.by_call.get_mut(&Some(call.to_owned())).map(std::mem::take).unwrap_or_default();
-        (cut(effects), own.commands.as_ref().and_then(|commands| commands.get(attempt(trajectory), call)))
+    pub(super) fn take(&mut self, trajectory: &Trajectory, call: &str) -> Vec<Effect> {
+        let own = attempt(trajectory).and_then(|id| self.attempts.get_mut(id));
+        cut(own.and_then(|own| own.get_mut(&Some(call.to_owned()))).map(std::mem::take).unwrap_or_default())
     }
 
     /// The Effects of no known call, in the Attempt of the page's run, if that run is the Attempt's main one.
     pub(super) fn rest(mut self, is_main: bool) -> Vec<Effect> {
         let own = self.root.filter(|_| is_main).and_then(|id| self.attempts.remove(&id));
-        cut(own.and_then(|mut own| own.by_call.remove(&None)).unwrap_or_default())
+        cut(own.and_then(|mut own| own.remove(&None)).unwrap_or_default())
     }
 }

@@ -134,8 +134,12 @@ fn page(pages: &Pages<'_>, run_key: &str, meter: &Meter) -> Result<Page> {
         "The Dataset has no file changes or connections of this Run. They come only from ingesting its Bundle.";
     let warnings = (row.run_id.is_some() && !effects.has_any() && !tables.is_revision).then(|| no_effects.to_owned());
     let labels = labels.iter().filter(|label| label.run_key == run_key);
-    let evidence: Evidence =
-        trajectory.run.evidence.as_ref().and_then(|json| serde_json::from_str(json.as_str()).ok()).unwrap_or_default();
+    let evidence: Evidence = trajectory
+        .run
+        .evidence
+        .as_ref()
+        .and_then(|json| serde_json::from_str(json.as_json_text()).ok())
+        .unwrap_or_default();
     let claims: Vec<_> = evidence.iter().collect();
     Ok(Page {
         title: row

@@ -6,11 +6,12 @@ use askama::Template;
 use super::effects::{Effect, Effects};
 use super::family::Family;
 use crate::dataset::browse::RunInfo;
+use crate::dataset::events::is_error;
 use crate::dataset::markdown::visible;
 use crate::dataset::report::cell::Cell;
-use crate::dataset::report::commands::Ending;
 use crate::dataset::report::day::in_zone;
 use crate::dataset::report::page::{anchor, counted, ends, one_line, render};
+use crate::dataset::report::runs::millis;
 use crate::model::{Content, Speaker, Step, ToolCall, Trajectory};
 
 /// How much text a page aims to hold. Beyond it, every long text is cut to the same length.
@@ -115,7 +116,7 @@ fn lengths(step: &Step) -> Vec<usize> {
     let results = step.tool_calls.iter().flat_map(|call| &call.results).chain(&step.results);
     let contents = [&step.system_prompt, &step.user_prompt].into_iter().flatten().chain([&step.message]);
     let texts = contents.chain(results.map(|result| &result.content)).map(|content| &content.text);
-    let arguments = step.tool_calls.iter().map(|call| call.arguments.as_str().len());
+    let arguments = step.tool_calls.iter().map(|call| call.arguments.as_json_text().len());
     texts.chain(&step.reasoning).map(String::len).chain(arguments).collect()
 }
 
@@ -205,8 +206,7 @@ impl Writer<'_> {
     }
 
     fn call(&mut self, trajectory: &Trajectory, call: &ToolCall) -> Call {
-        let (effects, commands) = self.effects.take(trajectory, &call.tool_call_id);
-        let ending = Ending { failed: call.is_error(), millis: call.duration_ms }.or(commands);
+        let (effects, failed) = (self.effects.take(trajectory, &call.tool_call_id), is_error(call));
         let tree = call.arguments.tree();
         let spell =
             |node: crate::json::Node<'_>| node.as_str().map_or_else(|| node.to_json().to_string(), str::to_owned);
@@ -219,9 +219,9 @@ impl Writer<'_> {
         Call {
             name: one_line(&call.function_name, 80),
             gist: gist.map(|(_, value)| one_line(value, 140)).unwrap_or_default(),
-            failed: ending.failed,
-            took: ending.millis.map(Cell::Millis),
-            is_open: ending.failed == Some(true) || trajectory.steps.len() <= OPEN_STEPS,
+            failed,
+            took: millis(call.duration_ms).map(Cell::Millis),
+            is_open: failed == Some(true) || trajectory.steps.len() <= OPEN_STEPS,
             arguments: arguments.iter().map(|(key, value)| (one_line(key, 60), self.text(value))).collect(),
             results: call.results.iter().map(|result| self.content(&result.content)).collect(),
             effects,
@@ -231,7 +231,8 @@ impl Writer<'_> {
 
     fn content(&self, content: &Content) -> Text {
         // Data is spelt out in the text already.
-        let parts = content.structured.as_ref().filter(|json| json.as_str() != content.text).map(|json| json.tree());
+        let parts =
+            content.structured.as_ref().filter(|json| json.as_json_text() != content.text).map(|json| json.tree());
         let others = parts.iter().flat_map(|parts| parts.root().items()).filter(|part| !part.get("text").exists());
         let kinds: Vec<_> = others.filter_map(|part| part.get("type").as_str()).collect();
         Text { media: one_line(&kinds.join(", "), 200), ..self.text(&content.text) }

@@ -8,8 +8,8 @@ use std::borrow::Cow;
 pub(super) use secrets::VERSION as SECRETS_VERSION;
 pub(super) use text::{Placeholders, Rules};
 
-use crate::json::{Kind, Node};
-use crate::model::{Agent, Content, Fields, Json, Link, Run, Step, Target, ToolCall, ToolResult, Trajectory};
+use crate::json::{Fields, Json, Kind, Node};
+use crate::model::{Agent, Content, Link, Run, Step, Target, ToolCall, ToolResult, Trajectory};
 
 pub(super) struct Redactor<'a> {
     rules: &'a Rules,

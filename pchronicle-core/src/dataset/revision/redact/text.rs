@@ -11,7 +11,7 @@ use regex::Regex;
 
 use super::secrets::{self, Found};
 use crate::dataset::error::{Error, Result};
-use crate::model::Json;
+use crate::json::Json;
 
 /// How many times text is decoded that was put into a JSON string, which was put into another.
 const NESTING: usize = 8;
