@@ -15,7 +15,7 @@ use clap::Parser;
 use examples::{Result, message, print};
 use futures::{StreamExt, stream};
 use pchronicle_core::{
-    Dataset, Label, RunFilter,
+    Dataset, Label,
     report::{DashboardOptions, Report, Side},
 };
 use pvisor_core::{Attempt, Outcome, Run};
@@ -101,10 +101,14 @@ async fn evaluate(arguments: Arguments) -> Result<u8> {
     let judged: Vec<bool> = stream::iter(tries).map(&one).buffer_unordered(arguments.parallel.get()).collect().await;
 
     // Capture has the conversations and the scores already. The Bundles add each call's Effects.
-    let snapshot = dataset.ingest().path(folder.join("bundles")).await?.snapshot;
-    let labels = snapshot.runs(RunFilter::new()).await?.into_iter().filter_map(|run| {
-        let label = Label::new(run.run_key, "eval_pipeline").score(run.reward?);
-        Some(if run.reward == Some(1.0) { label.accepted() } else { label.rejected() })
+    let ingested = dataset.ingest().path(folder.join("bundles")).await?;
+    ingested.set_aside.iter().for_each(|source| message(format_args!("set aside: {source}")));
+    let snapshot = ingested.snapshot;
+    let scored: Vec<(String, f64)> =
+        snapshot.sql("SELECT run_key, reward FROM runs WHERE reward IS NOT NULL").rows().await?;
+    let labels = scored.into_iter().map(|(run_key, reward)| {
+        let label = Label::new(run_key, "eval_pipeline").score(reward);
+        if reward == 1.0 { label.accepted() } else { label.rejected() }
     });
     snapshot.label(labels).await?;
 
@@ -135,6 +139,7 @@ async fn try_task(
     name: &str,
 ) -> Result<bool> {
     let attempt = Run::builder(folder.join("bundles").join(name))
+        .task_id(task.name)
         .task(task.prompt())
         .agent(agent(model))
         .filesystem(OverlayFs::new(folder.join("tasks").join(task.name)))

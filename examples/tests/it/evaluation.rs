@@ -12,6 +12,7 @@ fn tasks_run_in_parallel_boundaries_and_are_scored_captured_and_compared() {
     let (folder, dataset) = (scratch.path().join("out"), scratch.path().join("out/dataset"));
     let markdown = stdout(example("eval_pipeline").arg(&folder).args(["--tries", "2"]));
     assert!(markdown.contains("Fixed: 2. Better: 2. Unchanged: 3. Worse: 0. Broke: 1."), "{markdown}");
+    assert!(markdown.contains("| broke | leaf | 2 of 2 |"), "{markdown}");
     // 4 of 8 tasks, and then 6.
     assert!(markdown.contains("| pass\\@1 | 8 | 50.0% (21.5% to 78.5%) | 75.0% (40.9% to 92.9%) |"), "{markdown}");
     assert_eq!(fs::read_to_string(folder.join("comparison.md")).unwrap(), markdown);
@@ -43,6 +44,12 @@ fn tasks_run_in_parallel_boundaries_and_are_scored_captured_and_compared() {
         of("failure", &["error", "failed_calls"]),
         [json!(["cat: <path>: No such file or directory", 16]), json!(["FAILED: expected <text>, got <text>", 12])]
     );
+    let redacted = stdout(example("training").arg(&dataset).arg("redact"));
+    let revision = ["--revision", redacted.split_whitespace().nth(1).unwrap()];
+    let shared = stdout(example("report").arg(&dataset).args(revision).args(["--jsonl", "/dev/stdout"]));
+    let tools = |figures: &str| figures.lines().find(|line| line.contains(r#""section":"tool""#)).unwrap().to_owned();
+    assert_eq!(tools(&shared), tools(&figures));
+
     let link = markdown.split("](").nth(1).unwrap().split(')').next().unwrap();
     assert!(fs::read_to_string(folder.join(link)).unwrap().contains("staged</span> modified <code>leaf.sh</code>"));
     exits(1, example("eval_pipeline").arg(&folder));
