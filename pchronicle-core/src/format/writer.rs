@@ -89,11 +89,6 @@ impl<W: Write> Writer<W> {
         Self { reencode: true, ..self }
     }
 
-    #[cfg(feature = "dataset")]
-    pub(crate) fn strict(self) -> Self {
-        self.reencode()
-    }
-
     /// Gives the losses of the last call to `write` the key of their first run, which is found from its index.
     #[cfg(feature = "dataset")]
     pub(crate) fn name_runs(&mut self, run_key: impl Fn(usize) -> String) {

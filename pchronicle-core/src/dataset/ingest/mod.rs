@@ -6,6 +6,7 @@ mod pool;
 mod rebuild;
 mod refresh;
 mod report;
+mod staged;
 mod worker;
 
 use std::fmt;

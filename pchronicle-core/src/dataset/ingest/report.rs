@@ -1,8 +1,9 @@
 //! What an ingest did.
 
 use crate::dataset::catalog::{Entry, SourceInfo, SourceStatus};
+use crate::dataset::id::SourceId;
 use crate::dataset::snapshot::Snapshot;
-use crate::format::{ReadError, ReadErrorKind};
+use crate::format::{Diagnostic, ReadError, ReadErrorKind, Severity};
 
 /// What an ingest did with each Source that it was given.
 #[derive(Clone, Debug)]
@@ -88,6 +89,20 @@ pub(super) struct Failure {
 impl Failure {
     pub(super) fn new(obstacle: Obstacle, message: impl ToString) -> Self {
         Self { obstacle, message: message.to_string(), line: None, byte_offset: None }
+    }
+
+    pub(super) fn entry(&self, id: SourceId, path: &str) -> Entry {
+        let mut entry = Entry::new(id, path.into(), SourceStatus::SetAside);
+        entry.info.reason = Some(self.reason());
+        entry
+    }
+
+    pub(super) fn diagnostic(&self, path: &str) -> Diagnostic {
+        Diagnostic {
+            line: self.line,
+            byte_offset: self.byte_offset,
+            ..Diagnostic::new(path, Severity::Error, &self.message)
+        }
     }
 
     /// The `reason` column.

@@ -9,6 +9,7 @@ use bundle::Digest;
 
 use super::fetch::{Fetched, Steadiness, Tee, fetch, steadiness};
 use super::report::{Failure, Obstacle};
+use super::staged::Staged;
 use crate::dataset::catalog::{Entry, SourceStatus, reader_of};
 use crate::dataset::encode::{Encoder, TableEncoder};
 use crate::dataset::error::{Error, Missing, Result};
@@ -19,13 +20,10 @@ use crate::dataset::progress::Meter;
 use crate::dataset::source::{Source, SourceItem};
 use crate::dataset::table::Table;
 use crate::dataset::writer::Writer;
-use crate::format::{Diagnostic, Item, ReadOptions, ReadReport, Registry, Severity};
-use crate::model::Step;
+use crate::format::{ReadOptions, ReadReport, Registry};
 
 /// How often an item that changes under the reader is read.
 const TRIES: usize = 3;
-/// How much of one item's rows waits in memory before it gets files of its own.
-const STAGED_BYTES: usize = 8 << 20;
 
 /// An item that has to be read.
 pub(super) struct Task<'a> {
@@ -168,7 +166,7 @@ impl<'a> Worker<'a> {
         let earlier = task.prior.as_ref().and_then(|prior| prior.info.format.as_ref());
         let forced = earlier.filter(|name| *rebuilding && formats.get(name).is_some());
         let forced = forced.map(|name| options.clone().format(name));
-        let mut rows = Staged { writer, source: task.id, items: Vec::new(), bytes: 0, own: None };
+        let mut rows = Staged::new(writer, task.id);
         let mut failure = None;
         let sink = |item| match rows.push(item) {
             Ok(()) => ControlFlow::Continue(()),
@@ -191,15 +189,12 @@ impl<'a> Worker<'a> {
         &mut self,
         task: &Task<'_>,
         report: &ReadReport,
-        mut rows: Staged<'a>,
+        rows: Staged<'a>,
         bytes: u64,
         digest: Digest,
         version: Option<String>,
     ) -> Result<Outcome> {
-        match rows.own.take() {
-            Some(own) => self.large.append(own.finish()?),
-            None => rows.items.iter().try_for_each(|item| write(&mut self.encoder, task.id, item))?,
-        }
+        rows.release(&mut self.encoder, &mut self.large)?;
         let status = if report.errors > 0 { SourceStatus::Partial } else { SourceStatus::Ok };
         let mut entry = Entry::new(task.id, task.item.path.clone(), status);
         (entry.info.format, entry.info.digest, entry.info.bytes) =
@@ -252,61 +247,5 @@ impl Settings<'_> {
     /// The version that is noted for bytes that could not be read.
     pub(super) fn failed_version(&self, version: &str) -> String {
         format!("{version} {}", self.attempt)
-    }
-}
-
-impl Failure {
-    pub(super) fn entry(&self, id: SourceId, path: &str) -> Entry {
-        let mut entry = Entry::new(id, path.into(), SourceStatus::SetAside);
-        entry.info.reason = Some(self.reason());
-        entry
-    }
-
-    pub(super) fn diagnostic(&self, path: &str) -> Diagnostic {
-        Diagnostic {
-            line: self.line,
-            byte_offset: self.byte_offset,
-            ..Diagnostic::new(path, Severity::Error, &self.message)
-        }
-    }
-}
-
-/// An item's rows, kept apart until it is known that the whole item can be read.
-struct Staged<'a> {
-    writer: &'a Writer,
-    source: SourceId,
-    items: Vec<Item>,
-    bytes: usize,
-    own: Option<Encoder<'a>>,
-}
-
-impl Staged<'_> {
-    fn push(&mut self, item: Item) -> Result<()> {
-        self.bytes += match &item {
-            Item::Steps { steps, .. } => steps.iter().map(weight).sum(),
-            _ => 1 << 10,
-        };
-        self.items.push(item);
-        if self.bytes > STAGED_BYTES {
-            let own = self.own.get_or_insert_with(|| Encoder::new(self.writer));
-            self.items.drain(..).try_for_each(|item| write(own, self.source, &item))?;
-        }
-        Ok(())
-    }
-}
-
-fn weight(step: &Step) -> usize {
-    let results = step.tool_calls.iter().flat_map(|call| &call.results).chain(&step.results);
-    let arguments = step.tool_calls.iter().map(|call| call.arguments.as_json_text().len());
-    let texts = results.map(|result| result.content.text.len()).chain(arguments).sum::<usize>();
-    size_of::<Step>() + texts + step.message.text.len() + step.reasoning.as_ref().map_or(0, String::len)
-}
-
-fn write(encoder: &mut Encoder<'_>, source: SourceId, item: &Item) -> Result<()> {
-    match item {
-        Item::Steps { run, steps } => encoder.steps(source, *run, None, steps),
-        Item::Run(run) => encoder.run(source, run, None),
-        Item::Diagnostic(diagnostic) => encoder.diagnostic(source, diagnostic),
-        Item::EndOfGroup => Ok(()),
     }
 }

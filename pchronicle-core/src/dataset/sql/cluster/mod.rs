@@ -76,8 +76,8 @@ impl Cluster {
 }
 
 impl Query {
-    /// Runs the query on a cluster, which needs the feature `cluster`. Its
-    /// [memory limit](Self::memory_limit) then bounds only the collected result: each executor has a limit of its own.
+    /// Runs the query on a cluster, which needs the feature `cluster`. Its [memory limit](Self::memory_limit)
+    /// then bounds only the collected result: each executor has a limit of its own.
     pub fn on(mut self, cluster: &Cluster) -> Self {
         self.cluster = Some(cluster.clone());
         self
