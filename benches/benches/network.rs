@@ -1,7 +1,8 @@
 //! The network driver against direct loopback, alone and inside a Run.
 //!
 //! This program is also its own server and client, each in a process of its own, so that the same
-//! client meets the same server by every route.
+//! client meets the same server by every route. Alone, the driver is reached through its HTTP proxy; inside a Run,
+//! by transparent interception.
 
 use std::{
     io::{BufRead, BufReader, Read, Write},
@@ -156,7 +157,7 @@ impl Client {
 struct Routes {
     program: PathBuf,
     port: u16,
-    proxy: String,
+    proxy: SocketAddr,
     attempt: Attempt,
 }
 
@@ -210,13 +211,12 @@ async fn compare() -> Result {
     let port: u16 = announced.ok_or("the server did not start")?.parse()?;
     let policy =
         NetworkPolicy::deny_all().allow(format!("a.test:{port}"))?.resolve("a.test", Ipv4Addr::LOCALHOST.into())?;
-
     let policy = policy.allow(format!("127.0.0.1:{port}"))?;
 
     let recorder = Recorder::create(folder.path().join("alone"), Identity::new())?;
-    let alone =
-        OverlayNet::new(policy.clone()).attach(Context::new(recorder.clone()), Arc::new(HostLoopback::new())).await?;
-    let proxy = alone.variables().find_map(|(_, url)| url.strip_prefix("http://")).ok_or("no proxy")?.to_owned();
+    let driver = OverlayNet::new(policy.clone());
+    let alone = driver.attach(Context::new(recorder.clone()), Arc::new(HostLoopback::new())).await?;
+    let proxy = driver.control().proxy_address().ok_or("no proxy")?;
     let run = Run::builder(folder.path().join("inside"))
         .policy(Policy::new().read(&program))
         .network(OverlayNet::new(policy.clone()));

@@ -1,5 +1,7 @@
 //! The life of one connection: decided, dialled, relayed, recorded.
 
+mod name_check;
+
 use std::{
     sync::{Arc, atomic::Ordering::Relaxed},
     time::Duration,
@@ -8,15 +10,15 @@ use std::{
 use pvisor_core::governance::Action;
 use tokio::net::TcpStream;
 
+use self::name_check::NameCheck;
 use crate::{
     Host, NetworkDecision, NetworkPolicy,
     dial::{LOCALHOST, Server, Unmade},
-    inspect::{Asked, Inspector, Malformed},
     ledger::{Entry, INBOUND, Miss, OUTBOUND},
     lock,
     relay::{self, Break, Filter, Flow, Unfiltered},
     seats::Seat,
-    session::{ENDED, Session, printable},
+    session::{ENDED, Session},
 };
 
 /// A connection that the policy lets through. Dropping it records it.
@@ -39,9 +41,10 @@ impl Connection {
     pub(crate) fn outbound(session: &Arc<Session>, host: Host, port: u16) -> Result<Self, String> {
         let policy = session.shared.policy();
         let host = host.address().map_or(host, |address| lock(&session.names).host(address));
+        let given = host.address();
         let (host, decision) = decide(&policy, host, port);
         let forwarded = matches!(decision, NetworkDecision::Forwarded(_));
-        let entry = Entry::new(OUTBOUND, host, port, decision.to_string(), session.ledger.context().origin());
+        let entry = Entry::new(OUTBOUND, host, given, port, decision.to_string(), session.ledger.context().origin());
         if !decision.is_allowed() {
             session.ledger.count(entry.miss(entry.rule.clone(), None));
             return Err(entry.rule.clone());
@@ -52,7 +55,7 @@ impl Connection {
     /// Decides a connection from the host to an exposed port.
     pub(crate) fn inbound(session: &Arc<Session>, port: u16) -> Result<Self, String> {
         let (host, origin) = (localhost(), session.ledger.context().origin());
-        Self::open(session, Entry::new(INBOUND, host, port, format!("expose {port}"), origin), false)
+        Self::open(session, Entry::new(INBOUND, host, None, port, format!("expose {port}"), origin), false)
     }
 
     fn open(session: &Arc<Session>, entry: Arc<Entry>, inspected: bool) -> Result<Self, String> {
@@ -104,7 +107,7 @@ impl Connection {
     /// A client that keeps to the limit opens its next connection before the server has closed the
     /// last, so a place is waited for briefly.
     async fn take_place(&self) -> Result<(), Unmade> {
-        let most = self.session.shared.policy().limits().open_connections.unwrap_or(u64::MAX);
+        let most = self.session.shared.policy().get_limits().open_connections.unwrap_or(u64::MAX);
         for pause in [1, 2, 4, 8, 16, 32, 64, 128, 256, 0] {
             if self.session.ledger.place(&self.entry, most) {
                 return Ok(());
@@ -148,8 +151,7 @@ impl Connection {
             _ => (&client, &entry.sent, &entry.received),
         };
         lock(&entry.state).inner = Some(Arc::downgrade(inner));
-        let inspector = if self.inspected { Inspector::Undecided } else { Inspector::Opaque };
-        let mut check = NameCheck { connection: &self, inspector, refusal: None };
+        let mut check = NameCheck::new(&self);
         let (meter, pipes) = (&session.shared.meter, &session.pipes);
         let up = Flow { from: &client, to: &server, early, filter: &mut check, progress: up, meter, pipes };
         let down =
@@ -198,58 +200,4 @@ fn decide(policy: &NetworkPolicy, host: Host, port: u16) -> (Host, NetworkDecisi
         }
     }
     (host, decision)
-}
-
-/// Holds a client to the name that was allowed, or the client of an address to the names that are not denied.
-struct NameCheck<'a> {
-    connection: &'a Connection,
-    inspector: Inspector,
-    refusal: Option<Miss>,
-}
-
-impl NameCheck<'_> {
-    /// Clients of `localhost` come by address, under whatever name.
-    fn is_by_name(&self) -> bool {
-        self.connection.entry.host.name().is_some_and(|name| name != "localhost")
-    }
-
-    fn check(&self, Asked { field, name }: Asked) -> Option<Miss> {
-        let Connection { entry, session, .. } = self.connection;
-        if entry.host.name() == Some(&name) {
-            return None;
-        }
-        let asked = name.parse::<Host>().ok();
-        let rule = if self.is_by_name() {
-            (asked.as_ref() != Some(&entry.host)).then(|| format!("the {field} differs from {}", entry.host))?
-        } else {
-            lock(&entry.state).asked = asked.clone();
-            entry.objection(&session.shared.policy())?
-        };
-        let host = asked.map_or_else(|| printable(&name), |host| host.to_string());
-        Some(Miss { host, ..entry.miss(rule, None) })
-    }
-}
-
-impl Filter for NameCheck<'_> {
-    fn pass(&mut self, bytes: &mut Vec<u8>) -> bool {
-        let Connection { entry, session, .. } = self.connection;
-        match self.inspector.feed(bytes) {
-            Ok(asked) => self.refusal = asked.into_iter().find_map(|asked| self.check(asked)),
-            Err(_) if !self.is_by_name() && session.shared.policy().denied().is_empty() => {
-                self.inspector = Inspector::Opaque
-            }
-            Err(Malformed(what)) => {
-                self.refusal = Some(entry.miss(format!("the name cannot be checked in {what}"), None))
-            }
-        }
-        self.refusal.is_none()
-    }
-
-    fn skippable(&self) -> u64 {
-        self.inspector.skippable()
-    }
-
-    fn skip(&mut self, bytes: u64) {
-        self.inspector.skip(bytes);
-    }
 }

@@ -3,12 +3,12 @@
 use std::{fmt, io, net::IpAddr, path::PathBuf, sync::Arc};
 
 use async_trait::async_trait;
-use bundle::{Claim, Level};
-use pvisor_core::driver::{Attached, BoxError, Context, InnerNetwork, NetDriver};
+use bundle::{BoxError, Claim, Dimension, Level};
+use pvisor_core::driver::{Attached, Context, InnerNetwork, NetDriver};
 
 use crate::{
-    Control, Error, NetworkPolicy, Resolver, SystemResolver, UpstreamProxy,
-    control::Shared,
+    Control, Error, NetworkPolicy, Resolver, Result, SystemResolver, UpstreamProxy,
+    control::{Shared, check_ceiling},
     dial::Dialer,
     entrance::{Ports, Transparent, dns, proxy},
     names,
@@ -28,7 +28,46 @@ pub enum Interception {
     Listeners,
 }
 
-/// Gives a boundary the routes out that a [`NetworkPolicy`] allows.
+/// Gives a boundary the routes out that a [`NetworkPolicy`] allows. Hand it to [`Run::network`](pvisor_core::Run::network).
+///
+/// A connection takes two of the host's descriptors. One that would take the process's boundaries past three quarters
+/// of `RLIMIT_NOFILE` is denied, so raise that limit before the Run starts if you need hundreds at once.
+///
+/// # Without a Run
+///
+/// To test or to measure the driver alone, on the transparent path that Runs use, attach it to a bare boundary:
+///
+/// ```
+/// use pvisor_overlaynet::bundle::{Identity, Recorder};
+/// use pvisor_overlaynet::pvisor_core::driver::{Context, NetDriver};
+/// use pvisor_overlaynet::pvisor_core::executor::{Executor, Launch, Namespaces, Plan};
+/// use pvisor_overlaynet::{NetworkPolicy, OverlayNet};
+///
+/// # #[tokio::main] async fn main() -> Result<(), pvisor_overlaynet::bundle::BoxError> {
+/// let (folder, server) = (tempfile::tempdir()?, std::net::TcpListener::bind("127.0.0.1:0")?);
+/// let port = server.local_addr()?.port();
+/// let driver = OverlayNet::new(NetworkPolicy::deny_all().forward(port)?);
+///
+/// let mut plan = Plan::new(Vec::new(), folder.path().join("scratch"))?;
+/// plan.files.extend(driver.files());
+/// let mut boundary = Namespaces::new().launch(plan).await?;
+/// let context = Context::new(Recorder::create(folder.path().join("bundle"), Identity::new())?);
+/// let attached = driver.attach(context, boundary.network()).await?;
+/// let sealed = boundary.seal().await?;
+///
+/// let client = ["/bin/bash", "-c", &format!("echo hello >/dev/tcp/127.0.0.1/{port}")].map(Into::into);
+/// let start = std::time::Instant::now();
+/// let process = boundary.spawn(Launch::new(client.to_vec(), sealed.directory())).await?;
+/// assert!(process.wait().await?.success());
+/// println!("{:?}", start.elapsed());
+///
+/// boundary.shut_down().await?;
+/// attached.service().stop().await?;
+/// # Ok(()) }
+/// ```
+///
+/// Attached to [`HostLoopback`](pvisor_core::driver::HostLoopback), it needs no boundary, but is then only an HTTP
+/// proxy, at [`Control::proxy_address`]. That shares the policy and the relay with a Run, and not the way in.
 pub struct OverlayNet {
     shared: Arc<Shared>,
     resolver: Arc<dyn Resolver>,
@@ -48,7 +87,7 @@ impl OverlayNet {
     pub fn new(policy: NetworkPolicy) -> Self {
         Self {
             shared: Arc::new(Shared::new(policy)),
-            resolver: Arc::new(SystemResolver),
+            resolver: Arc::new(SystemResolver::new()),
             upstream: None,
             interception: Interception::Auto,
             proxy_variables: false,
@@ -89,11 +128,14 @@ impl OverlayNet {
         Control(Arc::clone(&self.shared))
     }
 
-    async fn serve(&self, context: Context, network: Arc<dyn InnerNetwork>) -> Result<Attached, Error> {
-        let mut attached = self.shared.session.lock().await;
-        if attached.upgrade().is_some_and(|session| session.is_live()) {
+    async fn serve(&self, context: Context, network: Arc<dyn InnerNetwork>) -> Result<Attached> {
+        let mut attachment = self.shared.attachment.lock().await;
+        if attachment.live().is_some() {
             return Err(Error::InUse);
         }
+        // The host may have changed it since the Run was admitted.
+        let policy = self.shared.policy();
+        check_ceiling(&policy, context.get_network_ceiling())?;
         let (private, mut notes, mut routed) = (network.is_private(), Vec::new(), Vec::new());
         for own in [IpAddr::from(names::OWN.0), names::OWN.1.into()].into_iter().filter(|_| private) {
             match network.route_all(own).await {
@@ -111,17 +153,18 @@ impl OverlayNet {
         let session = &serving.0;
         match interceptor {
             Ok(interceptor) => Transparent::start(session, interceptor),
-            Err(cause) if self.interception == Interception::Transparent => return Err(Error::NoInterception(cause)),
+            Err(cause) if self.interception == Interception::Transparent => {
+                return Err(Error::NoInterception { cause });
+            }
             Err(cause) => notes.push(format!("no transparent interception: {cause}")),
         }
         let transparent = session.transparent.get().is_some();
         if private {
             dns::start(session).await?;
         }
-        let policy = self.shared.policy();
         Ports::open(session, &policy).await?.serve(session).await;
         let env = if self.proxy_variables || !transparent { proxy::start(session).await? } else { Vec::new() };
-        *attached = Arc::downgrade(session);
+        attachment.begin(session, &policy)?;
 
         let mut claim = match (private, transparent) {
             (true, true) => Claim::new(Level::Enforced, "no route out but a DNS stub and transparent interception"),
@@ -132,11 +175,11 @@ impl OverlayNet {
         if self.upstream.as_ref().is_some_and(|proxy| proxy.resolves_names) {
             notes.push("the upstream proxy resolves names, so the addresses behind them are not checked".to_owned());
         }
-        if policy.limits().open_connections.is_some_and(|most| most > session.room) {
+        if policy.get_limits().open_connections.is_some_and(|most| most > session.room) {
             notes.push(format!("the host's RLIMIT_NOFILE leaves room for only {} open connections", session.room));
         }
         claim.notes.extend(notes);
-        let served = Attached::new(serving).claim(bundle::Dimension::Network, claim);
+        let served = Attached::new(serving).claim(Dimension::Network, claim);
         Ok(env.into_iter().fold(served, |attached, (name, value)| attached.env(name, value)))
     }
 }

@@ -17,7 +17,7 @@ use tokio::{
 pub(crate) use ports::Ports;
 pub(crate) use transparent::Transparent;
 
-use crate::{Error, lock, session::Session};
+use crate::{Error, Result, lock, session::Session};
 
 /// How many clients may be connected without having said what they want. The rest wait in the backlog.
 const MOST_UNDECIDED: usize = 64;
@@ -26,8 +26,8 @@ const PATIENCE: Duration = Duration::from_secs(30);
 /// The pause after an error that may pass, such as a lack of descriptors.
 const RETRY: Duration = Duration::from_millis(50);
 
-async fn listen(session: &Session, address: SocketAddr) -> Result<Arc<TcpListener>, Error> {
-    let listener = session.network.listen(address).await.map_err(|source| Error::Listen { address, source })?;
+async fn listen(session: &Session, address: SocketAddr) -> Result<Arc<TcpListener>> {
+    let listener = session.network.listen(address).await.map_err(|cause| Error::Listen { address, cause })?;
     let listener = Arc::new(listener);
     let mut listeners = lock(&session.listeners);
     listeners.retain(|listener| listener.strong_count() > 0);

@@ -2,7 +2,10 @@
 
 use std::{io, net::SocketAddr};
 
-use crate::NetworkRuleError;
+use crate::{NetworkPolicy, NetworkRuleError};
+
+/// The result of an operation of the driver.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 /// Why the driver could not start, change or stop.
 #[derive(Debug, thiserror::Error)]
@@ -11,31 +14,49 @@ pub enum Error {
     /// A rule cannot be read.
     #[error(transparent)]
     Rule(#[from] NetworkRuleError),
+    /// The policy would reach further than the Run may.
+    #[error(
+        "the network policy would reach further than the one that the Run states or inherits; \
+         stay within that, or start a new Run that states a wider one with `Policy::network`"
+    )]
+    #[non_exhaustive]
+    Widens {
+        /// The widest policy that the Run may have.
+        ceiling: Box<NetworkPolicy>,
+    },
     /// The upstream proxy's URL cannot be used. The URL may hold a password, so it is not repeated.
-    #[error("the upstream proxy's URL is not valid: {0}")]
-    ProxyUrl(String),
+    #[error("the upstream proxy's URL is not valid: {cause}")]
+    #[non_exhaustive]
+    ProxyUrl {
+        /// What is wrong with it.
+        cause: String,
+    },
     /// [`Interception::Transparent`](crate::Interception::Transparent) was required, and cannot be had.
-    #[error("transparent interception is not available ({0}); `Interception::Auto` falls back to a proxy")]
-    NoInterception(#[source] io::Error),
+    #[error("transparent interception is not available ({cause}); `Interception::Auto` falls back to a proxy")]
+    #[non_exhaustive]
+    NoInterception {
+        /// What the kernel or the executor lacks.
+        cause: io::Error,
+    },
     /// A socket inside the boundary could not be opened.
-    #[error("listening on {address} inside the boundary failed: {source}")]
+    #[error("listening on {address} inside the boundary failed: {cause}")]
     #[non_exhaustive]
     Listen {
         /// The address inside.
         address: SocketAddr,
-        /// The cause.
-        source: io::Error,
+        /// Why not.
+        cause: io::Error,
     },
     /// The host's port for an exposed one could not be opened.
-    #[error("exposing port {inside} at port {host} of the host failed: {source}; a host port of 0 picks a free one")]
+    #[error("exposing port {inside_port} at the host's {host_port} failed: {cause}; a host port of 0 picks a free one")]
     #[non_exhaustive]
     Expose {
         /// The port inside.
-        inside: u16,
+        inside_port: u16,
         /// The port on the host.
-        host: u16,
-        /// The cause.
-        source: io::Error,
+        host_port: u16,
+        /// Why not.
+        cause: io::Error,
     },
     /// The driver already serves a boundary.
     #[error("this OverlayNet already serves a boundary; make one for each Attempt")]

@@ -15,10 +15,17 @@ use pvisor_core::{
 };
 use tokio::sync::Notify;
 
-pub(crate) use entry::{Entry, INBOUND, OUTBOUND};
-pub(crate) use tally::{LOOKUP, Miss};
+pub(crate) use entry::Entry;
+pub(crate) use tally::Miss;
 
 use crate::lock;
+
+// The actions of network Effects, which are stored.
+pub(crate) const OUTBOUND: &str = "connect";
+/// From the host to an exposed port.
+pub(crate) const INBOUND: &str = "accept";
+pub(crate) const LOOKUP: &str = "resolve";
+pub(crate) const DATAGRAM: &str = "send";
 
 pub(crate) struct Ledger {
     context: Context,

@@ -5,22 +5,35 @@
 //! Clients need no proxy settings, and cannot get round the policy by ignoring them.
 //!
 //! ```
+//! use pvisor_overlaynet::pvisor_core::{Outcome, Run};
 //! use pvisor_overlaynet::{NetworkPolicy, OverlayNet};
 //!
-//! # #[tokio::main(flavor = "current_thread")]
-//! # async fn main() -> Result<(), Box<dyn std::error::Error>> {
-//! let policy = NetworkPolicy::deny_all().allow("*.example.com:443")?.forward(5432)?.max_total_bytes(1 << 30);
+//! # #[tokio::main] async fn main() -> Result<(), Box<dyn std::error::Error>> {
+//! # let folder = tempfile::tempdir()?;
+//! # let bundle_dir = folder.path().join("bundle");
+//! let policy = NetworkPolicy::deny_all().allow("*.pkg.test:443")?.max_total_bytes(1 << 30);
 //! let network = OverlayNet::new(policy);
 //! let control = network.control();
-//! // Hand `network` to `Run::builder(dir).network(network)`. While the Attempt runs:
-//! control.update(|policy| policy.deny("uploads.example.com")).await?;
-//! assert!(!control.policy().decide(&"uploads.example.com".parse()?, 443).is_allowed());
+//! let attempt = Run::builder(bundle_dir).network(network).start().await?;
+//!
+//! control.update(|policy| policy.deny("upload.pkg.test")).await?;
+//! let output = attempt.command("bash").args(["-c", ": </dev/tcp/upload.pkg.test/443"]).output().await?;
+//! assert!(!output.status.success());
+//!
+//! // Each connection and each denial is an Effect, here and in the Bundle.
+//! let connection = output.status.effects().iter().find_map(|effect| effect.connection.as_ref()).unwrap();
+//! assert_eq!((connection.host.as_str(), connection.allowed), ("upload.pkg.test", false));
+//! assert_eq!(connection.rule, "deny upload.pkg.test");
+//! attempt.finish(Outcome::Succeeded).await?;
 //! # Ok(()) }
 //! ```
 //!
-//! - [`OverlayNet`] is the driver, and [`Control`] changes its rules while it runs.
+//! - [`OverlayNet`] is the driver. Its page shows how to [run and measure it alone](OverlayNet#without-a-run).
+//! - [`NetworkRule`] has the syntax of rules, and [`Control`] changes them while the Attempt runs.
 //! - [`Resolver`] and [`UpstreamProxy`] say how allowed names are reached.
 //! - [`Suggestion`] is the smallest policy that would have served a finished Run.
+//!
+//! Only TCP is carried, and TLS is never opened.
 
 pub mod conformance;
 mod connection;
@@ -40,14 +53,18 @@ mod session;
 mod suggestion;
 mod upstream;
 
-pub use bundle::async_trait;
-pub use pvisor_core::policy::{Host, NetworkDecision, NetworkLimits, NetworkPolicy, NetworkRule, NetworkRuleError};
+pub use bundle::{self, async_trait};
+pub use pvisor_core::{
+    self,
+    policy::{NetworkPolicy, NetworkRule, NetworkRuleError},
+};
 
 pub use control::{Control, PolicyChanged};
 pub use driver::{Interception, OverlayNet};
-pub use error::Error;
-pub use resolver::{Resolver, SystemResolver};
+pub use error::{Error, Result};
+pub use resolver::{Lookup, Resolver, SystemResolver};
 pub use suggestion::Suggestion;
 pub use upstream::UpstreamProxy;
 
 use bundle::internal::lock;
+use pvisor_core::policy::{Host, NetworkDecision, NetworkLimits};

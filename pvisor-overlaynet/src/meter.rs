@@ -95,7 +95,7 @@ mod tests {
 
     #[tokio::test(start_paused = true)]
     async fn takers_share_the_bandwidth_and_cannot_save_it_up() {
-        let meter = Meter::new(NetworkPolicy::deny_all().max_bytes_per_second(1000).limits());
+        let meter = Meter::new(NetworkPolicy::deny_all().max_bytes_per_second(1000).get_limits());
         tokio::time::sleep(Duration::from_secs(60)).await;
         let start = Instant::now();
         let taker = || async {
@@ -109,7 +109,7 @@ mod tests {
 
     #[tokio::test(start_paused = true)]
     async fn lifting_the_bandwidth_limit_frees_those_who_wait() {
-        let meter = Meter::new(NetworkPolicy::deny_all().max_bytes_per_second(1).limits());
+        let meter = Meter::new(NetworkPolicy::deny_all().max_bytes_per_second(1).get_limits());
         let start = Instant::now();
         tokio::join!(meter.take(1000), async {
             tokio::time::sleep(Duration::from_secs(1)).await;

@@ -13,30 +13,85 @@ use tokio::{sync::OnceCell, time::Instant};
 
 use crate::lock;
 
+/// What a [`Resolver`] is asked.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Lookup {
+    name: String,
+}
+
+impl Lookup {
+    /// A lookup of `name`.
+    pub fn new(name: impl Into<String>) -> Self {
+        Self { name: name.into() }
+    }
+
+    /// The name. The driver gives it in lower-case ASCII, without a trailing dot.
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+}
+
 /// Looks up the names that the policy allows. It never hears of any other.
 ///
-/// Its answers are not trusted: each is checked against the policy, and only then dialled.
+/// Its answers are not trusted: each is checked against the policy, and only then dialled. They are kept for
+/// a minute. [`conformance::resolver`](crate::conformance::resolver) checks an implementation.
+///
+/// ```
+/// use std::{collections::HashMap, io, net::IpAddr};
+///
+/// use pvisor_overlaynet::{Lookup, NetworkPolicy, OverlayNet, Resolver, SystemResolver, async_trait};
+///
+/// /// The team's own services, and the host's resolver for the rest.
+/// struct Directory(HashMap<String, IpAddr>);
+///
+/// #[async_trait]
+/// impl Resolver for Directory {
+///     async fn resolve(&self, lookup: &Lookup) -> io::Result<Vec<IpAddr>> {
+///         match self.0.get(lookup.name()) {
+///             Some(address) => Ok(vec![*address]),
+///             None => SystemResolver::new().resolve(lookup).await,
+///         }
+///     }
+/// }
+///
+/// let network = OverlayNet::new(NetworkPolicy::deny_all()).resolver(Directory(HashMap::new()));
+/// ```
 #[async_trait]
 pub trait Resolver: Send + Sync + 'static {
-    /// The addresses of `name`, best first. The name is lower-case ASCII without a trailing dot.
-    async fn resolve(&self, name: &str) -> io::Result<Vec<IpAddr>>;
+    /// The name's addresses, best first. An error, or no address, fails the connections that wait for it.
+    async fn resolve(&self, lookup: &Lookup) -> io::Result<Vec<IpAddr>>;
 }
 
 #[async_trait]
 impl<R: Resolver + ?Sized> Resolver for Arc<R> {
-    async fn resolve(&self, name: &str) -> io::Result<Vec<IpAddr>> {
-        R::resolve(self, name).await
+    async fn resolve(&self, lookup: &Lookup) -> io::Result<Vec<IpAddr>> {
+        R::resolve(self, lookup).await
+    }
+}
+
+#[async_trait]
+impl<R: Resolver + ?Sized> Resolver for Box<R> {
+    async fn resolve(&self, lookup: &Lookup) -> io::Result<Vec<IpAddr>> {
+        R::resolve(self, lookup).await
     }
 }
 
 /// The host's own `getaddrinfo`, without its search domains. It is the default.
 #[derive(Clone, Copy, Debug, Default)]
+#[non_exhaustive]
 pub struct SystemResolver;
+
+impl SystemResolver {
+    /// The resolver.
+    pub fn new() -> Self {
+        Self
+    }
+}
 
 #[async_trait]
 impl Resolver for SystemResolver {
-    async fn resolve(&self, name: &str) -> io::Result<Vec<IpAddr>> {
-        let name = name.to_owned();
+    async fn resolve(&self, lookup: &Lookup) -> io::Result<Vec<IpAddr>> {
+        let name = lookup.name().to_owned();
         let look_up = move || {
             let hosts = std::fs::read_to_string("/etc/hosts").unwrap_or_default();
             Ok((absolute(&name, &hosts), 0).to_socket_addrs()?.map(|address| address.ip()).collect())
@@ -74,7 +129,7 @@ impl Answers {
 
     pub(crate) async fn of(&self, name: &str) -> Result<Vec<IpAddr>, String> {
         let ask = || async {
-            match self.resolver.resolve(name).await {
+            match self.resolver.resolve(&Lookup::new(name)).await {
                 Ok(addresses) if addresses.is_empty() => Err(format!("{name} has no address")),
                 Ok(addresses) => Ok(addresses),
                 Err(cause) => Err(format!("resolving {name} failed: {cause}")),

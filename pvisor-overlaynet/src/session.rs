@@ -2,13 +2,14 @@
 
 use std::{
     collections::HashMap,
-    net::SocketAddr,
+    net::{IpAddr, SocketAddr},
     sync::{Arc, Mutex, OnceLock, Weak, atomic::Ordering::Relaxed},
     time::Duration,
 };
 
 use async_trait::async_trait;
-use pvisor_core::driver::{BoxError, Context, InnerNetwork, Service};
+use bundle::BoxError;
+use pvisor_core::driver::{Context, InnerNetwork, Service};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use tokio::{
     net::{TcpListener, TcpStream},
@@ -48,7 +49,14 @@ pub(crate) enum Job {
     Interceptor,
     Proxy,
     Listener(SocketAddr),
-    Exposure(u16, u16),
+    Exposure(Exposure),
+}
+
+/// The two ports of an exposure, as the policy has them.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub(crate) struct Exposure {
+    pub(crate) inside: u16,
+    pub(crate) host: u16,
 }
 
 pub(crate) struct Session {
@@ -61,7 +69,7 @@ pub(crate) struct Session {
     /// How many connections the host has descriptors for.
     pub(crate) room: u64,
     /// The boundary's own addresses that could be set up.
-    pub(crate) routed: Vec<std::net::IpAddr>,
+    pub(crate) routed: Vec<IpAddr>,
     pub(crate) transparent: OnceLock<Transparent>,
     /// Where clients are connected before we have heard of them.
     pub(crate) listeners: Mutex<Vec<Weak<TcpListener>>>,
@@ -75,7 +83,7 @@ impl Session {
         context: Context,
         network: Arc<dyn InnerNetwork>,
         dialer: Dialer,
-        routed: Vec<std::net::IpAddr>,
+        routed: Vec<IpAddr>,
     ) -> Arc<Self> {
         let session = Arc::new(Self {
             shared,

@@ -9,12 +9,24 @@ use std::{
 use bundle::{Bundle, Effect, EffectState};
 
 use crate::{
-    Error, Host, NetworkPolicy, NetworkRule,
+    Host, NetworkPolicy, NetworkRule, Result,
     ledger::{INBOUND, OUTBOUND},
 };
 
 /// The smallest policy that would have served a Run: the hosts and ports that it reached and no
 /// others, in as few rules as that takes. It prints as one line a rule.
+///
+/// Run a task once under a wide policy such as `*`, and keep what it needed:
+///
+/// ```
+/// # fn keep(bundle: &pvisor_overlaynet::bundle::Bundle) -> pvisor_overlaynet::Result<()> {
+/// use pvisor_overlaynet::{OverlayNet, Suggestion};
+///
+/// let suggestion = Suggestion::from_bundle(bundle)?;
+/// print!("{suggestion}");
+/// let next_time = OverlayNet::new(suggestion.policy().clone());
+/// # Ok(()) }
+/// ```
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Suggestion {
     policy: NetworkPolicy,
@@ -26,12 +38,12 @@ type Ports = BTreeMap<Host, BTreeSet<u16>>;
 
 impl Suggestion {
     /// The suggestion for a finished Attempt.
-    pub fn from_bundle(bundle: &Bundle) -> Result<Self, Error> {
+    pub fn from_bundle(bundle: &Bundle) -> Result<Self> {
         Self::from_effects(&bundle.records::<Effect>()?)
     }
 
     /// The suggestion for any Effects, such as those of several Runs.
-    pub fn from_effects<'a>(effects: impl IntoIterator<Item = &'a Effect>) -> Result<Self, Error> {
+    pub fn from_effects<'a>(effects: impl IntoIterator<Item = &'a Effect>) -> Result<Self> {
         let (mut policy, mut pins) = (NetworkPolicy::deny_all(), BTreeSet::new());
         let (mut reached, mut refused, mut dialled) = (Ports::new(), Ports::new(), BTreeSet::new());
         for effect in effects {
@@ -43,20 +55,22 @@ impl Suggestion {
                     policy = policy.forward(port)?
                 }
                 (OUTBOUND, EffectState::Performed) => {
-                    let host: Host = connection.host.parse()?;
                     let address =
                         effect.detail.get("address").and_then(|address| address.as_str()?.parse::<IpAddr>().ok());
+                    let mut host: Host = connection.host.parse()?;
+                    // The client of one loopback address may have been served at the other.
+                    if let Some(address) = host.address().and(address) {
+                        host = address.into();
+                    }
                     let pinned = effect.detail.contains_key("pinned");
                     dialled.extend(address.map(|address| (host.clone(), address, port, pinned)));
                     reached.entry(host).or_default().insert(port);
                 }
                 // What a client asked for need not be a name that a rule could allow.
                 (OUTBOUND, EffectState::Denied) => {
-                    connection
-                        .host
-                        .parse()
-                        .into_iter()
-                        .for_each(|host| _ = refused.entry(host).or_default().insert(port));
+                    if let Ok(host) = connection.host.parse() {
+                        refused.entry(host).or_default().insert(port);
+                    }
                 }
                 _ => {}
             }
@@ -101,7 +115,7 @@ impl fmt::Display for Suggestion {
         self.policy.allowed().iter().try_for_each(|rule| writeln!(f, "allow {rule}"))?;
         self.pins.iter().try_for_each(|(name, address)| writeln!(f, "resolve {name}={address}"))?;
         self.policy.forwarded().try_for_each(|port| writeln!(f, "forward {port}"))?;
-        self.policy.exposed().try_for_each(|(port, _)| writeln!(f, "expose {port}"))?;
+        self.policy.exposed().try_for_each(|port| writeln!(f, "expose {}", port.inside_port()))?;
         self.refused.iter().try_for_each(|rule| writeln!(f, "# refused: {rule}"))
     }
 }

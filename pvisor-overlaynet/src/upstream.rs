@@ -10,7 +10,7 @@ use tokio::{
 };
 use url::Url;
 
-use crate::{Error, Host, NetworkRule, inspect::http::MOST_HEADERS};
+use crate::{Error, Host, NetworkRule, Result, inspect::http::MOST_HEADERS};
 
 const LONGEST_REPLY: usize = 16 * 1024;
 
@@ -33,11 +33,12 @@ impl fmt::Debug for UpstreamProxy {
 
 impl UpstreamProxy {
     /// The proxy at `[http://][user:password@]host[:port]`.
-    pub fn new(url: &str) -> Result<Self, Error> {
+    pub fn new(url: &str) -> Result<Self> {
         let url = if url.contains("://") { Url::parse(url) } else { Url::parse(&format!("http://{url}")) };
-        let url = url.map_err(|cause| Error::ProxyUrl(cause.to_string()))?;
+        let url = url.map_err(|cause| Error::ProxyUrl { cause: cause.to_string() })?;
         let ("http", Some(host)) = (url.scheme(), url.host_str()) else {
-            return Err(Error::ProxyUrl(format!("only http:// proxies are supported, not {}://", url.scheme())));
+            let cause = format!("only http:// proxies are supported, not {}://", url.scheme());
+            return Err(Error::ProxyUrl { cause });
         };
         let credentials = format!("{}:{}", url.username(), url.password().unwrap_or_default());
         let encoded = BASE64_STANDARD.encode(percent_decode_str(&credentials).collect::<Vec<u8>>());
@@ -55,11 +56,11 @@ impl UpstreamProxy {
 
     /// The proxy that the host's `https_proxy`, `http_proxy` or `all_proxy` names, in either case,
     /// with the exceptions of `no_proxy`.
-    pub fn from_env() -> Result<Option<Self>, Error> {
+    pub fn from_env() -> Result<Option<Self>> {
         Self::from_variables(|name| std::env::var(name).ok())
     }
 
-    fn from_variables(variable: impl Fn(&str) -> Option<String>) -> Result<Option<Self>, Error> {
+    fn from_variables(variable: impl Fn(&str) -> Option<String>) -> Result<Option<Self>> {
         let set = |name: &str| variable(name).filter(|value| !value.trim().is_empty());
         let either_case = |name: &str| set(name).or_else(|| set(&name.to_uppercase()));
         let Some(url) = ["https_proxy", "http_proxy", "all_proxy"].into_iter().find_map(either_case) else {
@@ -75,8 +76,8 @@ impl UpstreamProxy {
         Ok(Some(proxy))
     }
 
-    /// Dials what a [`Rule`] matches directly. This allows nothing.
-    pub fn bypass(mut self, rule: impl AsRef<str>) -> Result<Self, Error> {
+    /// Dials what a [`NetworkRule`] matches directly. This allows nothing.
+    pub fn bypass(mut self, rule: impl AsRef<str>) -> Result<Self> {
         self.bypass.push(rule.as_ref().parse()?);
         Ok(self)
     }

@@ -13,10 +13,11 @@ use std::{
     io,
     net::{IpAddr, SocketAddr},
     os::fd::OwnedFd,
-    sync::{Arc, Mutex, PoisonError},
+    sync::{Arc, Mutex},
 };
 
 use async_trait::async_trait;
+use bundle::internal::lock;
 use rustix::net::{AddressFamily, Protocol, SocketType, netlink::NETFILTER};
 use tokio::net::{TcpListener, TcpSocket, TcpStream, UdpSocket};
 
@@ -108,18 +109,18 @@ impl InnerNetwork for PrivateNetwork {
     async fn route_all(&self, own: IpAddr) -> io::Result<()> {
         let socket = self.socket(AddressFamily::NETLINK, SocketType::RAW, None).await?;
         tokio::task::spawn_blocking(move || routes::route_all(socket, own)).await??;
-        self.own.lock().unwrap_or_else(PoisonError::into_inner).push(own);
+        lock(&self.own).push(own);
         Ok(())
     }
 
     async fn intercept(&self) -> io::Result<Box<dyn Interceptor>> {
-        let own = self.own.lock().unwrap_or_else(PoisonError::into_inner).clone();
+        let own = lock(&self.own).clone();
         if !own.iter().any(IpAddr::is_ipv4) {
             return Err(io::Error::other("no addresses are routed inside"));
         }
         let family = if own.iter().any(IpAddr::is_ipv6) { AddressFamily::INET6 } else { AddressFamily::INET };
         let listener = self.socket(family, SocketType::STREAM, None).await?;
         let netfilter = self.socket(AddressFamily::NETLINK, SocketType::RAW, Some(NETFILTER)).await?;
-        Ok(Box::new(tokio::task::spawn_blocking(move || interceptor::Gate::open(netfilter, listener, &own)).await??))
+        Ok(Box::new(tokio::task::spawn_blocking(move || interceptor::Queue::open(netfilter, listener, &own)).await??))
     }
 }

@@ -4,11 +4,12 @@ mod decision;
 mod host;
 mod limits;
 mod narrowing;
+mod pins;
 mod reserved;
 mod rule;
 
 use std::{
-    collections::{BTreeMap, BTreeSet},
+    collections::BTreeSet,
     net::IpAddr,
     num::{NonZeroU16, NonZeroU64},
 };
@@ -18,6 +19,7 @@ use serde::{Deserialize, Serialize};
 pub use decision::NetworkDecision;
 pub use host::Host;
 pub use limits::NetworkLimits;
+use pins::Pins;
 pub use rule::{NetworkRule, NetworkRuleError};
 
 /// Which connections may cross the boundary. Deny wins, and the default is deny.
@@ -28,63 +30,42 @@ pub use rule::{NetworkRule, NetworkRuleError};
 /// let policy = NetworkPolicy::deny_all().allow("*.example.com:443")?.deny("admin.example.com")?;
 /// assert!(policy.decide(&"API.example.com.".parse()?, 443).is_allowed());
 /// assert_eq!(policy.decide(&"admin.example.com".parse()?, 443).to_string(), "deny admin.example.com");
-/// # Ok::<(), pvisor_core::policy::RuleError>(())
+/// # Ok::<(), pvisor_core::policy::NetworkRuleError>(())
 /// ```
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct NetworkPolicy {
     allow: Vec<NetworkRule>,
-    #[serde(alias = "never", skip_serializing_if = "Vec::is_empty")]
+    #[serde(skip_serializing_if = "Vec::is_empty")]
     deny: Vec<NetworkRule>,
     #[serde(skip_serializing_if = "Pins::is_empty")]
     resolve: Pins,
     #[serde(skip_serializing_if = "BTreeSet::is_empty")]
     forward: BTreeSet<NonZeroU16>,
     #[serde(skip_serializing_if = "BTreeSet::is_empty")]
-    expose: BTreeSet<Exposure>,
+    expose: BTreeSet<ExposedPort>,
     #[serde(skip_serializing_if = "NetworkLimits::is_unset")]
     limits: NetworkLimits,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+/// A port of the boundary that the host can reach. See [`NetworkPolicy::expose`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
-struct Exposure {
-    inside: NonZeroU16,
+pub struct ExposedPort {
+    inside_port: NonZeroU16,
     #[serde(default)]
-    host: u16,
+    host_port: u16,
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(try_from = "BTreeMap<String, Vec<IpAddr>>")]
-struct Pins(BTreeMap<String, Vec<IpAddr>>);
-
-impl Pins {
-    fn is_empty(&self) -> bool {
-        self.0.is_empty()
+impl ExposedPort {
+    /// The port on which the server inside listens.
+    pub fn inside_port(&self) -> u16 {
+        self.inside_port.get()
     }
 
-    fn add(&mut self, name: &str, address: IpAddr) -> Result<(), NetworkRuleError> {
-        let host = Host::parse_within(name, name.trim())?;
-        let pinned = host.name().filter(|name| *name != "localhost");
-        let pinned =
-            pinned.ok_or_else(|| NetworkRuleError::new(name, name, "only a name other than localhost takes a pin"))?;
-        push_new(self.0.entry(pinned.to_owned()).or_default(), address.to_canonical());
-        Ok(())
-    }
-}
-
-impl TryFrom<BTreeMap<String, Vec<IpAddr>>> for Pins {
-    type Error = NetworkRuleError;
-
-    fn try_from(stored: BTreeMap<String, Vec<IpAddr>>) -> Result<Self, NetworkRuleError> {
-        let mut pins = Self::default();
-        for (name, addresses) in &stored {
-            if addresses.is_empty() {
-                return Err(NetworkRuleError::new(name, name, "a pin needs an address"));
-            }
-            addresses.iter().try_for_each(|address| pins.add(name, *address))?;
-        }
-        Ok(pins)
+    /// The port of the host's 127.0.0.1 that leads to it, or 0 if the driver picks one.
+    pub fn host_port(&self) -> u16 {
+        self.host_port
     }
 }
 
@@ -100,25 +81,30 @@ fn port(number: u16) -> Result<NonZeroU16, NetworkRuleError> {
 }
 
 impl NetworkPolicy {
+    /// The same as [`deny_all`](Self::deny_all).
+    pub fn new() -> Self {
+        Self::default()
+    }
+
     /// Nothing leaves.
     pub fn deny_all() -> Self {
         Self::default()
     }
 
-    /// Allows what a [`Rule`] matches. Loopback addresses and `localhost` mean the host's.
+    /// Allows what a [`NetworkRule`] matches. Loopback addresses and `localhost` mean the host's.
     pub fn allow(mut self, rule: impl AsRef<str>) -> Result<Self, NetworkRuleError> {
         push_new(&mut self.allow, rule.as_ref().parse()?);
         Ok(self)
     }
 
-    /// Denies what a [`Rule`] matches, whatever else allows it. A rule for addresses also stops
+    /// Denies what a [`NetworkRule`] matches, whatever else allows it. A rule for addresses also stops
     /// the names that resolve to them.
     pub fn deny(mut self, rule: impl AsRef<str>) -> Result<Self, NetworkRuleError> {
         push_new(&mut self.deny, rule.as_ref().parse()?);
         Ok(self)
     }
 
-    /// Removes every allow rule and forward that lies within a [`Rule`], and fails if there is none.
+    /// Removes every allow rule and forward that lies within a [`NetworkRule`], and fails if there is none.
     /// To cut a piece out of a wider rule, [`deny`](Self::deny) it.
     pub fn revoke(mut self, rule: impl AsRef<str>) -> Result<Self, NetworkRuleError> {
         let (text, before) = (rule.as_ref(), self.allow.len() + self.forward.len());
@@ -151,14 +137,14 @@ impl NetworkPolicy {
     /// Makes a port of the boundary's loopback reachable from the host, at 127.0.0.1 and
     /// `host_port`. A `host_port` of 0 picks a free one.
     pub fn expose(mut self, inside_port: u16, host_port: u16) -> Result<Self, NetworkRuleError> {
-        self.expose.insert(Exposure { inside: port(inside_port)?, host: host_port });
+        self.expose.insert(ExposedPort { inside_port: port(inside_port)?, host_port });
         Ok(self)
     }
 
     /// Stops exposing a port of the boundary.
     #[must_use]
     pub fn unexpose(mut self, inside_port: u16) -> Self {
-        self.expose.retain(|exposure| exposure.inside.get() != inside_port);
+        self.expose.retain(|exposed| exposed.inside_port() != inside_port);
         self
     }
 
@@ -203,13 +189,13 @@ impl NetworkPolicy {
         self.forward.iter().map(|port| port.get())
     }
 
-    /// The boundary's ports that the host can reach, each with its port on the host.
-    pub fn exposed(&self) -> impl Iterator<Item = (u16, u16)> {
-        self.expose.iter().map(|exposure| (exposure.inside.get(), exposure.host))
+    /// The boundary's ports that the host can reach.
+    pub fn exposed(&self) -> impl Iterator<Item = ExposedPort> {
+        self.expose.iter().copied()
     }
 
-    /// The limits.
-    pub fn limits(&self) -> NetworkLimits {
+    /// The limits on bandwidth, bytes and open connections.
+    pub fn get_limits(&self) -> NetworkLimits {
         self.limits
     }
 }

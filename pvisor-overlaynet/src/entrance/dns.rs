@@ -13,7 +13,7 @@ use tokio::{
 
 use super::{RETRY, dns_message::reply, hear_clients, listen};
 use crate::{
-    Error, Host,
+    Error, Host, Result,
     dial::LOCALHOST,
     ledger::{LOOKUP, Miss},
     lock,
@@ -23,9 +23,8 @@ use crate::{
 /// Where resolvers also look when they have no `resolv.conf`.
 pub(crate) const ADDRESS: SocketAddr = SocketAddr::new(IpAddr::V4(Ipv4Addr::LOCALHOST), 53);
 
-pub(crate) async fn start(session: &Arc<Session>) -> Result<(), Error> {
-    let socket =
-        session.network.bind_udp(ADDRESS).await.map_err(|source| Error::Listen { address: ADDRESS, source })?;
+pub(crate) async fn start(session: &Arc<Session>) -> Result<()> {
+    let socket = session.network.bind_udp(ADDRESS).await.map_err(|cause| Error::Listen { address: ADDRESS, cause })?;
     session.start(Job::Dns, serve_datagrams(Arc::clone(session), socket));
     let (listener, own) = (listen(session, ADDRESS).await?, Arc::clone(session));
     session.start(Job::DnsOverTcp, hear_clients(listener, move |client| serve_stream(Arc::clone(&own), client)));

@@ -11,10 +11,10 @@ use tokio::net::TcpListener;
 
 use super::{accept, dns, listen};
 use crate::{
-    Error, NetworkPolicy,
+    Error, NetworkPolicy, Result,
     connection::Connection,
     lock, relay,
-    session::{Job, Session},
+    session::{Exposure, Job, Session},
 };
 
 /// What a rule without a port, or with a longer range, gets listeners on. The proxy serves the rest.
@@ -28,8 +28,9 @@ pub(crate) struct Ports {
 }
 
 impl Ports {
-    pub(crate) async fn open(session: &Session, policy: &NetworkPolicy) -> Result<Self, Error> {
-        let exposures = policy.exposed().map(|(inside, host)| Job::Exposure(inside, host));
+    pub(crate) async fn open(session: &Session, policy: &NetworkPolicy) -> Result<Self> {
+        let exposures =
+            policy.exposed().map(|port| Job::Exposure(Exposure { inside: port.inside_port(), host: port.host_port() }));
         let wanted: Vec<Job> =
             exposures.chain(inner_addresses(session, policy).into_iter().map(Job::Listener)).collect();
         let mut opened = Vec::new();
@@ -37,12 +38,13 @@ impl Ports {
             match job {
                 Job::Listener(address) => opened.push((job, listen(session, address).await?)),
                 // The server inside has this very port of the host.
-                Job::Exposure(inside, host) if inside == host && !session.network.is_private() => {}
-                Job::Exposure(inside, host) => {
+                Job::Exposure(port) if port.inside == port.host && !session.network.is_private() => {}
+                Job::Exposure(port) => {
                     // After a rewind, the host finds it where it was.
-                    let port = lock(&session.shared.exposed).get(&(inside, host)).copied().unwrap_or(host);
-                    let bound = TcpListener::bind((Ipv4Addr::LOCALHOST, port)).await;
-                    opened.push((job, bound.map_err(|source| Error::Expose { inside, host: port, source })?.into()));
+                    let host_port = lock(&session.shared.exposed).get(&port).copied().unwrap_or(port.host);
+                    let failed = |cause| Error::Expose { inside_port: port.inside, host_port, cause };
+                    let bound = TcpListener::bind((Ipv4Addr::LOCALHOST, host_port)).await.map_err(failed)?;
+                    opened.push((job, bound.into()));
                 }
                 _ => {}
             }
@@ -54,11 +56,11 @@ impl Ports {
     pub(crate) async fn serve(self, session: &Arc<Session>) {
         {
             let mut exposed = lock(&session.shared.exposed);
-            exposed.retain(|(inside, host), _| self.wanted.contains(&Job::Exposure(*inside, *host)));
+            exposed.retain(|port, _| self.wanted.contains(&Job::Exposure(*port)));
             for job in &self.wanted {
-                let Job::Exposure(inside, host) = *job else { continue };
+                let Job::Exposure(port) = *job else { continue };
                 let bound = self.opened.iter().find(|(own, _)| own == job).and_then(|(_, l)| l.local_addr().ok());
-                exposed.entry((inside, host)).or_insert(bound.map_or(host, |address| address.port()));
+                exposed.entry(port).or_insert(bound.map_or(port.host, |address| address.port()));
             }
         }
         for (job, listener) in self.opened {
@@ -81,7 +83,7 @@ fn inner_addresses(session: &Session, policy: &NetworkPolicy) -> Vec<SocketAddr>
             _ => ports.extend(USUAL_PORTS.into_iter().filter(|port| range.contains(port))),
         }
     }
-    ports.retain(|port| *port != dns::ADDRESS.port() && policy.exposed().all(|(inside, _)| inside != *port));
+    ports.retain(|port| *port != dns::ADDRESS.port() && policy.exposed().all(|own| own.inside_port() != *port));
     // An IPv6 listener takes IPv4 too.
     let any = match session.routed.iter().any(IpAddr::is_ipv6) {
         true => IpAddr::from(Ipv6Addr::UNSPECIFIED),
@@ -94,7 +96,7 @@ async fn serve_clients(session: Arc<Session>, job: Job, listener: Arc<TcpListene
     loop {
         let client = accept(&listener).await;
         let connection = match job {
-            Job::Exposure(inside, _) => Connection::inbound(&session, inside).ok(),
+            Job::Exposure(port) => Connection::inbound(&session, port.inside).ok(),
             _ => client.local_addr().ok().and_then(|to| Connection::outbound(&session, to.ip().into(), to.port()).ok()),
         };
         match connection {

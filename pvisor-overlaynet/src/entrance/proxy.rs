@@ -17,9 +17,10 @@ use super::{
     proxy_request::{Request, parse},
 };
 use crate::{
-    Error,
+    Error, Result,
     connection::Connection,
     dial::{LOCALHOST, Unmade},
+    lock,
     relay::Filter,
     seats::Seat,
     session::{Job, Session},
@@ -29,10 +30,12 @@ const LONGEST_HEAD: usize = 64 * 1024;
 const TUNNEL_OPEN: &[u8] = b"HTTP/1.1 200 Connection established\r\n\r\n";
 
 /// Starts the proxy, and returns the variables that point clients to it.
-pub(crate) async fn start(session: &Arc<Session>) -> Result<Vec<(String, String)>, Error> {
+pub(crate) async fn start(session: &Arc<Session>) -> Result<Vec<(String, String)>> {
     let address = SocketAddr::from((Ipv4Addr::LOCALHOST, 0));
     let listener = listen(session, address).await?;
-    let url = format!("http://{}", listener.local_addr().map_err(|source| Error::Listen { address, source })?);
+    let address = listener.local_addr().map_err(|cause| Error::Listen { address, cause })?;
+    *lock(&session.shared.proxy) = Some(address);
+    let url = format!("http://{address}");
     let own = Arc::clone(session);
     session.start(Job::Proxy, hear_clients(listener, move |client| hear(Arc::clone(&own), client)));
 

@@ -7,7 +7,7 @@ use pvisor_core::driver::{Handshake, Intercepted, Interceptor};
 use super::RETRY;
 use crate::{
     connection::Connection,
-    ledger::Miss,
+    ledger::{DATAGRAM, Miss},
     lock,
     relay::Unfiltered,
     session::{Job, Session},
@@ -28,7 +28,8 @@ impl Transparent {
         let own = Arc::clone(session);
         session.start(Job::Interceptor, async move {
             while let Some(transparent) = own.transparent.get() {
-                if transparent.interceptor.ready().await.is_err() {
+                if let Err(cause) = transparent.interceptor.ready().await {
+                    tracing::error!(%cause, "waiting for intercepted traffic failed; no more connections are served");
                     return;
                 }
                 match transparent.take_some(&own) {
@@ -62,7 +63,7 @@ impl Transparent {
                     let host = lock(&session.names).host(to.ip()).to_string();
                     let (rule, origin) = ("UDP is not carried".to_owned(), session.ledger.context().origin());
                     session.ledger.count(Miss {
-                        action: "send",
+                        action: DATAGRAM,
                         host,
                         port: Some(to.port()),
                         rule,

@@ -10,17 +10,19 @@ use bundle::{Connection, Effect, EffectState};
 use pvisor_core::driver::Origin;
 use tokio::{net::TcpStream, sync::Notify};
 
-use super::tally::{Miss, network_effect};
+use super::{
+    INBOUND,
+    tally::{Miss, network_effect},
+};
 use crate::{Host, NetworkDecision, NetworkPolicy, lock, relay::Progress};
-
-/// The action of a connection from the host to an exposed port.
-pub(crate) const INBOUND: &str = "accept";
-pub(crate) const OUTBOUND: &str = "connect";
 
 #[derive(Debug)]
 pub(crate) struct Entry {
     pub(crate) action: &'static str,
+    /// What the policy decided, and what is dialled.
     pub(crate) host: Host,
+    /// The address that the client gave, if it gave one. That of `localhost` may stand for the name in `host`.
+    given: Option<IpAddr>,
     pub(crate) port: u16,
     pub(crate) rule: String,
     pub(crate) origin: Origin,
@@ -50,11 +52,19 @@ pub(crate) struct State {
 }
 
 impl Entry {
-    pub(crate) fn new(action: &'static str, host: Host, port: u16, rule: String, origin: Origin) -> Arc<Self> {
+    pub(crate) fn new(
+        action: &'static str,
+        host: Host,
+        given: Option<IpAddr>,
+        port: u16,
+        rule: String,
+        origin: Origin,
+    ) -> Arc<Self> {
         let (sent, received, state) = Default::default();
         Arc::new(Self {
             action,
             host,
+            given,
             port,
             rule,
             origin,
@@ -69,7 +79,7 @@ impl Entry {
     /// Why `policy` does not allow this connection, if it does not.
     pub(crate) fn objection(&self, policy: &NetworkPolicy) -> Option<String> {
         if self.action == INBOUND {
-            return policy.exposed().all(|(inside, _)| inside != self.port).then(|| "no longer exposed".to_owned());
+            return policy.exposed().all(|own| own.inside_port() != self.port).then(|| "no longer exposed".to_owned());
         }
         let state = lock(&self.state);
         let decision = match (state.asked.as_ref().map(|name| policy.decide(name, self.port)), state.address) {
@@ -99,8 +109,12 @@ impl Entry {
         (self.sent.bytes.load(Relaxed), self.received.bytes.load(Relaxed))
     }
 
+    fn host_as_given(&self) -> String {
+        self.given.map_or_else(|| self.host.to_string(), |address| address.to_string())
+    }
+
     pub(crate) fn miss(&self, rule: String, error: Option<String>) -> Miss {
-        let (host, origin) = (self.host.to_string(), self.origin.clone());
+        let (host, origin) = (self.host_as_given(), self.origin.clone());
         Miss { action: self.action, host, port: Some(self.port), rule, error, origin }
     }
 
@@ -115,7 +129,7 @@ impl Entry {
             let cause = state.ended.clone().unwrap_or_else(|| "it was given up".to_owned());
             return Some(self.miss(self.rule.clone(), Some(cause)).effect(1));
         }
-        let mut connection = Connection::new(self.host.to_string(), Some(self.port), true, &self.rule);
+        let mut connection = Connection::new(self.host_as_given(), Some(self.port), true, &self.rule);
         let (sent, received) = earlier.unwrap_or_default();
         (connection.bytes_sent, connection.bytes_received) = (bytes.0 - sent, bytes.1 - received);
         connection.duration_ms = self.began.elapsed().as_millis() as u64;

@@ -6,6 +6,8 @@ use bundle::{Connection, Dimension, Effect, EffectState};
 use pvisor_core::driver::Origin;
 use tokio::time::Instant;
 
+use super::LOOKUP;
+
 /// Long enough for a client's tries over IPv4 and IPv6 to become one Effect.
 const FIRST_REPORT: Duration = Duration::from_millis(50);
 /// Long enough for the connection that follows a lookup, whose Effect says more.
@@ -15,8 +17,6 @@ const SLOWEST_REPORT: Duration = Duration::from_secs(60);
 const BURST: u64 = 256;
 /// What each command gets at least, whatever flood came before.
 const AFTER_FLOOD: u64 = 32;
-
-pub(crate) const LOOKUP: &str = "resolve";
 
 /// An attempt that was denied, or that was allowed and failed.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]

@@ -104,3 +104,13 @@ async fn an_exposed_port_without_a_server_fails_and_never_loops_back_out() {
     let bundle = inside.attempt.finish(Outcome::Succeeded).await.unwrap();
     assert_eq!(lines(&bundle.records().unwrap()), [format!("failed localhost:{port} (expose {port})")]);
 }
+
+#[tokio::test]
+async fn a_loopback_address_is_recorded_as_the_client_gave_it_whether_allowed_or_not() {
+    let (port, (_held, other)) = (echo_server().await, closed_port());
+    let inside = Inside::new(NetworkPolicy::deny_all().forward(port).unwrap()).await;
+    let ran = inside.bash(&ping("127.0.0.1", port)).await;
+    assert_eq!(lines(&ran.effects), [format!("performed 127.0.0.1:{port} (forward {port})")]);
+    let ran = inside.bash(&ping("127.0.0.1", other)).await;
+    assert_eq!(lines(&ran.effects), [format!("denied 127.0.0.1:{other} (default deny)")]);
+}

@@ -103,6 +103,18 @@ async fn rules_hold_without_a_governor() {
 }
 
 #[tokio::test]
+async fn a_rule_for_a_loopback_address_holds_on_a_forwarded_port() {
+    let (port, clients) = greeter().await;
+    let policy = Policy::new().rule(ActionRule::never(ActionKind::Connection, format!("127.0.0.1:{port}")));
+    let driver = OverlayNet::new(allowing(&[]).forward(port).unwrap());
+    let inside = Inside::of(driver, |run| run.policy(policy)).await;
+    for host in ["127.0.0.1", "localhost"] {
+        let ran = inside.bash(&format!("head -1 < /dev/tcp/{host}/{port}")).await;
+        assert!(!ran.ok && clients.load(Relaxed) == 0 && lines(&ran.effects)[0].starts_with("denied"), "{ran:?}");
+    }
+}
+
+#[tokio::test]
 async fn the_governor_hears_once_of_every_attempt_that_the_bundle_has_as_denied() {
     let ((banned, _), (unlisted, _), clerk) = (greeter().await, greeter().await, Arc::new(Clerk::default()));
     let policy = Policy::new().rule(ActionRule::never(ActionKind::Connection, format!("*:{banned}")));

@@ -1,16 +1,9 @@
-//! Limits, floods, and rules that change.
+//! Limits and floods.
 
-use std::{
-    sync::Arc,
-    time::{Duration, Instant},
-};
+use std::time::{Duration, Instant};
 
-use pvisor_core::driver::{Context, HostLoopback, NetDriver};
-use pvisor_overlaynet::{Error, NetworkPolicy, OverlayNet, PolicyChanged};
-use tokio::{
-    io::{AsyncReadExt, AsyncWriteExt},
-    net::TcpStream,
-};
+use pvisor_overlaynet::{NetworkPolicy, OverlayNet};
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
 use crate::support::*;
 
@@ -71,57 +64,6 @@ async fn a_flood_of_denials_is_counted() {
     let effects = driver.finish().await;
     assert!(effects.len() < 20, "{}", effects.len());
     assert_eq!(effects.iter().map(|effect| effect.connection.as_ref().unwrap().count).sum::<u64>(), 500);
-}
-
-#[tokio::test]
-async fn revoking_a_rule_closes_its_connections_and_no_others() {
-    let (port, other) = (echo_server().await, echo_server().await);
-    let mut driver = Alone::new(a_test(&[other])).await;
-    let mut kept = driver.connect("a.test", other).await.unwrap();
-    driver.control.update(|policy| policy.allow(format!("a.test:{port}"))).await.unwrap();
-    let mut revoked = driver.connect("a.test", port).await.unwrap();
-    echo(&mut revoked, b"!").await.unwrap();
-
-    driver.control.update(|policy| policy.revoke(format!("a.test:{port}"))).await.unwrap();
-    until_reset(&mut revoked).await;
-    assert_eq!(driver.next_effect().await.detail["ended"], "default deny");
-    driver.connect("a.test", port).await.unwrap_err();
-    echo(&mut kept, b"!").await.unwrap();
-
-    assert!(matches!(driver.control.update(|policy| policy.deny("a..test")).await, Err(Error::Rule(_))));
-    driver.control.update(|policy| policy.deny("127.0.0.0/8")).await.unwrap();
-    until_reset(&mut kept).await;
-    let last = driver.control.policy();
-    let changes = driver.seal().await.0.records::<PolicyChanged>().unwrap();
-    assert_eq!((changes.len(), &changes[2].policy), (3, &last));
-}
-
-#[tokio::test]
-async fn a_port_is_exposed_and_withdrawn_while_the_driver_runs() {
-    let (inside, (_taken, taken)) = (echo_server().await, listener().await);
-    let mut driver = Alone::new(NetworkPolicy::deny_all()).await;
-    let refused = driver.control.update(|policy| policy.expose(inside, taken)).await;
-    assert!(matches!(refused, Err(Error::Expose { .. })) && driver.control.policy().is_closed());
-
-    driver.control.update(|policy| policy.expose(inside, 0)).await.unwrap();
-    let mut client = TcpStream::connect(driver.control.exposed(inside).unwrap()).await.unwrap();
-    echo(&mut client, b"!").await.unwrap();
-    driver.control.update(|policy| Ok(policy.unexpose(inside))).await.unwrap();
-    until_reset(&mut client).await;
-    assert_eq!((driver.control.exposed(inside), driver.next_effect().await.action.as_str()), (None, "accept"));
-}
-
-#[tokio::test]
-async fn a_driver_serves_one_boundary_at_a_time_and_keeps_its_exposed_port() {
-    let (inside, (recorder, _folder)) = (echo_server().await, recorder());
-    let driver = OverlayNet::new(NetworkPolicy::deny_all().expose(inside, 0).unwrap());
-    let attach = || driver.attach(Context::new(recorder.clone()), Arc::new(HostLoopback::new()));
-    let first = attach().await.unwrap();
-    let address = driver.control().exposed(inside).unwrap();
-    assert!(matches!(attach().await.err().unwrap().downcast_ref(), Some(Error::InUse)));
-    first.service().stop().await.unwrap();
-    let _second = attach().await.unwrap();
-    echo(&mut TcpStream::connect(address).await.unwrap(), b"!").await.unwrap();
 }
 
 #[tokio::test]

@@ -1,6 +1,6 @@
 //! Which names are resolved, and which a client may ask a server for.
 
-use pvisor_overlaynet::{SystemResolver, conformance};
+use pvisor_overlaynet::{Resolver, SystemResolver, conformance};
 use tokio::io::AsyncWriteExt;
 
 use crate::support::*;
@@ -28,8 +28,9 @@ async fn passes(driver: &Alone, (host, port): (&str, u16), bytes: &[u8], piece: 
 
 #[tokio::test]
 async fn resolvers_conform() {
-    conformance::resolver(&SystemResolver, "localhost", LOOPBACK).await;
-    conformance::resolver(&FakeResolver::default(), "a.test", LOOPBACK).await;
+    conformance::resolver(&SystemResolver::new(), "localhost", LOOPBACK).await;
+    let chosen_at_run_time: Box<dyn Resolver> = Box::new(FakeResolver::default());
+    conformance::resolver(&chosen_at_run_time, "a.test", LOOPBACK).await;
 }
 
 #[tokio::test]

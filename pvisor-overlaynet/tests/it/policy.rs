@@ -1,6 +1,6 @@
 //! The pure policy. Nothing here connects.
 
-use pvisor_overlaynet::{NetworkDecision, NetworkPolicy, NetworkRule};
+use pvisor_core::policy::{NetworkDecision, NetworkPolicy, NetworkRule};
 use serde_json::json;
 
 use crate::support::{LOOPBACK, allowing};
@@ -118,13 +118,16 @@ fn a_policy_is_stored_as_it_is_written_and_checked_when_read() {
     let policy = policy.forward(5432).unwrap().expose(3000, 0).unwrap().max_total_bytes(9);
     let stored = json!({
         "allow": ["a.test:443"], "deny": ["b.test"], "resolve": {"a.test": ["127.0.0.1"]}, "forward": [5432],
-        "expose": [{"inside": 3000, "host": 0}], "limits": {"total_bytes": 9},
+        "expose": [{"inside_port": 3000, "host_port": 0}], "limits": {"total_bytes": 9},
     });
     assert_eq!(serde_json::to_value(&policy).unwrap(), stored);
     assert_eq!(serde_json::from_value::<NetworkPolicy>(stored).unwrap(), policy);
-    for bad in
-        [json!({"alow": []}), json!({"allow": ["a..b"]}), json!({"forward": [0]}), json!({"resolve": {"a b": ["::1"]}})]
-    {
+    for bad in [
+        json!({"never": []}),
+        json!({"allow": ["a..b"]}),
+        json!({"forward": [0]}),
+        json!({"resolve": {"a b": ["::1"]}}),
+    ] {
         assert!(serde_json::from_value::<NetworkPolicy>(bad.clone()).is_err(), "{bad}");
     }
 }

@@ -3,7 +3,7 @@
 use std::net::{IpAddr, Ipv4Addr};
 
 use proptest::{collection::vec, prelude::*, sample::select, test_runner::RngSeed};
-use pvisor_overlaynet::{Host, NetworkPolicy, NetworkRule};
+use pvisor_core::policy::{Host, NetworkPolicy, NetworkRule};
 
 const NAMES: &[&str] = &["a.test", "b.a.test", "c.b.a.test", "ba.test", "bücher.test", "localhost"];
 const ADDRESSES: &[&str] = &[

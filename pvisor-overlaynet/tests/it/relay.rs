@@ -2,7 +2,6 @@
 
 use std::time::Duration;
 
-use pvisor_overlaynet::Suggestion;
 use rustix::net::{SendFlags, sockopt::set_socket_linger};
 use tokio::{
     io::{AsyncReadExt, AsyncWriteExt},
@@ -183,40 +182,6 @@ async fn a_plain_request_through_the_proxy_reaches_its_server_as_an_ordinary_one
         let mut client = driver.send(format!("{bad}\r\n\r\n").as_bytes()).await;
         assert!(read_head(&mut client).await.unwrap().starts_with("HTTP/1.1 400"), "{bad}");
     }
-}
-
-#[tokio::test]
-async fn the_suggestion_allows_what_was_reached_and_no_more() {
-    let (port, forwarded, (_held, closed)) = (echo_server().await, echo_server().await, closed_port());
-    let policy = allowing(&["*.test", "127.0.0.0/8"]).deny("c.test").unwrap().forward(forwarded).unwrap();
-    let driver = Alone::new(policy).await;
-    for (host, port) in [("b.test", port), ("a.test", port), ("A.test", port), ("localhost", forwarded)] {
-        driver.connect(host, port).await.unwrap();
-    }
-    for (host, port) in [("c.test", 81), ("c.test", 80), ("c.test", 83), ("a.test", closed)] {
-        driver.connect(host, port).await.unwrap_err();
-    }
-    let suggestion = Suggestion::from_bundle(&driver.seal().await.0).unwrap();
-    let allowed =
-        format!("allow a.test:{port}\nallow b.test:{port}\nresolve a.test=127.0.0.1\nresolve b.test=127.0.0.1");
-    let refused = "# refused: c.test:80-81\n# refused: c.test:83";
-    assert_eq!(suggestion.to_string(), format!("{allowed}\nforward {forwarded}\n{refused}\n"));
-
-    let again = Alone::new(suggestion.policy().clone()).await;
-    echo(&mut again.connect("b.test", port).await.unwrap(), b"!").await.unwrap();
-    again.connect("d.test", port).await.unwrap_err();
-}
-
-#[test]
-fn the_suggestion_keeps_a_pin_to_a_public_address() {
-    use bundle::{Connection, Dimension, Effect, EffectState};
-    let reached = |host: &str| {
-        let mut effect = Effect::new(Dimension::Network, "connect", host, EffectState::Performed);
-        effect.connection = Some(Connection::new(host, Some(443), true, "allow *"));
-        effect.with("address", "11.1.1.1")
-    };
-    let suggestion = Suggestion::from_effects(&[reached("a.test"), reached("b.test").with("pinned", true)]).unwrap();
-    assert_eq!(suggestion.to_string(), "allow a.test:443\nallow b.test:443\nresolve b.test=11.1.1.1\n");
 }
 
 #[tokio::test]

@@ -12,7 +12,7 @@ use pvisor_core::{
     Attempt, Run,
     driver::{Attached, Context, Effects, HostLoopback, NetDriver},
 };
-use pvisor_overlaynet::{Control, NetworkPolicy, OverlayNet, Resolver, async_trait};
+use pvisor_overlaynet::{Control, Lookup, NetworkPolicy, OverlayNet, Resolver, async_trait};
 use tempfile::TempDir;
 use tokio::{
     io::{AsyncReadExt, AsyncWriteExt},
@@ -38,7 +38,8 @@ impl FakeResolver {
 
 #[async_trait]
 impl Resolver for FakeResolver {
-    async fn resolve(&self, name: &str) -> io::Result<Vec<IpAddr>> {
+    async fn resolve(&self, lookup: &Lookup) -> io::Result<Vec<IpAddr>> {
+        let name = lookup.name();
         self.0.lock().unwrap().push(name.to_owned());
         tokio::task::yield_now().await;
         if name == "missing.test" { Err(io::Error::other("no such name")) } else { Ok(vec![LOOPBACK]) }
@@ -147,8 +148,8 @@ impl Alone {
         let (driver, context) = (driver.resolver(Arc::clone(&resolver)), Context::new(recorder.clone()));
         let effects = context.effects();
         let attached = driver.attach(context, Arc::new(HostLoopback::new())).await.unwrap();
-        let url = attached.get_env("http_proxy").unwrap();
-        let proxy = url.trim_start_matches("http://").parse().unwrap();
+        let proxy = driver.control().proxy_address().unwrap();
+        assert_eq!(attached.get_env("http_proxy").unwrap(), format!("http://{proxy}"));
         Self { attached, control: driver.control(), resolver, effects, proxy, recorder, folder }
     }
 

@@ -30,15 +30,8 @@ async fn allowed_names_go_through_the_hosts_proxy_with_its_password() {
         echo(&mut driver.connect(host, direct).await.unwrap(), b"!").await.unwrap();
     }
     assert_eq!(driver.resolver.asked(), ["direct.test"]);
-    assert!(
-        driver
-            .attached
-            .get_claim(bundle::Dimension::Network)
-            .unwrap()
-            .notes
-            .iter()
-            .any(|note| note.contains("are not checked"))
-    );
+    let claim = driver.attached.get_claim(bundle::Dimension::Network).unwrap();
+    assert!(claim.notes.iter().any(|note| note.contains("are not checked")));
 }
 
 #[tokio::test]
@@ -52,6 +45,6 @@ async fn a_proxy_that_refuses_is_named_as_the_cause() {
 fn a_bad_url_is_refused_without_repeating_its_password() {
     for url in ["socks5://me:secret@proxy.test", "http://me:secret@proxy.test:99999", ""] {
         let error = UpstreamProxy::new(url).unwrap_err();
-        assert!(matches!(error, Error::ProxyUrl(_)) && !error.to_string().contains("secret"), "{error}");
+        assert!(matches!(error, Error::ProxyUrl { .. }) && !error.to_string().contains("secret"), "{error}");
     }
 }

@@ -5,11 +5,12 @@ use std::{
     io,
     net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr},
     os::fd::OwnedFd,
-    sync::{Arc, Mutex, MutexGuard, PoisonError},
+    sync::{Arc, Mutex},
     time::Duration,
 };
 
 use async_trait::async_trait;
+use bundle::internal::lock;
 use rustix::{
     io::Errno,
     net::{RecvFlags, recv},
@@ -30,7 +31,7 @@ const MOST_HELD: u32 = 65_536;
 /// The kernel caps it. A packet that finds the buffer full is sent again by its client.
 const BUFFER_BYTES: usize = 4 << 20;
 
-pub(super) struct Gate(Arc<Shared>);
+pub(super) struct Queue(Arc<Shared>);
 
 struct Shared {
     /// No pipe, but this is tokio's safe way to wait for any descriptor to be readable.
@@ -40,7 +41,7 @@ struct Shared {
     held: Mutex<HashMap<Ends, Option<Socket>>>,
 }
 
-impl Gate {
+impl Queue {
     /// Takes a netfilter socket, and a TCP socket that is IPv6 if one of `own` is.
     pub(super) fn open(netlink: OwnedFd, listener: OwnedFd, own: &[IpAddr]) -> io::Result<Self> {
         let listener = Socket::from(listener);
@@ -83,10 +84,6 @@ fn subscription() -> Request {
 }
 
 impl Shared {
-    fn held(&self) -> MutexGuard<'_, HashMap<Ends, Option<Socket>>> {
-        self.held.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
     /// Sends the packet through the rules again with `mark`, or drops it.
     fn decide(&self, packet: u32, mark: Option<u32>) -> io::Result<()> {
         let verdict = if mark.is_some() { libc::NF_REPEAT } else { libc::NF_DROP };
@@ -111,7 +108,7 @@ impl Shared {
     /// Accepts until the connection with these ends turns up, and leaves others for their holders.
     fn collect(&self, ends: Ends) -> Option<Socket> {
         let plain = |address: SockAddr| address.as_socket().map(|a| SocketAddr::new(a.ip().to_canonical(), a.port()));
-        let mut held = self.held();
+        let mut held = lock(&self.held);
         while held.get(&ends)?.is_none() {
             let (socket, source) = self.listener.accept4(libc::SOCK_CLOEXEC | libc::SOCK_NONBLOCK).ok()?;
             let accepted = plain(source).zip(socket.local_addr().ok().and_then(plain));
@@ -125,7 +122,7 @@ impl Shared {
 }
 
 #[async_trait]
-impl Interceptor for Gate {
+impl Interceptor for Queue {
     async fn ready(&self) -> io::Result<()> {
         self.0.netlink.readable().await
     }
@@ -140,9 +137,9 @@ impl Interceptor for Gate {
             };
             match notice(&buffer[..length]) {
                 Some(Notice::Queued(packet, Some(ends))) => {
-                    if let Entry::Vacant(free) = self.0.held().entry(ends) {
+                    if let Entry::Vacant(free) = lock(&self.0.held).entry(ends) {
                         free.insert(None);
-                        let held = Held { gate: Arc::clone(&self.0), packet: Some(packet), ends };
+                        let held = Held { queue: Arc::clone(&self.0), packet: Some(packet), ends };
                         return Ok(Some(Intercepted::Connection(ends.1, Box::new(held))));
                     }
                     // The client has sent it again, and the first still waits.
@@ -157,7 +154,7 @@ impl Interceptor for Gate {
 }
 
 struct Held {
-    gate: Arc<Shared>,
+    queue: Arc<Shared>,
     /// Until it has its verdict.
     packet: Option<u32>,
     ends: Ends,
@@ -167,11 +164,11 @@ struct Held {
 impl Handshake for Held {
     async fn accept(mut self: Box<Self>) -> io::Result<TcpStream> {
         if let Some(packet) = self.packet.take() {
-            self.gate.decide(packet, Some(ADMITTED))?;
+            self.queue.decide(packet, Some(ADMITTED))?;
         }
         // On loopback the handshake is nearly always over when the verdict's call returns.
         for doubling in 0..11 {
-            if let Some(socket) = self.gate.collect(self.ends) {
+            if let Some(socket) = self.queue.collect(self.ends) {
                 return TcpStream::from_std(socket.into());
             }
             tokio::time::sleep(Duration::from_millis(1 << (doubling.min(8)))).await;
@@ -182,10 +179,10 @@ impl Handshake for Held {
 
 impl Drop for Held {
     fn drop(&mut self) {
-        self.gate.held().remove(&self.ends);
+        lock(&self.queue.held).remove(&self.ends);
         if let Some(packet) = self.packet {
             // If this fails, the client sends its packet again.
-            let _ = self.gate.decide(packet, Some(REFUSED));
+            let _ = self.queue.decide(packet, Some(REFUSED));
         }
     }
 }

@@ -37,6 +37,7 @@ impl Host {
     }
 
     /// `host:port`, with an IPv6 address in brackets.
+    #[doc(hidden)]
     pub fn with_port(&self, port: u16) -> String {
         match &self.0 {
             Form::Address(IpAddr::V6(address)) => format!("[{address}]:{port}"),

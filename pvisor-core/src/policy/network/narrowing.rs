@@ -20,11 +20,11 @@ impl NetworkPolicy {
             self.resolve.0.get(name) == wider.resolve.0.get(name)
                 || !own.iter().any(|rule| rule.hosts.includes_name(name))
         };
-        let exposed = |port: u16| wider.exposed().any(|(inside, _)| inside == port);
+        let exposed = |port: u16| wider.exposed().any(|theirs| theirs.inside_port() == port);
         own.iter().all(granted)
             && wider.deny.iter().all(upheld)
             && self.resolve.0.keys().chain(wider.resolve.0.keys()).all(pinned_alike)
-            && self.exposed().all(|(inside, _)| exposed(inside))
+            && self.exposed().all(|own| exposed(own.inside_port()))
             && (self.is_closed() || self.limits.is_within(&wider.limits))
     }
 

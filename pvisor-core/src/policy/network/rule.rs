@@ -16,6 +16,17 @@ pub(super) const LOCALHOST: [IpAddr; 2] = [IpAddr::V4(Ipv4Addr::LOCALHOST), IpAd
 
 /// A set of destinations: `host`, `*.host`, `*`, an IP address or a CIDR block, each with an
 /// optional `:port` or `:first-last`. IPv6 takes brackets before a port: `[fd00::/8]:443`.
+///
+/// `*.host` is every name below `host`, and not `host` itself. `localhost` is 127.0.0.1 and ::1.
+///
+/// ```
+/// use pvisor_core::policy::NetworkRule;
+///
+/// let rule: NetworkRule = "*.example.com:8000-8100".parse()?;
+/// assert!(rule.matches(&"a.b.example.com".parse()?, 8080));
+/// assert_eq!("a.*.com".parse::<NetworkRule>().unwrap_err().position(), 3);
+/// # Ok::<(), pvisor_core::policy::NetworkRuleError>(())
+/// ```
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 #[serde(try_from = "String", into = "String")]
 pub struct NetworkRule {
@@ -73,6 +84,7 @@ impl NetworkRule {
     }
 
     /// Whether the rule is about `localhost`, which stands for 127.0.0.1 and ::1.
+    #[doc(hidden)]
     pub fn is_localhost(&self) -> bool {
         self.hosts == Hosts::Localhost
     }
