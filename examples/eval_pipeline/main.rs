@@ -143,7 +143,7 @@ async fn try_task(
         .task(task.prompt())
         .agent(agent(model))
         .filesystem(OverlayFs::new(folder.join("tasks").join(task.name)))
-        .checkpoint_commands()
+        .checkpoint_tool_calls()
         .model(gateway.clone())
         .capture(dataset.event_sink())
         .start()

@@ -15,7 +15,7 @@ use crate::dataset::error::{Error, Result};
 /// use pchronicle_core::report::Day;
 ///
 /// let day = Day::at("2026-02-28T20:00:00Z".parse()?, "Asia/Tokyo")?;
-/// assert_eq!(day, "2026-03-01".parse()?);
+/// assert_eq!(day, "2026-03-01".parse::<Day>()?);
 /// assert_eq!(day.minus_days(1).to_string(), "2026-02-28");
 /// # Ok::<(), Box<dyn std::error::Error>>(())
 /// ```
