@@ -77,15 +77,19 @@ macro_rules! plain {
     )*};
 }
 
+const TIOCSCTTY: usize = 0x540E;
+const PR_SET_PDEATHSIG: usize = 1;
+const PR_SET_CHILD_SUBREAPER: usize = 36;
+
 plain! {
     close(fd: usize) = CLOSE [fd];
     close_from(fd: usize) = CLOSE_RANGE [fd, u32::MAX as usize];
     duplicate(from: usize, to: usize) = DUP3 [from, to];
     kill(pid: isize, signal: usize) = KILL [pid as usize, signal];
     new_session() = SETSID [];
-    take_stdin_as_terminal() = IOCTL [0, 0x540E];
-    die_with_parent() = PRCTL [1, SIGKILL];
-    adopt_orphans() = PRCTL [36, 1];
+    take_stdin_as_terminal() = IOCTL [0, TIOCSCTTY];
+    die_with_parent() = PRCTL [PR_SET_PDEATHSIG, SIGKILL];
+    adopt_orphans() = PRCTL [PR_SET_CHILD_SUBREAPER, 1];
 }
 
 pub(crate) fn exit(status: usize) -> ! {
@@ -111,8 +115,9 @@ pub(crate) fn write<T: Copy>(fd: usize, values: &[T]) -> isize {
 }
 
 pub(crate) fn mask_signals(mask: u64) {
+    const SIG_SETMASK: usize = 2;
     // SAFETY: the mask is 8 readable bytes.
-    unsafe { call(SIGPROCMASK, [2, &raw const mask as usize, 0, 8]) };
+    unsafe { call(SIGPROCMASK, [SIG_SETMASK, &raw const mask as usize, 0, 8]) };
 }
 
 /// Blocks every signal, and forgets which ones the host ignored, since commands would inherit that.
@@ -134,9 +139,13 @@ pub(crate) struct Memory {
 impl Memory {
     /// Shared memory stays shared with a forked child.
     pub(crate) fn new(words: usize, shared: bool) -> Self {
-        let flags = 0x20 | if shared { 1 } else { 2 };
+        const READ_WRITE: usize = 3;
+        const MAP_SHARED: usize = 1;
+        const MAP_PRIVATE: usize = 2;
+        const MAP_ANONYMOUS: usize = 0x20;
+        let flags = MAP_ANONYMOUS | if shared { MAP_SHARED } else { MAP_PRIVATE };
         // SAFETY: a new anonymous mapping disturbs no other.
-        let address = unsafe { call(MMAP, [0, words * 8, 3, flags, usize::MAX, 0]) };
+        let address = unsafe { call(MMAP, [0, words * 8, READ_WRITE, flags, usize::MAX, 0]) };
         if address < 0 {
             exit(1);
         }
@@ -171,7 +180,8 @@ pub(crate) struct Children(usize);
 impl Children {
     pub(crate) fn watch() -> Self {
         let mask = 1u64 << (SIGCHLD - 1);
-        // SAFETY: the mask is 8 readable bytes.
+        const SIG_SETMASK: usize = 2;
+    // SAFETY: the mask is 8 readable bytes.
         match unsafe { call(SIGNALFD, [usize::MAX, &raw const mask as usize, 8, CLOEXEC | NONBLOCK]) } {
             ..0 => exit(1),
             fd => Self(fd as usize),
@@ -208,8 +218,9 @@ impl Children {
 
     /// Collects the children that have ended, and returns whether any are left.
     pub(crate) fn reap(&self, mut ended: impl FnMut(isize, i32)) -> bool {
+        const WNOHANG: usize = 1;
         loop {
-            match self.wait(1, &mut ended) {
+            match self.wait(WNOHANG, &mut ended) {
                 0 => return true,
                 ..0 => return false,
                 _ => {}

@@ -112,11 +112,10 @@ pub(crate) fn compose(boundary: &Evidence, drivers: &[DriverClaims], policy: &Po
     Ok(evidence)
 }
 
-/// Says that a network which the policy states is not there.
-pub(crate) fn note_missing_network(evidence: &mut Evidence) {
-    if let Some(level) = evidence.level(Dimension::Network) {
-        let words = "no driver serves the network that the policy states, so a failed connection leaves no Effect";
-        evidence.add(Dimension::Network, Claim::new(level, words));
+/// Adds to what the Evidence says of a dimension, if it says anything, and leaves the level.
+pub(crate) fn qualify(evidence: &mut Evidence, dimension: Dimension, words: &str) {
+    if let Some(level) = evidence.level(dimension) {
+        evidence.add(dimension, Claim::new(level, words));
     }
 }
 

@@ -40,6 +40,7 @@ pub struct Command {
     terminal: Option<(u16, u16)>,
     timeout: Option<Duration>,
     output_limit: usize,
+    output_tail: usize,
     tool_call_id: Option<String>,
 }
 
@@ -61,6 +62,7 @@ impl Command {
             terminal: None,
             timeout: None,
             output_limit: 8 << 20,
+            output_tail: 0,
             tool_call_id: None,
         }
     }
@@ -146,6 +148,13 @@ impl Command {
         self
     }
 
+    /// Also keeps this many bytes from the end of each stream that passes the [limit](Self::output_limit), where a
+    /// build has its error. They become [`Output::stdout_tail`] or `stderr_tail`, and an Artifact.
+    pub fn output_tail(&mut self, bytes: usize) -> &mut Self {
+        self.output_tail = bytes;
+        self
+    }
+
     /// Names the tool call that this command serves. Its Artifacts and Effects carry the id.
     pub fn tool_call(&mut self, id: impl Into<String>) -> &mut Self {
         self.tool_call_id = Some(id.into());
@@ -153,6 +162,11 @@ impl Command {
     }
 
     /// Starts the command.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::CommandNotFound`], [`Error::Directory`], [`Error::Spawn`] and a rule's [`Error::Denied`] concern this
+    /// command alone. See [`Error::ends_attempt`] for those that concern all.
     pub async fn spawn(&mut self) -> Result<Child> {
         let live = self.session.live()?;
         let directory: PathBuf = live.directory.join(&self.directory).components().collect();
@@ -171,6 +185,7 @@ impl Command {
             &self.session.streams,
             self.tool_call_id.clone(),
             self.output_limit,
+            self.output_tail,
         );
         let wiring = match self.terminal {
             Some(size) => Wiring::terminal(live.boundary.open_terminal().await?, size, &keep),

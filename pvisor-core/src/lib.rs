@@ -20,6 +20,28 @@
 //! # Ok(()) }
 //! ```
 //!
+//! A host may run a whole agent program as one command, or keep its loop outside and send in each tool call:
+//!
+//! ```
+//! # #[tokio::main] async fn main() -> Result<(), Box<dyn std::error::Error>> {
+//! # let folder = tempfile::tempdir()?;
+//! let attempt = pvisor_core::Run::builder(folder.path().join("bundle")).start().await?;
+//! // A model would ask for these, and be told each result.
+//! for (id, tool, argument) in [("call_1", "shell", "echo hi > notes"), ("call_2", "read", "notes")] {
+//!     let result = match tool {
+//!         "read" => async { attempt.files_for(id)?.read(argument).await }.await,
+//!         _ => attempt.command("sh").args(["-c", argument]).tool_call(id).output().await.map(|it| it.stdout),
+//!     };
+//!     match result {
+//!         Ok(bytes) => println!("{id}: {}", String::from_utf8_lossy(&bytes)),
+//!         Err(error) if error.ends_attempt() => break,
+//!         Err(error) => println!("{id} failed: {error}"),
+//!     }
+//! }
+//! attempt.finish(pvisor_core::Outcome::Succeeded).await?;
+//! # Ok(()) }
+//! ```
+//!
 //! - [`policy`]: what a Run may see, change and consume.
 //! - [`governance`]: rules on single actions, approvals, the breaker and the audit chain.
 //! - [`driver`] and [`executor`]: the traits to implement, which [`conformance`] checks.

@@ -1,11 +1,11 @@
 //! The Linux executors. All of the crate's `unsafe` is here.
 
-#![allow(unsafe_code)]
-
 mod cgroup;
+#[allow(unsafe_code)]
 mod clone;
 mod init;
 mod keeper;
+#[allow(unsafe_code)]
 mod landlock;
 mod landlocked;
 mod meter;
@@ -16,6 +16,7 @@ mod pause;
 mod privileges;
 #[path = "../init/protocol.rs"]
 mod protocol;
+#[allow(unsafe_code)]
 mod renames;
 mod running;
 mod script;

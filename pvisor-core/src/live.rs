@@ -92,7 +92,12 @@ impl Parts {
         let sealed = boundary.seal().await?;
         let mut evidence = admission::compose(&sealed.evidence, &claims, &self.policy, &self.env)?;
         if self.network.is_none() && self.context.get_network_ceiling().is_some_and(|stated| !stated.is_closed()) {
-            admission::note_missing_network(&mut evidence);
+            let words = "no driver serves the network that the policy states, so a failed connection leaves no Effect";
+            admission::qualify(&mut evidence, Dimension::Network, words);
+        }
+        if !self.view.knows_home && !(self.policy.read.is_empty() && self.policy.write_through.is_empty()) {
+            let words = "the Run has no HOME and /etc/passwd names none, so key stores in a shown home are not hidden";
+            admission::qualify(&mut evidence, Dimension::Credentials, words);
         }
         self.oversight.attest(&mut evidence, &self.context, self.network.is_some(), self.model.is_some())?;
         admission::check_evidence(&self.policy, &evidence)?;

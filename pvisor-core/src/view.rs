@@ -6,7 +6,7 @@ mod links;
 mod toolchains;
 
 use std::{
-    collections::{BTreeMap, BTreeSet},
+    collections::BTreeMap,
     ffi::OsString,
     io,
     path::{Path, PathBuf},
@@ -33,10 +33,13 @@ const OWN: &[&str] = &["/dev", "/proc", "/sys", "/tmp", "/run"];
 #[derive(Clone, Debug)]
 pub(crate) struct View {
     pub(crate) roots: Vec<PathBuf>,
-    paths: BTreeSet<(PathBuf, Access)>,
+    /// In order of path, then of rank, so the last that applies to a path governs it.
+    paths: Vec<(PathBuf, Access)>,
     links: Links,
     files: Vec<(PathBuf, Vec<u8>)>,
     home: PathBuf,
+    /// Whether the host's real home is known, and so where its key stores are.
+    pub(crate) knows_home: bool,
     limits: Limits,
 }
 
@@ -54,12 +57,19 @@ impl View {
         let named_home = env.get(std::ffi::OsStr::new("HOME")).map(PathBuf::from).filter(|home| home.is_absolute());
         let real_home = named_home.or_else(|| account_home.clone()).map(|home| links.follow_loosely(&home));
         let home = real_home.clone().filter(|home| can_be_home(home)).unwrap_or_else(|| "/home/agent".into());
-        let mut view =
-            Self { roots, paths: BTreeSet::new(), links, files: Vec::new(), home, limits: policy.limits.clone() };
+        let mut view = Self {
+            roots,
+            paths: Vec::new(),
+            links,
+            files: Vec::new(),
+            home,
+            knows_home: real_home.is_some(),
+            limits: policy.limits.clone(),
+        };
 
         for folder in SYSTEM {
             if let Ok(real) = view.links.follow(Path::new(folder)) {
-                view.paths.insert((real, Access::System));
+                view.add(real, Access::System);
             }
         }
         // The host's own list would name its machines, and send their names past the network policy's DNS.
@@ -73,7 +83,7 @@ impl View {
                 let cause = io::Error::other("it is staged, and cannot be written through as well");
                 return Err(Error::PolicyPath { path: path.clone(), cause });
             }
-            view.paths.insert((real, Access::WriteThrough));
+            view.add(real, Access::WriteThrough);
         }
         for folder in toolchains::find(env, &view.home, &view.roots, &mut view.links) {
             let wanted = match view.access(&folder) {
@@ -85,13 +95,13 @@ impl View {
                 Some(_) => false,
             };
             if wanted {
-                view.paths.insert((folder, Access::Toolchain));
+                view.add(folder, Access::Toolchain);
             }
         }
         for store in key_stores::find(real_home.iter().chain(&account_home), env) {
             let named = view.paths.iter().any(|(path, _)| *path == store);
             if !named && view.shows(&store) {
-                view.paths.insert((store, Access::KeyStore));
+                view.add(store, Access::KeyStore);
             }
         }
         view.add_exceptions(policy)?;
@@ -99,6 +109,13 @@ impl View {
             view.keep_out(bundle)?;
         }
         Ok(view)
+    }
+
+    fn add(&mut self, path: PathBuf, access: Access) {
+        let place = self.paths.binary_search_by(|(other, its)| (other, its.rank()).cmp(&(&path, access.rank())));
+        if let Err(at) = place {
+            self.paths.insert(at, (path, access));
+        }
     }
 
     fn named(&mut self, path: &Path) -> Result<PathBuf> {
@@ -131,11 +148,11 @@ impl View {
         }
         // Tools expect to write in their home and in /tmp, also when the real ones are shown.
         if self.home.starts_with(&real) && self.home.is_dir() {
-            self.paths.insert((self.home.clone(), Access::Toolchain));
+            self.add(self.home.clone(), Access::Toolchain);
         }
         if real != self.home {
             let access = if real == Path::new("/tmp") { Access::Toolchain } else { Access::Read };
-            self.paths.insert((real, access));
+            self.add(real, access);
         }
         Ok(())
     }
@@ -160,7 +177,7 @@ impl View {
                 self.paths.retain(|(shown, _)| !shown.starts_with(&real));
             }
             if self.shows(&real) {
-                self.paths.insert((real, access));
+                self.add(real, access);
             } else if access == Access::ReadOnly {
                 return Err(refuse(io::Error::other("the Run cannot see it; use `read` to show it")));
             }
@@ -175,7 +192,7 @@ impl View {
             return Err(Error::BundleInsideWorkspace { bundle, root: root.clone() });
         }
         if self.shows(&bundle) {
-            self.paths.insert((bundle, Access::Hidden));
+            self.add(bundle, Access::Hidden);
         }
         Ok(())
     }
@@ -190,12 +207,12 @@ impl View {
     }
 
     fn shows(&self, path: &Path) -> bool {
-        self.is_staged(path) || self.access(path).is_some_and(|access| access < Access::KeyStore)
+        self.is_staged(path) || self.access(path).is_some_and(|access| !access.hides())
     }
 
     /// The paths within staged roots that must not change.
     pub(crate) fn protected(&self) -> Vec<PathBuf> {
-        let guarded = self.paths.iter().filter(|(path, access)| *access >= Access::ReadOnly && self.is_staged(path));
+        let guarded = self.paths.iter().filter(|(path, access)| access.guards() && self.is_staged(path));
         guarded.map(|(path, _)| path.clone()).collect()
     }
 
@@ -207,15 +224,15 @@ impl View {
     /// The paths there that are written through or guarded, relative to it and in order.
     pub(crate) fn guards_in_directory(&self) -> Vec<(PathBuf, Access)> {
         let within = |(path, access): &(PathBuf, _)| Some((path.strip_prefix(self.directory()).ok()?.into(), *access));
-        self.paths.iter().filter(|(_, access)| *access >= Access::WriteThrough).filter_map(within).collect()
+        self.paths.iter().filter(|(_, access)| !access.only_shows()).filter_map(within).collect()
     }
 
     /// Leaves out the host's system folders, with the guards that only they needed.
     pub(crate) fn leave_out_system(&mut self) {
         self.links.forget(SYSTEM);
         for (path, access) in std::mem::take(&mut self.paths) {
-            if access != Access::System && (access < Access::ReadOnly || self.shows(&path)) {
-                self.paths.insert((path, access));
+            if access != Access::System && (!access.guards() || self.shows(&path)) {
+                self.add(path, access);
             }
         }
     }
@@ -237,7 +254,7 @@ impl View {
 
     pub(crate) fn plan(&self, staged: Vec<StagedRoot>, scratch: PathBuf) -> Plan {
         // What a staged root holds is shown already, and in its staged state.
-        let shown_twice = |(path, access): &&(PathBuf, Access)| *access <= Access::Toolchain && self.is_staged(path);
+        let shown_twice = |(path, access): &&(PathBuf, Access)| access.only_shows() && self.is_staged(path);
         Plan {
             staged,
             paths: self.paths.iter().filter(|entry| !shown_twice(entry)).cloned().collect(),

@@ -143,8 +143,16 @@ impl Child {
     /// Waits for the command to exit, and returns the output that the host has not read itself.
     pub async fn wait_with_output(mut self) -> Result<Output> {
         let status = self.wait().await?;
-        let [(stdout, from_stdout), (stderr, from_stderr)] = [self.stdout.take(), self.stderr.take()]
+        let [out, err] = [self.stdout.take(), self.stderr.take()]
             .map(|stream| stream.map(ChildOutput::into_rest).unwrap_or_default());
-        Ok(Output { status, stdout, stderr, omitted: from_stdout + from_stderr })
+        Ok(Output {
+            status,
+            stdout: out.start,
+            stderr: err.start,
+            stdout_tail: out.tail,
+            stderr_tail: err.tail,
+            stdout_omitted: out.omitted,
+            stderr_omitted: err.omitted,
+        })
     }
 }

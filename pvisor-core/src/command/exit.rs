@@ -74,6 +74,12 @@ pub struct Output {
     pub stdout: Vec<u8>,
     /// The start of its error output, up to the output limit.
     pub stderr: Vec<u8>,
-    /// How many bytes of the two lay beyond that limit.
-    pub omitted: u64,
+    /// The end of its output beyond that limit, under [`Command::output_tail`](crate::Command::output_tail).
+    pub stdout_tail: Vec<u8>,
+    /// The same for its error output.
+    pub stderr_tail: Vec<u8>,
+    /// How many bytes of its output lay between the start and the tail.
+    pub stdout_omitted: u64,
+    /// The same for its error output.
+    pub stderr_omitted: u64,
 }

@@ -1,6 +1,7 @@
 //! The host's ends of a command's pipes, and the Artifacts that its output becomes.
 
 use std::{
+    collections::VecDeque,
     io,
     os::fd::OwnedFd,
     pin::Pin,
@@ -8,7 +9,7 @@ use std::{
     task::{Context, Poll, Waker, ready},
 };
 
-use bundle::Recorder;
+use bundle::{Recorder, internal::lock};
 use rustix::io::Errno;
 use tokio::{
     io::{AsyncRead, AsyncWrite, ReadBuf},
@@ -54,11 +55,18 @@ pub(super) struct Keep {
     open: OpenStreams,
     tool_call_id: Option<String>,
     limit: usize,
+    tail: usize,
 }
 
 impl Keep {
-    pub(super) fn new(recorder: &Recorder, open: &OpenStreams, tool_call_id: Option<String>, limit: usize) -> Self {
-        Self { recorder: recorder.clone(), open: open.clone(), tool_call_id, limit }
+    pub(super) fn new(
+        recorder: &Recorder,
+        open: &OpenStreams,
+        tool_call_id: Option<String>,
+        limit: usize,
+        tail: usize,
+    ) -> Self {
+        Self { recorder: recorder.clone(), open: open.clone(), tool_call_id, limit, tail }
     }
 }
 
@@ -70,14 +78,20 @@ pub struct ChildOutput(Arc<Mutex<Stream>>);
 #[derive(Clone, Debug, Default)]
 pub(crate) struct OpenStreams(Arc<Mutex<Vec<Weak<Mutex<Stream>>>>>);
 
-use bundle::internal::lock;
-
 impl OpenStreams {
     /// Stores what each has left, while the Bundle still takes it. The host can read it afterwards.
     pub(crate) fn keep_all(&self) -> io::Result<()> {
         let open = std::mem::take(&mut *lock(&self.0));
         open.iter().filter_map(Weak::upgrade).try_for_each(|stream| lock(&stream).cut().map(drop))
     }
+}
+
+/// What a stream has left for an [`Output`](super::Output).
+#[derive(Default)]
+pub(super) struct Rest {
+    pub(super) start: Vec<u8>,
+    pub(super) tail: Vec<u8>,
+    pub(super) omitted: u64,
 }
 
 struct Stream {
@@ -88,6 +102,9 @@ struct Stream {
     name: &'static str,
     keep: Keep,
     kept: Vec<u8>,
+    /// The last of what came after `kept`.
+    tail: VecDeque<u8>,
+    /// How much came between the two.
     omitted: u64,
     /// How much of `kept` the host has read.
     served: usize,
@@ -114,7 +131,16 @@ impl ChildOutput {
 
     fn over(fd: Receiver, name: &'static str, keep: Keep) -> Self {
         let open = keep.open.clone();
-        let stream = Stream { reader: None, fd: Some(fd), name, keep, kept: Vec::new(), omitted: 0, served: 0 };
+        let stream = Stream {
+            reader: None,
+            fd: Some(fd),
+            name,
+            keep,
+            kept: Vec::new(),
+            tail: VecDeque::new(),
+            omitted: 0,
+            served: 0,
+        };
         let (stream, mut open) = (Arc::new(Mutex::new(stream)), lock(&open.0));
         open.retain(|other| other.strong_count() > 0);
         open.push(Arc::downgrade(&stream));
@@ -138,11 +164,15 @@ impl ChildOutput {
         Ok(stream.cut()?.map(|fd| Self::over(fd, "background output", stream.keep.clone())))
     }
 
-    /// The kept bytes that the host has not read, and how many were not kept.
-    pub(super) fn into_rest(self) -> (Vec<u8>, u64) {
+    /// The kept bytes that the host has not read.
+    pub(super) fn into_rest(self) -> Rest {
         let stream = &mut *lock(&self.0);
         stream.kept.drain(..stream.served);
-        (std::mem::take(&mut stream.kept), stream.omitted)
+        Rest {
+            start: std::mem::take(&mut stream.kept),
+            tail: std::mem::take(&mut stream.tail).into(),
+            omitted: stream.omitted,
+        }
     }
 }
 
@@ -150,22 +180,29 @@ impl Stream {
     fn note(&mut self, bytes: &[u8]) {
         let room = bytes.len().min(self.keep.limit - self.kept.len());
         self.kept.extend_from_slice(&bytes[..room]);
-        self.omitted += (bytes.len() - room) as u64;
+        let skipped = (bytes.len() - room).saturating_sub(self.keep.tail);
+        self.tail.extend(&bytes[room + skipped..]);
+        let displaced = self.tail.len().saturating_sub(self.keep.tail);
+        self.tail.drain(..displaced);
+        self.omitted += (skipped + displaced) as u64;
     }
 
     /// Ends the stream and stores its Artifact. It returns the descriptor, unless the stream had ended before.
     fn end(&mut self) -> io::Result<Option<Receiver>> {
         let fd = self.fd.take();
         self.reader.take().into_iter().for_each(Waker::wake);
-        if fd.is_some() && !self.kept.is_empty() {
-            let name = match self.omitted {
+        if fd.is_some() {
+            let start = match self.omitted + self.tail.len() as u64 {
                 0 => self.name.to_owned(),
-                omitted => format!("{} (without its last {omitted} bytes)", self.name),
+                rest => format!("{} (without its last {rest} bytes)", self.name),
             };
-            self.keep
-                .recorder
-                .add_artifact(&name, self.keep.tool_call_id.as_deref(), &self.kept[..])
-                .map_err(io::Error::other)?;
+            let tail = format!("{} (its last {} bytes)", self.name, self.tail.len());
+            for (name, bytes) in [(start, &self.kept[..]), (tail, self.tail.make_contiguous())] {
+                if !bytes.is_empty() {
+                    let tool_call_id = self.keep.tool_call_id.as_deref();
+                    self.keep.recorder.add_artifact(&name, tool_call_id, bytes).map_err(io::Error::other)?;
+                }
+            }
         }
         Ok(fd)
     }

@@ -10,7 +10,7 @@ use crate::{
 };
 
 /// How a path of the host appears inside.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Access {
     /// One of the system's folders, read-only.
@@ -27,6 +27,27 @@ pub enum Access {
     KeyStore,
     /// It cannot be read.
     Hidden,
+}
+
+impl Access {
+    /// Among those of one path, the highest holds.
+    pub(crate) fn rank(self) -> u8 {
+        self as u8
+    }
+
+    /// Whether it shows the host's path and leaves that unchanged.
+    pub(crate) fn only_shows(self) -> bool {
+        matches!(self, Self::System | Self::Read | Self::Toolchain)
+    }
+
+    /// Whether it is an exception within something that is shown.
+    pub(crate) fn guards(self) -> bool {
+        self == Self::ReadOnly || self.hides()
+    }
+
+    pub(crate) fn hides(self) -> bool {
+        matches!(self, Self::KeyStore | Self::Hidden)
+    }
 }
 
 /// A symbolic link that a boundary has, as the host does.

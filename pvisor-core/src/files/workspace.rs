@@ -78,11 +78,15 @@ impl Workspace {
     }
 
     fn is_hidden(&self, real: &Path) -> bool {
-        self.access(real) >= Some(Access::KeyStore)
+        self.access(real).is_some_and(Access::hides)
     }
 
     fn check_writable(&self, real: &Path) -> io::Result<()> {
-        if self.access(real) >= Some(Access::ReadOnly) { Err(denied("the policy makes it read-only")) } else { Ok(()) }
+        if self.access(real).is_some_and(Access::guards) {
+            Err(denied("the policy makes it read-only"))
+        } else {
+            Ok(())
+        }
     }
 
     /// The steps of a path, last first.

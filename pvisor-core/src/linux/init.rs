@@ -9,10 +9,11 @@ use std::{
         unix::net::UnixStream,
     },
     path::Path,
-    sync::{Mutex, PoisonError},
+    sync::Mutex,
     time::Duration,
 };
 
+use bundle::internal::lock;
 use rustix::{
     io::retry_on_intr,
     net::{
@@ -75,14 +76,14 @@ impl Init {
 
     /// Sends a request that has no body and no reply.
     pub(super) fn order(&self, kind: u64, fds: &[BorrowedFd<'_>]) -> io::Result<()> {
-        let _turn = self.turn.lock().unwrap_or_else(PoisonError::into_inner);
+        let _turn = lock(&self.turn);
         self.request(kind, &[], fds)
     }
 
     /// Has the init make a script's calls. The first that fails and is not optional is the error.
     pub(super) fn run(&self, script: Script<'_>) -> Result<Results> {
         let exchange = || -> io::Result<(Vec<u8>, Vec<OwnedFd>)> {
-            let _turn = self.turn.lock().unwrap_or_else(PoisonError::into_inner);
+            let _turn = lock(&self.turn);
             self.request(protocol::SCRIPT, &script.encode(), script.attached())?;
             let mut reply = vec![0; script.len() * 8];
             let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MAX_FDS))];

@@ -5,11 +5,11 @@ use std::{
     net::SocketAddr,
     os::fd::{AsFd, OwnedFd},
     path::{Path, PathBuf},
-    sync::{Arc, Mutex, PoisonError},
+    sync::{Arc, Mutex},
 };
 
 use async_trait::async_trait;
-use bundle::{Claim, Dimension, Evidence, Level};
+use bundle::{Claim, Dimension, Evidence, Level, internal::lock};
 use cap_std::{ambient_authority, fs::Dir};
 use tokio::net::{TcpListener, TcpStream, UdpSocket};
 
@@ -73,7 +73,7 @@ impl InnerNetwork for OpenPorts {
 
     async fn listen(&self, address: SocketAddr) -> io::Result<TcpListener> {
         let listener = HostLoopback.listen(address).await?;
-        self.0.lock().unwrap_or_else(PoisonError::into_inner).push(listener.local_addr()?.port());
+        lock(&self.0).push(listener.local_addr()?.port());
         Ok(listener)
     }
 
@@ -82,7 +82,7 @@ impl InnerNetwork for OpenPorts {
     }
 
     fn is_served(&self, port: u16) -> bool {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner).contains(&port)
+        lock(&self.0).contains(&port)
     }
 
     async fn connect(&self, address: SocketAddr) -> io::Result<TcpStream> {
@@ -123,12 +123,12 @@ fn admit(plan: &Plan) -> Result<Vec<(PathBuf, PathBuf)>> {
     let with =
         |wanted: fn(Access) -> bool| plan.paths.iter().filter(move |(_, access)| wanted(*access)).map(|(path, _)| path);
     for root in plan.staged.iter().map(|root| &root.path) {
-        if let Some(path) = with(|access| access >= Access::WriteThrough).find(|path| path.starts_with(root)) {
+        if let Some(path) = with(|access| !access.only_shows()).find(|path| path.starts_with(root)) {
             return refuse(path, root);
         }
     }
     for through in with(|access| access == Access::WriteThrough) {
-        let mut guarded = with(|access| access > Access::WriteThrough).chain(plan.staged.iter().map(|root| &root.path));
+        let mut guarded = with(Access::guards).chain(plan.staged.iter().map(|root| &root.path));
         if let Some(path) = guarded.find(|path| path.starts_with(through)) {
             return refuse(path, through);
         }
@@ -160,9 +160,9 @@ impl Shared {
 
     fn ruleset(&self, ports: &[u16]) -> Result<OwnedFd> {
         let mut rules = Rules::on_everything(ports)?;
-        let hidden = self.plan.paths.iter().filter(|(_, access)| *access >= Access::KeyStore);
+        let hidden = self.plan.paths.iter().filter(|(_, access)| access.hides());
         let hidden: Vec<PathBuf> = hidden.map(|(path, _)| path.clone()).collect();
-        for (path, access) in self.plan.paths.iter().filter(|(_, access)| *access < Access::ReadOnly) {
+        for (path, access) in self.plan.paths.iter().filter(|(_, access)| !access.guards()) {
             rules.allow_except(path, *access == Access::WriteThrough, &hidden)?;
         }
         for path in ["/proc", "/sys/devices/system/cpu"] {
@@ -182,7 +182,9 @@ impl Shared {
     fn furnish(&self, home: &Path) -> io::Result<()> {
         for (path, contents) in &self.plan.files {
             if let Ok(within) = path.strip_prefix(&self.plan.home) {
-                std::fs::write(home.join(within), contents)?;
+                let file = home.join(within);
+                std::fs::create_dir_all(file.parent().unwrap_or(home))?;
+                std::fs::write(file, contents)?;
             }
         }
         for (path, _) in self.plan.paths.iter().filter(|(_, access)| *access == Access::Toolchain) {
@@ -206,7 +208,8 @@ impl Shared {
     fn evidence(&self, ports: &[u16]) -> Evidence {
         let abi = landlock::abi();
         let read = Claim::new(Level::Enforced, "Landlock, on contents and listings")
-            .note("whether a path exists, and its size, mode and times, can be learnt anywhere");
+            .note("whether a path exists, and its size, mode and times, can be learnt anywhere")
+            .note("of /sys only devices/system/cpu can be read, whatever the policy shows");
         let write = Claim::new(
             Level::Enforced,
             "Landlock, on contents and names, but not on modes, times or extended attributes",
@@ -250,7 +253,7 @@ impl Boundary for Shared {
     }
 
     async fn seal(&mut self) -> Result<Sealed> {
-        let ports = self.ports.0.lock().unwrap_or_else(PoisonError::into_inner).clone();
+        let ports = lock(&self.ports.0).clone();
         let (home, tmp) = (self.plan.scratch.join("home"), self.plan.scratch.join("tmp"));
         self.furnish(&home).map_err(Error::during("furnishing the private home"))?;
         let ruleset = self.ruleset(&ports)?;

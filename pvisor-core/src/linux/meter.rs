@@ -1,6 +1,6 @@
 //! Holding a boundary to its limits on memory, processes and processor time.
 
-use std::{fs, os::fd::OwnedFd, time::Duration};
+use std::{fs, io, os::fd::OwnedFd, time::Duration};
 
 use bundle::Limit;
 
@@ -70,8 +70,9 @@ impl Meter {
         };
 
         if let Some(bytes) = limits.memory {
-            meter.memory = groups.join("memory", init, |group| limit_memory(group, bytes)).ok();
-            meter.note(format!("memory of {bytes} bytes"), meter.memory, "sampled, with RLIMIT_DATA on each process");
+            let joined = groups.join("memory", init, |group| limit_memory(group, bytes));
+            meter.memory =
+                meter.note(format!("memory of {bytes} bytes"), joined, "sampled, with RLIMIT_DATA on each process");
             if meter.memory.is_none() {
                 rlimit(libc::RLIMIT_DATA as _, bytes);
             }
@@ -79,23 +80,20 @@ impl Meter {
         if let Some(most) = limits.processes {
             const MOST_PIDS: u64 = 1 << 22;
             let with_ours = most.saturating_add(own_processes).min(MOST_PIDS);
-            meter.processes = groups.join("pids", init, |group| group.write("pids.max", with_ours)).ok();
+            let joined = groups.join("pids", init, |group| group.write("pids.max", with_ours));
             // RLIMIT_NPROC does not bind root, and outside a user namespace it counts the host's processes too.
             let backstop = in_namespaces && !rustix::process::getuid().is_root();
             let fallback = if backstop { "sampled, with RLIMIT_NPROC" } else { "sampled only" };
-            meter.note(format!("{most} processes"), meter.processes, fallback);
+            meter.processes = meter.note(format!("{most} processes"), joined, fallback);
             if meter.processes.is_none() && backstop {
                 // One over, so that a sample can see that the limit was passed.
                 rlimit(libc::RLIMIT_NPROC as _, with_ours + 1);
             }
         }
         if let Some(most) = limits.cpu_time {
-            meter.cpu_time = groups.join("cpuacct", init, |group| time_used(group).map(drop)).ok();
-            meter.note(
-                format!("processor time of {most:?}"),
-                meter.cpu_time,
-                "sampled, with RLIMIT_CPU on each process",
-            );
+            let joined = groups.join("cpuacct", init, |group| time_used(group).map(drop));
+            meter.cpu_time =
+                meter.note(format!("processor time of {most:?}"), joined, "sampled, with RLIMIT_CPU on each process");
             if meter.cpu_time.is_none() {
                 rlimit(libc::RLIMIT_CPU as _, most.as_secs().saturating_add(2));
             }
@@ -107,14 +105,19 @@ impl Meter {
                     "name a delegated one with `Limits::cgroup`, or limit `cpu_time` instead",
                 )
             })?;
-            meter.note(format!("{cpus} processors"), Some(group), "");
+            meter.note(format!("{cpus} processors"), Ok(group), "");
         }
         meter.groups = Some(groups);
         Ok(meter)
     }
 
-    fn note(&mut self, limit: String, group: Option<usize>, otherwise: &str) {
-        self.notes.push(format!("limit on {limit}: {}", if group.is_some() { "held by a cgroup" } else { otherwise }));
+    /// Notes how a limit is held, and returns its group if it got one.
+    fn note(&mut self, limit: String, group: io::Result<usize>, otherwise: &str) -> Option<usize> {
+        self.notes.push(match &group {
+            Ok(_) => format!("limit on {limit}: held by a cgroup"),
+            Err(cause) => format!("limit on {limit}: {otherwise} (no cgroup: {cause})"),
+        });
+        group.ok()
     }
 
     pub(super) fn samples_memory(&self) -> bool {
@@ -149,19 +152,21 @@ impl Meter {
     }
 }
 
-fn limit_memory(group: &Group, bytes: u64) -> std::io::Result<()> {
+fn limit_memory(group: &Group, bytes: u64) -> io::Result<()> {
     let (memory, swap) = if group.is_v2 {
         ("memory.max", ("memory.swap.max", 0))
     } else {
         ("memory.limit_in_bytes", ("memory.memsw.limit_in_bytes", bytes))
     };
     group.write(memory, bytes)?;
-    // The file is missing where swap is not accounted.
-    let _ = group.write(swap.0, swap.1);
-    Ok(())
+    match group.write(swap.0, swap.1) {
+        // Swap is not accounted there.
+        Err(cause) if matches!(cause.kind(), io::ErrorKind::NotFound | io::ErrorKind::Unsupported) => Ok(()),
+        written => written,
+    }
 }
 
-fn limit_cpus(group: &Group, cpus: f64) -> std::io::Result<()> {
+fn limit_cpus(group: &Group, cpus: f64) -> io::Result<()> {
     const PERIOD_MICROS: f64 = 100_000.0;
     let quota = (cpus * PERIOD_MICROS) as u64;
     if group.is_v2 {
@@ -171,7 +176,7 @@ fn limit_cpus(group: &Group, cpus: f64) -> std::io::Result<()> {
     }
 }
 
-fn time_used(group: &Group) -> std::io::Result<Duration> {
+fn time_used(group: &Group) -> io::Result<Duration> {
     if group.is_v2 {
         group.read("cpu.stat", "usage_usec ").map(Duration::from_micros)
     } else {

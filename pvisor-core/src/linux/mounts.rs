@@ -3,6 +3,8 @@
 //! The new root is a tmpfs stacked on the old one, and is the init's directory while it is filled.
 //! An absolute path thus still names the host's file, and a relative one its place inside.
 
+mod calls;
+
 use std::{
     collections::HashSet,
     io,
@@ -13,7 +15,7 @@ use libc::{AT_EMPTY_PATH, AT_FDCWD, AT_RECURSIVE, MOUNT_ATTR_NODEV, MOUNT_ATTR_N
 
 use super::{
     clone::NO_NAMESPACES,
-    script::{Arg, Call, Results, Script, call},
+    script::{Call, Results, Script, call},
 };
 use crate::{
     Error, Result,
@@ -55,9 +57,9 @@ impl Node<'_> {
         match self {
             Self::Link(_) => 0,
             Self::Private(_) => 1,
-            Self::Host(access) if access < Access::ReadOnly => 2 + access as u8,
+            Self::Host(access) if !access.guards() => 2 + access.rank(),
             Self::Staged(_) => 10,
-            Self::Host(access) => 11 + access as u8,
+            Self::Host(access) => 11 + access.rank(),
             Self::File(_) => 20,
         }
     }
@@ -79,6 +81,8 @@ pub(super) struct Tree {
     pub(super) bound: Vec<(PathBuf, Access)>,
     /// Paths to hide that do not exist.
     pub(super) absent: Vec<PathBuf>,
+    /// Files to replace that do not exist, in a folder where none can be made.
+    pub(super) unreplaced: Vec<PathBuf>,
 }
 
 struct Builder<'s, 'fd> {
@@ -94,6 +98,7 @@ pub(super) struct Built {
     temporary: Vec<PathBuf>,
     overlays: Vec<(PathBuf, Access, Call)>,
     guards: Vec<(PathBuf, Call)>,
+    unreplaced: Vec<PathBuf>,
 }
 
 fn inside(path: &Path) -> &Path {
@@ -134,7 +139,10 @@ pub(super) fn build(script: &mut Script<'_>, plan: &Plan) -> Built {
             (Node::Private(_), Some(Node::Host(Access::Read))) if !path.exists() => false,
             // Nothing of the host's is there to guard or to replace.
             (Node::Host(Access::ReadOnly | Access::KeyStore | Access::Hidden), _) if ours => false,
-            (Node::File(_), _) if !ours && !path.exists() => false,
+            (Node::File(_), _) if !ours && !path.exists() => {
+                builder.built.unreplaced.push(path.to_owned());
+                false
+            }
             _ => true,
         };
         if !placed {
@@ -148,7 +156,7 @@ pub(super) fn build(script: &mut Script<'_>, plan: &Plan) -> Built {
             _ => builder.place(path, node, index, stays_bare),
         }
         if let (Node::Host(access), Some((top, Node::Staged(_) | Node::Host(Access::WriteThrough)))) = (node, parent)
-            && access >= Access::WriteThrough
+            && !access.only_shows()
         {
             builder.pin_ancestors(top, path, index);
         }
@@ -161,6 +169,7 @@ pub(super) fn build(script: &mut Script<'_>, plan: &Plan) -> Built {
     }
     for cover in covers {
         let closed = builder.restrict(AT_FDCWD.into(), inside(cover), 0, READ_ONLY);
+        // The covered path may be absent.
         builder.script.optional(closed);
     }
     builder.finish();
@@ -169,7 +178,8 @@ pub(super) fn build(script: &mut Script<'_>, plan: &Plan) -> Built {
 
 impl Built {
     pub(super) fn into_tree(self, results: &Results) -> Result<Tree> {
-        let mut tree = Tree { writable: self.writable, temporary: self.temporary, ..Tree::default() };
+        let mut tree =
+            Tree { writable: self.writable, temporary: self.temporary, unreplaced: self.unreplaced, ..Tree::default() };
         for (path, access, overlay) in self.overlays {
             match (results.succeeded(overlay), access) {
                 (true, Access::Toolchain) => tree.writable.push(path),
@@ -376,101 +386,5 @@ impl Builder<'_, '_> {
             self.close(pin);
             self.close(target);
         }
-    }
-
-    fn folder(&mut self, path: &Path) {
-        if self.made.insert(path.to_owned()) {
-            call!(self.script, SYS_mkdirat, AT_FDCWD, path, 0o755);
-        }
-    }
-
-    fn file(&mut self, path: &Path, mode: u32) {
-        if self.made.insert(path.to_owned()) {
-            call!(self.script, SYS_mknodat, AT_FDCWD, path, libc::S_IFREG | mode, 0);
-        }
-    }
-
-    fn write(&mut self, path: &Path, contents: &[u8]) {
-        let file = call!(self.script, SYS_openat, AT_FDCWD, path, libc::O_WRONLY | libc::O_CREAT, 0o644);
-        call!(self.script, SYS_write, file, contents, contents.len());
-        self.close(file);
-    }
-
-    fn close(&mut self, fd: Call) {
-        call!(self.script, SYS_close, fd);
-    }
-
-    /// A new tmpfs that is not attached yet.
-    fn tmpfs(&mut self, mode: &str) -> Call {
-        const SET_STRING: u32 = 1;
-        const CREATE: u32 = 6;
-        let context = call!(self.script, SYS_fsopen, "tmpfs", 0);
-        call!(self.script, SYS_fsconfig, context, SET_STRING, "mode", mode, 0);
-        call!(self.script, SYS_fsconfig, context, CREATE, 0, 0, 0);
-        let mount = call!(self.script, SYS_fsmount, context, 0, WRITABLE);
-        self.close(context);
-        mount
-    }
-
-    fn restrict(&mut self, from: Arg, path: &Path, flags: i32, attributes: u64) -> Call {
-        call!(self.script, SYS_mount_setattr, from, path, flags, &[attributes, 0, 0, 0][..], 32)
-    }
-
-    /// A copy of the mounts at `source` that is not attached yet.
-    fn clone_tree(&mut self, source: &Path, attributes: u64) -> Call {
-        let tree =
-            call!(self.script, SYS_open_tree, AT_FDCWD, source, libc::OPEN_TREE_CLONE | AT_RECURSIVE.cast_unsigned());
-        self.restrict(tree.into(), Path::new(""), AT_EMPTY_PATH | AT_RECURSIVE, attributes);
-        tree
-    }
-
-    /// Opens a place inside. An earlier Attempt may have left a link on the way, so none is followed.
-    fn open_target(&mut self, path: &Path) -> Call {
-        let how = [libc::O_PATH as u64, 0, libc::RESOLVE_NO_SYMLINKS | libc::RESOLVE_BENEATH];
-        call!(self.script, SYS_openat2, AT_FDCWD, inside(path), &how[..], 24)
-    }
-
-    fn attach_at(&mut self, tree: Call, target: Call) -> Call {
-        let flags = libc::MOVE_MOUNT_F_EMPTY_PATH | libc::MOVE_MOUNT_T_EMPTY_PATH;
-        call!(self.script, SYS_move_mount, tree, "", target, "", flags)
-    }
-
-    fn attach(&mut self, tree: Call, path: &Path) {
-        let target = self.open_target(path);
-        self.attach_at(tree, target);
-        self.close(target);
-        self.close(tree);
-    }
-
-    fn bind(&mut self, source: &Path, path: &Path, attributes: u64, unless: Option<Call>) {
-        let start = self.script.len();
-        let tree = self.clone_tree(source, attributes);
-        self.attach(tree, path);
-        if let Some(better) = unless {
-            self.script.all_instead_of(better, start);
-        }
-    }
-
-    /// Layers are named by descriptor, because the option string cannot carry every path.
-    fn overlay(&mut self, lower: &[&Path], upper: Option<(&Path, &Path)>, path: &Path) -> Call {
-        const FIRST_FD: usize = 32;
-        let mut next = FIRST_FD;
-        let mut name = |layer: &Path| {
-            let opened = call!(self.script, SYS_openat, AT_FDCWD, layer, libc::O_PATH | libc::O_DIRECTORY);
-            call!(self.script, SYS_dup3, opened, next, 0);
-            call!(self.script, SYS_close, opened);
-            next += 1;
-            format!("/proc/self/fd/{}", next - 1)
-        };
-        let mut options =
-            format!("userxattr,lowerdir={}", lower.iter().map(|layer| name(layer)).collect::<Vec<_>>().join(":"));
-        if let Some((upper, work)) = upper {
-            // Without `volatile`, unmounting syncs the whole filesystem. The driver syncs what it keeps.
-            options += &format!(",upperdir={},workdir={},volatile", name(upper), name(work));
-        }
-        let flags = libc::MS_NOSUID | libc::MS_NODEV | if upper.is_some() { 0 } else { libc::MS_RDONLY };
-        let mounted = call!(self.script, SYS_mount, "overlay", inside(path), "overlay", flags, &*options);
-        call!(self.script, SYS_close_range, FIRST_FD, next, 0);
-        mounted
     }
 }

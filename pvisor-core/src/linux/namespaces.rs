@@ -128,6 +128,9 @@ impl Namespaced {
         for path in &self.tree.absent {
             read.notes.push(format!("{} did not exist, so it is not hidden", path.display()));
         }
+        for path in &self.tree.unreplaced {
+            read.notes.push(format!("{} did not exist, so it is not replaced", path.display()));
+        }
         if renames_fail {
             write.notes.push("renaming an existing folder fails with EXDEV: seccomp gave no listener".to_owned());
         }

@@ -42,9 +42,10 @@ pub(super) fn serve(listener: &OwnedFd, root: &OwnedFd, overlays: &[Overlay]) {
     unsafe { libc::ioctl(listener.as_raw_fd(), libc::SECCOMP_IOCTL_NOTIF_SET_FLAGS, SYNC_WAKE_UP) };
     loop {
         let mut polled = [PollFd::new(listener, PollFlags::IN)];
-        if rustix::io::retry_on_intr(|| poll(&mut polled, None)).is_err()
-            || polled[0].revents().contains(PollFlags::HUP)
-        {
+        if let Err(cause) = rustix::io::retry_on_intr(|| poll(&mut polled, None)) {
+            return tracing::warn!(%cause, "a boundary's renames are no longer served, and will fail");
+        }
+        if polled[0].revents().contains(PollFlags::HUP) {
             return;
         }
         // SAFETY: the structure is plain numbers, and the kernel wants it zeroed.

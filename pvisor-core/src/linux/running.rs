@@ -3,10 +3,11 @@
 use std::{
     os::fd::BorrowedFd,
     path::PathBuf,
-    sync::{Arc, Mutex, MutexGuard, PoisonError},
+    sync::{Arc, Mutex, MutexGuard},
     thread::JoinHandle,
 };
 
+use bundle::internal::lock;
 use rustix::fs::{Mode, OFlags, openat};
 
 use super::{init::Init, keeper, meter::Meter, pause::Pause};
@@ -43,13 +44,13 @@ pub(super) fn abilities() -> Abilities {
 }
 
 fn end(init: &Init, remains: &Mutex<Remains>) -> Result<()> {
-    remains.lock().unwrap_or_else(PoisonError::into_inner).ending = true;
+    lock(remains).ending = true;
     init.end();
-    let mut remains = remains.lock().unwrap_or_else(PoisonError::into_inner);
+    let mut remains = lock(remains);
     remains.ended = true;
     remains.meter = None;
-    if let Some(thread) = remains.thread.take() {
-        let _ = thread.join();
+    if remains.thread.take().is_some_and(|thread| thread.join().is_err()) {
+        tracing::warn!("the thread that served a boundary's renames panicked");
     }
     remains.scratch.take().map_or(Ok(()), |scratch| remove_scratch(&scratch))
 }
@@ -71,7 +72,7 @@ impl Running {
     }
 
     pub(super) fn remains(&self) -> MutexGuard<'_, Remains> {
-        self.remains.lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.remains)
     }
 
     pub(super) fn limit_notes(&self) -> Vec<String> {
@@ -93,7 +94,7 @@ impl Running {
 
     pub(super) async fn set_paused(&self, paused: bool) -> Result<()> {
         let (init, remains) = (Arc::clone(&self.init), Arc::clone(&self.remains));
-        blocking(move || match &mut *remains.lock().unwrap_or_else(PoisonError::into_inner) {
+        blocking(move || match &mut *lock(&remains) {
             Remains { ending: true, .. } => Ok(()),
             Remains { pause, .. } if paused => {
                 pause.hold(init.pid.cast_signed()).map_err(Error::during("pausing the boundary's processes"))

@@ -76,9 +76,20 @@ async fn output_beyond_the_limit_is_counted() {
     let output =
         attempt.command("head").args(["-c", "3000000", "/dev/zero"]).output_limit(1000).output().await.unwrap();
     assert!(output.status.success());
-    assert_eq!((output.stdout.len(), output.omitted), (1000, 2_999_000));
+    assert_eq!((output.stdout.len(), output.stdout_omitted), (1000, 2_999_000));
     let artifacts = attempt.finish(Outcome::Succeeded).await.unwrap().artifacts().unwrap();
     assert_eq!((&*artifacts[0].name, artifacts[0].bytes), ("stdout (without its last 2999000 bytes)", 1000));
+}
+
+#[tokio::test]
+async fn both_ends_of_a_long_output_can_be_kept() {
+    let site = Site::new();
+    let attempt = site.start().await;
+    let output = attempt.command("seq").arg("100000").output_limit(4).output_tail(13).output().await.unwrap();
+    assert_eq!((&*output.stdout, &*output.stdout_tail), (&b"1\n2\n"[..], &b"99999\n100000\n"[..]));
+    assert_eq!((output.stdout_omitted, output.stderr_omitted), (588_895 - 17, 0));
+    let artifacts = attempt.finish(Outcome::Succeeded).await.unwrap().artifacts().unwrap();
+    assert_eq!((&*artifacts[1].name, artifacts[1].bytes), ("stdout (its last 13 bytes)", 13));
 }
 
 #[tokio::test]

@@ -110,19 +110,20 @@ async fn a_fork_inherits_the_policy_and_may_only_narrow_it() {
     for wider in wider {
         assert!(matches!(fork().policy(wider).start().await, Err(Error::Refused { .. })));
     }
-    fork().policy(policy.hide("more")).start().await.unwrap();
+    fork().narrow(|policy| policy.hide("more")).start().await.unwrap();
 }
 
 #[derive(Default)]
 struct Sink {
     events: Mutex<Vec<Event>>,
     hangs: AtomicBool,
+    name: &'static str,
 }
 
 #[async_trait]
 impl EventSink for Sink {
     fn name(&self) -> String {
-        "test".to_owned()
+        self.name.to_owned()
     }
 
     async fn append(&self, events: &[Event]) -> Result<Vec<Rejection>, BoxError> {
@@ -154,6 +155,22 @@ async fn capture_sends_lifecycle_records_as_they_happen_and_nothing_local() {
     let sent = serde_json::to_string(&*events).unwrap();
     assert!(sent.contains("enforced") && !sent.contains("LOCAL"), "{sent}");
     assert!(std::fs::read_to_string(bundle.path().join("events.jsonl")).unwrap().matches("LOCAL").count() >= 3);
+}
+
+#[tokio::test]
+async fn captures_add_up_and_carry_the_task_id_and_metadata() {
+    let site = Site::new();
+    let [first, second] = ["first", "second"].map(|name| Arc::new(Sink { name, ..Sink::default() }));
+    let run = || site.run().task_id("task-7").metadata("try", 2).capture(Arc::clone(&first));
+    assert!(matches!(run().capture(Arc::clone(&first)).start().await, Err(Error::Refused { .. })));
+    let attempt = run().capture(Arc::clone(&second)).capture_grace(Duration::from_secs(60)).start().await.unwrap();
+    attempt.finish(Outcome::Succeeded).await.unwrap();
+    for sink in [first, second] {
+        let events = sink.events.lock().unwrap();
+        let identity: bundle::Identity = events[0].record().unwrap().unwrap();
+        assert_eq!((events.len(), identity.task_id.as_deref()), (3, Some("task-7")));
+        assert_eq!(identity.metadata["try"], 2);
+    }
 }
 
 #[tokio::test]

@@ -39,6 +39,8 @@ async fn the_time_limit_ends_the_run() {
         Ok(exit) => assert_eq!(exit.limit(), Some(Limit::Time)),
         Err(error) => assert!(matches!(error, Error::LimitExceeded(Limit::Time)), "{error}"),
     }
+    assert_eq!(attempt.ended().await, Outcome::LimitExceeded(Limit::Time));
+    assert!(attempt.files().unwrap_err().ends_attempt());
     assert_eq!(attempt.finish(Outcome::Failed).await.unwrap().outcome(), Outcome::LimitExceeded(Limit::Time));
 }
 

@@ -1,6 +1,8 @@
 //! Each promise is tried both ways: the forbidden action fails, and the same action works when it is allowed.
 
 mod commands;
+mod contracts;
+mod file_tools;
 mod files;
 mod fixture;
 #[cfg(feature = "governance")]

@@ -1,0 +1,197 @@
+//! What a Run makes of drivers and executors that are not ours.
+
+use std::{
+    path::PathBuf,
+    sync::{Arc, Mutex},
+    time::Duration,
+};
+
+use bundle::Claim;
+use pvisor_core::{
+    Dimension, Error, Level, Outcome, Result, Run, RunId,
+    driver::{
+        Abilities, Ability, Attached, BoxError, Context, FsDriver, InnerNetwork, ModelDriver, Service, ServiceDriver,
+        StageRequest, Staging, async_trait,
+    },
+    executor::{Access, Boundary, Executor, Launch, Namespaces, Plan, Process, Sealed, Usage},
+    policy::{Limits, NetworkPolicy, Policy},
+};
+
+use crate::fixture::{Plain, Site, works};
+
+/// Makes one claim or none, and keeps the context that it was given.
+#[derive(Default)]
+struct Claiming(Option<(Dimension, Level)>, Mutex<Option<Context>>);
+
+fn claiming(dimension: Dimension, level: Level) -> Claiming {
+    Claiming(Some((dimension, level)), Mutex::default())
+}
+
+#[async_trait]
+impl Service for Claiming {
+    async fn stop(&self) -> Result<(), BoxError> {
+        Ok(())
+    }
+}
+
+#[async_trait]
+impl ServiceDriver for Claiming {
+    fn name(&self) -> String {
+        "secrets".to_owned()
+    }
+
+    async fn attach(&self, context: Context, _: Arc<dyn InnerNetwork>) -> Result<Attached, BoxError> {
+        *self.1.lock().unwrap() = Some(context);
+        let attached = Attached::new(Self::default()).env("SECRETS", "served");
+        Ok(self
+            .0
+            .into_iter()
+            .fold(attached, |it, (dimension, level)| it.claim(dimension, Claim::new(level, "a vault"))))
+    }
+}
+
+#[async_trait]
+impl ModelDriver for Claiming {
+    async fn attach(&self, context: Context, network: Arc<dyn InnerNetwork>) -> Result<Attached, BoxError> {
+        ServiceDriver::attach(self, context, network).await
+    }
+}
+
+async fn refused(run: Run, cause: &str) {
+    let error = run.start().await.unwrap_err();
+    assert!(matches!(error, Error::Refused { .. }) && error.to_string().contains(cause), "{error}");
+}
+
+#[tokio::test]
+async fn further_drivers_add_up_and_can_only_weaken_the_evidence() {
+    pvisor_core::conformance::service_driver(|| Box::new(Claiming::default()) as Box<dyn ServiceDriver>).await;
+    let site = Site::new();
+    let run = site.run().model(claiming(Dimension::Model, Level::Enforced));
+    let run = run.service(claiming(Dimension::Credentials, Level::Mediated));
+    let attempt = run.service(claiming(Dimension::Network, Level::Enforced)).start().await.unwrap();
+    assert_eq!(works(&attempt, "echo $SECRETS").await, "served\n");
+    let claim = attempt.evidence().get(Dimension::Credentials).unwrap();
+    assert!(claim.level == Level::Mediated && claim.mechanism.ends_with("secrets: a vault"), "{claim:?}");
+    assert_eq!(attempt.evidence().level(Dimension::Model), Some(Level::Mediated), "a route out leads round it");
+
+    refused(site.run().service(claiming(Dimension::Model, Level::Enforced)), "nothing is installed").await;
+    refused(site.run().model(Claiming::default()), "makes no claim on model").await;
+    refused(site.run().model(Claiming::default()).model(Claiming::default()), "two model drivers").await;
+}
+
+#[tokio::test]
+async fn a_driver_learns_its_ceiling_and_the_end() {
+    let (site, driver) = (Site::new(), Arc::new(Claiming::default()));
+    let context = || driver.1.lock().unwrap().take().unwrap();
+    let attempt = site.run().service(Arc::clone(&driver)).start().await.unwrap();
+    let (first, ended) = (context(), attempt.ended());
+    assert_eq!((first.get_network_ceiling(), first.outcome()), (None, None));
+    let parent = attempt.finish(Outcome::Failed).await.unwrap();
+    assert_eq!((ended.await, first.outcome()), (Outcome::Failed, Some(Outcome::Failed)));
+
+    let _fork = Run::fork(&parent, site.bundle()).unwrap().service(Arc::clone(&driver)).start().await.unwrap();
+    assert_eq!(context().get_network_ceiling(), Some(&NetworkPolicy::deny_all()));
+}
+
+struct Descending(Plain, RunId);
+
+#[async_trait]
+impl FsDriver for Descending {
+    fn roots(&self) -> Result<Vec<PathBuf>, BoxError> {
+        self.0.roots()
+    }
+
+    fn parent(&self) -> Option<RunId> {
+        Some(self.1)
+    }
+
+    async fn prepare(&self, context: Context, request: StageRequest) -> Result<Box<dyn Staging>, BoxError> {
+        self.0.prepare(context, request).await
+    }
+}
+
+#[tokio::test]
+async fn only_a_fork_or_a_retry_starts_from_a_runs_changes() {
+    let site = Site::new();
+    let parent = site.start().await.finish(Outcome::Interrupted).await.unwrap();
+    let driver = || Box::new(Descending(Plain(vec![site.workspace.clone()]), parent.run_id()));
+    refused(Run::builder(site.bundle()).filesystem(driver()), "whose policy it would not inherit").await;
+    for run in [Run::fork(&parent, site.bundle()), Run::retry(&parent, site.bundle())] {
+        run.unwrap().filesystem(driver()).start().await.unwrap();
+    }
+}
+
+/// Declares only this, and gives a boundary that has no files, no terminal, and cannot be measured.
+struct Remote(Abilities);
+struct Unmeasured(Box<dyn Boundary>);
+
+#[async_trait]
+impl Executor for Remote {
+    fn abilities(&self) -> Abilities {
+        self.0.clone()
+    }
+
+    async fn launch(&self, plan: Plan) -> Result<Box<dyn Boundary>> {
+        let has_system = plan.paths.iter().any(|(path, access)| *access == Access::System || path.starts_with("/etc"));
+        assert_ne!(has_system, self.0.has(Ability::OwnSystem));
+        Ok(Box::new(Unmeasured(Namespaces::new().launch(Plan::new(plan.staged, plan.scratch)?).await?)))
+    }
+}
+
+#[async_trait]
+impl Boundary for Unmeasured {
+    fn network(&self) -> Arc<dyn InnerNetwork> {
+        self.0.network()
+    }
+
+    async fn seal(&mut self) -> Result<Sealed> {
+        self.0.seal().await.map(|sealed| Sealed::new(sealed.evidence().clone(), sealed.directory()))
+    }
+
+    async fn spawn(&self, launch: Launch) -> Result<Box<dyn Process>> {
+        self.0.spawn(launch).await
+    }
+
+    async fn usage(&self) -> Result<Usage> {
+        Err(Error::boundary("asking the guest", std::io::ErrorKind::TimedOut, None))
+    }
+
+    async fn set_paused(&self, paused: bool) -> Result<()> {
+        self.0.set_paused(paused).await
+    }
+
+    async fn shut_down(&self) -> Result<()> {
+        self.0.shut_down().await
+    }
+}
+
+#[tokio::test]
+async fn what_an_executor_does_not_declare_is_refused() {
+    let site = Site::new();
+    let limited = |limits| Policy::new().limits(limits);
+    let needs = [
+        (limited(Limits::new().memory(1 << 30)), Ability::MemoryLimit),
+        (limited(Limits::new().processes(9)), Ability::ProcessLimit),
+        (limited(Limits::new().cpu_time(Duration::from_secs(9))), Ability::CpuTimeLimit),
+        (limited(Limits::new().cpus(1.0)), Ability::CpuShare),
+        (Policy::new().read(site.write("shown", "")), Ability::ShowPaths),
+        (Policy::new().write_through(site.write("through", "")), Ability::WriteThrough),
+        (Policy::new().hide("file"), Ability::GuardPaths),
+    ];
+    for (policy, ability) in needs {
+        let executor: Box<dyn Executor> = Box::new(Remote(Namespaces::new().abilities().without(ability)));
+        refused(site.run().policy(policy).executor(executor), &format!("{ability:?}")).await;
+    }
+    assert!(!site.top.join("bundles").exists());
+}
+
+#[tokio::test]
+async fn a_lost_boundary_interrupts_the_attempt_and_blames_no_agent() {
+    let site = Site::new();
+    let attempt = site.run().executor(Remote(Abilities::new().with(Ability::OwnSystem))).start().await.unwrap();
+    assert!(matches!(attempt.files(), Err(Error::Unsupported { .. })));
+    assert!(matches!(attempt.command("true").terminal(24, 80).status().await, Err(Error::Unsupported { .. })));
+    works(&attempt, "true").await;
+    assert!(attempt.command("true").status().await.unwrap_err().ends_attempt());
+    assert_eq!(attempt.finish(Outcome::Failed).await.unwrap().outcome(), Outcome::Interrupted);
+}
