@@ -2,7 +2,7 @@
 //! validates and writes with it.
 //!
 //! The shared [`Input`] decompresses, decodes, splits and repairs records, so a format only maps
-//! JSON to the [model](crate::model). [`conformance::source_format`](crate::conformance::source_format) checks
+//! JSON to the [model](crate::model). [`crate::conformance::source_format`] checks
 //! an implementation. None of this needs a feature.
 //!
 //! A log with one message a line, read and written:
