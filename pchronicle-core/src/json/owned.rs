@@ -62,11 +62,6 @@ impl Json {
         &self.0
     }
 
-    #[doc(hidden)]
-    pub fn as_str(&self) -> &str {
-        &self.0
-    }
-
     /// Reads the value into a type of your own, or into a `serde_json::Value`.
     pub fn deserialize_as<'a, T: Deserialize<'a>>(&'a self) -> serde_json::Result<T> {
         serde_json::from_str(&self.0)

@@ -32,6 +32,3 @@ pub use resolve::{LinkedRun, Parent, Resolution, resolve};
 pub(crate) use run::Summary;
 pub use run::{Agent, Run, Totals, Trajectory};
 pub use step::{Speaker, Step, ToolCall, ToolResult, Usage};
-
-#[doc(hidden)]
-pub use crate::json::{Fields, Json};
