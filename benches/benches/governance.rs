@@ -16,8 +16,8 @@ use globset::{Glob, GlobMatcher};
 use pvisor_core::{
     Outcome, Run,
     governance::{
-        Action, ActionKind, Answer, AuditEvent, Authority, Cause, Decision, Governor, Request, RunState, TokenRole,
-        TripMode, TripScope,
+        Action, ActionKind, ActionRequest, Answer, Decision, Governor, RunState, TripMode, TripScope,
+        authority::{AuditEvent, Authority, TokenRole},
     },
     policy::{ActionRule, Policy, Rulebook, Verdict},
 };
@@ -117,7 +117,7 @@ impl Load {
             tokio::spawn(async move {
                 let mut calls = Vec::new();
                 for at in numbers {
-                    let (request, begun) = (Request::new(action(ActionKind::Tool, at).0), Instant::now());
+                    let (request, begun) = (ActionRequest::new(action(ActionKind::Tool, at).0), Instant::now());
                     let answer = governor.decide(&request).await?.answer;
                     calls.push((begun.elapsed(), answer));
                 }
@@ -153,7 +153,7 @@ async fn govern(folder: &Path) -> Result {
     let authority = Authority::open(folder.join("govern.db")).await?;
     authority.set_policy(&policy(ActionKind::Tool))?;
     let token = authority.issue_token("bench", TokenRole::Runner).await?;
-    let allow = async |_: axum::Json<Request>| axum::Json(Decision::new(Answer::Allow, Cause::Rule, "anything goes"));
+    let allow = async |_: axum::Json<ActionRequest>| axum::Json(Decision::allow("anything goes"));
     let app = axum::Router::new().route("/bare/govern", axum::routing::post(allow));
     let app = app.nest("/real", Routes::new(authority.clone()).into_router());
     let listener = TcpListener::bind("127.0.0.1:0").await?;

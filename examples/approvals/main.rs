@@ -7,7 +7,10 @@ use clap::Parser;
 use examples::{Result, message, print};
 use pvisor_core::{
     Error, Outcome, Run,
-    governance::{ActionKind, Authority, Cause, TokenRole},
+    governance::{
+        ActionKind,
+        authority::{Authority, TokenRole},
+    },
     policy::{ActionRule, Policy},
 };
 use pvisor_gateway::governance::Routes;
@@ -29,9 +32,12 @@ const CONTENT_POLICY: &str = "default-src 'none'; script-src 'self'; style-src '
 #[derive(Parser)]
 #[command(name = "approvals")]
 struct Arguments {
-    /// A SQLite file or a Postgres connection string. Keep the file where no Run can see it.
-    #[arg(required_unless_present = "demo")]
+    /// A SQLite file. Keep it where no Run can see it.
+    #[arg(required_unless_present_any = ["demo", "postgres"])]
     database: Option<PathBuf>,
+    /// A Postgres connection string, in place of the file.
+    #[arg(long, value_name = "CONNECTION", conflicts_with = "database")]
+    postgres: Option<String>,
     /// Rules and tripwires for every Run, beside each Run's own.
     #[arg(long, value_name = "FILE")]
     policy: Option<PathBuf>,
@@ -66,7 +72,11 @@ async fn serve(arguments: Arguments) -> Result<u8> {
     let listener = listener.map_err(|cause| format!("--port {}: {cause}", arguments.port))?;
     let scratch = tempfile::tempdir()?;
     let database = arguments.database.unwrap_or_else(|| scratch.path().join("governance.db"));
-    let authority = Authority::open(database).await?.tenant(&arguments.tenant)?;
+    let authority = match &arguments.postgres {
+        Some(connection) => Authority::connect(connection).await?,
+        None => Authority::open(database).await?,
+    };
+    let authority = authority.tenant(&arguments.tenant)?;
     authority.set_policy(&policy)?;
 
     authority.revoke_tokens(&arguments.name).await?;
@@ -112,7 +122,7 @@ async fn demo(authority: &Authority, bundle: PathBuf) -> Result {
     for release in 1.. {
         match attempt.command("echo").arg("deploying").arg(format!("v{release}")).output().await {
             Ok(output) => message(String::from_utf8_lossy(&output.stdout).trim_end()),
-            Err(Error::Denied(denial)) if denial.cause() == Cause::Stopped => break,
+            Err(Error::Denied(denial)) if denial.ends_attempt() => break,
             Err(Error::Denied(denial)) => message(denial),
             Err(error) => return Err(error.into()),
         }

@@ -75,14 +75,14 @@ function tripping(scope) {
   return { pause: trip('pause'), end: trip('end') };
 }
 
-function render(trips, requests, runs) {
+function render({ trips }, { approvals: requests }, { runs }) {
   show($('#breaker ul'), '#trip', trips, trip => JSON.stringify(trip.scope), trip => ({
     what: `${trip.mode === 'end' ? 'Ended' : 'Paused'}: ` +
       (trip.scope.run ? `Run ${short(trip.scope.run)}` : trip.scope === 'tenant' ? 'all Runs' : 'all Runs of every tenant'),
     why: `By ${trip.by} at ${clock(trip.at)}${trip.reason && ': '}${trip.reason}`,
   }), trip => ({ reset: () => ['breaker/reset', { scope: trip.scope }] }));
 
-  const owner = run => `Run ${short(run)}${runs.some(live => live.run === run) ? '' : ' (not live)'}`;
+  const owner = run => `Run ${short(run)}${runs.some(live => live.run_id === run) ? '' : ' (not live)'}`;
   show($('#requests ul'), '#request', requests, request => request.id, request => ({
     kind: request.action.kind,
     name: request.action.name,
@@ -90,7 +90,7 @@ function render(trips, requests, runs) {
     rule: request.rule,
     origin: [
       `Asked by ${request.requester}`,
-      request.run && owner(request.run),
+      request.run_id && owner(request.run_id),
       request.other_approver && 'needs another approver',
       `expires at ${clock(request.expires_at)}`,
     ].filter(Boolean).join(' · '),
@@ -99,17 +99,17 @@ function render(trips, requests, runs) {
     return { approve: rule('approve'), deny: rule('deny') };
   });
 
-  show($('#runs ul'), '#run', runs, run => run.attempt, run => ({
+  show($('#runs ul'), '#run', runs, run => run.attempt_id, run => ({
     state: run.state,
     task: run.task ?? 'No task given',
     facts: [
-      `Run ${short(run.run)}`,
+      `Run ${short(run.run_id)}`,
       run.agent,
       `started by ${run.runner} at ${clock(run.started_at)}`,
       `${run.tokens.toLocaleString()} tokens`,
       run.cost_usd && `$${run.cost_usd.toFixed(2)}`,
     ].filter(Boolean).join(' · '),
-  }), run => tripping({ run: run.run }));
+  }), run => tripping({ run: run.run_id }));
 
   document.title = `${requests.length ? `(${requests.length}) ` : ''}Approvals`;
 }

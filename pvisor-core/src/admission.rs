@@ -45,6 +45,15 @@ pub(crate) fn settle_network(
             "build the driver from `Policy::get_network`",
         ));
     }
+    let inherited = parent.and_then(|parent| parent.network.as_ref());
+    if policy.network.is_none()
+        && stated.as_ref().is_some_and(|stated| !stated.is_closed() && Some(stated) != inherited)
+    {
+        return Err(Error::refused(
+            "its policy states a network, and it has no network driver",
+            "give it one, built from `Policy::get_network`",
+        ));
+    }
     Ok(stated.or_else(|| parent.map(|parent| parent.network.clone().unwrap_or_else(NetworkPolicy::deny_all))))
 }
 

@@ -89,6 +89,9 @@ impl Attempt {
     }
 
     /// The Run's rules and governor, for the host to [`check`](Gate::check) its own tools with.
+    ///
+    /// A Gateway puts the tool calls in a model's reply to it by default. Check those again, and each approval is
+    /// asked for twice.
     pub fn gate(&self) -> &Gate {
         &self.parts().oversight.gate
     }
@@ -216,7 +219,6 @@ impl Attempt {
         session.enforce_limits().await;
         let outcome = session.parts.oversight.stopped().map_or(outcome, |_| Outcome::Cancelled);
         let outcome = session.parts.context.end(outcome);
-        session.parts.oversight.close();
         self.files = None;
         let mut ended = session.stop().await;
         if let Ok(staging) = session.staging() {
@@ -261,7 +263,6 @@ impl Attempt {
 impl Drop for Attempt {
     fn drop(&mut self) {
         self.session.parts.context.end(Outcome::Interrupted);
-        self.session.parts.oversight.close();
         self.session.abandon();
         self.session.parts.context.close();
     }

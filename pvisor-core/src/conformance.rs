@@ -1,7 +1,7 @@
-//! Checks that a driver or an executor keeps its contract. Call them from your own tests.
+//! Checks that a driver, an executor or a governor keeps its contract. Call them from your own tests.
 //!
-//! Each check starts real boundaries in the system's temporary folder, runs `sh` in them, and panics
-//! with a description of the first breach.
+//! Each panics with a description of the first breach. All but [`governor`] start real boundaries in the system's
+//! temporary folder, and run `sh` in them.
 
 use std::{
     fs,
@@ -13,6 +13,7 @@ use std::{
 use bundle::{Bundle, Dimension, EffectState, Level, Outcome};
 use tempfile::TempDir;
 
+pub use crate::governance::conformance::{Operator, governor};
 use crate::{
     Attempt, Error, Run,
     driver::{FsDriver, ModelDriver, NetDriver, ServiceDriver},

@@ -4,7 +4,7 @@ use std::{ffi::OsString, io, path::PathBuf};
 
 use bundle::{BoxError, Bundle, Limit};
 
-use crate::governance::{Cause, Denial};
+use crate::governance::Denial;
 
 /// The result of an operation on a Run.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -145,12 +145,12 @@ pub enum Error {
         /// A failure of a driver or the executor, or [`bundle::Error::AlreadyDecided`].
         cause: Box<Error>,
     },
-    /// A rule or the governor denied one command, or with [`Cause::Stopped`] the breaker has ended the Run.
+    /// A rule or the governor denied one command, or with [`Cause::Stopped`](crate::governance::Cause::Stopped) the breaker has ended the Run.
     #[error(transparent)]
     Denied(#[from] Denial),
     /// The policy's rules are invalid, or the governor failed.
     #[error(transparent)]
-    Governance(#[from] crate::governance::Error),
+    Governance(#[from] crate::governance::GovernanceError),
     /// The Bundle could not be created, read or written.
     #[error(transparent)]
     Bundle(#[from] bundle::Error),
@@ -161,7 +161,7 @@ impl Error {
     pub fn ends_attempt(&self) -> bool {
         match self {
             Self::LimitExceeded(_) | Self::Ended | Self::Finish { .. } => true,
-            Self::Denied(denial) => matches!(denial.cause(), Cause::Stopped | Cause::Abandoned),
+            Self::Denied(denial) => denial.ends_attempt(),
             _ => false,
         }
     }

@@ -85,7 +85,6 @@ impl Session {
     /// Ends the Attempt before the host does: the gate and the drivers take nothing more, and the processes are killed.
     pub(crate) async fn cut_short(&self, outcome: Outcome) {
         self.parts.context.end(outcome);
-        self.parts.oversight.close();
         let live = self.state().live.clone();
         if let Some(live) = live
             && let Err(cause) = live.boundary.shut_down().await

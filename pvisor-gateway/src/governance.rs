@@ -1,7 +1,9 @@
 //! Governance over HTTP: the [`Routes`] that a host mounts in its axum server, and their client, [`RemoteGovernor`].
 //!
+//! It needs the feature `governance`.
+//!
 //! ```
-//! use pvisor_core::governance::{Action, Authority, Gate, Role};
+//! use pvisor_core::governance::{Action, Gate, authority::{Authority, TokenRole}};
 //! use pvisor_gateway::governance::{RemoteGovernor, Routes, axum};
 //!
 //! # #[tokio::main] async fn main() -> Result<(), Box<dyn std::error::Error>> {
@@ -25,6 +27,7 @@ mod problem;
 mod remote;
 mod routes;
 
+#[doc(no_inline)]
 pub use axum;
 
 pub use remote::RemoteGovernor;

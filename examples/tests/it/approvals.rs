@@ -10,7 +10,7 @@ use std::{
 
 use pvisor_core::{
     Bundle, Outcome,
-    governance::{Action, Answer, Authority, Governor, Request, TripMode, TripScope},
+    governance::{Action, ActionRequest, Answer, TripMode, TripScope, authority::Authority},
     policy::Policy,
 };
 use rustix::process::{Pid, Signal, kill_process};
@@ -253,9 +253,9 @@ async fn an_agents_text_stays_text_on_the_page() {
     let authority = Authority::open(folder.path().join("governance.db")).await.unwrap().actor(MARKUP).unwrap();
     authority.set_policy(&Policy::from_toml(&format!("[[tool]]\nask = '*'\nid = '{MARKUP}'")).unwrap()).unwrap();
     let arguments = json!({MARKUP: MARKUP, "account": 9_007_199_254_740_993_u64, "wide": "w".repeat(500)});
-    let request = Request::new(Action::tool("pay \u{202e}lanretni\u{200b}", arguments));
+    let request = ActionRequest::new(Action::tool("pay \u{202e}lanretni\u{200b}", arguments));
     assert_eq!(authority.decide(&request).await.unwrap().answer, Answer::Pending);
-    let run = authority.live_runs().await.unwrap()[0].run;
+    let run = authority.live_runs().await.unwrap()[0].run_id;
     authority.trip(TripScope::Run(run), TripMode::Pause, MARKUP).await.unwrap();
     browser.wait_for_text("#breaker", MARKUP);
     browser.wait_for_text("#requests li:nth-child(2) .name", r"pay \u{202e}lanretni\u{200b}");
@@ -297,7 +297,7 @@ async fn an_external_action_shows_in_review_and_in_the_effects_table() {
     let authority = Authority::open(database).await.unwrap();
     let run = pvisor_core::Run::builder(&bundle).filesystem(pvisor_overlayfs::OverlayFs::new(project));
     let attempt = run.governor(authority.clone()).start().await.unwrap();
-    let paid = async || pvisor_core::governance::Completion::Committed(json!("tx-1"));
+    let paid = async || pvisor_core::governance::authority::Completion::Committed(json!("tx-1"));
     authority.perform(attempt.gate(), "invoice-17", Action::tool("pay", json!({"amount": 5})), paid).await.unwrap();
     attempt.finish(Outcome::Succeeded).await.unwrap();
 

@@ -107,7 +107,7 @@ impl Supervisor {
     ) -> Result<Handle> {
         let context = &session.parts.context;
         let command = command_line(&launch.argv);
-        if let Err(denial) = session.parts.oversight.check_command(&command, &launch).await {
+        if let Err(denial) = session.parts.oversight.check_command(&command, &launch, tool_call_id.as_deref()).await {
             // What ended the Run while the command waited says more.
             session.live()?;
             let mut effect = Effect::new(Dimension::Process, "execute", command, EffectState::Denied);

@@ -73,7 +73,7 @@ impl Context {
     pub fn gate(&self, kind: ActionKind) -> Option<Gate> {
         self.gate.governs(kind).then(|| {
             lock(&self.guarded).extend(self.duties.iter().filter(|duty| **duty == kind));
-            self.gate.clone()
+            self.gate.for_driver()
         })
     }
 

@@ -10,7 +10,6 @@ use crate::policy::Host;
 
 /// What sort of thing an action is.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
-#[cfg_attr(feature = "policy-file", derive(schemars::JsonSchema))]
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum ActionKind {
@@ -36,7 +35,7 @@ impl fmt::Display for ActionKind {
     }
 }
 
-/// One thing that an agent is about to do. An approval is bound to all of it.
+/// One thing that an agent is about to do. An approval is bound to its kind, its name and its arguments.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 #[non_exhaustive]
@@ -48,12 +47,15 @@ pub struct Action {
     /// Its particulars: an object, or null. Anything else is taken to be unreadable.
     #[serde(default, skip_serializing_if = "Value::is_null")]
     pub arguments: Value,
+    /// The tool call that it serves, where that is known. No rule looks at it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub tool_call_id: Option<String>,
 }
 
 impl Action {
     /// Any action.
     pub fn new(kind: ActionKind, name: impl Into<String>, arguments: Value) -> Self {
-        Self { kind, name: name.into(), arguments }
+        Self { kind, name: name.into(), arguments, tool_call_id: None }
     }
 
     /// A use of a tool.
@@ -61,10 +63,15 @@ impl Action {
         Self::new(ActionKind::Tool, name, arguments)
     }
 
-    /// A tool call as a model wrote it, whose arguments need not be JSON.
-    pub fn tool_call(name: impl Into<String>, arguments: &str) -> Self {
+    /// A use of a tool, with the arguments as a model wrote them. They need not be JSON.
+    pub fn tool_text(name: impl Into<String>, arguments: &str) -> Self {
         let unreadable = |_| if arguments.trim().is_empty() { Value::Null } else { arguments.into() };
         Self::tool(name, serde_json::from_str(arguments).unwrap_or_else(unreadable))
+    }
+
+    #[doc(hidden)]
+    pub fn tool_call(name: impl Into<String>, arguments: &str) -> Self {
+        Self::tool_text(name, arguments)
     }
 
     /// A connection.
@@ -78,12 +85,19 @@ impl Action {
     }
 
     /// An apply of these paths, of which `links` become symbolic links. `changes` is a digest of what becomes of each.
+    #[doc(hidden)]
     pub fn apply(workspace: &Path, paths: &[impl AsRef<Path>], links: &[impl AsRef<Path>], changes: Digest) -> Self {
         fn list(paths: &[impl AsRef<Path>]) -> Value {
             paths.iter().map(|path| path.as_ref().to_string_lossy()).collect()
         }
         let arguments = json!({"paths": list(paths), "links": list(links), "changes": changes});
         Self::new(ActionKind::Apply, workspace.to_string_lossy(), arguments)
+    }
+
+    /// Names the tool call that it serves, for the approver, the audit chain and the Effect of a denial.
+    #[must_use]
+    pub fn for_call(self, tool_call_id: impl Into<String>) -> Self {
+        Self { tool_call_id: Some(tool_call_id.into()), ..self }
     }
 
     /// A digest of the kind, the name and the arguments, whatever the order of their keys.
@@ -97,7 +111,8 @@ impl Action {
         let name = self.name[..self.name.floor_char_boundary(MOST)].to_owned();
         let bytes = self.arguments.to_string().len();
         let arguments = if bytes > MOST { format!("{bytes} bytes left out").into() } else { self.arguments.clone() };
-        Self { kind: self.kind, name, arguments }
+        let tool_call_id = self.tool_call_id.as_ref().map(|id| format!("{id:.256}"));
+        Self { kind: self.kind, name, arguments, tool_call_id }
     }
 }
 

@@ -5,7 +5,7 @@ use std::{fmt, time::Duration};
 use bundle::{AttemptId, RunId, Timestamp};
 use serde::{Deserialize, Serialize};
 
-use super::{Error, Result};
+use super::{GovernanceError, Result};
 
 /// The Runs that a trip covers.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -23,7 +23,7 @@ pub enum TripScope {
 impl fmt::Display for TripScope {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
-            Self::Run(run) => write!(f, "run {run}"),
+            Self::Run(run_id) => write!(f, "run {run_id}"),
             plain => plain.serialize(f),
         }
     }
@@ -31,7 +31,6 @@ impl fmt::Display for TripScope {
 
 /// What a trip does to live Runs, mildest first. New actions stop either way.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-#[cfg_attr(feature = "policy-file", derive(schemars::JsonSchema))]
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum TripMode {
@@ -75,38 +74,43 @@ impl fmt::Display for Trip {
 #[serde(deny_unknown_fields)]
 #[must_use]
 pub struct Tripwire {
-    pub(super) threshold: Threshold,
+    pub(super) threshold: TripThreshold,
     pub(super) within: Option<Duration>,
     pub(super) mode: TripMode,
     pub(super) whole_tenant: bool,
 }
 
+/// What a [`Tripwire`] counts, and the sum at which it trips.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub(super) enum Threshold {
+#[non_exhaustive]
+pub enum TripThreshold {
+    /// Tokens spent.
     Tokens(u64),
+    /// What they cost.
     CostUsd(f64),
+    /// Actions denied.
     Denials(u64),
 }
 
 impl Tripwire {
-    fn new(threshold: Threshold) -> Self {
+    fn new(threshold: TripThreshold) -> Self {
         Self { threshold, within: None, mode: TripMode::Pause, whole_tenant: false }
     }
 
     /// Pauses a Run that has spent this many tokens.
     pub fn tokens(tokens: u64) -> Self {
-        Self::new(Threshold::Tokens(tokens))
+        Self::new(TripThreshold::Tokens(tokens))
     }
 
     /// Pauses a Run that has cost this much. Calls to a model without a price cost nothing.
     pub fn cost_usd(cost: f64) -> Self {
-        Self::new(Threshold::CostUsd(cost))
+        Self::new(TripThreshold::CostUsd(cost))
     }
 
     /// Pauses a Run of which the governor has denied this many actions.
     pub fn denials(denials: u64) -> Self {
-        Self::new(Threshold::Denials(denials))
+        Self::new(TripThreshold::Denials(denials))
     }
 
     /// Counts only what is this recent.
@@ -124,24 +128,44 @@ impl Tripwire {
         Self { whole_tenant: true, ..self }
     }
 
+    /// What it counts, and up to where.
+    pub fn threshold(&self) -> TripThreshold {
+        self.threshold
+    }
+
+    /// How recent a thing must be to count, if that is limited.
+    pub fn get_within(&self) -> Option<Duration> {
+        self.within
+    }
+
+    /// What becomes of live Runs.
+    pub fn get_mode(&self) -> TripMode {
+        self.mode
+    }
+
+    /// Whether it counts and stops all of a tenant's Runs together.
+    pub fn is_whole_tenant(&self) -> bool {
+        self.whole_tenant
+    }
+
     pub(crate) fn check(&self) -> Result<()> {
         let is_positive = match self.threshold {
-            Threshold::Tokens(count) | Threshold::Denials(count) => count > 0,
-            Threshold::CostUsd(cost) => cost.is_finite() && cost > 0.0,
+            TripThreshold::Tokens(count) | TripThreshold::Denials(count) => count > 0,
+            TripThreshold::CostUsd(cost) => cost.is_finite() && cost > 0.0,
         };
         if is_positive && self.within != Some(Duration::ZERO) {
             return Ok(());
         }
-        Err(Error::InvalidRule { rule: self.to_string(), cause: "its numbers must be above zero".to_owned() })
+        Err(GovernanceError::InvalidRule { rule: self.to_string(), cause: "its numbers must be above zero".to_owned() })
     }
 }
 
 impl fmt::Display for Tripwire {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self.threshold {
-            Threshold::Tokens(tokens) => write!(f, "{tokens} tokens")?,
-            Threshold::CostUsd(cost) => write!(f, "{cost} USD")?,
-            Threshold::Denials(denials) => write!(f, "{denials} denials")?,
+            TripThreshold::Tokens(tokens) => write!(f, "{tokens} tokens")?,
+            TripThreshold::CostUsd(cost) => write!(f, "{cost} USD")?,
+            TripThreshold::Denials(denials) => write!(f, "{denials} denials")?,
         }
         self.within.map_or(Ok(()), |window| write!(f, " within {window:?}"))
     }
@@ -166,9 +190,9 @@ pub enum RunState {
 #[non_exhaustive]
 pub struct Pulse {
     /// The Run.
-    pub run: RunId,
+    pub run_id: RunId,
     /// The Attempt.
-    pub attempt: AttemptId,
+    pub attempt_id: AttemptId,
     /// The Runs that delegated to this one.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub parents: Vec<RunId>,
@@ -193,11 +217,11 @@ pub struct Pulse {
 
 impl Pulse {
     /// The pulse of a running Attempt that has spent nothing.
-    pub fn new(run: RunId, attempt: AttemptId) -> Self {
+    pub fn new(run_id: RunId, attempt_id: AttemptId) -> Self {
         let (parents, tripwires) = (Vec::new(), Vec::new());
         Self {
-            run,
-            attempt,
+            run_id,
+            attempt_id,
             parents,
             task: None,
             agent: None,

@@ -1,21 +1,23 @@
 //! What a governor is asked, and what it answers.
 
-use bundle::RunId;
+use std::time::Duration;
+
+use bundle::{Record, RunId, Timestamp};
 use serde::{Deserialize, Serialize};
 
 use super::{Action, Trip, TripMode, Tripwire};
-use crate::policy::Ruling;
+use crate::policy::{Ruling, Verdict};
 
 /// One action, put to a governor. It is also the body of `POST /govern`.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 #[non_exhaustive]
-pub struct Request {
+pub struct ActionRequest {
     /// The action.
     pub action: Action,
     /// The Run that it belongs to.
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub run: Option<RunId>,
+    pub run_id: Option<RunId>,
     /// The Runs that delegated to that one. A trip of any of them stops it too.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub parents: Vec<RunId>,
@@ -27,7 +29,7 @@ pub struct Request {
     pub tripwires: Vec<Tripwire>,
     /// The approval that an earlier answer to this request named.
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub approval: Option<String>,
+    pub approval_id: Option<String>,
     /// How many attempts it stands for. It is above 1 only where a driver reports what it has already refused.
     #[serde(default = "once", skip_serializing_if = "is_once")]
     pub times: u64,
@@ -41,14 +43,36 @@ pub(super) fn is_once(times: &u64) -> bool {
     *times == 1
 }
 
-impl Request {
+impl ActionRequest {
     /// A request that belongs to no Run.
     pub fn new(action: Action) -> Self {
-        Self { action, run: None, parents: Vec::new(), ruling: None, tripwires: Vec::new(), approval: None, times: 1 }
+        Self {
+            action,
+            run_id: None,
+            parents: Vec::new(),
+            ruling: None,
+            tripwires: Vec::new(),
+            approval_id: None,
+            times: 1,
+        }
+    }
+
+    /// What the Run's own policy gives. Without one, that is *allow*.
+    pub fn verdict(&self) -> Verdict {
+        self.ruling.as_ref().map_or(Verdict::Allow, |ruling| ruling.verdict)
+    }
+
+    /// How long the Run's own policy lets a request for approval stay open.
+    pub fn approval_timeout(&self) -> Duration {
+        self.ruling.as_ref().and_then(|ruling| ruling.approval_timeout).unwrap_or(Ruling::APPROVAL_TIMEOUT)
+    }
+
+    pub(super) fn rule(&self) -> &str {
+        self.ruling.as_ref().map_or("no rule is about it", |ruling| &ruling.rule)
     }
 }
 
-/// Whether an action goes ahead.
+/// Whether an action goes ahead. There will be no further answers.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Answer {
@@ -77,7 +101,7 @@ pub enum Cause {
     Stopped,
     /// The governor did not answer, or there is none to ask.
     Unreachable,
-    /// The Attempt ended first.
+    /// The Attempt has ended, by a limit or by its host.
     Abandoned,
 }
 
@@ -93,20 +117,74 @@ pub struct Decision {
     pub reason: String,
     /// The request for approval, if there is one.
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub approval: Option<String>,
+    pub approval_id: Option<String>,
+    /// When a pending request expires, if the governor says. It takes the place of the gate's default of 15 minutes,
+    /// and cannot lengthen a time that the Run's policy states.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub expires_at: Option<Timestamp>,
 }
 
 impl Decision {
-    /// A decision without an approval.
+    /// Any decision.
     pub fn new(answer: Answer, cause: Cause, reason: impl Into<String>) -> Self {
-        Self { answer, cause, reason: reason.into(), approval: None }
+        Self { answer, cause, reason: reason.into(), approval_id: None, expires_at: None }
+    }
+
+    /// A rule allows the action. That is not enough where the Run's own rule says *ask*.
+    pub fn allow(reason: impl Into<String>) -> Self {
+        Self::new(Answer::Allow, Cause::Rule, reason)
+    }
+
+    /// A rule forbids the action.
+    pub fn deny(reason: impl Into<String>) -> Self {
+        Self::new(Answer::Deny, Cause::Rule, reason)
+    }
+
+    /// An approver has yet to decide the request with this id.
+    pub fn pending(approval_id: impl Into<String>, reason: impl Into<String>) -> Self {
+        Self::new(Answer::Pending, Cause::Approval, reason).approval_id(approval_id)
+    }
+
+    /// An approver has allowed the action.
+    pub fn approved(reason: impl Into<String>) -> Self {
+        Self::new(Answer::Allow, Cause::Approval, reason)
+    }
+
+    /// An approver has denied the action.
+    pub fn declined(reason: impl Into<String>) -> Self {
+        Self::new(Answer::Deny, Cause::Approval, reason)
+    }
+
+    pub(super) fn expired(rule: &str) -> Self {
+        Self::new(Answer::Deny, Cause::Expired, format!("{rule}, and the request expired"))
     }
 
     /// Names the request for approval.
     #[must_use]
-    pub fn approval(self, id: impl Into<String>) -> Self {
-        Self { approval: Some(id.into()), ..self }
+    pub fn approval_id(self, id: impl Into<String>) -> Self {
+        Self { approval_id: Some(id.into()), ..self }
     }
+
+    /// Says when a pending request expires.
+    #[must_use]
+    pub fn expires_at(self, at: Timestamp) -> Self {
+        Self { expires_at: Some(at), ..self }
+    }
+}
+
+/// The journal's record of any decision but an allow by rule. [`Bundle::records`](bundle::Bundle::records) reads them.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Decided {
+    /// The action. Arguments over 8 KiB are left out.
+    pub action: Action,
+    /// The decision.
+    #[serde(flatten)]
+    pub decision: Decision,
+}
+
+impl Record for Decided {
+    const KIND: &'static str = "decision";
 }
 
 /// The denial of anything that a trip covers.
@@ -142,5 +220,10 @@ impl Denial {
     /// The rule, the approver or the trip, in words.
     pub fn reason(&self) -> &str {
         &self.reason
+    }
+
+    /// Whether the Attempt is over, so that a loop should stop. After any other denial it can tell the model, and go on.
+    pub fn ends_attempt(&self) -> bool {
+        matches!(self.cause, Cause::Stopped | Cause::Abandoned)
     }
 }

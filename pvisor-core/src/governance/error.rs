@@ -2,49 +2,112 @@
 
 use super::Denial;
 
-/// The result of an operation of governance.
-pub type Result<T, E = Error> = std::result::Result<T, E>;
+pub(crate) type Result<T, E = GovernanceError> = std::result::Result<T, E>;
 
 /// Why an operation of governance failed.
+///
+/// Compiling a policy gives [`InvalidRule`](Self::InvalidRule) or [`Invalid`](Self::Invalid). The others come from
+/// an `Authority`.
 #[derive(Clone, Debug, thiserror::Error)]
 #[non_exhaustive]
-#[allow(missing_docs, reason = "each variant's message describes its fields")]
-pub enum Error {
+pub enum GovernanceError {
+    /// A rule or a tripwire could never work.
     #[error("the rule `{rule}` is not valid: {cause}")]
-    InvalidRule { rule: String, cause: String },
+    #[non_exhaustive]
+    InvalidRule {
+        /// Its id or its text.
+        rule: String,
+        /// What is wrong with it.
+        cause: String,
+    },
+    /// An argument was refused, and nothing was done.
     #[error("{what} is not valid: {cause}")]
-    Invalid { what: &'static str, cause: String },
-    #[error("the governor is unreachable: {cause}")]
-    Unreachable { cause: String },
+    #[non_exhaustive]
+    Invalid {
+        /// The argument, in words.
+        what: &'static str,
+        /// What is wrong with it.
+        cause: String,
+    },
+    /// The database cannot be reached, read or written. The next call connects again.
     #[error("the governance database failed: {cause}")]
-    Storage { cause: String },
+    #[non_exhaustive]
+    Storage {
+        /// What it said.
+        cause: String,
+    },
+    /// A stored record cannot be read.
     #[error("a record in the governance database is damaged: {cause}")]
-    Damaged { cause: String },
-    #[error("the governance schema has version {found}, and this release reads up to {supported}; upgrade to open it")]
-    NewerSchema { found: i64, supported: i64 },
+    #[non_exhaustive]
+    Damaged {
+        /// What is wrong with it.
+        cause: String,
+    },
+    /// A later release wrote the database, or an entry of its audit chain.
+    #[error(
+        "the governance database has version {found}, and this release reads up to {supported}; upgrade to open it"
+    )]
+    #[non_exhaustive]
+    NewerVersion {
+        /// The version that it states.
+        found: u64,
+        /// The newest that this release reads.
+        supported: u64,
+    },
+    /// Postgres would not keep the tenants apart.
     #[error("{cause}, so tenants would see each other; connect as a role without SUPERUSER and BYPASSRLS")]
-    BypassesRowSecurity { cause: String },
+    #[non_exhaustive]
+    BypassesRowSecurity {
+        /// The role or the table that is at fault.
+        cause: String,
+    },
+    /// The tenant has no such request for approval, or no such receipt.
     #[error("this tenant has no {what} {name:?}")]
-    NotFound { what: &'static str, name: String },
+    #[non_exhaustive]
+    NotFound {
+        /// `request` or `receipt`.
+        what: &'static str,
+        /// The id or the key.
+        name: String,
+    },
+    /// The request is not pending, or the receipt is not unknown.
     #[error("the {what} is {state}, and can no longer be decided")]
-    AlreadyDecided { what: &'static str, state: String },
+    #[non_exhaustive]
+    AlreadyDecided {
+        /// `request` or `receipt`.
+        what: &'static str,
+        /// Where it stands.
+        state: String,
+    },
+    /// The requester tried to approve a request that needs another approver. It stays pending.
     #[error("the policy demands an approver other than the requester, {requester:?}")]
-    SameApprover { requester: String },
+    #[non_exhaustive]
+    SameApprover {
+        /// The actor that asked.
+        requester: String,
+    },
+    /// A pulse came from another actor, or named another Run, than the Attempt's first did.
     #[error("the Attempt belongs to another runner")]
     OtherRunner,
+    /// The key has a receipt for a different action, so this one was not performed.
     #[error("the idempotency key {key:?} was used for a different action")]
-    KeyReused { key: String },
+    #[non_exhaustive]
+    KeyReused {
+        /// The key.
+        key: String,
+    },
+    /// An external action was denied, and its key is still unused.
     #[error(transparent)]
     Denied(#[from] Denial),
 }
 
-impl Error {
-    /// For a [`Governor`](super::Governor) that cannot answer.
-    pub fn unreachable(cause: impl ToString) -> Self {
-        Self::Unreachable { cause: cause.to_string() }
-    }
-
+impl GovernanceError {
     pub(crate) fn invalid(what: &'static str, cause: impl ToString) -> Self {
         Self::Invalid { what, cause: cause.to_string() }
+    }
+
+    #[cfg(feature = "governance")]
+    pub(super) fn check_version(found: u64, supported: u64) -> Result<()> {
+        if found > supported { Err(Self::NewerVersion { found, supported }) } else { Ok(()) }
     }
 }

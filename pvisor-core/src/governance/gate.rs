@@ -1,26 +1,18 @@
 //! Where an action waits until it is decided.
 
-use std::{
-    fmt,
-    sync::{Arc, Mutex},
-    time::Duration,
-};
+use std::{fmt, sync::Arc, time::Duration};
 
-use bundle::{Record, RunId};
-use serde::Serialize;
-use tokio::{
-    sync::watch,
-    time::{sleep, timeout},
-};
+use bundle::{BoxError, EffectState, RunId, Timestamp};
+use tokio::time::{Instant, sleep, timeout};
 
 use super::{
-    Action, ActionKind, Answer, Cause, Decision, Denial, Error, Governor, Pulse, Request, Result, RunState, Trip,
-    TripMode, Tripwire, lock, precedent::Drawn, refusals::Refusals,
+    Action, ActionKind, ActionRequest, Answer, Cause, Decided, Decision, Denial, GovernanceError, Governor, TripMode,
+    Tripwire,
+    attendance::{Attendance, external},
+    precedent::Drawn,
+    refusals::Refusals,
 };
-use crate::{
-    driver::Context,
-    policy::{Policy, Rulebook, Verdict},
-};
+use crate::policy::{Policy, Rulebook, Verdict};
 
 /// How often a live Attempt, or an action that waits, asks again.
 pub(super) const BEAT: Duration = Duration::from_millis(200);
@@ -36,35 +28,15 @@ pub struct Gate {
     pub(super) refusals: Option<Arc<Refusals>>,
     /// Without a governor, it denies everything.
     pub(super) needs_governor: bool,
-    pub(super) run: Option<RunId>,
+    pub(super) run_id: Option<RunId>,
     /// The Runs that delegated to that one.
     pub(super) parents: Vec<RunId>,
     /// The receipts of the Run that this one replays.
     pub(super) precedent: Option<Arc<Drawn>>,
-    pub(super) patience: Duration,
+    pub(super) timeout: Duration,
     pub(super) attempt: Option<Arc<Attendance>>,
-}
-
-/// The live Attempt that a gate belongs to.
-pub(super) struct Attendance {
-    /// It has no gate, or the two would keep each other alive.
-    context: Context,
-    pulse: Mutex<Pulse>,
-    /// The tokens and the cost that the governor has heard of.
-    reported: Mutex<(u64, f64)>,
-    closed: watch::Sender<bool>,
-}
-
-/// The journal's record of anything but a plain allow.
-#[derive(Serialize)]
-struct Decided<'a> {
-    action: Action,
-    #[serde(flatten)]
-    decision: &'a Decision,
-}
-
-impl Record for Decided<'_> {
-    const KIND: &'static str = "decision";
+    /// A driver knows more about what it was denied, and reports the Effect itself.
+    pub(super) is_drivers: bool,
 }
 
 impl Default for Gate {
@@ -74,11 +46,12 @@ impl Default for Gate {
             governor: None,
             refusals: None,
             needs_governor: false,
-            run: None,
+            run_id: None,
             parents: Vec::new(),
             precedent: None,
-            patience: Duration::from_secs(15),
+            timeout: Duration::from_secs(15),
             attempt: None,
+            is_drivers: false,
         }
     }
 }
@@ -86,7 +59,7 @@ impl Default for Gate {
 impl fmt::Debug for Gate {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Gate")
-            .field("run", &self.run)
+            .field("run_id", &self.run_id)
             .field("governed", &self.governor.is_some())
             .finish_non_exhaustive()
     }
@@ -94,7 +67,9 @@ impl fmt::Debug for Gate {
 
 impl Gate {
     /// A gate outside any Run. Without a [`governor`](Self::governor), *ask* is a denial.
-    pub fn new(policy: &Policy) -> Result<Self> {
+    ///
+    /// It fails as [`Rulebook::new`] does.
+    pub fn new(policy: &Policy) -> Result<Self, GovernanceError> {
         Ok(Self { rulebook: Some(Arc::new(Rulebook::new(policy)?)), ..Self::default() })
     }
 
@@ -106,24 +81,21 @@ impl Gate {
 
     /// Makes its actions those of a Run, so that the Run's breaker covers them.
     #[must_use]
-    pub fn run(self, run: RunId) -> Self {
-        Self { run: Some(run), ..self }
+    pub fn run_id(self, run_id: RunId) -> Self {
+        Self { run_id: Some(run_id), ..self }
     }
 
     /// How long the governor may take over one answer before it counts as unreachable, 15 seconds by default.
     #[must_use]
-    pub fn timeout(self, patience: Duration) -> Self {
-        Self { patience, ..self }
+    pub fn timeout(self, timeout: Duration) -> Self {
+        Self { timeout, ..self }
     }
 
-    pub(super) fn attend(self, context: Context, pulse: Pulse) -> Self {
-        let run = Some(pulse.run);
-        let attendance =
-            Attendance { context, pulse: pulse.into(), reported: Mutex::default(), closed: watch::Sender::new(false) };
-        Self { run, attempt: Some(Arc::new(attendance)), ..self }
+    pub(crate) fn for_driver(&self) -> Self {
+        Self { is_drivers: true, ..self.clone() }
     }
 
-    /// Whether an action of this kind can get any answer but allow. If not, it need not be checked.
+    /// Whether a rule or a governor has a say in actions of this kind. If not, a driver need not check them.
     pub fn governs(&self, kind: ActionKind) -> bool {
         self.needs_governor || self.has_rules(kind)
     }
@@ -134,43 +106,48 @@ impl Gate {
 
     /// Returns when the action may happen, once, or with the reason why it must not.
     ///
-    /// It waits while an approver has yet to decide, and while the breaker has paused the gate's Attempt.
-    /// Nothing else waits with it. If the future is dropped, the request stays open until it expires.
+    /// It waits while an approver has yet to decide, up to the policy's [`approval_timeout`](Policy::approval_timeout),
+    /// and while the breaker has paused the gate's Attempt. Nothing else waits with it. If the future is dropped, the
+    /// request stays open until it expires.
+    ///
+    /// An Attempt's gate records a denial as an Effect of the dimension `external`, unless a driver asks. Once the
+    /// Attempt has ended it denies everything, governor or not: see [`Denial::ends_attempt`].
     pub async fn check(&self, action: Action) -> Result<(), Denial> {
         let Some(governor) = &self.governor else { return self.check_now(&action) };
         let mut request = self.request(action);
-        let abandoned = async {
+        let ended = async {
             match &self.attempt {
-                Some(attempt) => drop(attempt.closed.subscribe().wait_for(|closed| *closed).await),
+                Some(attempt) => attempt.ended().await,
                 None => std::future::pending().await,
             }
         };
-        let decision = tokio::select! {
+        let (Ok(decision) | Err(decision)) = tokio::select! {
             biased;
-            () = abandoned => {
-                return Err(Denial::new(&request.action, Decision::new(Answer::Deny, Cause::Abandoned, "the Attempt has ended")));
-            }
-            decision = self.consult(&**governor, &mut request) => decision.unwrap_or_else(unreachable),
+            end = ended => return Err(Denial::new(&request.action, end)),
+            decision = self.consult(&**governor, &mut request) => decision,
         };
         // A governor can add to the Run's rules, and cannot take from them.
-        let overruled = request.ruling.filter(|own| match own.verdict {
-            Verdict::Allow => false,
-            Verdict::Ask => decision.answer == Answer::Allow && decision.cause != Cause::Approval,
-            Verdict::Never => decision.answer == Answer::Allow,
-        });
-        self.conclude(
-            &request.action,
-            overruled.map_or(decision, |own| Decision::new(Answer::Deny, Cause::Rule, own.rule)),
-        )
+        let decision = match (request.verdict(), decision.answer) {
+            (Verdict::Never, Answer::Allow | Answer::Pending) => Decision::deny(request.rule()),
+            (Verdict::Ask, Answer::Allow) if decision.cause != Cause::Approval => {
+                Decision::deny(format!("{}, and the governor allowed it without an approval", request.rule()))
+            }
+            _ => decision,
+        };
+        self.conclude(&request.action, decision)
     }
 
     /// Decides without waiting for anybody. So *ask* is a denial, and so is everything if the gate needs its governor.
+    #[doc(hidden)]
     pub fn check_now(&self, action: &Action) -> Result<(), Denial> {
+        if let Some(end) = self.attempt.as_ref().and_then(|attempt| attempt.end()) {
+            return Err(Denial::new(action, end));
+        }
         let unasked = |why: &str| {
             Decision::new(Answer::Deny, Cause::Unreachable, format!("{why}, and no governor is there to ask"))
         };
         let decision = match self.rulebook.as_ref().map(|rulebook| rulebook.decide(action)) {
-            Some(ruling) if ruling.verdict == Verdict::Never => Decision::new(Answer::Deny, Cause::Rule, ruling.rule),
+            Some(ruling) if ruling.verdict == Verdict::Never => Decision::deny(ruling.rule),
             Some(ruling) if ruling.verdict == Verdict::Ask => unasked(&ruling.rule),
             _ if self.needs_governor => unasked("its Run is governed"),
             _ => return Ok(()),
@@ -178,22 +155,13 @@ impl Gate {
         self.conclude(action, decision)
     }
 
-    /// Counts what the gate's Attempt has spent towards the breaker's tripwires. A Gateway does this for its calls.
-    pub fn spend(&self, tokens: u64, cost_usd: f64) {
-        if let Some(attempt) = &self.attempt {
-            let mut pulse = lock(&attempt.pulse);
-            pulse.tokens = pulse.tokens.saturating_add(tokens);
-            pulse.cost_usd += if cost_usd > 0.0 { cost_usd.min(1e12) } else { 0.0 };
-        }
-    }
-
-    pub(super) fn request(&self, action: Action) -> Request {
-        Request {
+    pub(super) fn request(&self, action: Action) -> ActionRequest {
+        ActionRequest {
             ruling: self.rulebook.as_ref().map(|rulebook| rulebook.decide(&action)),
             tripwires: self.tripwires(),
             parents: self.parents.clone(),
-            run: self.run,
-            ..Request::new(action)
+            run_id: self.run_id,
+            ..ActionRequest::new(action)
         }
     }
 
@@ -201,20 +169,30 @@ impl Gate {
         self.rulebook.as_ref().map(|rulebook| rulebook.tripwires().to_vec()).unwrap_or_default()
     }
 
-    async fn consult(&self, governor: &dyn Governor, request: &mut Request) -> Result<Decision> {
+    /// Asks until there is nothing to wait for. The error is the denial for a governor that did not answer.
+    async fn consult(&self, governor: &dyn Governor, request: &mut ActionRequest) -> Result<Decision, Decision> {
         // Otherwise a quick loop could go on spending between two pulses.
         if self.attempt.as_ref().is_some_and(|attempt| attempt.has_unreported_spend()) {
             self.pulse().await?;
         }
-        let mut pause = BEAT / 16;
+        let (mut pause, mut pending_since) = (BEAT / 16, None::<Instant>);
         loop {
-            let decision = self.patiently(governor.decide(request)).await?;
+            // Read before asking, so that a governor which holds the same time has the last word, and records it.
+            let (now, waited) = (Timestamp::now(), pending_since.map(|since| since.elapsed()));
+            let decision = self.in_time(governor.decide(request)).await?;
             match (decision.answer, decision.cause) {
-                (Answer::Pending, _) => {
-                    if request.approval != decision.approval {
-                        self.record(&Decided { action: request.action.abridged(), decision: &decision });
-                        request.approval = decision.approval;
+                (Answer::Pending, _) if request.verdict() != Verdict::Never => {
+                    if waited.is_some_and(|waited| has_expired(request, &decision, waited, now)) {
+                        return Ok(Decision {
+                            approval_id: decision.approval_id,
+                            ..Decision::expired(&decision.reason)
+                        });
                     }
+                    if waited.is_none() || request.approval_id != decision.approval_id {
+                        request.approval_id.clone_from(&decision.approval_id);
+                        self.record(&Decided { action: request.action.abridged(), decision });
+                    }
+                    pending_since.get_or_insert_with(Instant::now);
                     pause = BEAT.min(pause * 2);
                     sleep(pause).await;
                 }
@@ -231,65 +209,34 @@ impl Gate {
         }
     }
 
-    pub(super) async fn patiently<T>(&self, call: impl Future<Output = Result<T>>) -> Result<T> {
-        let silent = |_| Err(Error::unreachable(format!("it gave no answer for {:?}", self.patience)));
-        timeout(self.patience, call).await.unwrap_or_else(silent)
+    /// The governor's answer, or the denial that stands for none.
+    pub(super) async fn in_time<T>(&self, call: impl Future<Output = Result<T, BoxError>>) -> Result<T, Decision> {
+        let silent = |_| Err(format!("it gave no answer for {:?}", self.timeout).into());
+        let answer = timeout(self.timeout, call).await.unwrap_or_else(silent);
+        answer.map_err(|cause| {
+            Decision::new(Answer::Deny, Cause::Unreachable, format!("the governor is unreachable: {cause}"))
+        })
     }
 
     fn conclude(&self, action: &Action, decision: Decision) -> Result<(), Denial> {
         if (decision.answer, decision.cause) != (Answer::Allow, Cause::Rule) {
-            self.record(&Decided { action: action.abridged(), decision: &decision });
+            self.record(&Decided { action: action.abridged(), decision: decision.clone() });
         }
-        if decision.answer == Answer::Allow { Ok(()) } else { Err(Denial::new(action, decision)) }
-    }
-
-    pub(super) fn record(&self, record: &(impl Record + Serialize)) {
-        self.journal(|context| context.recorder().record(record).map(drop));
-    }
-
-    /// Writes until the seal, since an external action can end after the breaker has ended its Run.
-    /// A record that cannot be written is counted in the Bundle's manifest.
-    pub(super) fn journal(&self, write: impl FnOnce(&Context) -> bundle::Result<()>) {
-        if let Some(Err(cause)) = self.attempt.as_ref().map(|attempt| write(&attempt.context)) {
-            tracing::warn!(%cause, "a record of governance is missing from the journal");
+        if decision.answer == Answer::Allow {
+            return Ok(());
         }
-    }
-
-    /// Tells the governor where the Attempt stands, and returns the trip that covers it.
-    pub(super) async fn pulse(&self) -> Result<Option<Trip>> {
-        let (Some(governor), Some(attempt)) = (&self.governor, &self.attempt) else { return Ok(None) };
-        let pulse = lock(&attempt.pulse).clone();
-        let trip = self.patiently(governor.pulse(&pulse)).await?;
-        *lock(&attempt.reported) = (pulse.tokens, pulse.cost_usd);
-        Ok(trip)
-    }
-
-    pub(super) fn state(&self) -> RunState {
-        self.attempt.as_ref().map_or(RunState::Ended, |attempt| lock(&attempt.pulse).state)
-    }
-
-    pub(super) fn set_state(&self, state: RunState) {
-        if let Some(attempt) = &self.attempt {
-            lock(&attempt.pulse).state = state;
+        if !self.is_drivers {
+            self.report(
+                external(&action.kind.to_string(), action, EffectState::Denied).with("rule", &*decision.reason),
+            );
         }
-    }
-
-    /// Denies what waits, and all that a governor would be asked later.
-    pub(super) fn close(&self) {
-        if let Some(attempt) = &self.attempt {
-            attempt.closed.send_replace(true);
-        }
+        Err(Denial::new(action, decision))
     }
 }
 
-impl Attendance {
-    fn has_unreported_spend(&self) -> bool {
-        let reported = *lock(&self.reported);
-        let pulse = lock(&self.pulse);
-        (pulse.tokens, pulse.cost_usd) != reported
-    }
-}
-
-pub(super) fn unreachable(cause: Error) -> Decision {
-    Decision::new(Answer::Deny, Cause::Unreachable, cause.to_string())
+/// A time that the Run's policy states always holds. The default holds only where the governor names no end.
+fn has_expired(request: &ActionRequest, pending: &Decision, waited: Duration, now: Timestamp) -> bool {
+    let is_stated = request.ruling.as_ref().is_some_and(|ruling| ruling.approval_timeout.is_some());
+    let is_bound = is_stated || pending.expires_at.is_none();
+    (is_bound && waited >= request.approval_timeout()) || pending.expires_at.is_some_and(|end| end <= now)
 }

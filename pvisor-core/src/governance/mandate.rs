@@ -14,6 +14,8 @@ pub(crate) struct Mandate {
     pub(crate) governor: Option<Arc<dyn Governor>>,
     /// The Run that it comes from had a governor.
     needs_governor: bool,
+    /// The Run that it replays had one.
+    replays_governed: bool,
     /// The Runs that delegated to it.
     parents: Vec<RunId>,
     precedent: Option<Arc<Drawn>>,
@@ -49,9 +51,10 @@ impl Gate {
     /// The gate of a finished Attempt, for what is done in its name later, such as an apply.
     ///
     /// It has the Attempt's rules. If the Attempt had a governor, it denies everything until it is given one.
+    /// It fails if the journal cannot be read.
     pub fn from_bundle(bundle: &Bundle) -> Result<Self> {
         let (policy, Mandate { needs_governor, parents, .. }) = recorded(bundle)?;
-        Ok(Self { needs_governor, parents, ..Self::new(&policy)?.run(bundle.run_id()) })
+        Ok(Self { needs_governor, parents, ..Self::new(&policy)?.run_id(bundle.run_id()) })
     }
 }
 
@@ -63,18 +66,24 @@ impl Mandate {
 
     /// Of a Run that the one with this gate delegates to.
     pub(crate) fn delegated(gate: &Gate) -> Self {
-        let parents = gate.parents.iter().copied().chain(gate.run).collect();
-        Self { governor: gate.governor.clone(), needs_governor: false, parents, precedent: gate.precedent.clone() }
+        let parents = gate.parents.iter().copied().chain(gate.run_id).collect();
+        Self { governor: gate.governor.clone(), parents, precedent: gate.precedent.clone(), ..Self::default() }
     }
 
     pub(crate) fn precedent(self, precedent: Precedent) -> Self {
-        Self { precedent: Drawn::new(precedent).map(Arc::new), ..self }
+        Self { replays_governed: precedent.was_governed(), precedent: Drawn::new(precedent).map(Arc::new), ..self }
+    }
+
+    /// Notes that it starts from its parent's staged changes, which a plain apply of its own would write unasked.
+    #[expect(dead_code, reason = "`Run::claim` is about to call it")]
+    pub(crate) fn inherit_stage(&mut self) {
+        self.needs_governor |= self.replays_governed;
     }
 
     /// Compiles the policy's rules, and refuses those that nothing would act on.
     pub(crate) fn oversee(self, policy: &Policy, context: &Context, identity: &Identity) -> Result<Oversight> {
         let recorder = context.recorder();
-        let Self { governor, needs_governor, parents, precedent } = self;
+        let Self { governor, needs_governor, parents, precedent, .. } = self;
         if needs_governor && governor.is_none() {
             return Err(Error::refused("the Run that it comes from had a governor, and it has none", "give it one"));
         }

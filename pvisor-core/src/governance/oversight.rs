@@ -1,21 +1,13 @@
 //! Holding a live Attempt to its rules and to the breaker.
 
-use std::{
-    os::unix::ffi::OsStrExt,
-    path::Path,
-    sync::{Arc, OnceLock},
-    time::Duration,
-};
+use std::{os::unix::ffi::OsStrExt, path::Path, sync::Arc, time::Duration};
 
 use bundle::{Claim, Digest, Dimension, Evidence, Outcome, Record};
 use serde::Serialize;
 use serde_json::json;
 use tokio::time::{Instant, sleep, sleep_until, timeout};
 
-use super::{
-    Action, ActionKind, Answer, Cause, Decision, Denial, Gate, RunState, TripMode,
-    gate::{BEAT, unreachable},
-};
+use super::{Action, ActionKind, Answer, Cause, Decision, Denial, Gate, RunState, TripMode, gate::BEAT};
 use crate::{Error, Result, driver::Context, executor::Launch, session::Session};
 
 /// An Attempt that cannot hear the breaker for this long is paused until it can.
@@ -24,8 +16,6 @@ const DEAFNESS: Duration = Duration::from_secs(5);
 /// The governance of one Attempt.
 pub(crate) struct Oversight {
     pub(crate) gate: Gate,
-    /// Why the breaker ended the Run.
-    stopped: OnceLock<Denial>,
 }
 
 /// The journal's record of what the breaker did.
@@ -41,15 +31,16 @@ impl Record for Breaker<'_> {
 
 impl Oversight {
     pub(super) fn new(gate: Gate) -> Self {
-        Self { gate, stopped: OnceLock::new() }
+        Self { gate }
     }
 
     pub(crate) fn has_governor(&self) -> bool {
         self.gate.governor.is_some()
     }
 
+    /// Why the breaker ended the Run.
     pub(crate) fn stopped(&self) -> Option<&Denial> {
-        self.stopped.get()
+        self.gate.stopped()
     }
 
     /// Refuses a Run that the breaker covers, or whose governor is unreachable.
@@ -57,7 +48,7 @@ impl Oversight {
         let refusal = match self.gate.pulse().await {
             Ok(None) => return Ok(()),
             Ok(Some(trip)) => Decision::from(&trip),
-            Err(cause) => return Err(Denial::new("the Run", unreachable(cause)).into()),
+            Err(silence) => return Err(Denial::new("the Run", silence).into()),
         };
         self.sign_off().await;
         Err(Denial::new("the Run", refusal).into())
@@ -114,7 +105,12 @@ impl Oversight {
     }
 
     /// Decides a command. An approval holds for these very words, variables and directory.
-    pub(crate) async fn check_command(&self, line: &str, launch: &Launch) -> Result<(), Denial> {
+    pub(crate) async fn check_command(
+        &self,
+        line: &str,
+        launch: &Launch,
+        tool_call_id: Option<&str>,
+    ) -> Result<(), Denial> {
         if !self.gate.governs(ActionKind::Command) {
             return Ok(());
         }
@@ -126,17 +122,14 @@ impl Oversight {
             "directory": launch.directory.to_string_lossy(),
             "launch": Digest::of(&words.join(&0)),
         });
-        Box::pin(self.gate.check(Action::new(ActionKind::Command, line, arguments))).await
-    }
-
-    pub(crate) fn close(&self) {
-        self.gate.close();
+        let tool_call_id = tool_call_id.map(str::to_owned);
+        let action = Action { tool_call_id, ..Action::new(ActionKind::Command, line, arguments) };
+        Box::pin(self.gate.for_driver().check(action)).await
     }
 
     /// Tells the governor that the Attempt is over. If it does not hear, it drops the Attempt when the pulses stay out.
     pub(crate) async fn sign_off(&self) {
         self.gate.set_state(RunState::Ended);
-        self.close();
         let told = async {
             self.gate.send_refusals().await;
             self.gate.pulse().await
@@ -170,7 +163,7 @@ impl Session {
             match &answer {
                 Ok(Some(trip)) if trip.mode == TripMode::End => self.end(Decision::from(trip)).await,
                 Ok(trip) => self.pause(trip.as_ref().map(ToString::to_string).as_deref()).await,
-                Err(cause) if heard.elapsed() >= DEAFNESS => self.pause(Some(&cause.to_string())).await,
+                Err(silence) if heard.elapsed() >= DEAFNESS => self.pause(Some(&silence.reason)).await,
                 Err(_) => {}
             }
             if answer.is_ok() {
@@ -200,16 +193,10 @@ impl Session {
     }
 
     async fn end(&self, why: Decision) {
-        let (oversight, live) = (&self.parts.oversight, self.live());
-        oversight.gate.record(&Breaker { state: RunState::Ended, reason: &why.reason });
-        oversight.stopped.get_or_init(|| Denial::new("the Run", why));
-        self.parts.context.end(Outcome::Cancelled);
-        oversight.close();
-        if let Ok(live) = live
-            && let Err(cause) = live.boundary.shut_down().await
-        {
-            tracing::warn!(%cause, "a boundary that the breaker ended was not cleaned up");
-        }
-        oversight.gate.set_state(RunState::Ended);
+        let gate = &self.parts.oversight.gate;
+        gate.record(&Breaker { state: RunState::Ended, reason: &why.reason });
+        gate.set_stopped(why);
+        self.cut_short(Outcome::Cancelled).await;
+        gate.set_state(RunState::Ended);
     }
 }

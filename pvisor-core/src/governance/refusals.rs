@@ -7,7 +7,7 @@ use std::{
 
 use serde_json::Value;
 
-use super::{Action, ActionKind, Gate, Request, lock};
+use super::{Action, ActionKind, ActionRequest, Gate, lock};
 use crate::policy::{Policy, Ruling};
 
 /// How many different refusals wait by name. Further ones are only counted.
@@ -47,9 +47,9 @@ impl Gate {
         let requests = waiting.into_iter().map(async |((kind, name, rule), times)| {
             let policy =
                 self.rulebook.as_ref().map_or_else(|| Policy::new().digest(), |rulebook| Ok(rulebook.digest()));
-            let ruling = Some(Ruling::never(rule, policy?));
-            let request = Request { ruling, times, ..self.request(Action::new(kind, name, Value::Null)) };
-            self.patiently(governor.decide(&request)).await
+            let ruling = Some(Ruling::never(rule, policy.map_err(|cause| cause.to_string())?));
+            let request = ActionRequest { ruling, times, ..self.request(Action::new(kind, name, Value::Null)) };
+            self.in_time(governor.decide(&request)).await.map_err(|denial| denial.reason)
         });
         if let Some(cause) = futures::future::join_all(requests).await.into_iter().find_map(Result::err) {
             tracing::warn!(%cause, "refusals are in the Bundle, and missing from the audit chain");

@@ -1,4 +1,4 @@
-//! The database behind an [`Authority`](super::Authority).
+//! The database behind an [`Authority`](super::authority::Authority).
 //!
 //! Both backends run the same statements. One thread writes and one reads, each on a connection of its own,
 //! and all the jobs of a tenant that wait together share one transaction, and so one flush to disk.
@@ -18,7 +18,7 @@ use bundle::Timestamp;
 use serde::{Serialize, de::DeserializeOwned};
 use tokio::sync::oneshot;
 
-use super::{AuditHead, Error, Result};
+use super::{GovernanceError, Result, authority::AuditHead};
 
 /// The most jobs in one round of transactions.
 const BATCH: usize = 256;
@@ -32,7 +32,7 @@ pub(super) enum Cell {
 
 impl Cell {
     pub(super) fn json(value: &impl Serialize) -> Result<Self> {
-        serde_json::to_string(value).map(Self::Text).map_err(|cause| Error::invalid("a record", cause))
+        serde_json::to_string(value).map(Self::Text).map_err(|cause| GovernanceError::invalid("a record", cause))
     }
 
     pub(super) fn text(value: impl ToString) -> Self {
@@ -59,28 +59,27 @@ trait Connection {
 }
 
 #[derive(Clone)]
-enum Location {
+pub(super) enum Location {
     Sqlite(PathBuf),
     #[cfg(feature = "postgres")]
     Postgres(Box<postgres::Settings>),
 }
 
 impl Location {
-    fn parse(location: &Path) -> Result<Self> {
-        let text = location.to_str().unwrap_or_default();
-        let is_url = text.starts_with("postgres://") || text.starts_with("postgresql://");
+    pub(super) fn sqlite(path: &Path) -> Result<Self> {
+        let invalid = |cause: &dyn ToString| GovernanceError::invalid("the database's path", cause.to_string());
+        let text = path.to_str().unwrap_or_default();
         // Taken for a file, a connection string would give this process a breaker of its own.
         let is_key = |key: &str| !key.is_empty() && key.bytes().all(|byte| byte.is_ascii_alphabetic() || byte == b'_');
-        if is_url || text.split_once('=').is_some_and(|(first, _)| is_key(first.trim())) {
-            #[cfg(feature = "postgres")]
-            return postgres::Settings::parse(text, is_url).map(|settings| Self::Postgres(Box::new(settings)));
-            #[cfg(not(feature = "postgres"))]
-            return Err(Error::invalid("the database", "Postgres needs the `postgres` feature of pvisor-core"));
+        if text.contains("://") || text.split_once('=').is_some_and(|(first, _)| is_key(first.trim())) {
+            return Err(invalid(&"it looks like a connection string; for Postgres, use `Authority::connect`"));
         }
-        if text.contains("://") {
-            return Err(Error::invalid("the database", "expected the path of a SQLite file, or a postgres:// URL"));
-        }
-        std::path::absolute(location).map(Self::Sqlite).map_err(|cause| Error::invalid("the database", cause))
+        std::path::absolute(path).map(Self::Sqlite).map_err(|cause| invalid(&cause))
+    }
+
+    #[cfg(feature = "postgres")]
+    pub(super) fn postgres(text: &str) -> Result<Self> {
+        postgres::Settings::parse(text).map(|settings| Self::Postgres(Box::new(settings)))
     }
 
     fn connect(&self) -> Result<Box<dyn Connection>> {
@@ -92,8 +91,8 @@ impl Location {
     }
 }
 
-fn storage(cause: impl ToString) -> Error {
-    Error::Storage { cause: cause.to_string() }
+fn storage(cause: impl ToString) -> GovernanceError {
+    GovernanceError::Storage { cause: cause.to_string() }
 }
 
 /// One tenant's view of the database, within a transaction.
@@ -134,8 +133,8 @@ impl Transaction<'_> {
     }
 }
 
-pub(super) fn damaged(cause: impl ToString) -> Error {
-    Error::Damaged { cause: cause.to_string() }
+pub(super) fn damaged(cause: impl ToString) -> GovernanceError {
+    GovernanceError::Damaged { cause: cause.to_string() }
 }
 
 trait Job: Send {
@@ -157,7 +156,7 @@ impl<T: Send, F: FnOnce(&mut Transaction<'_>) -> Result<T> + Send> Job for Erran
             self.result = work(transaction);
         }
         match &self.result {
-            Err(cause @ Error::Storage { .. }) => Err(cause.clone()),
+            Err(cause @ GovernanceError::Storage { .. }) => Err(cause.clone()),
             _ => Ok(()),
         }
     }
@@ -177,8 +176,7 @@ pub(super) struct Store {
 }
 
 impl Store {
-    pub(super) async fn open(location: &Path) -> Result<Self> {
-        let location = Location::parse(location)?;
+    pub(super) async fn open(location: Location) -> Result<Self> {
         Ok(Self { writer: Worker::start(location.clone(), true).await?, reader: Worker::start(location, false).await? })
     }
 
@@ -201,7 +199,7 @@ impl Store {
     }
 }
 
-fn gone() -> Error {
+fn gone() -> GovernanceError {
     storage("its thread has ended")
 }
 

@@ -15,19 +15,41 @@ use super::{ActionRule, Limits, NetworkPolicy, Policy, Verdict, matcher::Matcher
 use crate::governance::{ActionKind, Tripwire};
 use document::{BreakerEntry, Document, LimitsTable, NetworkTable, RuleEntry};
 
-const VERSION: i64 = 1;
+const VERSION: u64 = 1;
 
-/// Why a policy file cannot be used.
+/// Why a policy file cannot be used. It needs the feature `policy-file`.
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
-#[allow(missing_docs, reason = "each variant's message describes its fields")]
 pub enum PolicyFileError {
+    /// The file cannot be read.
     #[error("the policy {path} cannot be read: {cause}")]
-    Unreadable { path: PathBuf, cause: std::io::Error },
+    #[non_exhaustive]
+    Unreadable {
+        /// The file.
+        path: PathBuf,
+        /// What the system said.
+        cause: std::io::Error,
+    },
+    /// It has an unknown key, a bad value, or is not TOML.
     #[error("{}, line {line}: {cause}", path.as_deref().unwrap_or(Path::new("the policy")).display())]
-    Invalid { path: Option<PathBuf>, line: usize, cause: String },
+    #[non_exhaustive]
+    Invalid {
+        /// The file, unless the policy was given as text.
+        path: Option<PathBuf>,
+        /// The line of the first mistake, from 1.
+        line: usize,
+        /// What is wrong there.
+        cause: String,
+    },
+    /// It is written for a later release.
     #[error("the policy has version {found}, and this release reads up to {supported}; upgrade to use it")]
-    NewerVersion { found: i64, supported: i64 },
+    #[non_exhaustive]
+    NewerVersion {
+        /// The version that it states.
+        found: u64,
+        /// The newest that this release reads.
+        supported: u64,
+    },
 }
 
 /// A mistake, and the bytes that it is in.
@@ -46,6 +68,8 @@ impl From<toml::de::Error> for Fault {
 
 impl Policy {
     /// Reads a policy file. Relative paths to show or to write through start at the file's folder.
+    ///
+    /// It needs the feature `policy-file`.
     pub fn from_file(path: impl AsRef<Path>) -> Result<Self, PolicyFileError> {
         let path = path.as_ref();
         let bytes =
@@ -53,7 +77,7 @@ impl Policy {
         read(&bytes, Some(path))
     }
 
-    /// Reads the text of a policy file.
+    /// Reads the text of a policy file. It needs the feature `policy-file`.
     ///
     /// ```
     /// let error = pvisor_core::policy::Policy::from_toml("[[tool]]\nnevr = 'pay'").unwrap_err();
@@ -63,7 +87,7 @@ impl Policy {
         read(text.as_bytes(), None)
     }
 
-    /// The JSON Schema of a policy file, for editors and linters.
+    /// The JSON Schema of a policy file, for editors and linters. It needs the feature `policy-file`.
     pub fn json_schema() -> serde_json::Value {
         schemars::schema_for!(Document).to_value()
     }
@@ -72,7 +96,7 @@ impl Policy {
 fn read(bytes: &[u8], path: Option<&Path>) -> Result<Policy, PolicyFileError> {
     #[derive(Deserialize)]
     struct Head {
-        version: Option<Spanned<i64>>,
+        version: Option<Spanned<u64>>,
     }
     let invalid = |Fault(span, cause): Fault| {
         let line = 1 + bytes.iter().take(span.start).filter(|byte| **byte == b'\n').count();
@@ -99,7 +123,7 @@ fn build(document: Document, folder: &Path) -> Result<Policy, Fault> {
     policy.require_real_paths = files.real_paths;
     policy = require.into_iter().fold(policy, |policy, (dimension, level)| policy.require(dimension, level));
     policy.rules.otherwise = otherwise;
-    policy.rules.approval_time = seconds(approval.seconds)?;
+    policy.rules.approval_timeout = seconds(approval.seconds)?;
     policy.rules.other_approver = approval.other_approver;
     for entry in breaker {
         policy = policy.tripwire(build_tripwire(entry)?);
@@ -111,12 +135,7 @@ fn build(document: Document, folder: &Path) -> Result<Policy, Fault> {
     for (kind, entries) in ActionKind::ALL.into_iter().zip(entries) {
         for entry in entries {
             let rule = build_rule(kind, &entry)?;
-            network = match (kind, rule.verdict) {
-                (ActionKind::Connection, Verdict::Allow | Verdict::Ask) => network.allow(&rule.pattern),
-                (ActionKind::Connection, Verdict::Never) if rule.expires.is_none() => network.deny(&rule.pattern),
-                _ => Ok(network),
-            }
-            .map_err(at(&entry))?;
+            network = rule.add_to(network).map_err(at(&entry))?;
             policy = policy.rule(rule);
         }
     }

@@ -7,7 +7,7 @@ use super::{
     NetworkRule,
     rules::{ActionRule, Condition, Verdict},
 };
-use crate::governance::{ActionKind, Error, Result};
+use crate::governance::{ActionKind, GovernanceError, Result};
 
 /// A rule's pattern for names.
 pub(super) enum Pattern {
@@ -37,7 +37,8 @@ fn glob(pattern: &str, is_path: bool) -> Result<Glob, globset::Error> {
 
 impl Matcher {
     pub(super) fn new(rule: &ActionRule) -> Result<(Pattern, Self)> {
-        let invalid = |cause: &dyn ToString| Error::InvalidRule { rule: rule.to_string(), cause: cause.to_string() };
+        let invalid =
+            |cause: &dyn ToString| GovernanceError::InvalidRule { rule: rule.to_string(), cause: cause.to_string() };
         let pattern = match rule.kind {
             _ if rule.pattern.is_empty() => return Err(invalid(&"its pattern is empty; `*` matches everything")),
             // Copied from a web page, it would look right and forbid nothing.

@@ -15,7 +15,7 @@ use super::{
     matcher::{Matcher, Pattern},
     rules::{Rules, Verdict},
 };
-use crate::governance::{Action, ActionKind, Error, Result, Tripwire};
+use crate::governance::{Action, ActionKind, GovernanceError, Result, Tripwire};
 
 /// What a policy says of one action.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -33,41 +33,41 @@ pub struct Ruling {
     pub other_approver: bool,
     /// How long a request for approval stays open, if the policy says.
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub approval_time: Option<Duration>,
+    pub approval_timeout: Option<Duration>,
 }
 
 impl Ruling {
     /// How long a request stays open where no policy says.
-    pub(crate) const APPROVAL_TIME: Duration = Duration::from_secs(900);
+    pub(crate) const APPROVAL_TIMEOUT: Duration = Duration::from_secs(900);
 
     /// A policy that asks, and leaves the time at the default, does not let one beneath it take longer.
     pub(crate) fn under(self, outer: &Self) -> Self {
-        let is_default = outer.verdict == Verdict::Ask && outer.approval_time.is_none();
-        let most = if is_default { Self::APPROVAL_TIME } else { Duration::MAX };
-        Self { approval_time: self.approval_time.map(|time| time.min(most)), ..self }
+        let is_default = outer.verdict == Verdict::Ask && outer.approval_timeout.is_none();
+        let most = if is_default { Self::APPROVAL_TIMEOUT } else { Duration::MAX };
+        Self { approval_timeout: self.approval_timeout.map(|time| time.min(most)), ..self }
     }
 
     pub(crate) fn never(rule: String, policy: Digest) -> Self {
-        Self { verdict: Verdict::Never, rule, policy, other_approver: false, approval_time: None }
+        Self { verdict: Verdict::Never, rule, policy, other_approver: false, approval_timeout: None }
     }
 
     /// What holds when both do.
     pub(crate) fn and(self, other: Self) -> Self {
         let other_approver = self.other_approver || other.other_approver;
-        let approval_time = self.approval_time.into_iter().chain(other.approval_time).min();
-        Self { other_approver, approval_time, ..if other.verdict > self.verdict { other } else { self } }
+        let approval_timeout = self.approval_timeout.into_iter().chain(other.approval_timeout).min();
+        Self { other_approver, approval_timeout, ..if other.verdict > self.verdict { other } else { self } }
     }
 }
 
 /// The rules of a [`Policy`], checked and compiled. It decides without any I/O.
 ///
 /// ```
-/// use pvisor_core::{governance::{Action, Kind}, policy::{ActionRule, Policy, Rulebook, Verdict}};
+/// use pvisor_core::{governance::{Action, ActionKind}, policy::{ActionRule, Policy, Rulebook, Verdict}};
 ///
 /// let policy = Policy::new().rule(ActionRule::allow(ActionKind::Tool, "*")).rule(ActionRule::never(ActionKind::Tool, "drop_*"));
 /// let ruling = Rulebook::new(&policy)?.decide(&Action::tool("drop_table", serde_json::json!({})));
 /// assert_eq!((ruling.verdict, ruling.rule.as_str()), (Verdict::Never, "never tool drop_*"));
-/// # Ok::<(), pvisor_core::governance::Error>(())
+/// # Ok::<(), pvisor_core::governance::GovernanceError>(())
 /// ```
 #[derive(Debug)]
 pub struct Rulebook {
@@ -81,7 +81,7 @@ pub struct Rulebook {
 #[derive(Debug)]
 struct Layer {
     chapters: BTreeMap<ActionKind, Chapter>,
-    approval_time: Option<Duration>,
+    approval_timeout: Option<Duration>,
     other_approver: bool,
 }
 
@@ -97,7 +97,7 @@ struct Chapter {
 }
 
 impl Rulebook {
-    /// Checks and compiles a policy's rules.
+    /// Checks and compiles a policy's rules. One that could never work is [`GovernanceError::InvalidRule`].
     pub fn new(policy: &Policy) -> Result<Self> {
         let layers = || std::iter::once(&policy.rules).chain(&policy.inherited_rules);
         let mut tripwires = Vec::new();
@@ -117,6 +117,7 @@ impl Rulebook {
     }
 
     /// Decides an action as at another time.
+    #[doc(hidden)]
     pub fn decide_at(&self, action: &Action, now: Timestamp) -> Ruling {
         let decide = |layer: &Layer| layer.decide(action, now, self.digest);
         let narrow = |outer: Ruling, inner: Ruling| inner.under(&outer).and(outer);
@@ -158,7 +159,7 @@ impl Layer {
             let implied = if is_allow_list { Verdict::Never } else { Verdict::Allow };
             let otherwise = rules.otherwise.get(&kind).copied().unwrap_or(implied);
             if !matchers.is_empty() || otherwise != Verdict::Allow {
-                let too_large = |cause| Error::InvalidRule { rule: format!("every {kind} rule"), cause };
+                let too_large = |cause| GovernanceError::InvalidRule { rule: format!("every {kind} rule"), cause };
                 let names = GlobSet::new(globs).map_err(|cause| too_large(cause.to_string()))?;
                 let ways = matchers.iter().enumerate().flat_map(|(at, one)| one.ways().map(move |way| (way, at)));
                 let (ways, owners): (Vec<_>, _) = ways.unzip();
@@ -166,17 +167,17 @@ impl Layer {
                 chapters.insert(kind, Chapter { matchers, names, destinations, ways, otherwise });
             }
         }
-        Ok(Self { chapters, approval_time: rules.approval_time, other_approver: rules.other_approver })
+        Ok(Self { chapters, approval_timeout: rules.approval_timeout, other_approver: rules.other_approver })
     }
 
     fn decide(&self, action: &Action, now: Timestamp, policy: Digest) -> Ruling {
-        let Self { approval_time, other_approver, .. } = *self;
+        let Self { approval_timeout, other_approver, .. } = *self;
         let ruling = |(verdict, rule, other): Finding| Ruling {
             verdict,
             rule,
             policy,
             other_approver: other_approver || other,
-            approval_time,
+            approval_timeout,
         };
         let Some(chapter) = self.chapters.get(&action.kind) else {
             return ruling((Verdict::Allow, format!("default allow {}", action.kind), false));

@@ -5,11 +5,11 @@ use std::{collections::BTreeMap, fmt, time::Duration};
 use bundle::Timestamp;
 use serde::{Deserialize, Serialize};
 
+use super::{NetworkPolicy, NetworkRuleError};
 use crate::governance::{ActionKind, Tripwire};
 
-/// What a rule gives, mildest first. Of all the rules that match, the strictest wins.
+/// What a rule gives, mildest first. Of all the rules that match, the strictest wins. There will be no others.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
-#[cfg_attr(feature = "policy-file", derive(schemars::JsonSchema))]
 #[serde(rename_all = "snake_case")]
 pub enum Verdict {
     /// It goes ahead.
@@ -29,14 +29,19 @@ impl fmt::Display for Verdict {
 /// A verdict on the actions of one kind whose name matches a pattern.
 ///
 /// The pattern is a glob. For [`ActionKind::Apply`] it is held against each path, where `*` stops at a `/` and
-/// `**` does not. For [`ActionKind::Connection`] it is a network [`Rule`](super::Rule). Patterns are checked
+/// `**` does not. For [`ActionKind::Connection`] it is a [`NetworkRule`](super::NetworkRule). Patterns are checked
 /// when the policy is put to use, or by [`Rulebook::new`](super::Rulebook::new).
 ///
+/// A rule on commands sees only the line that the host starts, so it is mediation and not enforcement: `git push*`
+/// stops neither `sh -c 'git push'` nor a script. For a shell tool, put the rule on the tool's
+/// [`argument`](Self::argument). To rule something out, take away the network or the file that it needs.
+///
 /// ```
-/// use pvisor_core::{governance::Kind, policy::{ActionRule, Policy}};
+/// use pvisor_core::{governance::ActionKind, policy::{ActionRule, Policy}};
 ///
 /// let policy = Policy::new()
-///     .rule(ActionRule::never(ActionKind::Command, "git push*--force*"))
+///     .rule(ActionRule::never(ActionKind::Command, "git push*"))
+///     .rule(ActionRule::never(ActionKind::Tool, "shell").argument("command", ["*git push*"]))
 ///     .rule(ActionRule::ask(ActionKind::Tool, "pay").argument_above("amount", 100.0).other_approver());
 /// ```
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -122,6 +127,15 @@ impl ActionRule {
     pub fn other_approver(self) -> Self {
         Self { other_approver: true, ..self }
     }
+
+    /// Adds what a policy file's rule on connections says about the network.
+    pub(super) fn add_to(&self, network: NetworkPolicy) -> Result<NetworkPolicy, NetworkRuleError> {
+        match (self.kind, self.verdict) {
+            (ActionKind::Connection, Verdict::Allow | Verdict::Ask) => network.allow(&self.pattern),
+            (ActionKind::Connection, Verdict::Never) if self.expires.is_none() => network.deny(&self.pattern),
+            _ => Ok(network),
+        }
+    }
 }
 
 impl fmt::Display for ActionRule {
@@ -148,7 +162,7 @@ impl fmt::Display for ActionRule {
 pub(crate) struct Rules {
     pub(super) rules: Vec<ActionRule>,
     pub(super) otherwise: BTreeMap<ActionKind, Verdict>,
-    pub(super) approval_time: Option<Duration>,
+    pub(super) approval_timeout: Option<Duration>,
     pub(super) other_approver: bool,
     pub(super) tripwires: Vec<Tripwire>,
 }

@@ -42,6 +42,7 @@ pub struct Policy {
     pub(crate) require_real_paths: bool,
     /// The network driver's policy, filled in when the Run starts.
     pub(crate) network: Option<NetworkPolicy>,
+    // A field that is added later must be left out at its default, or the digests of all policies change.
     #[serde(skip_serializing_if = "Rules::is_empty")]
     pub(super) rules: Rules,
     /// The rules of the Runs that this one descends from. An action must pass each set.
@@ -75,6 +76,7 @@ impl Policy {
 
     /// All that this policy forbids or limits, and nothing that it opens: no path of the host's, no network,
     /// no cgroup and no weaker boundary. Its rules stay.
+    #[doc(hidden)]
     pub fn restrictions(mut self) -> Self {
         (self.read, self.write_through, self.network, self.limits.cgroup) = Default::default();
         self.require.retain(|dimension, _| !ENFORCED_BY_DEFAULT.contains(dimension));
@@ -121,7 +123,10 @@ impl Policy {
         Self { require_real_paths: true, ..self }
     }
 
-    /// States the network, for the host to build its network driver from. A driver that reaches further is refused.
+    /// States the network, for the host to build its network driver from.
+    ///
+    /// A driver that reaches further is refused. So is a Run that states an open network and has no driver, unless it
+    /// merely inherits that network.
     pub fn network(self, network: NetworkPolicy) -> Self {
         Self { network: Some(network), ..self }
     }
@@ -139,8 +144,8 @@ impl Policy {
     }
 
     /// Sets how long a request for approval stays open before it becomes a denial, 15 minutes by default.
-    pub fn approval_time(mut self, time: Duration) -> Self {
-        self.rules.approval_time = Some(time);
+    pub fn approval_timeout(mut self, time: Duration) -> Self {
+        self.rules.approval_timeout = Some(time);
         self
     }
 
@@ -158,13 +163,24 @@ impl Policy {
 
     /// The digest by which decisions name this policy. It fails if a path is not UTF-8.
     pub fn digest(&self) -> governance::Result<Digest> {
-        let value = serde_json::to_value(self).map_err(|cause| governance::Error::invalid("the policy", cause))?;
+        let value =
+            serde_json::to_value(self).map_err(|cause| governance::GovernanceError::invalid("the policy", cause))?;
         Ok(governance::canonical_digest(&value))
     }
 
     /// Whether it has only what a governor acts on, and so no files, network, limits or requirements.
+    ///
+    /// The network that a file's rules on connections imply does not count.
     pub fn is_only_rules(&self) -> bool {
-        *self == Self { rules: self.rules.clone(), inherited_rules: self.inherited_rules.clone(), ..Self::default() }
+        let implied = self.rules.rules.iter().try_fold(NetworkPolicy::deny_all(), |network, rule| rule.add_to(network));
+        let network =
+            implied.ok().filter(|implied| self.network.as_ref() == Some(implied) && self.has_connection_rules());
+        let (rules, inherited_rules) = (self.rules.clone(), self.inherited_rules.clone());
+        *self == Self { network, rules, inherited_rules, ..Self::default() }
+    }
+
+    fn has_connection_rules(&self) -> bool {
+        self.rules.rules.iter().any(|rule| rule.kind == ActionKind::Connection)
     }
 
     pub(crate) fn has_rules(&self) -> bool {
@@ -181,6 +197,7 @@ impl Policy {
     }
 
     /// The paths that the Run changes directly.
+    #[doc(hidden)]
     pub fn written_through(&self) -> impl Iterator<Item = &std::path::Path> {
         self.write_through.iter().map(PathBuf::as_path)
     }

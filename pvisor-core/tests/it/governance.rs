@@ -34,7 +34,10 @@ mod storage;
 
 use std::time::Duration;
 
-use pvisor_core::governance::{Action, ActionKind, Approval, AuditEvent, Authority, Request};
+use pvisor_core::governance::{
+    Action, ActionKind, ActionRequest,
+    authority::{Approval, AuditEvent, Authority},
+};
 use pvisor_core::policy::{ActionRule, Policy};
 
 /// Waits for `look` to find something. It fails where a fault would otherwise hang the test.
@@ -67,6 +70,6 @@ pub(crate) fn tool(name: &str) -> Action {
     Action::tool(name, serde_json::json!({}))
 }
 
-fn request(name: &str) -> Request {
-    Request::new(tool(name))
+fn request(name: &str) -> ActionRequest {
+    ActionRequest::new(tool(name))
 }

@@ -13,8 +13,9 @@ use pvisor_core::{
     driver::async_trait,
     executor::Landlocked,
     governance::{
-        self, ActionKind, Answer, AuditEvent, Authority, Cause, Completion, Decision, Gate, Governor, Pulse, Request,
-        RunState, Trip, TripMode, TripScope, Tripwire,
+        ActionKind, ActionRequest, Answer, Cause, Decision, Gate, GovernanceError, Governor, Pulse, RunState, Trip,
+        TripMode, TripScope, Tripwire,
+        authority::{AuditEvent, Authority, Completion},
     },
     policy::{ActionRule, Limits, Policy},
 };
@@ -40,7 +41,7 @@ fn cause<T: std::fmt::Debug>(result: Result<T, Error>) -> Cause {
 }
 
 async fn reaches(authority: &Authority, attempt: &Attempt, state: RunState) {
-    let listed = async || authority.live_runs().await.unwrap().into_iter().find(|run| run.attempt == attempt.id());
+    let listed = async || authority.live_runs().await.unwrap().into_iter().find(|run| run.attempt_id == attempt.id());
     found(async || (listed().await.map_or(RunState::Ended, |run| run.state) == state).then_some(())).await;
 }
 
@@ -68,7 +69,7 @@ async fn a_command_waits_for_its_approver_while_others_run() {
     let touch = async |name| attempt.command("touch").arg(name).status().await;
     let (approved, ()) = tokio::join!(touch("approved"), async {
         let request = next_request(&authority).await;
-        assert_eq!((&*request.action.name, request.run), ("touch approved", Some(attempt.run_id())));
+        assert_eq!((&*request.action.name, request.run_id), ("touch approved", Some(attempt.run_id())));
         assert_eq!(works(&attempt, "ls").await, "file\n");
         authority.approve(&request.id, "").await.unwrap();
     });
@@ -252,21 +253,21 @@ struct Lax {
 }
 
 impl Lax {
-    async fn answer<T>(&self, answer: T) -> governance::Result<T> {
+    async fn answer<T>(&self, answer: T) -> Result<T, bundle::BoxError> {
         while self.hangs && !self.is_up.load(Ordering::Relaxed) {
             tokio::time::sleep(Duration::from_millis(10)).await;
         }
-        self.is_up.load(Ordering::Relaxed).then_some(answer).ok_or(governance::Error::unreachable("it is down"))
+        self.is_up.load(Ordering::Relaxed).then_some(answer).ok_or("it is down".into())
     }
 }
 
 #[async_trait]
 impl Governor for Lax {
-    async fn decide(&self, _: &Request) -> governance::Result<Decision> {
+    async fn decide(&self, _: &ActionRequest) -> Result<Decision, bundle::BoxError> {
         self.answer(Decision::new(Answer::Allow, Cause::Rule, "anything goes")).await
     }
 
-    async fn pulse(&self, _: &Pulse) -> governance::Result<Option<Trip>> {
+    async fn pulse(&self, _: &Pulse) -> Result<Option<Trip>, bundle::BoxError> {
         self.answer(None).await
     }
 }
@@ -320,7 +321,7 @@ async fn each_external_action_is_one_effect_also_of_a_run_without_a_governor() {
     let ends = [Completion::Committed, Completion::Failed, Completion::Unknown, Completion::Committed];
     for (key, end) in ["a", "b", "c", "a"].into_iter().zip(ends) {
         let receipt = authority.perform(gate, key, tool("pay"), async || end("tx-1".into())).await.unwrap();
-        assert_eq!(receipt.run, Some(attempt.run_id()));
+        assert_eq!(receipt.run_id, Some(attempt.run_id()));
     }
     authority.perform(gate, "d", tool("never"), async || panic!("performed")).await.unwrap_err();
     let began = tokio::sync::Notify::new();
@@ -350,6 +351,6 @@ async fn the_end_of_an_external_action_is_kept_when_the_breaker_or_the_database_
         Completion::Committed(1.into())
     };
     let result = authority.perform(attempt.gate(), "key", tool("pay"), work).await;
-    assert!(matches!(result, Err(governance::Error::Storage { .. })), "{result:?}");
+    assert!(matches!(result, Err(GovernanceError::Storage { .. })), "{result:?}");
     assert_eq!(external(&attempt.finish(Outcome::Succeeded).await.unwrap()), ["performed pay key"]);
 }

@@ -120,7 +120,7 @@ fn a_file_says_the_same_as_the_rust_value() {
         .limits(limits.cpu_time(Duration::from_millis(1500)).staged_bytes(4000).cgroup("/sys/fs/cgroup/agents"))
         .require(Dimension::Model, Level::Enforced)
         .otherwise(ActionKind::Tool, Verdict::Ask)
-        .approval_time(Duration::from_secs(30))
+        .approval_timeout(Duration::from_secs(30))
         .other_approver()
         .tripwire(Tripwire::denials(5).within(Duration::from_secs(60)).mode(TripMode::End).whole_tenant())
         .rule(ActionRule::never(ActionKind::Command, "git push*"))
@@ -147,6 +147,17 @@ fn the_manuals_policy_and_its_error_are_real() {
 }
 
 #[test]
+fn rules_on_connections_are_only_rules_and_a_stated_network_is_more() {
+    let is_only_rules = |text: &str| Policy::from_toml(text).unwrap().is_only_rules();
+    let rules = "[[connection]]\nask = 'a.test'\n[[connection]]\nnever = 'b.test'\n";
+    assert!(is_only_rules(rules));
+    for more in ["[network]\nnever = ['c.test']", "[files]\nhide = ['.env']", "[limits]\nseconds = 1"] {
+        assert!(!is_only_rules(&format!("{rules}{more}")), "{more}");
+    }
+    assert!(!is_only_rules("[network]"));
+}
+
+#[test]
 fn a_mistake_is_an_error_with_its_line() {
     let beyond_a_schema = [
         ("[network]\nallow = [\n'a.test',\n'a.test:http']", "port"),
@@ -167,7 +178,7 @@ fn a_mistake_is_an_error_with_its_line() {
         assert!(line == text.lines().count() && cause.contains(expected), "{text}\nline {line}: {cause}");
     }
     let newer = Policy::from_toml("version = 2\n[[spells]]");
-    assert!(matches!(newer, Err(PolicyFileError::NewerVersion { found: 2, supported: 1 })));
+    assert!(matches!(newer, Err(PolicyFileError::NewerVersion { found: 2, supported: 1, .. })));
 }
 
 #[test]

@@ -1,12 +1,14 @@
 //! Rules on single actions, with no governor behind them.
 
+mod asking;
+
 use std::time::Duration;
 
 use bundle::{Digest, EffectState};
 use pvisor_core::{
     Dimension, Error, Level, Outcome, Run,
     driver::{Attached, BoxError, Context, InnerNetwork, NetDriver, Service, async_trait},
-    governance::{self, Action, ActionKind, Cause, Gate, Tripwire},
+    governance::{Action, ActionKind, Cause, Gate, GovernanceError, Tripwire},
     policy::{ActionRule, Limits, NetworkPolicy, Policy, Rulebook, Verdict},
 };
 use serde_json::{Value, json};
@@ -83,7 +85,7 @@ fn arguments_in_doubt_match_what_restricts_and_nothing_that_allows() {
         ("", [Never, Allow]),
         (r#"{"head": {"to": "a@exa"#, [Never, Never]),
     ] {
-        let action = Action::tool_call("mail", arguments);
+        let action = Action::tool_text("mail", arguments);
         assert_eq!([verdict(&allowing, &action), verdict(&banning, &action)], expected, "{arguments}");
     }
     let sources = policy([ActionRule::allow(ActionKind::Tool, "read").argument("path", ["src/*"])]);
@@ -143,14 +145,14 @@ fn a_link_on_the_way_to_a_restricted_path_is_restricted_too() {
 async fn a_fork_cannot_keep_a_request_open_longer_than_its_parent_would() {
     let (site, asking) = (Site::new(), policy([ActionRule::ask(ActionKind::Tool, "ask")]));
     let [default, hour, day] = [900, 3600, 86_400].map(Duration::from_secs);
-    for (parent, expected) in [(asking.clone(), default), (asking.approval_time(hour), hour)] {
+    for (parent, expected) in [(asking.clone(), default), (asking.approval_timeout(hour), hour)] {
         let parent = Run::builder(site.bundle()).policy(parent).start().await.unwrap();
         let parent = parent.finish(Outcome::Succeeded).await.unwrap();
-        let fork = Run::fork(&parent, site.bundle()).unwrap().policy(Policy::new().approval_time(day));
+        let fork = Run::fork(&parent, site.bundle()).unwrap().policy(Policy::new().approval_timeout(day));
         let fork = fork.start().await.unwrap().finish(Outcome::Succeeded).await.unwrap();
         let ruling =
             Rulebook::new(&Policy::from_bundle(&fork).unwrap()).unwrap().decide(&named(ActionKind::Tool, "ask"));
-        assert_eq!((ruling.verdict, ruling.approval_time), (Ask, Some(expected)));
+        assert_eq!((ruling.verdict, ruling.approval_timeout), (Ask, Some(expected)));
     }
 }
 
@@ -181,20 +183,20 @@ fn a_rule_that_could_never_work_is_an_error() {
         (ActionRule::ask(ActionKind::Tool, "t").argument_above("a", f64::NAN), "finite"),
     ] {
         let error = Gate::new(&policy([rule])).unwrap_err();
-        assert!(matches!(error, governance::Error::InvalidRule { .. }) && error.to_string().contains(cause), "{error}");
+        assert!(matches!(error, GovernanceError::InvalidRule { .. }) && error.to_string().contains(cause), "{error}");
     }
 }
 
 #[test]
 fn digests_follow_the_meaning_and_not_the_order_of_keys() {
-    let digest = |arguments| Action::tool_call("t", arguments).digest();
+    let digest = |arguments| Action::tool_text("t", arguments).digest();
     assert_eq!(digest(r#"{"a": 1, "b": {"c": 2, "d": 3}}"#), digest(r#"{"b":{"d":3,"c":2},"a":1}"#));
     assert_eq!(digest(r#"{"b": 2, "a": 1}"#), Digest::of(br#"["tool","t",{"a":1,"b":2}]"#));
     let banning = |pattern| policy([ActionRule::never(ActionKind::Tool, pattern)]).digest().unwrap();
     assert!(banning("a") == banning("a") && banning("a") != banning("b"));
 }
 
-fn denial<T: std::fmt::Debug>(result: Result<T, Error>) -> governance::Denial {
+fn denial<T: std::fmt::Debug>(result: Result<T, Error>) -> pvisor_core::governance::Denial {
     match result {
         Err(Error::Denied(denial)) => denial,
         other => panic!("not denied: {other:?}"),
@@ -271,6 +273,17 @@ impl Service for Heedless {
     async fn stop(&self) -> Result<(), BoxError> {
         Ok(())
     }
+}
+
+#[tokio::test]
+async fn an_open_network_needs_a_driver_unless_it_is_inherited() {
+    let (site, open) = (Site::new(), NetworkPolicy::deny_all().allow("a.test").unwrap());
+    let run = |network| Run::builder(site.bundle()).policy(Policy::new().network(network));
+    let refusal = run(open.clone()).start().await.unwrap_err().to_string();
+    assert!(refusal.contains("has no network driver"), "{refusal}");
+    run(NetworkPolicy::deny_all()).start().await.unwrap();
+    let parent = run(open.clone()).network(Heedless(open)).start().await.unwrap();
+    Run::delegate(&parent, site.bundle()).start().await.unwrap();
 }
 
 #[tokio::test]

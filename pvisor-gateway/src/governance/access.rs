@@ -8,7 +8,10 @@ use axum::{
 use bundle::RunId;
 use http::{HeaderMap, HeaderValue, StatusCode, header};
 use http_body_util::{BodyExt, LengthLimitError, Limited};
-use pvisor_core::governance::{Authority, Holder, TokenRole, TripScope};
+use pvisor_core::governance::{
+    TripScope,
+    authority::{Authority, Holder, TokenRole},
+};
 use serde::de::DeserializeOwned;
 
 use super::{Routes, problem::Problem};
@@ -64,8 +67,8 @@ impl Caller {
     }
 
     /// The Run that a request belongs to, given the one that it names.
-    pub(super) fn run(&self, named: Option<RunId>) -> Result<Option<RunId>, Problem> {
-        match (self.holder.run, named) {
+    pub(super) fn run_id(&self, named: Option<RunId>) -> Result<Option<RunId>, Problem> {
+        match (self.holder.run_id, named) {
             (Some(own), Some(named)) if own != named => Err(Problem::forbidden("the token speaks for another Run")),
             (own, named) => Ok(own.or(named)),
         }

@@ -11,7 +11,7 @@ use axum::{
 };
 use futures::{StreamExt, stream};
 use http::HeaderMap;
-use pvisor_core::governance::{AuditEntry, Authority};
+use pvisor_core::governance::authority::{AuditEntry, Authority};
 
 use super::{
     access::{Caller, READERS, bearer},
@@ -39,7 +39,7 @@ pub(super) async fn follow(Extension(caller): Extension<Caller>, headers: Header
     Ok(Sse::new(events).keep_alive(KeepAlive::new()).into_response())
 }
 
-/// The stream ends when its token is revoked, and when the database fails. A client resumes where it was.
+/// The stream ends when its token is revoked or has expired, and when the database fails. A client resumes where it was.
 async fn next_page(authority: &Authority, token: &str, after: u64) -> Option<Vec<AuditEntry>> {
     loop {
         let page = authority

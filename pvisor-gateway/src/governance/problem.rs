@@ -5,7 +5,7 @@ use axum::{
     response::{IntoResponse, Response},
 };
 use http::{HeaderValue, StatusCode, header};
-use pvisor_core::governance::Error;
+use pvisor_core::governance::GovernanceError;
 use serde_json::json;
 
 /// An error as `{"error": {"code", "message"}}`.
@@ -29,14 +29,14 @@ impl Problem {
     }
 }
 
-impl From<Error> for Problem {
-    fn from(cause: Error) -> Self {
+impl From<GovernanceError> for Problem {
+    fn from(cause: GovernanceError) -> Self {
         match cause {
-            Error::Invalid { .. } | Error::InvalidRule { .. } => Self::invalid(cause),
-            Error::NotFound { .. } => Self::new(StatusCode::NOT_FOUND, "not_found", cause),
-            Error::AlreadyDecided { .. } => Self::new(StatusCode::CONFLICT, "already_decided", cause),
-            Error::SameApprover { .. } => Self::new(StatusCode::FORBIDDEN, "same_approver", cause),
-            Error::OtherRunner => Self::forbidden(cause),
+            GovernanceError::Invalid { .. } | GovernanceError::InvalidRule { .. } => Self::invalid(cause),
+            GovernanceError::NotFound { .. } => Self::new(StatusCode::NOT_FOUND, "not_found", cause),
+            GovernanceError::AlreadyDecided { .. } => Self::new(StatusCode::CONFLICT, "already_decided", cause),
+            GovernanceError::SameApprover { .. } => Self::new(StatusCode::FORBIDDEN, "same_approver", cause),
+            GovernanceError::OtherRunner => Self::forbidden(cause),
             // Its words may name the host's paths, and the caller may not even have a token.
             _ => {
                 tracing::error!(%cause, "a governance route failed");

@@ -10,10 +10,11 @@ use axum::{
     routing::{get, post},
 };
 use pvisor_core::governance::{
-    Approval, AuditHead, AuditVerification, Authority, Decision, Governor, LiveRun, Pulse, Receipt, Request, Trip,
-    TripMode, TripScope,
+    ActionRequest, Decision, Pulse, Trip, TripMode, TripScope,
+    authority::{Approval, AuditHead, AuditVerification, Authority},
 };
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
 
 use super::{
     access::{self, ADMINS, APPROVERS, Caller, READERS, RUNNERS, json},
@@ -66,6 +67,7 @@ impl Routes {
     }
 }
 
+/// Each is an object, so that it can gain fields.
 type Reply<T> = Result<Json<T>, Problem>;
 type Who = Extension<Caller>;
 
@@ -99,32 +101,40 @@ struct Verified {
     head: Option<AuditHead>,
 }
 
+/// The answer to a pulse.
+#[derive(Serialize, Deserialize)]
+pub(super) struct Heard {
+    /// It is required, or any object would pass for the word that no trip stands.
+    #[serde(deserialize_with = "Option::deserialize")]
+    pub(super) trip: Option<Trip>,
+}
+
 async fn govern(caller: Who, body: Body) -> Reply<Decision> {
     let authority = caller.acting_as(RUNNERS)?;
-    let mut request: Request = json(body).await?;
-    request.run = caller.run(request.run)?;
-    if request.times > 1 && caller.run(None)?.is_some() {
+    let mut request: ActionRequest = json(body).await?;
+    request.run_id = caller.run_id(request.run_id)?;
+    if request.times > 1 && caller.run_id(None)?.is_some() {
         // One request would otherwise spring a tripwire of the whole tenant.
         return Err(Problem::forbidden("a Run's host reports refusals, and its agent's token cannot"));
     }
     Ok(Json(authority.decide(&request).await?))
 }
 
-async fn pulse(caller: Who, body: Body) -> Reply<Option<Trip>> {
+async fn pulse(caller: Who, body: Body) -> Reply<Heard> {
     let authority = caller.acting_as(RUNNERS)?;
-    if caller.run(None)?.is_some() {
+    if caller.run_id(None)?.is_some() {
         return Err(Problem::forbidden("a Run's host reports on it, and its agent's token cannot"));
     }
     let pulse: Pulse = json(body).await?;
-    Ok(Json(authority.pulse(&pulse).await?))
+    Ok(Json(Heard { trip: authority.pulse(&pulse).await? }))
 }
 
-async fn runs(caller: Who) -> Reply<Vec<LiveRun>> {
-    Ok(Json(caller.acting_as(READERS)?.live_runs().await?))
+async fn runs(caller: Who) -> Reply<Value> {
+    Ok(Json(json!({"runs": caller.acting_as(READERS)?.live_runs().await?})))
 }
 
-async fn approvals(caller: Who) -> Reply<Vec<Approval>> {
-    Ok(Json(caller.acting_as(READERS)?.pending_approvals().await?))
+async fn approvals(caller: Who) -> Reply<Value> {
+    Ok(Json(json!({"approvals": caller.acting_as(READERS)?.pending_approvals().await?})))
 }
 
 async fn approval(caller: Who, Path(id): Path<String>) -> Reply<Approval> {
@@ -143,8 +153,8 @@ async fn deny(caller: Who, Path(id): Path<String>, body: Body) -> Reply<Approval
     Ok(Json(authority.deny(&id, &note).await?))
 }
 
-async fn trips(caller: Who) -> Reply<Vec<Trip>> {
-    Ok(Json(caller.acting_as(READERS)?.trips().await?))
+async fn trips(caller: Who) -> Reply<Value> {
+    Ok(Json(json!({"trips": caller.acting_as(READERS)?.trips().await?})))
 }
 
 async fn trip(caller: Who, body: Body) -> Reply<Trip> {
@@ -153,14 +163,14 @@ async fn trip(caller: Who, body: Body) -> Reply<Trip> {
     Ok(Json(authority.trip(caller.reach(scope)?, mode, &reason).await?))
 }
 
-async fn reset(caller: Who, body: Body) -> Reply<bool> {
+async fn reset(caller: Who, body: Body) -> Reply<Value> {
     let authority = caller.acting_as(ADMINS)?;
     let Reset { scope, reason } = json(body).await?;
-    Ok(Json(authority.reset(caller.reach(scope)?, &reason).await?))
+    Ok(Json(json!({"was_tripped": authority.reset(caller.reach(scope)?, &reason).await?})))
 }
 
-async fn receipts(caller: Who) -> Reply<Vec<Receipt>> {
-    Ok(Json(caller.acting_as(READERS)?.open_receipts().await?))
+async fn receipts(caller: Who) -> Reply<Value> {
+    Ok(Json(json!({"receipts": caller.acting_as(READERS)?.open_receipts().await?})))
 }
 
 async fn verify(caller: Who, body: Body) -> Reply<AuditVerification> {

@@ -8,7 +8,10 @@ use std::net::SocketAddr;
 
 use http::{Request, Response};
 use pvisor_core::{
-    governance::{ActionKind, Authority, TokenRole},
+    governance::{
+        ActionKind,
+        authority::{Authority, TokenRole},
+    },
     policy::{ActionRule, Policy},
 };
 use pvisor_gateway::{
@@ -71,7 +74,7 @@ impl Office {
 }
 
 fn tool(name: &str) -> Value {
-    json!({"action": {"kind": "tool", "name": name, "arguments": {"amount": 1}}})
+    json!({"action": {"kind": "tool", "name": name, "arguments": {"amount": 1}, "tool_call_id": "call_1"}})
 }
 
 #[tokio::test]
@@ -87,10 +90,10 @@ async fn another_process_asks_waits_and_is_let_through_once() {
     assert_eq!(govern(&tool("never")).await, json!({"answer": "deny", "cause": "rule", "reason": "never tool never"}));
 
     let mut request = tool("ask");
-    request["approval"] = govern(&request).await["approval"].clone();
+    request["approval_id"] = govern(&request).await["approval_id"].clone();
     assert_eq!(govern(&request).await["answer"], "pending");
-    let listed = &office.ok(&approver, "GET /approvals", "").await[0];
-    assert_eq!((&listed["id"], &listed["action"]), (&request["approval"], &request["action"]));
+    let listed = &office.ok(&approver, "GET /approvals", "").await["approvals"][0];
+    assert_eq!((&listed["id"], &listed["action"]), (&request["approval_id"], &request["action"]));
     let id = listed["id"].as_str().unwrap();
     office.ok(&approver, &format!("POST /approvals/{id}/approve"), json!({"note": "fine"})).await;
     assert_eq!(govern(&request).await["reason"], "approver approved it: fine");
@@ -110,9 +113,9 @@ async fn of_two_approvers_who_race_one_gets_a_conflict() {
         (office.token("acme", TokenRole::Approver).await, office.token("acme", TokenRole::Admin).await);
     for _ in 0..10 {
         let mut request = tool("ask");
-        request["approval"] = office.ok(&runner, "POST /govern", &request).await["approval"].clone();
-        let [approve, deny] =
-            ["approve", "deny"].map(|verb| format!("POST /approvals/{}/{verb}", request["approval"].as_str().unwrap()));
+        request["approval_id"] = office.ok(&runner, "POST /govern", &request).await["approval_id"].clone();
+        let [approve, deny] = ["approve", "deny"]
+            .map(|verb| format!("POST /approvals/{}/{verb}", request["approval_id"].as_str().unwrap()));
         let (approved, denied) = tokio::join!(office.call(&approver, &approve, ""), office.call(&admin, &deny, ""));
         let answer = office.ok(&runner, "POST /govern", &request).await["answer"].clone();
         let outcome = (approved.status, denied.status, answer.as_str().unwrap());

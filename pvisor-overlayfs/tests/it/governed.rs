@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex};
 use pvisor_core::{
     Run,
     driver::async_trait,
-    governance::{self, Action, ActionKind, Answer, Cause, Decision, Governor, Pulse, Request, Trip},
+    governance::{Action, ActionKind, ActionRequest, Answer, Cause, Decision, Governor, Pulse, Trip},
     policy::{ActionRule, Policy},
 };
 use pvisor_overlayfs::{Applied, Error, Result, Selection, Stage};
@@ -18,12 +18,12 @@ struct Clerk<F>(F);
 
 #[async_trait]
 impl<F: Fn(&Action) -> Answer + Send + Sync + 'static> Governor for Clerk<F> {
-    async fn decide(&self, request: &Request) -> governance::Result<Decision> {
+    async fn decide(&self, request: &ActionRequest) -> std::result::Result<Decision, bundle::BoxError> {
         let answer = if request.action.kind == ActionKind::Apply { self.0(&request.action) } else { Answer::Allow };
         Ok(Decision::new(answer, Cause::Approval, "the clerk said so"))
     }
 
-    async fn pulse(&self, _: &Pulse) -> governance::Result<Option<Trip>> {
+    async fn pulse(&self, _: &Pulse) -> std::result::Result<Option<Trip>, bundle::BoxError> {
         Ok(None)
     }
 }

@@ -7,7 +7,7 @@ use std::sync::{
 
 use bundle::{Dimension, Outcome};
 use pvisor_core::{
-    governance::{self, ActionKind, Answer, Cause, Decision, Governor, Pulse, Request, Trip},
+    governance::{ActionKind, ActionRequest, Answer, Cause, Decision, Governor, Pulse, Trip},
     policy::{ActionRule, Policy, Verdict},
 };
 use pvisor_overlaynet::{Interception, OverlayNet, async_trait};
@@ -25,9 +25,9 @@ struct Clerk {
 
 #[async_trait]
 impl Governor for Clerk {
-    async fn decide(&self, request: &Request) -> governance::Result<Decision> {
+    async fn decide(&self, request: &ActionRequest) -> Result<Decision, bundle::BoxError> {
         let ruling = request.ruling.clone().unwrap();
-        if request.action.kind == ActionKind::Connection && request.approval.is_none() {
+        if request.action.kind == ActionKind::Connection && request.approval_id.is_none() {
             self.heard.lock().unwrap().push((request.action.name.clone(), ruling.verdict, request.times));
         }
         Ok(match ruling.verdict {
@@ -35,15 +35,15 @@ impl Governor for Clerk {
             Verdict::Never => Decision::new(Answer::Deny, Cause::Rule, ruling.rule),
             Verdict::Ask => {
                 let answer = self.answer.lock().unwrap().unwrap_or(Answer::Pending);
-                if answer == Answer::Pending && request.approval.is_none() {
+                if answer == Answer::Pending && request.approval_id.is_none() {
                     self.asked.notify_one();
                 }
-                Decision::new(answer, Cause::Approval, "the clerk said so").approval("1")
+                Decision::new(answer, Cause::Approval, "the clerk said so").approval_id("1")
             }
         })
     }
 
-    async fn pulse(&self, _: &Pulse) -> governance::Result<Option<Trip>> {
+    async fn pulse(&self, _: &Pulse) -> Result<Option<Trip>, bundle::BoxError> {
         Ok(None)
     }
 }

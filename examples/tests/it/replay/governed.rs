@@ -2,7 +2,10 @@
 
 use pvisor_core::{
     Attempt, Outcome, Run,
-    governance::{Action, ActionKind, Authority, Completion, Error, Receipt, ReceiptState},
+    governance::{
+        Action, ActionKind, GovernanceError,
+        authority::{Authority, Completion, Receipt, ReceiptState},
+    },
     policy::{ActionRule, Policy},
 };
 use pvisor_gateway::{
@@ -22,10 +25,10 @@ struct Payer<'a> {
 }
 
 impl Payer<'_> {
-    async fn pay(&self, id: &str, arguments: &str) -> Result<Receipt, Error> {
+    async fn pay(&self, id: &str, arguments: &str) -> Result<Receipt, GovernanceError> {
         let work =
             || async { Completion::Committed(format!("tx-{}", self.paid.fetch_add(1, Ordering::SeqCst)).into()) };
-        let (key, action) = (format!("{}/{id}", self.scope), Action::tool_call("pay", arguments));
+        let (key, action) = (format!("{}/{id}", self.scope), Action::tool_text("pay", arguments));
         self.authority.perform(self.attempt.gate(), &key, action, work).await
     }
 }
@@ -62,7 +65,7 @@ async fn record(site: &Site, authority: &Authority, paid: &AtomicUsize) -> Prefi
         std::future::pending().await
     };
     tokio::select! {
-        _ = authority.perform(attempt.gate(), "first/cut", Action::tool_call("pay", "{}"), work) => unreachable!(),
+        _ = authority.perform(attempt.gate(), "first/cut", Action::tool_text("pay", "{}"), work) => unreachable!(),
         _ = has_begun => {}
     }
     Original::from_bundle(&attempt.finish(Outcome::Succeeded).await.unwrap()).unwrap().whole()
@@ -89,7 +92,7 @@ async fn an_action_with_a_receipt_returns_that_receipt_whatever_the_database_and
         let mut payer = Payer { authority: &authority, attempt: &attempt, scope, paid: &paid };
         replay.re_execute(&gateway, &mut payer).await.unwrap();
         assert_eq!(payer.pay("a", INVOICE).await.unwrap(), payer.pay("a", INVOICE).await.unwrap());
-        assert!(matches!(payer.pay("a", "[]").await, Err(Error::KeyReused { .. })), "case {case}");
+        assert!(matches!(payer.pay("a", "[]").await, Err(GovernanceError::KeyReused { .. })), "case {case}");
         let cut = payer.pay("cut", "{}").await.unwrap().state;
         assert!(cut == ReceiptState::Unknown || (is_same_database && cut == ReceiptState::Pending), "{cut}");
         assert_eq!(paid.load(Ordering::SeqCst), 0, "case {case}");

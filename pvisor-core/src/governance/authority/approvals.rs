@@ -11,7 +11,7 @@ use super::{
     check_label, check_remark,
 };
 use crate::governance::{
-    Action, Error, Result,
+    Action, GovernanceError, Result,
     store::{Cell, Transaction},
 };
 
@@ -52,7 +52,7 @@ pub struct Approval {
     /// The whole action. Its text comes from an agent.
     pub action: Action,
     /// The Run that waits for it.
-    pub run: Option<RunId>,
+    pub run_id: Option<RunId>,
     /// The actor that asked.
     pub requester: String,
     /// The rule that demands approval.
@@ -78,14 +78,14 @@ impl Approval {
 }
 
 pub(super) fn insert(transaction: &mut Transaction<'_>, approval: &Approval, binding: Digest) -> Result<()> {
-    let run = approval.run.map(|run| run.to_string()).unwrap_or_default();
+    let run_id = approval.run_id.map(|run_id| run_id.to_string()).unwrap_or_default();
     transaction.execute(
-        "INSERT INTO governance_approvals (tenant, id, binding, run, expires, is_open, body)
+        "INSERT INTO governance_approvals (tenant, id, binding, run_id, expires, is_open, body)
             VALUES ($1, $2, $3, $4, $5, 1, $6)",
         &[
             Cell::text(&approval.id),
             Cell::text(binding),
-            Cell::Text(run),
+            Cell::Text(run_id),
             Cell::time(approval.expires_at),
             Cell::json(approval)?,
         ],
@@ -93,9 +93,9 @@ pub(super) fn insert(transaction: &mut Transaction<'_>, approval: &Approval, bin
 }
 
 /// Whether a Run has as many open requests as it may. An agent in a loop would otherwise bury the others'.
-pub(super) fn is_full(transaction: &mut Transaction<'_>, run: RunId) -> Result<bool> {
-    let open = "SELECT id FROM governance_approvals WHERE tenant = $1 AND is_open = 1 AND run = $2 AND expires > $3";
-    Ok(transaction.rows(open, &[Cell::text(run), Cell::time(transaction.now)])?.len() >= MOST_OPEN)
+pub(super) fn is_full(transaction: &mut Transaction<'_>, run_id: RunId) -> Result<bool> {
+    let open = "SELECT id FROM governance_approvals WHERE tenant = $1 AND is_open = 1 AND run_id = $2 AND expires > $3";
+    Ok(transaction.rows(open, &[Cell::text(run_id), Cell::time(transaction.now)])?.len() >= MOST_OPEN)
 }
 
 pub(super) fn update(transaction: &mut Transaction<'_>, approval: &Approval) -> Result<()> {
@@ -109,7 +109,7 @@ fn settle(transaction: &mut Transaction<'_>, approval: &mut Approval, state: App
     approval.state = state;
     update(transaction, approval)?;
     let Approval { id, note, rule, policy, .. } = approval.clone();
-    audit::append(transaction, actor, AuditEvent::Approval { id, state, note, rule, policy })
+    audit::append(transaction, actor, AuditEvent::Approval { approval_id: id, state, note, rule, policy })
 }
 
 /// Expires the request if its time has run out.
@@ -142,7 +142,7 @@ pub(super) fn find(
 fn load(transaction: &mut Transaction<'_>, id: &str) -> Result<Approval> {
     let by_id = "SELECT body FROM governance_approvals WHERE tenant = $1 AND id = $2";
     let found = transaction.one(by_id, &[Cell::text(check_label("the approval's id", id)?)])?;
-    refresh(transaction, found.ok_or_else(|| Error::NotFound { what: "request", name: id.to_owned() })?)
+    refresh(transaction, found.ok_or_else(|| GovernanceError::NotFound { what: "request", name: id.to_owned() })?)
 }
 
 impl Authority {
@@ -159,13 +159,14 @@ impl Authority {
         .await
     }
 
-    /// One request, in whatever state.
+    /// One request, in whatever state, or [`GovernanceError::NotFound`].
     pub async fn approval(&self, id: &str) -> Result<Approval> {
         let id = id.to_owned();
         self.write(move |transaction, _| load(transaction, &id)).await
     }
 
-    /// Lets a pending request's action happen, once. Of two who decide at once, one gets [`Error::AlreadyDecided`].
+    /// Lets a pending request's action happen, once. Of two who decide at once, one gets
+    /// [`GovernanceError::AlreadyDecided`]. A requester who may not approve gets [`GovernanceError::SameApprover`].
     pub async fn approve(&self, id: &str, note: &str) -> Result<Approval> {
         self.rule_on(id.to_owned(), check_remark("the note", note)?, ApprovalState::Approved).await
     }
@@ -179,10 +180,10 @@ impl Authority {
         self.write(move |transaction, actor| {
             let mut approval = load(transaction, &id)?;
             if approval.state != ApprovalState::Pending {
-                return Err(Error::AlreadyDecided { what: "request", state: approval.state.to_string() });
+                return Err(GovernanceError::AlreadyDecided { what: "request", state: approval.state.to_string() });
             }
             if state == ApprovalState::Approved && approval.other_approver && approval.requester == actor {
-                return Err(Error::SameApprover { requester: approval.requester });
+                return Err(GovernanceError::SameApprover { requester: approval.requester });
             }
             (approval.approver, approval.note) = (Some(actor.to_owned()), note);
             settle(transaction, &mut approval, state, actor).map(|()| approval)

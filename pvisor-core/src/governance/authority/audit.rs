@@ -2,19 +2,16 @@
 
 use std::fmt;
 
-use bundle::{AttemptId, Digest, RunId, Timestamp};
+use bundle::Digest;
 use serde::{Deserialize, Serialize};
 
-use super::{ApprovalState, Authority, ReceiptState, TokenRole};
-use crate::{
-    governance::{
-        Action, Decision, Result, RunState, TripMode, TripScope,
-        decision::{is_once, once},
-        store::{Cell, Transaction, damaged},
-    },
-    policy::Ruling,
+use super::{AuditEntry, AuditEvent, Authority};
+use crate::governance::{
+    GovernanceError, Result,
+    store::{Cell, Transaction, damaged},
 };
 
+const VERSION: u64 = 1;
 const PAGE: &str = "SELECT seq, hash, body FROM governance_audit WHERE tenant = $1 AND seq > $2 ORDER BY seq LIMIT $3";
 
 /// The end of an audit chain. Kept outside the database, it proves later that nothing up to it was cut or rewritten.
@@ -43,76 +40,50 @@ impl AuditHead {
     }
 }
 
-/// One entry of the audit chain.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-#[non_exhaustive]
-pub struct AuditEntry {
-    /// Its number in the tenant's chain, from 1.
-    pub seq: u64,
-    /// When it happened.
-    pub at: Timestamp,
-    /// Who did it or asked for it. What time or a tripwire did has the actor `governor`.
-    pub actor: String,
-    /// What happened.
-    pub event: AuditEvent,
-}
-
-/// What an audit entry records.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(tag = "type", rename_all = "snake_case")]
-#[non_exhaustive]
-#[allow(missing_docs, reason = "each variant's comment describes its fields")]
-#[allow(clippy::large_enum_variant, reason = "nearly every entry is a decision")]
-pub enum AuditEvent {
-    /// An action was decided under a `rule` of the `policy` with this digest: the governor's, unless the Run's
-    /// own, whose word is `run_ruling`, is stricter. Arguments over 8 KiB are left out, and `digest` is that of the
-    /// whole action. `times` counts the attempts that a driver's report stands for.
-    #[non_exhaustive]
-    Decision {
-        action: Action,
-        digest: Digest,
-        run: Option<RunId>,
-        decision: Decision,
-        rule: String,
-        policy: Digest,
-        #[serde(default, skip_serializing_if = "Option::is_none")]
-        run_ruling: Option<Ruling>,
-        #[serde(default = "once", skip_serializing_if = "is_once")]
-        times: u64,
-    },
-    /// A request that a rule of this policy opened was approved or denied, or expired.
-    #[non_exhaustive]
-    Approval { id: String, state: ApprovalState, note: String, rule: String, policy: Digest },
-    /// The breaker was tripped, or with no mode reset.
-    #[non_exhaustive]
-    Breaker { scope: TripScope, mode: Option<TripMode>, reason: String },
-    /// An Attempt began, was paused, went on or ended.
-    #[non_exhaustive]
-    Run { run: RunId, attempt: AttemptId, state: RunState },
-    /// The receipt for the action with this digest changed its state.
-    #[non_exhaustive]
-    Receipt { key: String, digest: Digest, state: ReceiptState },
-    /// A token was issued, or with no role all of a holder's were revoked.
-    #[non_exhaustive]
-    Token { holder: String, role: Option<TokenRole> },
-}
-
 /// The first thing that is wrong with an audit chain.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
 #[serde(tag = "type", rename_all = "snake_case")]
 #[non_exhaustive]
-#[allow(missing_docs, reason = "each variant's message describes its fields")]
 pub enum AuditFault {
+    /// An entry does not have the hash that is stored with it.
     #[error("entry {seq} was edited")]
-    Edited { seq: u64 },
+    #[non_exhaustive]
+    Edited {
+        /// Its number.
+        seq: u64,
+    },
+    /// An entry is gone, and later ones are there.
     #[error("entry {seq} is missing")]
-    Missing { seq: u64 },
+    #[non_exhaustive]
+    Missing {
+        /// Its number.
+        seq: u64,
+    },
+    /// An entry stands in the place of another.
     #[error("entry {found} stands in the place of entry {seq}")]
-    Reordered { seq: u64, found: u64 },
+    #[non_exhaustive]
+    Reordered {
+        /// The place.
+        seq: u64,
+        /// The number of the entry that is there.
+        found: u64,
+    },
+    /// The chain ends before the head that was kept.
     #[error("the chain was cut: it ends at entry {end}, and the kept head is entry {kept}")]
-    Cut { end: u64, kept: u64 },
+    #[non_exhaustive]
+    Cut {
+        /// The number of its last entry.
+        end: u64,
+        /// The number of the kept head.
+        kept: u64,
+    },
+    /// The chain holds together, and does not lead through the head that was kept.
     #[error("the chain was rewritten: entry {seq} is not the kept head")]
-    Rewritten { seq: u64 },
+    #[non_exhaustive]
+    Rewritten {
+        /// The number of the kept head.
+        seq: u64,
+    },
 }
 
 /// What verifying an audit chain found.
@@ -157,9 +128,10 @@ fn head(transaction: &mut Transaction<'_>) -> Result<AuditHead> {
 
 /// Any failure loses the transaction, since nothing may take effect without its entry.
 pub(super) fn append(transaction: &mut Transaction<'_>, actor: &str, event: AuditEvent) -> Result<()> {
-    let lost = |cause: &dyn ToString| crate::governance::Error::Storage { cause: cause.to_string() };
+    let lost = |cause: &dyn ToString| GovernanceError::Storage { cause: cause.to_string() };
     let before = transaction.head.map_or_else(|| head(transaction), Ok).map_err(|cause| lost(&cause))?;
-    let entry = AuditEntry { seq: before.seq + 1, at: transaction.now, actor: actor.to_owned(), event };
+    let entry =
+        AuditEntry { version: VERSION, seq: before.seq + 1, at: transaction.now, actor: actor.to_owned(), event };
     let body = serde_json::to_string(&entry).map_err(|cause| lost(&cause))?;
     let after = before.then(&body);
     let insert = "INSERT INTO governance_audit (tenant, seq, hash, body) VALUES ($1, $2, $3, $4)";
@@ -188,11 +160,23 @@ fn follow(before: AuditHead, row: &[Cell]) -> Result<AuditHead, AuditFault> {
     }
 }
 
+fn parse(row: &[Cell]) -> Result<AuditEntry> {
+    #[derive(Deserialize)]
+    struct Versioned {
+        version: u64,
+    }
+    let [.., Cell::Text(body)] = row else { return Err(damaged("an audit entry is not text")) };
+    let Versioned { version } = serde_json::from_str(body).map_err(damaged)?;
+    GovernanceError::check_version(version, VERSION)?;
+    serde_json::from_str(body).map_err(damaged)
+}
+
 impl Authority {
     /// Up to `most` entries of the tenant's audit chain that follow the entry `after`. From 0, it begins at the first.
     pub async fn audit(&self, after: u64, most: u64) -> Result<Vec<AuditEntry>> {
-        let page = "SELECT body FROM governance_audit WHERE tenant = $1 AND seq > $2 ORDER BY seq LIMIT $3";
-        self.read(move |transaction| transaction.all(page, &[Cell::count(after), Cell::count(most)])).await
+        let rows =
+            self.read(move |transaction| transaction.rows(PAGE, &[Cell::count(after), Cell::count(most)])).await?;
+        rows.iter().map(|row| parse(row)).collect()
     }
 
     /// The end of the tenant's audit chain, to keep somewhere else.

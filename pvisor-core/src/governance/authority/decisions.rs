@@ -8,7 +8,8 @@ use super::{
 };
 use crate::{
     governance::{
-        Action, Answer, Cause, Decision, Error, Request, Result, Tripwire, canonical_digest, store::Transaction,
+        Action, ActionRequest, Answer, Decision, GovernanceError, Result, Tripwire, canonical_digest,
+        store::Transaction,
     },
     policy::{Rulebook, Ruling, Verdict},
 };
@@ -18,7 +19,7 @@ pub(super) struct Case {
     /// Whole if an approver may have to see it.
     action: Action,
     digest: Digest,
-    run: Option<RunId>,
+    run_id: Option<RunId>,
     parents: Vec<RunId>,
     ruling: Ruling,
     run_ruling: Option<Ruling>,
@@ -26,7 +27,7 @@ pub(super) struct Case {
     policies: (Digest, Option<Digest>),
     times: u64,
     tripwires: Vec<Tripwire>,
-    approval: Option<String>,
+    approval_id: Option<String>,
 }
 
 /// A record holds arguments a few levels down, and serde_json reads no deeper than 128.
@@ -38,13 +39,17 @@ pub(super) fn check_depth(what: &'static str, value: &serde_json::Value) -> Resu
             _ => true,
         }
     }
-    if fits(value, 100) { Ok(()) } else { Err(Error::invalid(what, "it is nested more than 100 deep")) }
+    if fits(value, 100) { Ok(()) } else { Err(GovernanceError::invalid(what, "it is nested more than 100 deep")) }
+}
+
+fn pending(approval: Approval) -> Decision {
+    Decision::pending(approval.id, approval.rule).expires_at(approval.expires_at)
 }
 
 impl Case {
-    pub(super) fn new(request: &Request, rulebook: &Rulebook) -> Result<Self> {
+    pub(super) fn new(request: &ActionRequest, rulebook: &Rulebook) -> Result<Self> {
         check_depth("the action", &request.action.arguments)?;
-        request.approval.as_deref().map(|id| check_label("the approval's id", id)).transpose()?;
+        request.approval_id.as_deref().map(|id| check_label("the approval's id", id)).transpose()?;
         let ours = rulebook.decide(&request.action);
         let policies = (ours.policy, request.ruling.as_ref().map(|theirs| theirs.policy));
         let run_ruling =
@@ -52,7 +57,7 @@ impl Case {
         // Where both say the same, the record names the rule that the requester cannot have made up.
         let ruling = run_ruling.clone().map(|theirs| theirs.under(&ours)).into_iter().fold(ours, Ruling::and);
         if request.times != 1 && (request.times == 0 || ruling.verdict != Verdict::Never) {
-            return Err(Error::invalid(
+            return Err(GovernanceError::invalid(
                 "`times`",
                 "it counts from 1, and only a refusal stands for more than one attempt",
             ));
@@ -60,23 +65,23 @@ impl Case {
         Ok(Self {
             action: if ruling.verdict == Verdict::Ask { request.action.clone() } else { request.action.abridged() },
             digest: request.action.digest(),
-            run: request.run,
+            run_id: request.run_id,
             parents: trips::check_parents(&request.parents)?,
             ruling,
             run_ruling,
             policies,
             times: request.times,
             tripwires: trips::tripwires(rulebook, &request.tripwires)?,
-            approval: request.approval.clone(),
+            approval_id: request.approval_id.clone(),
         })
     }
 
     /// The denial, if a trip covers the action.
     pub(super) fn stop(&self, transaction: &mut Transaction<'_>, actor: &str) -> Result<Option<Decision>> {
-        let mut parents = self.run.map_or(Ok(Vec::new()), |run| runs::parents(transaction, run))?;
+        let mut parents = self.run_id.map_or(Ok(Vec::new()), |run_id| runs::parents(transaction, run_id))?;
         parents.retain(|parent| !self.parents.contains(parent));
         parents.extend(&self.parents);
-        let trip = trips::covering(transaction, self.run, &parents)?;
+        let trip = trips::covering(transaction, self.run_id, &parents)?;
         trip.map(|trip| self.record(transaction, actor, Decision::from(&trip))).transpose()
     }
 
@@ -84,14 +89,13 @@ impl Case {
         if let Some(denial) = self.stop(transaction, actor)? {
             return Ok(denial);
         }
-        let by_rule = |answer| Decision::new(answer, Cause::Rule, &self.ruling.rule);
         let decision = match self.ruling.verdict {
-            Verdict::Allow => self.record(transaction, actor, by_rule(Answer::Allow))?,
-            Verdict::Never => self.record(transaction, actor, by_rule(Answer::Deny))?,
+            Verdict::Allow => self.record(transaction, actor, Decision::allow(&self.ruling.rule))?,
+            Verdict::Never => self.record(transaction, actor, Decision::deny(&self.ruling.rule))?,
             Verdict::Ask => self.ask(transaction, actor)?,
         };
         if decision.answer == Answer::Deny {
-            trips::count(transaction, self.run, Usage { denials: self.times, ..Usage::default() }, &self.tripwires)?;
+            trips::count(transaction, self.run_id, Usage { denials: self.times, ..Usage::default() }, &self.tripwires)?;
         }
         Ok(decision)
     }
@@ -100,7 +104,7 @@ impl Case {
         let event = AuditEvent::Decision {
             action: if self.ruling.verdict == Verdict::Ask { self.action.abridged() } else { self.action.clone() },
             digest: self.digest,
-            run: self.run,
+            run_id: self.run_id,
             decision: decision.clone(),
             rule: self.ruling.rule.clone(),
             policy: self.ruling.policy,
@@ -112,39 +116,32 @@ impl Case {
 
     fn ask(&self, transaction: &mut Transaction<'_>, actor: &str) -> Result<Decision> {
         let binding =
-            canonical_digest(&json!([actor, self.run, self.digest, self.policies, self.ruling.other_approver]));
-        let Some(mut approval) = approvals::find(transaction, self.approval.as_deref(), binding)? else {
-            if let Some(run) = self.run
-                && approvals::is_full(transaction, run)?
+            canonical_digest(&json!([actor, self.run_id, self.digest, self.policies, self.ruling.other_approver]));
+        let Some(mut approval) = approvals::find(transaction, self.approval_id.as_deref(), binding)? else {
+            if let Some(run_id) = self.run_id
+                && approvals::is_full(transaction, run_id)?
             {
                 let reason =
                     format!("{}, and its Run has {} open requests already", self.ruling.rule, approvals::MOST_OPEN);
-                return self.record(transaction, actor, Decision::new(Answer::Deny, Cause::Rule, reason));
+                return self.record(transaction, actor, Decision::deny(reason));
             }
             let approval = self.open(transaction, actor)?;
             approvals::insert(transaction, &approval, binding)?;
-            let pending = Decision::new(Answer::Pending, Cause::Approval, approval.rule).approval(approval.id);
-            return self.record(transaction, actor, pending);
+            return self.record(transaction, actor, pending(approval));
         };
         let approver = approval.approver.clone().unwrap_or_default();
         let note = if approval.note.is_empty() { String::new() } else { format!(": {}", approval.note) };
         let decision = match approval.state {
-            ApprovalState::Pending => {
-                return Ok(Decision::new(Answer::Pending, Cause::Approval, approval.rule).approval(approval.id));
-            }
+            ApprovalState::Pending => return Ok(pending(approval)),
             ApprovalState::Approved => {
                 approval.state = ApprovalState::Used;
                 approvals::update(transaction, &approval)?;
-                Decision::new(Answer::Allow, Cause::Approval, format!("{approver} approved it{note}"))
+                Decision::approved(format!("{approver} approved it{note}"))
             }
-            ApprovalState::Denied => {
-                Decision::new(Answer::Deny, Cause::Approval, format!("{approver} denied it{note}"))
-            }
-            ApprovalState::Expired | ApprovalState::Used => {
-                Decision::new(Answer::Deny, Cause::Expired, format!("{}, and the request expired", approval.rule))
-            }
+            ApprovalState::Denied => Decision::declined(format!("{approver} denied it{note}")),
+            ApprovalState::Expired | ApprovalState::Used => Decision::expired(&approval.rule),
         };
-        self.record(transaction, actor, decision.approval(approval.id))
+        self.record(transaction, actor, decision.approval_id(approval.id))
     }
 
     fn open(&self, transaction: &Transaction<'_>, actor: &str) -> Result<Approval> {
@@ -152,13 +149,13 @@ impl Case {
             id: random()?[..32].to_owned(),
             state: ApprovalState::Pending,
             action: self.action.clone(),
-            run: self.run,
+            run_id: self.run_id,
             requester: actor.to_owned(),
             rule: self.ruling.rule.clone(),
             policy: self.ruling.policy,
             other_approver: self.ruling.other_approver,
             requested_at: transaction.now,
-            expires_at: later(transaction.now, self.ruling.approval_time.unwrap_or(Ruling::APPROVAL_TIME)),
+            expires_at: later(transaction.now, self.ruling.approval_timeout.unwrap_or(Ruling::APPROVAL_TIMEOUT)),
             approver: None,
             note: String::new(),
         })

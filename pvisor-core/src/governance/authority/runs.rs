@@ -10,7 +10,7 @@ use super::{
     usage::{Usage, micro_usd},
 };
 use crate::governance::{
-    Error, Pulse, Result, RunState, Trip, Tripwire,
+    GovernanceError, Pulse, Result, RunState, Trip, Tripwire,
     store::{Cell, Transaction},
 };
 
@@ -26,9 +26,9 @@ pub(super) const KEPT: Duration = Duration::from_hours(7 * 24);
 #[non_exhaustive]
 pub struct LiveRun {
     /// The Run.
-    pub run: RunId,
+    pub run_id: RunId,
     /// The Attempt.
-    pub attempt: AttemptId,
+    pub attempt_id: AttemptId,
     /// The Runs that delegated to it.
     pub parents: Vec<RunId>,
     /// The actor that runs it.
@@ -50,18 +50,18 @@ pub struct LiveRun {
 }
 
 fn load(transaction: &mut Transaction<'_>, pulse: &Pulse, actor: &str) -> Result<Option<LiveRun>> {
-    let one = "SELECT body FROM governance_runs WHERE tenant = $1 AND attempt = $2";
-    match transaction.one::<LiveRun>(one, &[Cell::text(pulse.attempt)])? {
-        Some(known) if known.runner != actor || known.run != pulse.run => Err(Error::OtherRunner),
+    let one = "SELECT body FROM governance_runs WHERE tenant = $1 AND attempt_id = $2";
+    match transaction.one::<LiveRun>(one, &[Cell::text(pulse.attempt_id)])? {
+        Some(known) if known.runner != actor || known.run_id != pulse.run_id => Err(GovernanceError::OtherRunner),
         known => Ok(known),
     }
 }
 
 /// The Runs that delegated to this one, as its host has said. An agent that asks for itself would leave them out.
-pub(super) fn parents(transaction: &mut Transaction<'_>, run: RunId) -> Result<Vec<RunId>> {
-    let attempts = "SELECT body FROM governance_runs WHERE tenant = $1 AND run = $2";
-    let attempts: Vec<LiveRun> = transaction.all(attempts, &[Cell::text(run)])?;
-    Ok(attempts.into_iter().flat_map(|attempt| attempt.parents).collect())
+pub(super) fn parents(transaction: &mut Transaction<'_>, run_id: RunId) -> Result<Vec<RunId>> {
+    let attempts = "SELECT body FROM governance_runs WHERE tenant = $1 AND run_id = $2";
+    let attempts: Vec<LiveRun> = transaction.all(attempts, &[Cell::text(run_id)])?;
+    Ok(attempts.into_iter().flat_map(|live| live.parents).collect())
 }
 
 fn note(transaction: &mut Transaction<'_>, pulse: &Pulse, actor: &str, tripwires: &[Tripwire]) -> Result<()> {
@@ -74,9 +74,9 @@ fn note(transaction: &mut Transaction<'_>, pulse: &Pulse, actor: &str, tripwires
     let before = known.as_ref().map(|known| known.state);
     let start = |text: &Option<String>| text.as_ref().map(|text| format!("{text:.500}"));
     // Pulses can overtake each other, so totals never fall and an end is final.
-    let run = LiveRun {
-        run: pulse.run,
-        attempt: pulse.attempt,
+    let live = LiveRun {
+        run_id: pulse.run_id,
+        attempt_id: pulse.attempt_id,
         parents: pulse.parents.clone(),
         runner: actor.to_owned(),
         task: start(&pulse.task),
@@ -88,33 +88,40 @@ fn note(transaction: &mut Transaction<'_>, pulse: &Pulse, actor: &str, tripwires
         seen_at: now,
     };
     transaction.execute(
-        "INSERT INTO governance_runs (tenant, attempt, run, seen, body) VALUES ($1, $2, $3, $4, $5)
-            ON CONFLICT (tenant, attempt) DO UPDATE SET seen = excluded.seen, body = excluded.body",
-        &[Cell::text(run.attempt), Cell::text(run.run), Cell::time(now), Cell::json(&run)?],
+        "INSERT INTO governance_runs (tenant, attempt_id, run_id, seen, body) VALUES ($1, $2, $3, $4, $5)
+            ON CONFLICT (tenant, attempt_id) DO UPDATE SET seen = excluded.seen, body = excluded.body",
+        &[Cell::text(live.attempt_id), Cell::text(live.run_id), Cell::time(now), Cell::json(&live)?],
     )?;
-    if before != Some(run.state) {
-        audit::append(transaction, actor, AuditEvent::Run { run: run.run, attempt: run.attempt, state: run.state })?;
+    if before != Some(live.state) {
+        audit::append(
+            transaction,
+            actor,
+            AuditEvent::Run { run_id: live.run_id, attempt_id: live.attempt_id, state: live.state },
+        )?;
     }
     let spent =
-        Usage { tokens: run.tokens - tokens, micro_usd: micro_usd(run.cost_usd) - micro_usd(cost_usd), denials: 0 };
-    trips::count(transaction, Some(run.run), spent, tripwires)
+        Usage { tokens: live.tokens - tokens, micro_usd: micro_usd(live.cost_usd) - micro_usd(cost_usd), denials: 0 };
+    trips::count(transaction, Some(live.run_id), spent, tripwires)
 }
 
 impl Authority {
     /// The tenant's Attempts that are running or paused, oldest first.
     pub async fn live_runs(&self) -> Result<Vec<LiveRun>> {
         self.read(|transaction| {
-            let recent = "SELECT body FROM governance_runs WHERE tenant = $1 AND seen > $2 ORDER BY attempt";
+            let recent = "SELECT body FROM governance_runs WHERE tenant = $1 AND seen > $2 ORDER BY attempt_id";
             let mut runs: Vec<LiveRun> = transaction.all(recent, &[Cell::time(transaction.now - SILENT)])?;
-            runs.retain(|run| run.state != RunState::Ended);
+            runs.retain(|live| live.state != RunState::Ended);
             Ok(runs)
         })
         .await
     }
 
-    pub(super) async fn hear(&self, pulse: &Pulse) -> Result<Option<Trip>> {
+    /// What [`Governor::pulse`](crate::governance::Governor::pulse) does, with a typed error.
+    ///
+    /// Only the actor that first spoke for an Attempt can go on to: another gets [`GovernanceError::OtherRunner`].
+    pub async fn pulse(&self, pulse: &Pulse) -> Result<Option<Trip>> {
         if !(pulse.cost_usd.is_finite() && pulse.cost_usd >= 0.0) {
-            return Err(Error::invalid("the cost", "expected a number from 0 up"));
+            return Err(GovernanceError::invalid("the cost", "expected a number from 0 up"));
         }
         trips::check_parents(&pulse.parents)?;
         let tripwires = trips::tripwires(&self.rulebook(), &pulse.tripwires)?;
@@ -125,7 +132,7 @@ impl Authority {
                     (known.state, known.tokens, known.cost_usd) != (heard.state, heard.tokens, heard.cost_usd)
                         || transaction.now > known.seen_at + NOTED
                 });
-                Ok((trips::covering(transaction, Some(heard.run), &heard.parents)?, is_news))
+                Ok((trips::covering(transaction, Some(heard.run_id), &heard.parents)?, is_news))
             })
             .await?;
         // A Run that has yet to obey must not wait for a writer. Its next pulse brings the same news.
@@ -135,7 +142,7 @@ impl Authority {
         let pulse = pulse.clone();
         self.write(move |transaction, actor| {
             note(transaction, &pulse, actor, &tripwires)?;
-            trips::covering(transaction, Some(pulse.run), &pulse.parents)
+            trips::covering(transaction, Some(pulse.run_id), &pulse.parents)
         })
         .await
     }

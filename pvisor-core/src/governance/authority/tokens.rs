@@ -1,10 +1,15 @@
 //! Bearer tokens, of which only digests are stored.
 
-use bundle::{Digest, RunId};
+use std::time::Duration;
+
+use bundle::{Digest, RunId, Timestamp};
 use serde::{Deserialize, Serialize};
 
-use super::{AuditEvent, Authority, audit, check_label, random};
-use crate::governance::{Result, store::Cell};
+use super::{AuditEvent, Authority, audit, check_label, later, random};
+use crate::governance::{
+    Result,
+    store::{Cell, Transaction},
+};
 
 /// What a token may do. A token has one role, so the one that asks for an action can never approve it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -23,6 +28,8 @@ pub enum TokenRole {
 
 /// Whom a token stands for.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+// A restriction that a later release adds must not be passed over.
+#[serde(deny_unknown_fields)]
 #[non_exhaustive]
 pub struct Holder {
     /// The tenant.
@@ -32,30 +39,49 @@ pub struct Holder {
     /// What it may do.
     pub role: TokenRole,
     /// The one Run that it speaks for.
-    pub run: Option<RunId>,
+    pub run_id: Option<RunId>,
+    /// When it stops being valid.
+    pub expires_at: Option<Timestamp>,
+}
+
+fn forget_expired(transaction: &mut Transaction<'_>) -> Result<()> {
+    transaction
+        .execute("DELETE FROM governance_tokens WHERE tenant = $1 AND expires <= $2", &[Cell::time(transaction.now)])
 }
 
 impl Authority {
+    /// A handle whose tokens expire this long after it issues them. By default they hold until they are revoked.
+    #[must_use]
+    pub fn token_lifetime(&self, lifetime: Duration) -> Self {
+        Self { token_lifetime: Some(lifetime), ..self.clone() }
+    }
+
     /// Makes a token of this tenant. It cannot be read again later.
     pub async fn issue_token(&self, holder: &str, role: TokenRole) -> Result<String> {
         self.issue(holder, role, None).await
     }
 
     /// Makes a runner's token that only asks, and only for one Run. It is the one to give to an agent.
-    pub async fn issue_run_token(&self, holder: &str, run: RunId) -> Result<String> {
-        self.issue(holder, TokenRole::Runner, Some(run)).await
+    pub async fn issue_run_token(&self, holder: &str, run_id: RunId) -> Result<String> {
+        self.issue(holder, TokenRole::Runner, Some(run_id)).await
     }
 
-    async fn issue(&self, name: &str, role: TokenRole, run: Option<RunId>) -> Result<String> {
+    async fn issue(&self, name: &str, role: TokenRole, run_id: Option<RunId>) -> Result<String> {
         let name = check_label("a holder's name", name)?.to_owned();
         // Row-level security needs the tenant before the token can be looked up.
         let token = format!("pvg_{}_{}", random()?, self.tenant);
-        let (hash, holder) =
-            (Digest::of(token.as_bytes()), Holder { tenant: self.tenant.to_string(), name, role, run });
+        let (hash, lifetime) = (Digest::of(token.as_bytes()), self.token_lifetime);
         self.write(move |transaction, actor| {
-            let insert = "INSERT INTO governance_tokens (tenant, hash, holder, body) VALUES ($1, $2, $3, $4)";
-            transaction.execute(insert, &[Cell::text(hash), Cell::text(&holder.name), Cell::json(&holder)?])?;
-            audit::append(transaction, actor, AuditEvent::Token { holder: holder.name, role: Some(role) })
+            forget_expired(transaction)?;
+            let expires_at = lifetime.map(|lifetime| later(transaction.now, lifetime));
+            let holder = Holder { tenant: transaction.tenant.to_owned(), name, role, run_id, expires_at };
+            let expires = expires_at.map_or(Cell::Integer(i64::MAX), Cell::time);
+            transaction.execute(
+                "INSERT INTO governance_tokens (tenant, hash, holder, expires, body) VALUES ($1, $2, $3, $4, $5)",
+                &[Cell::text(hash), Cell::text(&holder.name), expires, Cell::json(&holder)?],
+            )?;
+            let event = AuditEvent::Token { holder: holder.name, role: Some(role), run_id, expires_at };
+            audit::append(transaction, actor, event)
         })
         .await?;
         Ok(token)
@@ -65,21 +91,26 @@ impl Authority {
     pub async fn revoke_tokens(&self, holder: &str) -> Result<usize> {
         let holder = check_label("a holder's name", holder)?.to_owned();
         self.write(move |transaction, actor| {
+            forget_expired(transaction)?;
             let delete = "DELETE FROM governance_tokens WHERE tenant = $1 AND holder = $2 RETURNING hash";
             let revoked = transaction.rows(delete, &[Cell::text(&holder)])?.len();
             if revoked > 0 {
-                audit::append(transaction, actor, AuditEvent::Token { holder, role: None })?;
+                audit::append(
+                    transaction,
+                    actor,
+                    AuditEvent::Token { holder, role: None, run_id: None, expires_at: None },
+                )?;
             }
             Ok(revoked)
         })
         .await
     }
 
-    /// Whom a token of any tenant stands for, if anyone.
+    /// Whom a token of any tenant stands for, unless it is unknown, revoked or expired.
     pub async fn authenticate(&self, token: &str) -> Result<Option<Holder>> {
         let Some(Ok(tenant)) = token.splitn(3, '_').nth(2).map(|tenant| self.tenant(tenant)) else { return Ok(None) };
         let hash = Cell::text(Digest::of(token.as_bytes()));
-        let one = "SELECT body FROM governance_tokens WHERE tenant = $1 AND hash = $2";
-        tenant.read(move |transaction| transaction.one(one, &[hash])).await
+        let one = "SELECT body FROM governance_tokens WHERE tenant = $1 AND hash = $2 AND expires > $3";
+        tenant.read(move |transaction| transaction.one(one, &[hash, Cell::time(transaction.now)])).await
     }
 }

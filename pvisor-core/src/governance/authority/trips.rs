@@ -10,8 +10,7 @@ use super::{
 };
 use crate::{
     governance::{
-        Error, Result, Trip, TripMode, TripScope, Tripwire,
-        breaker::Threshold,
+        GovernanceError, Result, Trip, TripMode, TripScope, TripThreshold, Tripwire,
         store::{Cell, Transaction},
     },
     policy::Rulebook,
@@ -22,7 +21,7 @@ const MOST: usize = 64;
 
 pub(super) fn check_parents(parents: &[RunId]) -> Result<Vec<RunId>> {
     if parents.len() > MOST {
-        return Err(Error::invalid("the list of parents", format!("it has more than {MOST}")));
+        return Err(GovernanceError::invalid("the list of parents", format!("it has more than {MOST}")));
     }
     Ok(parents.to_vec())
 }
@@ -30,7 +29,10 @@ pub(super) fn check_parents(parents: &[RunId]) -> Result<Vec<RunId>> {
 /// The governor's tripwires and a Run's.
 pub(super) fn tripwires(rulebook: &Rulebook, brought: &[Tripwire]) -> Result<Vec<Tripwire>> {
     if brought.len() > MOST || brought.iter().any(|tripwire| tripwire.whole_tenant) {
-        return Err(Error::invalid("the list of tripwires", format!("a Run brings up to {MOST}, for itself alone")));
+        return Err(GovernanceError::invalid(
+            "the list of tripwires",
+            format!("a Run brings up to {MOST}, for itself alone"),
+        ));
     }
     brought.iter().try_for_each(Tripwire::check)?;
     Ok([rulebook.tripwires(), brought].concat())
@@ -39,12 +41,13 @@ pub(super) fn tripwires(rulebook: &Rulebook, brought: &[Tripwire]) -> Result<Vec
 /// The strongest trip that covers a Run, or the actions that belong to none.
 pub(super) fn covering(
     transaction: &mut Transaction<'_>,
-    run: Option<RunId>,
+    run_id: Option<RunId>,
     parents: &[RunId],
 ) -> Result<Option<Trip>> {
     let wide = "SELECT body FROM governance_breakers
         WHERE tenant IN ($1, '*') AND scope IN ('everyone', 'tenant', $2) AND body <> ''";
-    let mut trips: Vec<Trip> = transaction.all(wide, &[Cell::text(run.map_or(TripScope::Tenant, TripScope::Run))])?;
+    let mut trips: Vec<Trip> =
+        transaction.all(wide, &[Cell::text(run_id.map_or(TripScope::Tenant, TripScope::Run))])?;
     for parent in parents {
         trips.extend(load(transaction, TripScope::Run(*parent))?);
     }
@@ -86,23 +89,23 @@ fn trip(transaction: &mut Transaction<'_>, trip: Trip) -> Result<Trip> {
 /// Adds to the counts, and trips the breaker for each tripwire that they reach.
 pub(super) fn count(
     transaction: &mut Transaction<'_>,
-    run: Option<RunId>,
+    run_id: Option<RunId>,
     usage: Usage,
     tripwires: &[Tripwire],
 ) -> Result<()> {
     if usage == Usage::default() {
         return Ok(());
     }
-    usage::add(transaction, run, usage)?;
+    usage::add(transaction, run_id, usage)?;
     for tripwire in tripwires {
-        let Some(scope) = (if tripwire.whole_tenant { Some(TripScope::Tenant) } else { run.map(TripScope::Run) })
+        let Some(scope) = (if tripwire.whole_tenant { Some(TripScope::Tenant) } else { run_id.map(TripScope::Run) })
         else {
             continue;
         };
         let (pick, most): (fn(Usage) -> u64, u64) = match tripwire.threshold {
-            Threshold::Tokens(most) => (|usage| usage.tokens, most),
-            Threshold::CostUsd(most) => (|usage| usage.micro_usd, micro_usd(most)),
-            Threshold::Denials(most) => (|usage| usage.denials, most),
+            TripThreshold::Tokens(most) => (|usage| usage.tokens, most),
+            TripThreshold::CostUsd(most) => (|usage| usage.micro_usd, micro_usd(most)),
+            TripThreshold::Denials(most) => (|usage| usage.denials, most),
         };
         let since = tripwire.within.map(|window| transaction.now - span(window));
         if pick(usage) > 0 && pick(usage::total(transaction, scope, since)?) >= most {

@@ -27,18 +27,19 @@ pub(super) fn micro_usd(usd: f64) -> u64 {
     (usd * 1e6).round() as u64
 }
 
-fn not_a_number() -> crate::governance::Error {
+fn not_a_number() -> crate::governance::GovernanceError {
     damaged("a count is not a number")
 }
 
-pub(super) fn add(transaction: &mut Transaction<'_>, run: Option<RunId>, usage: Usage) -> Result<()> {
+pub(super) fn add(transaction: &mut Transaction<'_>, run_id: Option<RunId>, usage: Usage) -> Result<()> {
     // No sum of these can overflow.
     let [tokens, cost, denials] =
         [usage.tokens, usage.micro_usd, usage.denials].map(|count| Cell::count(count.min(1 << 36)));
-    let (run, moment) = (Cell::Text(run.map(|run| run.to_string()).unwrap_or_default()), Cell::time(transaction.now));
-    let insert = "INSERT INTO governance_usage (tenant, run, moment, tokens, micro_usd, denials, is_merged)
+    let (run_id, moment) =
+        (Cell::Text(run_id.map(|run_id| run_id.to_string()).unwrap_or_default()), Cell::time(transaction.now));
+    let insert = "INSERT INTO governance_usage (tenant, run_id, moment, tokens, micro_usd, denials, is_merged)
         VALUES ($1, $2, $3, $4, $5, $6, 0)";
-    transaction.execute(insert, &[run, moment, tokens, cost, denials])?;
+    transaction.execute(insert, &[run_id, moment, tokens, cost, denials])?;
     merge_old(transaction)
 }
 
@@ -57,8 +58,8 @@ pub(super) fn total(transaction: &mut Transaction<'_>, scope: TripScope, since: 
     }
     let since = since.map_or(Cell::Integer(0), Cell::time);
     let rows = match scope {
-        TripScope::Run(run) => {
-            transaction.rows(sums!(" AND run = $4"), &[since, Cell::text(scope), Cell::text(run)])?
+        TripScope::Run(run_id) => {
+            transaction.rows(sums!(" AND run_id = $4"), &[since, Cell::text(scope), Cell::text(run_id)])?
         }
         _ => transaction.rows(sums!(), &[since, Cell::text(scope)])?,
     };
@@ -78,11 +79,11 @@ fn merge_old(transaction: &mut Transaction<'_>) -> Result<()> {
         return Ok(());
     };
     let take = "DELETE FROM governance_usage WHERE tenant = $1 AND is_merged = 0 AND moment <= $2
-        RETURNING run, moment, tokens, micro_usd, denials";
+        RETURNING run_id, moment, tokens, micro_usd, denials";
     let mut merged = BTreeMap::<_, [i64; 3]>::new();
     for row in transaction.rows(take, &last)? {
         let [
-            Cell::Text(run),
+            Cell::Text(run_id),
             Cell::Integer(moment),
             Cell::Integer(tokens),
             Cell::Integer(cost),
@@ -91,33 +92,33 @@ fn merge_old(transaction: &mut Transaction<'_>) -> Result<()> {
         else {
             return Err(not_a_number());
         };
-        let sums = merged.entry(place(transaction, run, *moment, &old)?).or_default();
+        let sums = merged.entry(place(transaction, run_id, *moment, &old)?).or_default();
         sums.iter_mut().zip([tokens, cost, denials]).for_each(|(sum, count)| *sum = sum.saturating_add(*count));
     }
-    for ((run, moment), [tokens, cost, denials]) in merged {
-        let upsert = "INSERT INTO governance_usage (tenant, run, moment, tokens, micro_usd, denials, is_merged)
+    for ((run_id, moment), [tokens, cost, denials]) in merged {
+        let upsert = "INSERT INTO governance_usage (tenant, run_id, moment, tokens, micro_usd, denials, is_merged)
             VALUES ($1, $2, $3, $4, $5, $6, 1)
-            ON CONFLICT (tenant, run, moment) WHERE is_merged = 1 DO UPDATE SET
+            ON CONFLICT (tenant, run_id, moment) WHERE is_merged = 1 DO UPDATE SET
                 tokens = governance_usage.tokens + excluded.tokens,
                 micro_usd = governance_usage.micro_usd + excluded.micro_usd,
                 denials = governance_usage.denials + excluded.denials";
         let [moment, tokens, cost, denials] = [moment, tokens, cost, denials].map(Cell::Integer);
-        transaction.execute(upsert, &[Cell::Text(run), moment, tokens, cost, denials])?;
+        transaction.execute(upsert, &[Cell::Text(run_id), moment, tokens, cost, denials])?;
     }
     Ok(())
 }
 
 /// The row that an old one goes into: its Run's while that is heard of, at the end of its day, but before any later reset.
-fn place(transaction: &mut Transaction<'_>, run: &str, moment: i64, old: &Cell) -> Result<(String, i64)> {
-    let heard = "SELECT run FROM governance_runs WHERE tenant = $1 AND run = $2 AND seen >= $3
-        UNION ALL SELECT run FROM governance_usage WHERE tenant = $1 AND run = $2 AND moment >= $3 AND is_merged = 0 LIMIT 1";
-    let run = if transaction.rows(heard, &[Cell::text(run), old.clone()])?.is_empty() { "" } else { run };
+fn place(transaction: &mut Transaction<'_>, run_id: &str, moment: i64, old: &Cell) -> Result<(String, i64)> {
+    let heard = "SELECT run_id FROM governance_runs WHERE tenant = $1 AND run_id = $2 AND seen >= $3
+        UNION ALL SELECT run_id FROM governance_usage WHERE tenant = $1 AND run_id = $2 AND moment >= $3 AND is_merged = 0 LIMIT 1";
+    let run_id = if transaction.rows(heard, &[Cell::text(run_id), old.clone()])?.is_empty() { "" } else { run_id };
     let resets =
         "SELECT reset FROM governance_breakers WHERE tenant = $1 AND scope IN ('tenant', 'run ' || $2) AND reset >= $3";
     let mut end = moment.saturating_add(DAY - 1 - moment.rem_euclid(DAY));
-    for reset in transaction.rows(resets, &[Cell::text(run), Cell::Integer(moment)])?.concat() {
+    for reset in transaction.rows(resets, &[Cell::text(run_id), Cell::Integer(moment)])?.concat() {
         let Cell::Integer(reset) = reset else { return Err(not_a_number()) };
         end = end.min(reset);
     }
-    Ok((run.to_owned(), end))
+    Ok((run_id.to_owned(), end))
 }

@@ -13,9 +13,9 @@ use tokio_postgres::{
 pub(super) use settings::Settings;
 
 use super::{Cell, Connection, schema, storage};
-use crate::governance::{Error, Result};
+use crate::governance::{GovernanceError, Result};
 
-const PATIENCE: Duration = Duration::from_secs(20);
+const TIMEOUT: Duration = Duration::from_secs(20);
 const TABLES: [&str; 7] = ["audit", "approvals", "breakers", "runs", "usage", "receipts", "tokens"];
 
 /// A connection with a runtime of its own, so that it works whatever becomes of the host's.
@@ -30,9 +30,9 @@ fn explain(cause: &tokio_postgres::Error) -> String {
 }
 
 fn wait<T>(runtime: &Runtime, call: impl Future<Output = Result<T, tokio_postgres::Error>>) -> Result<T> {
-    let answer = runtime.block_on(async { tokio::time::timeout(PATIENCE, call).await });
+    let answer = runtime.block_on(async { tokio::time::timeout(TIMEOUT, call).await });
     answer
-        .map_err(|_| storage(format!("Postgres gave no answer for {PATIENCE:?}")))?
+        .map_err(|_| storage(format!("Postgres gave no answer for {TIMEOUT:?}")))?
         .map_err(|cause| storage(explain(&cause)))
 }
 
@@ -64,7 +64,9 @@ impl Postgres {
         let bypassing =
             "SELECT rolname::text FROM pg_roles WHERE rolname = current_user AND (rolsuper OR rolbypassrls)";
         if let [Cell::Text(role)] = &postgres.query(bypassing, &[])?.concat()[..] {
-            return Err(Error::BypassesRowSecurity { cause: format!("the role {role:?} bypasses row-level security") });
+            return Err(GovernanceError::BypassesRowSecurity {
+                cause: format!("the role {role:?} bypasses row-level security"),
+            });
         }
         // A host that hangs within a transaction must not keep the tenant's lock from the one that trips the breaker.
         postgres.run("SET idle_in_transaction_session_timeout = '10s'")?;
@@ -76,7 +78,9 @@ impl Postgres {
         schema::check_version(&postgres.query(schema::READ_VERSION, &[])?)?;
         for table in TABLES.map(|table| format!("governance_{table}")) {
             if postgres.query("SELECT 1::bigint WHERE row_security_active($1)", &[Cell::text(&table)])?.is_empty() {
-                return Err(Error::BypassesRowSecurity { cause: format!("row-level security is off for {table}") });
+                return Err(GovernanceError::BypassesRowSecurity {
+                    cause: format!("row-level security is off for {table}"),
+                });
             }
         }
         Ok(postgres)

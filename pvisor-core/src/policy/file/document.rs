@@ -20,7 +20,7 @@ pub(super) struct Document {
     /// The version of this format.
     #[schemars(range(min = 1, max = 1))]
     #[allow(dead_code, reason = "it is read before the rest, whose shape depends on it")]
-    version: Option<i64>,
+    version: Option<u64>,
     pub(super) files: FilesTable,
     pub(super) network: Option<NetworkTable>,
     pub(super) limits: LimitsTable,
@@ -28,7 +28,7 @@ pub(super) struct Document {
     #[schemars(schema_with = "requirements")]
     pub(super) require: BTreeMap<Dimension, Level>,
     /// The verdict on an action that no rule matches.
-    #[schemars(extend("propertyNames" = {"enum": ActionKind::ALL}))]
+    #[schemars(schema_with = "verdicts")]
     pub(super) otherwise: BTreeMap<ActionKind, Verdict>,
     pub(super) approval: ApprovalTable,
     /// When the breaker trips by itself.
@@ -147,6 +147,7 @@ pub(super) struct BreakerEntry {
     #[schemars(with = "Option<f64>", range(min = 0))]
     pub(super) within_seconds: Option<Spanned<f64>>,
     /// What becomes of live Runs. The default is to pause them.
+    #[schemars(schema_with = "modes")]
     pub(super) mode: Option<TripMode>,
     /// Count and stop all the tenant's Runs together. Only a governor's policy can.
     pub(super) whole_tenant: bool,
@@ -184,6 +185,18 @@ fn requirements(_: &mut SchemaGenerator) -> Schema {
         "propertyNames": {"enum": ["file_read", "file_write", "network", "process", "credentials", "model"]},
         "additionalProperties": {"enum": ["declared", "mediated", "enforced"]},
     })
+}
+
+fn verdicts(_: &mut SchemaGenerator) -> Schema {
+    json_schema!({
+        "type": "object",
+        "propertyNames": {"enum": ActionKind::ALL},
+        "additionalProperties": {"enum": [Verdict::Allow, Verdict::Ask, Verdict::Never]},
+    })
+}
+
+fn modes(_: &mut SchemaGenerator) -> Schema {
+    json_schema!({"enum": [TripMode::Pause, TripMode::End]})
 }
 
 fn conditions(_: &mut SchemaGenerator) -> Schema {

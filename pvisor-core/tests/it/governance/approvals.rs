@@ -5,7 +5,8 @@ use std::time::Duration;
 use bundle::RunId;
 use pvisor_core::{
     governance::{
-        Action, ActionKind, Answer, ApprovalState, AuditEvent, Authority, Cause, Error, Gate, Governor, Request,
+        Action, ActionKind, ActionRequest, Answer, Cause, Gate, GovernanceError,
+        authority::{ApprovalState, AuditEvent, Authority},
     },
     policy::{ActionRule, Policy},
 };
@@ -14,9 +15,9 @@ use serde_json::json;
 use super::{events, found, next_request, policy, request, tool};
 
 /// Opens a request, and gives its id and the request that asks after it.
-async fn open(authority: &Authority, mut request: Request) -> (String, Request) {
-    request.approval = authority.decide(&request).await.unwrap().approval;
-    (request.approval.clone().unwrap(), request)
+async fn open(authority: &Authority, mut request: ActionRequest) -> (String, ActionRequest) {
+    request.approval_id = authority.decide(&request).await.unwrap().approval_id;
+    (request.approval_id.clone().unwrap(), request)
 }
 
 on_both_stores! {
@@ -45,11 +46,11 @@ on_both_stores! {
 
     async fn an_approval_holds_for_one_action_requester_run_and_policy(database) {
         let authority = database.open().await;
-        let (id, approved) = open(&authority, Request::new(Action::tool("ask", json!({"amount": 1})))).await;
+        let (id, approved) = open(&authority, ActionRequest::new(Action::tool("ask", json!({"amount": 1})))).await;
         authority.approve(&id, "").await.unwrap();
         let (mut other_amount, mut other_run) = (approved.clone(), approved.clone());
         other_amount.action.arguments["amount"] = 1000.into();
-        other_run.run = Some(RunId::generate());
+        other_run.run_id = Some(RunId::generate());
         let other_policy = database.open().await;
         other_policy.set_policy(&policy().rule(ActionRule::never(ActionKind::Tool, "more"))).unwrap();
         for (asker, request) in [
@@ -60,7 +61,7 @@ on_both_stores! {
             (&other_policy, &approved),
         ] {
             let decision = asker.decide(request).await.unwrap();
-            assert!(decision.answer == Answer::Pending && decision.approval != approved.approval, "{request:?}");
+            assert!(decision.answer == Answer::Pending && decision.approval_id != approved.approval_id, "{request:?}");
         }
         assert_eq!(authority.decide(&approved).await.unwrap().answer, Answer::Allow);
     }
@@ -78,8 +79,8 @@ on_both_stores! {
                 }
             };
             let expected = match (approved, denied) {
-                (Ok(_), Err(Error::AlreadyDecided { .. })) => Answer::Allow,
-                (Err(Error::AlreadyDecided { .. }), Ok(_)) => Answer::Deny,
+                (Ok(_), Err(GovernanceError::AlreadyDecided { .. })) => Answer::Allow,
+                (Err(GovernanceError::AlreadyDecided { .. }), Ok(_)) => Answer::Deny,
                 both => panic!("{both:?}"),
             };
             assert_eq!(host.decide(&waiting).await.unwrap().answer, expected);
@@ -100,11 +101,11 @@ on_both_stores! {
 
     async fn a_request_expires_into_a_denial_that_nobody_can_approve(database) {
         let authority = database.open().await;
-        authority.set_policy(&policy().approval_time(Duration::from_millis(30))).unwrap();
+        authority.set_policy(&policy().approval_timeout(Duration::from_millis(30))).unwrap();
         assert_eq!(authority.gate().check(tool("ask")).await.unwrap_err().cause(), Cause::Expired);
         let (id, waiting) = open(&authority, request("ask")).await;
         tokio::time::sleep(Duration::from_millis(40)).await;
-        assert!(matches!(authority.approve(&id, "").await, Err(Error::AlreadyDecided { state, .. }) if state == "expired"));
+        assert!(matches!(authority.approve(&id, "").await, Err(GovernanceError::AlreadyDecided { state, .. }) if state == "expired"));
         assert_eq!(authority.decide(&waiting).await.unwrap().cause, Cause::Expired);
         assert!(authority.pending_approvals().await.unwrap().is_empty());
     }
@@ -112,8 +113,8 @@ on_both_stores! {
     async fn a_run_that_floods_its_approvers_is_denied_and_no_other_is(database) {
         let (authority, flooder) = (database.open().await, RunId::generate());
         let ask = async |run, number: u32| {
-            let mut request = Request::new(Action::tool("ask", json!({ "number": number })));
-            request.run = Some(run);
+            let mut request = ActionRequest::new(Action::tool("ask", json!({ "number": number })));
+            request.run_id = Some(run);
             authority.decide(&request).await.unwrap()
         };
         let opened = futures::future::join_all((0..100).map(|number| ask(flooder, number))).await;
@@ -122,7 +123,7 @@ on_both_stores! {
         assert!(refused.answer == Answer::Deny && refused.reason.contains("100 open requests"), "{refused:?}");
         assert_eq!(ask(flooder, 0).await, opened[0]);
         assert_eq!(ask(RunId::generate(), 100).await.answer, Answer::Pending);
-        authority.deny(opened[0].approval.as_ref().unwrap(), "").await.unwrap();
+        authority.deny(opened[0].approval_id.as_ref().unwrap(), "").await.unwrap();
         assert_eq!(ask(flooder, 100).await.answer, Answer::Pending);
     }
 
@@ -145,7 +146,7 @@ on_both_stores! {
             let gate = Gate::new(runs).unwrap().governor(requester.clone());
             let (allowed, ()) = tokio::join!(gate.check(tool("pay")), async {
                 let id = next_request(&requester).await.id;
-                assert!(matches!(requester.approve(&id, "").await, Err(Error::SameApprover { .. })));
+                assert!(matches!(requester.approve(&id, "").await, Err(GovernanceError::SameApprover { .. })));
                 requester.actor("sam").unwrap().approve(&id, "").await.unwrap();
             });
             allowed.unwrap();
@@ -154,7 +155,7 @@ on_both_stores! {
 
     async fn a_requester_cannot_lengthen_the_time_of_a_request_that_the_governor_demands(database) {
         let authority = database.open().await;
-        let patient = Policy::new().rule(ActionRule::ask(ActionKind::Tool, "own")).approval_time(Duration::from_secs(86_400));
+        let patient = Policy::new().rule(ActionRule::ask(ActionKind::Tool, "own")).approval_timeout(Duration::from_secs(86_400));
         for (name, seconds) in [("ask", 900), ("own", 86_400)] {
             let mut request = request(name);
             request.ruling = Some(pvisor_core::policy::Rulebook::new(&patient).unwrap().decide(&request.action));

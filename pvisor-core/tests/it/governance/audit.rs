@@ -2,9 +2,13 @@
 
 use bundle::Digest;
 use pvisor_core::{
-    governance::{ActionKind, Answer, AuditEvent, AuditFault, AuditHead, Authority, Cause, Gate, Governor},
+    governance::{
+        ActionKind, Answer, Cause, Gate, GovernanceError,
+        authority::{AuditEvent, AuditFault, AuditHead, Authority},
+    },
     policy::{ActionRule, Policy},
 };
+use serde_json::json;
 
 use super::{policy, request, tool};
 
@@ -45,24 +49,32 @@ on_both_stores! {
         assert_eq!(authority.audit(0, 9).await.unwrap().iter().fold(Digest::of(b"default"), link), head.hash);
     }
 
+    async fn an_entry_of_a_newer_version_is_refused_whatever_its_shape(database) {
+        let authority = database.open().await;
+        chain(&authority).await;
+        database.tamper(r#"UPDATE governance_audit SET body = '{"version": 2}' WHERE seq = 5"#).await;
+        assert!(authority.audit(0, 4).await.unwrap().iter().all(|entry| entry.version == 1));
+        assert!(matches!(authority.audit(0, 5).await, Err(GovernanceError::NewerVersion { found: 2, supported: 1, .. })));
+    }
+
     async fn verifying_finds_an_edit_a_gap_a_reordering_and_a_cut(database) {
         let authority = database.open().await;
         let update = |change: &str, seq: i32| format!("UPDATE governance_audit SET {change} WHERE {{}} AND seq = {seq};");
         let cases = [
-            (update("body = replace(body, 'deny', 'allow')", 3), AuditFault::Edited { seq: 3 }),
-            (update("body = replace(body, 'host', 'else')", 5), AuditFault::Edited { seq: 5 }),
-            (update("hash = 'junk'", 1), AuditFault::Edited { seq: 1 }),
-            ("DELETE FROM governance_audit WHERE {} AND seq = 2".to_owned(), AuditFault::Missing { seq: 2 }),
-            (update("seq = 9", 2) + &update("seq = 2", 4) + &update("seq = 4", 9), AuditFault::Reordered { seq: 2, found: 4 }),
-            ("DELETE FROM governance_audit WHERE {} AND seq > 3".to_owned(), AuditFault::Cut { end: 3, kept: 5 }),
-            ("DELETE FROM governance_audit WHERE {}".to_owned(), AuditFault::Cut { end: 0, kept: 5 }),
+            (update("body = replace(body, 'deny', 'allow')", 3), json!({"type": "edited", "seq": 3})),
+            (update("body = replace(body, 'host', 'else')", 5), json!({"type": "edited", "seq": 5})),
+            (update("hash = 'junk'", 1), json!({"type": "edited", "seq": 1})),
+            ("DELETE FROM governance_audit WHERE {} AND seq = 2".to_owned(), json!({"type": "missing", "seq": 2})),
+            (update("seq = 9", 2) + &update("seq = 2", 4) + &update("seq = 4", 9), json!({"type": "reordered", "seq": 2, "found": 4})),
+            ("DELETE FROM governance_audit WHERE {} AND seq > 3".to_owned(), json!({"type": "cut", "end": 3, "kept": 5})),
+            ("DELETE FROM governance_audit WHERE {}".to_owned(), json!({"type": "cut", "end": 0, "kept": 5})),
         ];
         for (at, (statements, fault)) in cases.into_iter().enumerate() {
             let tenant = authority.tenant(&at.to_string()).unwrap();
             let kept = chain(&tenant).await;
             assert!(tenant.verify(Some(kept)).await.unwrap().is_intact());
             database.tamper(&statements.replace("{}", &format!("tenant = '{at}'"))).await;
-            assert_eq!(tenant.verify(Some(kept)).await.unwrap().fault, Some(fault), "{statements}");
+            assert_eq!(json!(tenant.verify(Some(kept)).await.unwrap().fault), fault, "{statements}");
         }
     }
 
@@ -74,7 +86,7 @@ on_both_stores! {
         chain(&authority).await;
         assert!(authority.verify(None).await.unwrap().is_intact());
         assert!(authority.verify(Some(earlier)).await.unwrap().is_intact());
-        assert_eq!(authority.verify(Some(kept)).await.unwrap().fault, Some(AuditFault::Rewritten { seq: 10 }));
+        assert!(matches!(authority.verify(Some(kept)).await.unwrap().fault, Some(AuditFault::Rewritten { seq: 10, .. })));
     }
 
     async fn hosts_that_decide_at_once_make_one_whole_chain(database) {
@@ -86,7 +98,7 @@ on_both_stores! {
 
     async fn nothing_takes_effect_without_its_entry(database) {
         let authority = database.open().await;
-        let id = authority.decide(&request("ask")).await.unwrap().approval.unwrap();
+        let id = authority.decide(&request("ask")).await.unwrap().approval_id.unwrap();
         database.tamper("ALTER TABLE governance_audit RENAME TO away").await;
         assert_eq!(authority.gate().check(tool("plain")).await.unwrap_err().cause(), Cause::Unreachable);
         authority.approve(&id, "").await.unwrap_err();

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use bundle::{AttemptId, RunId};
 use pvisor_core::governance::{
-    Answer, Authority, Cause, Error, Governor, Pulse, RunState, TripMode, TripScope, Tripwire,
+    Answer, Cause, GovernanceError, Pulse, RunState, TripMode, TripScope, Tripwire, authority::Authority,
 };
 
 use super::{policy, request, tool};
@@ -19,7 +19,7 @@ async fn spend(authority: &Authority, pulse: &mut Pulse, tokens: u64, cost_usd: 
 }
 
 async fn denial(authority: &Authority, run: RunId, name: &str) -> Option<Cause> {
-    authority.gate().run(run).check(tool(name)).await.err().map(|denial| denial.cause())
+    authority.gate().run_id(run).check(tool(name)).await.err().map(|denial| denial.cause())
 }
 
 on_both_stores! {
@@ -55,7 +55,7 @@ on_both_stores! {
 
     async fn an_approval_is_of_no_use_under_a_trip_and_is_kept_for_after_it(database) {
         let authority = database.open().await;
-        let id = authority.decide(&request("ask")).await.unwrap().approval.unwrap();
+        let id = authority.decide(&request("ask")).await.unwrap().approval_id.unwrap();
         authority.approve(&id, "").await.unwrap();
         authority.trip(TripScope::Tenant, TripMode::Pause, "").await.unwrap();
         assert_eq!(authority.decide(&request("ask")).await.unwrap().answer, Answer::Deny);
@@ -98,7 +98,7 @@ on_both_stores! {
         assert_eq!(spend(&authority, &mut first, 600, 0.25).await, None);
         assert_eq!(spend(&authority, &mut first, 0, 0.0).await, None, "the same totals count once");
         assert_eq!(spend(&authority, &mut other, 600, 0.25).await, None);
-        let mut retry = Pulse::new(first.run, AttemptId::generate());
+        let mut retry = Pulse::new(first.run_id, AttemptId::generate());
         assert_eq!(spend(&authority, &mut retry, 400, 0.25).await, Some(TripMode::Pause));
         assert_eq!(spend(&authority.tenant("other").unwrap(), &mut pulse(), 0, 0.5).await, None);
         assert_eq!(spend(&authority, &mut other, 0, 0.25).await, Some(TripMode::End));
@@ -109,8 +109,8 @@ on_both_stores! {
         let (authority, mut pulse) = (database.open().await, pulse());
         spend(&authority, &mut pulse, 7, 0.0).await;
         let listed = authority.live_runs().await.unwrap().remove(0);
-        assert_eq!((listed.run, listed.tokens, listed.state), (pulse.run, 7, RunState::Running));
-        assert!(matches!(authority.actor("another").unwrap().pulse(&pulse).await, Err(Error::OtherRunner)));
+        assert_eq!((listed.run_id, listed.tokens, listed.state), (pulse.run_id, 7, RunState::Running));
+        assert!(matches!(authority.actor("another").unwrap().pulse(&pulse).await, Err(GovernanceError::OtherRunner)));
         for state in [RunState::Ended, RunState::Running] {
             pulse.state = state;
             authority.pulse(&pulse).await.unwrap();
@@ -122,9 +122,9 @@ on_both_stores! {
         let (authority, parent, mut delegate) = (database.open().await, RunId::generate(), pulse());
         delegate.parents.push(parent);
         authority.pulse(&delegate).await.unwrap();
-        assert_eq!(denial(&authority, delegate.run, "plain").await, None);
+        assert_eq!(denial(&authority, delegate.run_id, "plain").await, None);
         authority.trip(TripScope::Run(parent), TripMode::End, "").await.unwrap();
-        assert_eq!(denial(&authority, delegate.run, "plain").await, Some(Cause::Stopped));
+        assert_eq!(denial(&authority, delegate.run_id, "plain").await, Some(Cause::Stopped));
     }
 
     async fn of_two_tenants_who_trip_everyone_at_once_the_end_stands(database) {

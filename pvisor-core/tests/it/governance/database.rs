@@ -2,7 +2,7 @@
 
 use std::process::Command;
 
-use pvisor_core::governance::Authority;
+use pvisor_core::governance::{GovernanceError, authority::Authority};
 use tempfile::TempDir;
 
 pub(crate) struct Database {
@@ -26,9 +26,18 @@ impl Database {
         }
     }
 
+    pub(super) async fn try_open(&self) -> Result<Authority, GovernanceError> {
+        // A helper has the location of its test's database, and no server of its own.
+        #[cfg(feature = "postgres")]
+        if self.location.starts_with("host=") {
+            return Authority::connect(&self.location).await;
+        }
+        Authority::open(&self.location).await
+    }
+
     /// With connections of its own, as another process would have, under [`super::policy`].
     pub(crate) async fn open(&self) -> Authority {
-        let authority = Authority::open(&self.location).await.unwrap();
+        let authority = self.try_open().await.unwrap();
         authority.set_policy(&super::policy()).unwrap();
         authority
     }

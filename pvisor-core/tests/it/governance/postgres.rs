@@ -15,7 +15,10 @@ use std::{
     },
 };
 
-use pvisor_core::governance::{Authority, Cause, Completion, Error, Governor, Pulse, TokenRole, TripMode, TripScope};
+use pvisor_core::governance::{
+    Cause, GovernanceError, Pulse, TripMode, TripScope,
+    authority::{Authority, Completion, TokenRole},
+};
 use rustix::process::{Pid, Signal, getuid, kill_process};
 use tempfile::TempDir;
 use tokio_postgres::{Client, NoTls};
@@ -130,7 +133,7 @@ async fn row_security_holds_even_a_query_that_forgets_its_tenant() {
     for statement in ["UPDATE governance_audit SET body = ''", "DELETE FROM governance_audit"] {
         assert_eq!(owner.execute(statement, &[]).await.unwrap(), 0, "{statement}");
     }
-    let planted = owner.execute("INSERT INTO governance_tokens VALUES ('other', 'hash', 'name', '{}')", &[]).await;
+    let planted = owner.execute("INSERT INTO governance_tokens VALUES ('other', 'hash', 'name', 0, '{}')", &[]).await;
     assert!(planted.unwrap_err().as_db_error().unwrap().message().contains("row-level security"));
 }
 
@@ -139,7 +142,7 @@ async fn row_security_holds_even_a_query_that_forgets_its_tenant() {
 async fn a_role_or_a_table_that_bypasses_row_security_is_refused() {
     let database = Database::postgres().await;
     let (owner, socket) = (database.owner(), database.server.as_ref().unwrap().folder.path().display());
-    Authority::open(format!("postgresql:///{owner}?host={socket}&user={owner}")).await.unwrap();
+    Authority::connect(&format!("postgresql:///{owner}?host={socket}&user={owner}")).await.unwrap();
     let (role, table) = (format!("ALTER ROLE {owner}"), "ALTER TABLE governance_receipts");
     for (spoil, mend) in [
         (format!("{role} SUPERUSER"), format!("{role} NOSUPERUSER")),
@@ -148,8 +151,8 @@ async fn a_role_or_a_table_that_bypasses_row_security_is_refused() {
         (format!("{table} DISABLE ROW LEVEL SECURITY"), format!("{table} ENABLE ROW LEVEL SECURITY")),
     ] {
         database.tamper(&spoil).await;
-        let refusal = Authority::open(&database.location).await.unwrap_err();
-        assert!(matches!(refusal, Error::BypassesRowSecurity { .. }), "{spoil}: {refusal}");
+        let refusal = database.try_open().await.unwrap_err();
+        assert!(matches!(refusal, GovernanceError::BypassesRowSecurity { .. }), "{spoil}: {refusal}");
         database.tamper(&mend).await;
         database.open().await;
     }
@@ -233,7 +236,7 @@ async fn tls_verifies_the_server_and_never_falls_back() {
         "postgres://team:sesame@127.0.0.1:{port}/team?sslmode=verify-full&sslrootcert={encoded}&channel_binding=require"
     );
     for location in [&trusting, &url, &list(&format!("sslrootcert='{root}'"))] {
-        Authority::open(location).await.unwrap().gate().check(tool("plain")).await.unwrap();
+        Authority::connect(location).await.unwrap().gate().check(tool("plain")).await.unwrap();
     }
     for (rest, cause) in [
         ("host=db.test".to_owned(), "UnknownIssuer"),
@@ -245,11 +248,11 @@ async fn tls_verifies_the_server_and_never_falls_back() {
         (format!("sslrootcert={notes}.absent"), "notes.absent"),
         (format!("sslmode=disable sslrootcert='{root}'"), "sslmode=disable"),
     ] {
-        let refusal = Authority::open(list(&rest)).await.unwrap_err().to_string();
+        let refusal = Authority::connect(&list(&rest)).await.unwrap_err().to_string();
         assert!(refusal.contains(cause) && !refusal.contains("sesame"), "{rest}: {refusal}");
     }
     admin.batch_execute("ALTER SYSTEM SET ssl = off").await.unwrap();
     admin.batch_execute("SELECT pg_reload_conf()").await.unwrap();
-    let refusal = found(async || Authority::open(&trusting).await.err()).await;
+    let refusal = found(async || Authority::connect(&trusting).await.err()).await;
     assert!(refusal.to_string().contains("does not support TLS"), "{refusal}");
 }

@@ -12,9 +12,11 @@ use std::{
 use pvisor_core::{
     driver::async_trait,
     governance::{
-        self, Action, AuditEvent, Authority, Completion, Decision, Error, Gate, Governor, Pulse, Receipt,
-        ReceiptState::{self, Committed, Failed, Pending, Unknown},
-        Request, Trip, TripMode, TripScope,
+        Action, ActionRequest, Cause, Decision, Gate, GovernanceError, Governor, TripMode, TripScope,
+        authority::{
+            AuditEvent, Authority, Completion, Receipt,
+            ReceiptState::{self, Committed, Failed, Pending, Unknown},
+        },
     },
 };
 use serde_json::json;
@@ -56,13 +58,9 @@ struct Stepping<F>(Authority, F);
 
 #[async_trait]
 impl<F: Fn(&str) + Send + Sync + 'static> Governor for Stepping<F> {
-    async fn decide(&self, request: &Request) -> governance::Result<Decision> {
+    async fn decide(&self, request: &ActionRequest) -> Result<Decision, bundle::BoxError> {
         self.1("asking");
-        self.0.decide(request).await.inspect(|_| self.1("allowed"))
-    }
-
-    async fn pulse(&self, pulse: &Pulse) -> governance::Result<Option<Trip>> {
-        self.0.pulse(pulse).await
+        Ok(self.0.decide(request).await.inspect(|_| self.1("allowed"))?)
     }
 }
 
@@ -138,13 +136,13 @@ on_both_stores! {
         let authority = database.open().await;
         let ends = [Completion::Committed(json!(1)), Completion::Failed(json!(1)), Completion::Unknown(json!(1))];
         for (completion, state) in ends.into_iter().zip([Committed, Failed, Unknown]) {
-            let [first, replay] = [(); 2].map(|()| authority.gate().run(bundle::RunId::generate()));
+            let [first, replay] = [(); 2].map(|()| authority.gate().run_id(bundle::RunId::generate()));
             let key = state.to_string();
             let receipt = authority.perform(&first, &key, tool("pay"), async || completion).await.unwrap();
             assert_eq!((receipt.state, &receipt.detail), (state, &json!(1)));
             assert_eq!(authority.perform(&replay, &key, tool("pay"), async || panic!("again")).await.unwrap(), receipt);
             let reused = authority.perform(&first, &key, Action::tool("pay", json!({"more": 1})), async || panic!("other"));
-            assert!(matches!(reused.await, Err(Error::KeyReused { .. })));
+            assert!(matches!(reused.await, Err(GovernanceError::KeyReused { .. })));
             assert_eq!(authority.tenant("other").unwrap().receipt(&key).await.unwrap(), None);
         }
         let states = events(&authority).await.into_iter().filter_map(|event| match event {
@@ -170,7 +168,7 @@ on_both_stores! {
         let gate = authority.gate();
         let refused = async |name| {
             let result = authority.perform(&gate, "key", tool(name), async || panic!("performed")).await;
-            assert!(matches!(result, Err(Error::Denied(_))), "{result:?}");
+            assert!(matches!(result, Err(GovernanceError::Denied(_))), "{result:?}");
         };
         refused("never").await;
         tokio::join!(refused("ask"), async { authority.deny(&next_request(&authority).await.id, "").await.unwrap() });
@@ -192,14 +190,14 @@ on_both_stores! {
         }
         assert_eq!(settled(&authority, "key").await, Some(Unknown));
         assert_eq!(authority.resolve("key", Completion::Failed(json!("not in the ledger"))).await.unwrap().state, Failed);
-        assert!(matches!(authority.resolve("key", Completion::Committed(json!(1))).await, Err(Error::AlreadyDecided { .. })));
-        assert!(matches!(authority.resolve("unused", Completion::Failed(json!(1))).await, Err(Error::NotFound { .. })));
+        assert!(matches!(authority.resolve("key", Completion::Committed(json!(1))).await, Err(GovernanceError::AlreadyDecided { .. })));
+        assert!(matches!(authority.resolve("unused", Completion::Failed(json!(1))).await, Err(GovernanceError::NotFound { .. })));
     }
 
     async fn a_gate_without_a_governor_is_no_way_round_the_authoritys_rules(database) {
         let (authority, gate) = (database.open().await, Gate::default());
         let result = authority.perform(&gate, "key", tool("never"), async || panic!("performed")).await;
-        assert!(matches!(result, Err(Error::Denied(_))), "{result:?}");
+        assert!(matches!(result, Err(GovernanceError::Denied(_))), "{result:?}");
         assert!(matches!(events(&authority).await[..], [AuditEvent::Decision { .. }]));
     }
 
@@ -209,8 +207,8 @@ on_both_stores! {
         let gate = authority.tenant("other").unwrap().gate();
         authority.trip(TripScope::Tenant, TripMode::End, "").await.unwrap();
         let result = authority.perform(&gate, "key", tool("pay"), async || panic!("performed")).await;
-        assert!(matches!(result, Err(Error::Denied(_))), "{result:?}");
+        assert!(matches!(result, Err(GovernanceError::Denied(_))), "{result:?}");
         let last = events(&authority).await.pop().unwrap();
-        assert!(matches!(last, AuditEvent::Decision { decision, .. } if decision.cause == governance::Cause::Stopped));
+        assert!(matches!(last, AuditEvent::Decision { decision, .. } if decision.cause == Cause::Stopped));
     }
 }

@@ -1,10 +1,12 @@
 //! Opening, versions, tenants and tokens.
 
-use std::os::unix::fs::PermissionsExt;
+use std::{os::unix::fs::PermissionsExt, time::Duration};
 
 use pvisor_core::{
+    conformance,
     governance::{
-        Action, ActionKind, Answer, Authority, Error, Governor, Request, TokenRole, TripMode, TripScope, conformance,
+        Action, ActionKind, ActionRequest, Answer, GovernanceError, TripMode, TripScope,
+        authority::{AuditEvent, Authority, TokenRole},
     },
     policy::{Policy, Verdict},
 };
@@ -14,7 +16,7 @@ use super::{database::Database, request};
 
 on_both_stores! {
     async fn it_conforms(database) {
-        let authority = Authority::open(&database.location).await.unwrap();
+        let authority = database.try_open().await.unwrap();
         conformance::governor(&authority, &database.open().await.actor("operator").unwrap()).await;
     }
 
@@ -29,22 +31,22 @@ on_both_stores! {
     async fn a_newer_schema_is_refused(database) {
         database.open().await;
         database.tamper("UPDATE governance_version SET version = 2").await;
-        let refusal = Authority::open(&database.location).await.unwrap_err();
-        assert!(matches!(refusal, Error::NewerSchema { found: 2, supported: 1 }), "{refusal}");
+        let refusal = database.try_open().await.unwrap_err();
+        assert!(matches!(refusal, GovernanceError::NewerVersion { found: 2, supported: 1, .. }), "{refusal}");
     }
 
     async fn tenants_have_their_own_policies_requests_and_chains(database) {
         let authority = database.open().await;
         let [acme, other] = ["acme", "other"].map(|name| authority.tenant(name).unwrap());
         other.set_tenant_policy(&Policy::new().otherwise(ActionKind::Tool, Verdict::Never)).unwrap();
-        let id = acme.decide(&request("ask")).await.unwrap().approval.unwrap();
-        assert!(matches!(other.approve(&id, "").await, Err(Error::NotFound { .. })));
+        let id = acme.decide(&request("ask")).await.unwrap().approval_id.unwrap();
+        assert!(matches!(other.approve(&id, "").await, Err(GovernanceError::NotFound { .. })));
         assert!(other.pending_approvals().await.unwrap().is_empty() && other.audit(0, 9).await.unwrap().is_empty());
         assert_eq!(other.decide(&request("plain")).await.unwrap().answer, Answer::Deny);
         assert_eq!(acme.decide(&request("plain")).await.unwrap().answer, Answer::Allow);
         assert!(!other.verify(Some(acme.head().await.unwrap())).await.unwrap().is_intact());
         for name in ["", "*", "a b", "a'"] {
-            assert!(matches!(authority.tenant(name), Err(Error::Invalid { .. })), "{name:?}");
+            assert!(matches!(authority.tenant(name), Err(GovernanceError::Invalid { .. })), "{name:?}");
         }
     }
 
@@ -62,18 +64,31 @@ on_both_stores! {
         assert_eq!(authority.authenticate(&token).await.unwrap(), None);
     }
 
+    async fn a_token_with_a_lifetime_expires_and_is_then_forgotten(database) {
+        let authority = database.open().await;
+        let issue = async |lifetime| authority.token_lifetime(lifetime).issue_token("dana", TokenRole::Viewer).await.unwrap();
+        let (lasting, expired) = (issue(Duration::from_hours(1)).await, issue(Duration::ZERO).await);
+        assert_eq!(authority.authenticate(&expired).await.unwrap(), None);
+        let entry = authority.audit(0, 1).await.unwrap().remove(0);
+        let end = Some(entry.at + Duration::from_hours(1));
+        assert!(matches!(entry.event, AuditEvent::Token { expires_at, .. } if expires_at == end));
+        assert_eq!(authority.authenticate(&lasting).await.unwrap().unwrap().expires_at, end);
+        assert_eq!(authority.revoke_tokens("dana").await.unwrap(), 1);
+        assert_eq!(database.rows("governance_tokens").await, 0);
+    }
+
     async fn an_agents_odd_text_is_kept_or_refused_and_harms_no_other_request(database) {
         let authority = database.open().await;
         let odd = Action::tool("ask", json!({"text": "\0'); DROP TABLE x; -- $1 \u{202e}", "large": "é".repeat(1 << 16)}));
         let deep = Action::tool("ask", (0..120).fold(json!(1), |inner, _| json!({ "a": inner })));
-        let (odd_one, deep_one, plain) = (Request::new(odd.clone()), Request::new(deep), request("a\0b"));
+        let (odd_one, deep_one, plain) = (ActionRequest::new(odd.clone()), ActionRequest::new(deep), request("a\0b"));
         let (kept, refused, plain) =
             tokio::join!(authority.decide(&odd_one), authority.decide(&deep_one), authority.decide(&plain));
-        assert_eq!(authority.approval(&kept.unwrap().approval.unwrap()).await.unwrap().action, odd);
-        assert!(matches!(refused, Err(Error::Invalid { .. })));
+        assert_eq!(authority.approval(&kept.unwrap().approval_id.unwrap()).await.unwrap().action, odd);
+        assert!(matches!(refused, Err(GovernanceError::Invalid { .. })));
         assert_eq!(plain.unwrap().answer, Answer::Allow);
-        assert!(matches!(authority.approval("a\0b").await, Err(Error::Invalid { .. })));
-        assert!(matches!(authority.trip(TripScope::Tenant, TripMode::End, &"x".repeat(5000)).await, Err(Error::Invalid { .. })));
+        assert!(matches!(authority.approval("a\0b").await, Err(GovernanceError::Invalid { .. })));
+        assert!(matches!(authority.trip(TripScope::Tenant, TripMode::End, &"x".repeat(5000)).await, Err(GovernanceError::Invalid { .. })));
         assert_eq!(authority.audit(0, 9).await.unwrap().len(), 2);
     }
 }
@@ -100,10 +115,20 @@ async fn a_place_that_is_no_database_is_named_and_left_alone() {
         assert!(error.contains(path.to_str().unwrap()), "{error}");
     }
     assert_eq!(std::fs::read_to_string(notes).unwrap(), "not a database\n".repeat(100));
+    for location in ["postgres://host/name", "host = /run/postgresql"] {
+        let error = Authority::open(location).await.unwrap_err().to_string();
+        assert!(error.contains("use `Authority::connect`"), "{error}");
+    }
+}
+
+#[cfg(feature = "postgres")]
+#[tokio::test]
+async fn a_connection_string_that_cannot_work_is_refused() {
+    let folder = tempfile::tempdir().unwrap();
     let socket = |rest| format!("host = {} {rest}", folder.path().display());
     for location in
-        ["mysql://host/name".to_owned(), "service=team".to_owned(), socket("sslmode=require"), socket("sslmode=on")]
+        ["governance.db".to_owned(), "service=team".to_owned(), socket("sslmode=require"), socket("sslmode=on")]
     {
-        assert!(matches!(Authority::open(&location).await, Err(Error::Invalid { .. })), "{location}");
+        assert!(matches!(Authority::connect(&location).await, Err(GovernanceError::Invalid { .. })), "{location}");
     }
 }

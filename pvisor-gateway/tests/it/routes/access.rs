@@ -2,9 +2,11 @@
 
 use bundle::{AttemptId, RunId};
 use pvisor_core::governance::{
-    Action, ApprovalState, Completion, Governor, Pulse, Request,
-    TokenRole::{self, Admin, Approver, Runner, Viewer},
-    TripMode, TripScope,
+    Action, ActionRequest, Pulse, TripMode, TripScope,
+    authority::{
+        ApprovalState, Completion,
+        TokenRole::{self, Admin, Approver, Runner, Viewer},
+    },
 };
 use serde_json::{Value, json};
 
@@ -19,7 +21,7 @@ fn routes(run: RunId, attempt: AttemptId) -> [(&'static str, Value, &'static [To
     let scope = json!({ "run": run });
     [
         ("POST /govern", tool("plain"), &[Runner]),
-        ("POST /runs", json!({"run": run, "attempt": attempt, "state": "ended"}), &[Runner]),
+        ("POST /runs", json!({"run_id": run, "attempt_id": attempt, "state": "ended"}), &[Runner]),
         ("GET /runs", json!({}), READERS),
         ("GET /approvals", json!({}), READERS),
         ("GET /approvals/{id}", json!({}), READERS),
@@ -36,8 +38,8 @@ fn routes(run: RunId, attempt: AttemptId) -> [(&'static str, Value, &'static [To
 
 impl Office {
     async fn pending(&self) -> String {
-        let fresh = Request::new(Action::tool("ask", json!({"nonce": RunId::generate()})));
-        self.authority.decide(&fresh).await.unwrap().approval.unwrap()
+        let fresh = ActionRequest::new(Action::tool("ask", json!({"nonce": RunId::generate()})));
+        self.authority.decide(&fresh).await.unwrap().approval_id.unwrap()
     }
 
     async fn status(&self, headers: &[(&str, &str)], route: &str, body: &Value) -> u16 {
@@ -106,7 +108,7 @@ async fn no_role_of_another_tenant_sees_or_changes_anything() {
     let id = office.pending().await;
     let unsure = async || Completion::Unknown(json!(1));
     acme.perform(&acme.gate(), "acme-secret", Action::tool("pay", json!({})), unsure).await.unwrap();
-    acme.trip(TripScope::Run(pulse.run), TripMode::Pause, "acme-secret").await.unwrap();
+    acme.trip(TripScope::Run(pulse.run_id), TripMode::Pause, "acme-secret").await.unwrap();
     let viewer = office.token("acme", Viewer).await;
     let before = acme.head().await.unwrap();
     let reveals =
@@ -114,7 +116,7 @@ async fn no_role_of_another_tenant_sees_or_changes_anything() {
 
     for (tenant, role) in ["other", "ops"].into_iter().flat_map(|tenant| ROLES.map(|role| (tenant, role))) {
         let token = office.token(tenant, role).await;
-        for (route, body, roles) in routes(pulse.run, pulse.attempt) {
+        for (route, body, roles) in routes(pulse.run_id, pulse.attempt_id) {
             let path = route.replace("{id}", &id);
             if route == "GET /events" && roles.contains(&role) {
                 let own = acme.tenant(tenant).unwrap().audit(0, 999).await.unwrap();
@@ -152,13 +154,13 @@ async fn no_role_of_another_tenant_sees_or_changes_anything() {
 async fn an_agents_token_asks_for_its_own_run_and_can_do_nothing_else() {
     let (office, run) = (Office::new().await, RunId::generate());
     let agent = office.authority.issue_run_token("agent", run).await.unwrap();
-    let id = office.ok(&agent, "POST /govern", tool("ask")).await["approval"].as_str().unwrap().to_owned();
-    assert_eq!(office.authority.approval(&id).await.unwrap().run, Some(run));
+    let id = office.ok(&agent, "POST /govern", tool("ask")).await["approval_id"].as_str().unwrap().to_owned();
+    assert_eq!(office.authority.approval(&id).await.unwrap().run_id, Some(run));
     for (route, body, _) in &routes(run, AttemptId::generate())[1..] {
         assert_eq!(office.call(&agent, &route.replace("{id}", &id), body).await.status, 403, "{route}");
     }
     let mut request = tool("plain");
-    request["run"] = json!(RunId::generate());
+    request["run_id"] = json!(RunId::generate());
     assert_eq!(office.call(&agent, "POST /govern", request).await.status, 403);
 
     let mut request = tool("never");
@@ -176,7 +178,7 @@ async fn an_agents_token_asks_for_its_own_run_and_can_do_nothing_else() {
 async fn a_requester_with_a_second_token_is_still_the_requester() {
     let office = Office::new().await;
     let issue = async |role| office.authority.issue_token("dana", role).await.unwrap();
-    let id = office.ok(&issue(Runner).await, "POST /govern", tool("ask")).await["approval"].clone();
+    let id = office.ok(&issue(Runner).await, "POST /govern", tool("ask")).await["approval_id"].clone();
     let refusal =
         office.call(&issue(Admin).await, &format!("POST /approvals/{}/approve", id.as_str().unwrap()), "").await;
     assert_eq!((refusal.status, &refusal.json()["error"]["code"]), (403, &json!("same_approver")));

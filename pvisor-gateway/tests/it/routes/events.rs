@@ -1,6 +1,9 @@
 //! The audit chain as server-sent events.
 
-use pvisor_core::governance::{Action, AuditEntry, AuditEvent, Authority, TokenRole};
+use pvisor_core::governance::{
+    Action,
+    authority::{AuditEntry, AuditEvent, Authority, TokenRole},
+};
 use pvisor_gateway::Body;
 use serde_json::json;
 

@@ -14,17 +14,17 @@ use tokio_postgres::{
 use tokio_postgres_rustls::MakeRustlsConnect;
 
 use super::explain;
-use crate::governance::{Error, Result};
+use crate::governance::{GovernanceError, Result};
 
 /// Where a server is, and whom to trust to vouch for it.
 #[derive(Clone)]
-pub(in crate::governance::store) struct Settings {
+pub(in crate::governance) struct Settings {
     pub(super) config: Config,
     pub(super) tls: MakeRustlsConnect,
 }
 
-fn invalid(cause: impl ToString) -> Error {
-    Error::invalid("the connection string", cause)
+fn invalid(cause: impl ToString) -> GovernanceError {
+    GovernanceError::invalid("the connection string", cause)
 }
 
 /// The settings that are read here.
@@ -110,7 +110,8 @@ fn roots(file: Option<&str>) -> Result<RootCertStore> {
 
 impl Settings {
     /// Wherever TLS is used, the server's chain and name are checked, and there is no falling back to plain text.
-    pub(in crate::governance::store) fn parse(text: &str, is_url: bool) -> Result<Self> {
+    pub(in crate::governance::store) fn parse(text: &str) -> Result<Self> {
+        let is_url = text.starts_with("postgres://") || text.starts_with("postgresql://");
         let mut tls = Tls::default();
         let rest = if is_url { tls.take_from_url(text) } else { tls.take_from_list(text) };
         let mut config: Config = rest.parse().map_err(|cause| invalid(explain(&cause)))?;
@@ -147,7 +148,7 @@ mod tests {
     use super::*;
 
     fn config(text: &str) -> Config {
-        Settings::parse(text, text.starts_with("postgres://")).unwrap().config
+        Settings::parse(text).unwrap().config
     }
 
     #[test]
