@@ -275,11 +275,6 @@ impl Run {
         Self { checkpoint_tool_calls: true, ..self }
     }
 
-    #[doc(hidden)]
-    pub fn checkpoint_commands(self) -> Self {
-        self.checkpoint_tool_calls()
-    }
-
     /// Builds the boundary and admits the Run. After an error no Bundle, process or mount is left.
     pub async fn start(self) -> Result<Attempt> {
         let (run, view, recorder, mut claim) = blocking(move || self.claim()).await?;
