@@ -95,7 +95,8 @@ impl Parts {
             let words = "no driver serves the network that the policy states, so a failed connection leaves no Effect";
             admission::qualify(&mut evidence, Dimension::Network, words);
         }
-        if !self.view.knows_home && !(self.policy.read.is_empty() && self.policy.write_through.is_empty()) {
+        let names_paths = !self.policy.read.is_empty() || !self.policy.write_through.is_empty();
+        if names_paths && !self.view.knows_home {
             let words = "the Run has no HOME and /etc/passwd names none, so key stores in a shown home are not hidden";
             admission::qualify(&mut evidence, Dimension::Credentials, words);
         }
