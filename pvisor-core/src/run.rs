@@ -319,6 +319,9 @@ impl Run {
     /// Checks the request, then takes the Bundle's folder.
     fn claim(mut self) -> Result<(Self, View, Recorder, FolderClaim)> {
         self.check_parts()?;
+        if self.filesystem.as_ref().is_some_and(|driver| driver.parent().is_some()) {
+            self.mandate.inherit_stage();
+        }
         let (abilities, network) = (self.executor.abilities(), self.network.as_ref().map(|driver| driver.policy()));
         self.network_ceiling = admission::settle_network(&mut self.policy, self.inherited.as_ref(), network)?;
         admission::check_request(&self.policy, &abilities)?;

@@ -75,7 +75,6 @@ impl Mandate {
     }
 
     /// Notes that it starts from its parent's staged changes, which a plain apply of its own would write unasked.
-    #[expect(dead_code, reason = "`Run::claim` is about to call it")]
     pub(crate) fn inherit_stage(&mut self) {
         self.needs_governor |= self.replays_governed;
     }

@@ -148,7 +148,6 @@ impl FsDriver for Forked {
 }
 
 #[tokio::test]
-#[ignore = "`Run::claim` has yet to call `Mandate::inherit_stage`"]
 async fn a_replay_needs_a_governor_if_it_starts_from_a_governed_runs_changes() {
     let (site, governor) = (Site::new(), || Always(Decision::allow("")));
     let original = site.run().governor(governor()).start().await.unwrap().finish(Outcome::Succeeded).await.unwrap();
