@@ -80,7 +80,7 @@ fn main() -> ExitCode {
             message(format_args!("conflict: {error}"));
             Ok(3)
         }
-        Some(Error::Io { cause, .. }) if cause.kind() == io::ErrorKind::BrokenPipe => Ok(0),
+        Some(Error::Write { cause, .. }) if cause.kind() == io::ErrorKind::BrokenPipe => Ok(0),
         _ => Err(error),
     });
     examples::exit(result, 1)
@@ -113,8 +113,7 @@ fn review(arguments: Arguments) -> Result<u8> {
         },
         Some(Action::Apply { merge, flagged, except, governor, paths }) => {
             let selection = if paths.is_empty() { Selection::all() } else { Selection::paths(paths) };
-            let selection = if *merge { selection.merge() } else { selection }.except(except);
-            let (stage, selection) = (open()?, if *flagged { selection.with_flagged() } else { selection });
+            let (stage, selection) = (open()?, selection.except(except).merge(*merge).include_flagged(*flagged));
             print(match governor.as_deref().map(examples::governor).transpose()? {
                 Some(governor) => Runtime::new()?.block_on(stage.apply_governed(selection, governor))?,
                 None => stage.apply(selection)?,

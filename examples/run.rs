@@ -39,6 +39,9 @@ struct Arguments {
     /// Fork this Run: start from its staged files, under its policy or a narrower one.
     #[arg(long, value_name = "BUNDLE")]
     from: Option<PathBuf>,
+    /// With --replay, take the files of --from without its policy and its governor.
+    #[arg(long, requires_all = ["from", "replay"])]
+    detached: bool,
     /// Start from this policy, in TOML. The other options add to it.
     #[arg(long, value_name = "FILE")]
     policy: Option<PathBuf>,
@@ -145,7 +148,7 @@ impl Arguments {
         let parent = self.from.as_ref().map(Run::recover).transpose()?;
         let mut workspace = self.workspace.clone();
         if let Some(parent) = &parent {
-            workspace = Stage::open(parent)?.roots().next().map(|(root, _)| root.to_owned());
+            workspace = Stage::open(parent)?.roots().first().map(|root| root.path.clone());
             if self.workspace.as_ref().is_some_and(|named| named.canonicalize().ok() != workspace) {
                 let staged = workspace.unwrap_or_default();
                 return Err(format!("a fork works on its parent's workspace, {}", staged.display()).into());
@@ -159,7 +162,9 @@ impl Arguments {
             (None, Some(parent)) => (Run::fork(parent, bundle)?, Policy::from_bundle(parent)?),
             (None, None) => (Run::builder(bundle), Policy::new()),
         };
-        Ok((run.filesystem(parent.as_ref().map_or(OverlayFs::new(workspace), OverlayFs::fork)), policy, prefix))
+        // The replay of a fork descends from the fork, whose restrictions include those of its parent.
+        let fork = |parent| OverlayFs::fork(parent).detached(self.detached || self.replay.is_of_fork_of(parent));
+        Ok((run.filesystem(parent.as_ref().map_or(OverlayFs::new(workspace), fork)), policy, prefix))
     }
 
     fn describe(&self) -> Result<(Run, Option<Replay>)> {

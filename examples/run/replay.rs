@@ -69,6 +69,11 @@ impl Options {
         Ok(Some(prefix))
     }
 
+    /// Whether the Run to replay was forked from `parent`.
+    pub(crate) fn is_of_fork_of(&self, parent: &Bundle) -> bool {
+        self.replay.as_ref().is_some_and(|path| Bundle::open(path).is_ok_and(|bundle| is_fork_of(&bundle, parent)))
+    }
+
     fn bundle(&self, path: &Path, workspace: Option<&Path>, from: Option<&Bundle>) -> Result<Original> {
         if self.replay_run.is_some() || !self.replay_with.is_empty() {
             return Err(
@@ -138,10 +143,14 @@ pub(crate) async fn overdue(replay: Option<&Replay>) {
     tokio::time::sleep(GRACE).await;
 }
 
+fn is_fork_of(bundle: &Bundle, parent: &Bundle) -> bool {
+    let lineage = bundle.manifest().identity.parent.as_ref().filter(|lineage| lineage.relation == Relation::Fork);
+    lineage.is_some_and(|lineage| lineage.attempt_id == parent.manifest().attempt_id)
+}
+
 /// Warns unless the Run is about to start on the files that the recorded one began with.
 fn check_workspace(bundle: &Bundle, workspace: &Path, from: Option<&Bundle>) {
-    let parent = bundle.manifest().identity.parent.as_ref().filter(|parent| parent.relation == Relation::Fork);
-    let is_parent = from.map(|from| parent.is_some_and(|parent| parent.attempt_id == from.manifest().attempt_id));
+    let is_parent = from.map(|from| is_fork_of(bundle, from));
     if is_parent == Some(false) {
         message("warning: the workspace is not the recorded one: the recorded Run is no fork of the one in --from");
     }

@@ -1,12 +1,16 @@
 //! Writing staged changes to the host, all of a batch or none.
 //!
-//! [`plan`] turns a selection into a [`batch`], [`ledger`] journals it, and [`writer`] carries it out or takes it back.
+//! [`plan`] turns a selection into a [`batch`], [`ledger`] journals it, and [`writer`] carries it out.
+//! After a failure, [`recovery`] has it finished, or taken back by [`rollback`].
 
 mod batch;
 mod governed;
+mod group;
 mod ledger;
 mod merge;
 mod plan;
+mod recovery;
+mod rollback;
 mod writer;
 
 use std::{fmt, path::PathBuf};
@@ -16,17 +20,12 @@ use pvisor_core::governance::{Action, ActionKind};
 
 pub(crate) use ledger::Ledger;
 pub(crate) use merge::merge;
+pub use recovery::Recovery;
 
 use self::{batch::Batch, ledger::Phase, writer::Writer};
 use crate::{
-    Error, Flag, Result, Selection, Stage,
-    contents::Contents,
-    effects,
-    lock::Lock,
-    path::Key,
-    printable,
-    stage::{open_hosts, still_there},
-    survey::Hosts,
+    Error, Flag, Result, Selection, Stage, contents::Contents, effects, lock::Lock, path::Key, printable,
+    stage::open_hosts, survey::Hosts,
 };
 
 /// What an apply or an undo did.
@@ -39,7 +38,17 @@ pub struct Applied {
     /// Those of them that were merged with the host's changes.
     pub merged: Vec<PathBuf>,
     /// Selected changes that stay staged, because they have a flag and were not named.
-    pub held: Vec<(PathBuf, Flag)>,
+    pub held: Vec<Held>,
+}
+
+/// A change that an apply left staged.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Held {
+    /// Relative in the workspace, and absolute in any other root.
+    pub path: PathBuf,
+    /// Why it was left.
+    pub flag: Flag,
 }
 
 impl fmt::Display for Applied {
@@ -52,29 +61,11 @@ impl fmt::Display for Applied {
         for path in &self.merged {
             writeln!(f, "merged {}", printable::path(path))?;
         }
-        for (path, flag) in &self.held {
+        for Held { path, flag } in &self.held {
             let remedy = if *flag == Flag::Protected { "" } else { "; name it to apply it" };
             writeln!(f, "held back {}: {flag}{remedy}", printable::path(path))?;
         }
         Ok(())
-    }
-}
-
-/// What became of an apply or an undo that was cut short.
-#[derive(Clone, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Recovery {
-    /// Whether all of its batch is in effect. Otherwise none is.
-    pub completed: bool,
-    /// Paths that were not taken back, because the host has changed them since. If something was there
-    /// before the batch, it lies beside them, with `.before-` and the batch's id after its name.
-    pub kept: Vec<PathBuf>,
-}
-
-impl fmt::Display for Recovery {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "an interrupted batch was {}", if self.completed { "finished" } else { "taken back" })?;
-        self.kept.iter().try_for_each(|path| write!(f, "\n  kept {}, which has changed since", printable::path(path)))
     }
 }
 
@@ -94,12 +85,17 @@ struct Exclusive {
 impl Stage {
     /// Writes the selected changes to the workspace, durably: all of them, or none.
     ///
-    /// If the host has changed any selected path since the Attempt began, the error is
-    /// [`Error::Conflicts`]. Changes that were applied before are skipped. It waits for any other apply
-    /// to the same workspace.
+    /// Changes that were applied before are skipped. It waits for any other apply to the same workspace.
     ///
-    /// The Run's rules on applies hold. If it had a governor, or a rule asks for approval, the error is
-    /// [`Error::Denied`]: use [`apply_governed`](Self::apply_governed).
+    /// # Errors
+    /// After [`Error::Untidy`] the batch is in effect. After any other error it is not.
+    ///
+    /// - [`Error::Conflicts`] if the host has changed a selected path since the Attempt began.
+    /// - [`Error::Denied`] if the Run's rules forbid it. If the Run had a governor, or a rule asks for
+    ///   approval, use [`apply_governed`](Self::apply_governed).
+    /// - [`Error::NoMatch`], [`Error::InvalidGlob`] or [`Error::Protected`], for the selection.
+    /// - [`Error::WorkspaceMissing`], [`Error::WorkspaceUnnamed`] or [`Error::InterruptedApply`], for the workspace.
+    /// - [`Error::Dropped`].
     pub fn apply(&self, selection: Selection) -> Result<Applied> {
         let gate = self.gate()?;
         let permit = gate.governs(ActionKind::Apply).then_some(|action| gate.check_now(&action));
@@ -114,7 +110,7 @@ impl Stage {
     ) -> Result<Result<Applied, E>> {
         let Exclusive { mut ledger, folders, _locks } = self.exclusive()?;
         let (survey, mut hosts) = self.survey(&ledger, &folders)?;
-        let plan = plan::apply(self, selection, survey, &folders, &mut hosts)?;
+        let plan = plan::apply(self, ledger.next_id(), selection, survey, &folders, &mut hosts)?;
         if let Some(permit) = permit
             && let Some(action) =
                 governed::action(&self.setup, folders[0].as_deref().unwrap_or(self.setup.root(0)), &plan.batch)?
@@ -128,12 +124,14 @@ impl Stage {
     /// Puts back what the last apply to this workspace replaced, and stages its changes again. A further
     /// undo takes back the apply before that.
     ///
-    /// If the host has changed any of those paths since, the error is [`Error::Conflicts`], and nothing is written.
+    /// # Errors
+    /// [`Error::NothingToUndo`], or [`Error::Conflicts`] if the host has changed any of those paths since.
+    /// The errors for the workspace, and what is in effect afterwards, are as for [`apply`](Self::apply).
     pub fn undo(&self) -> Result<Applied> {
         let Exclusive { mut ledger, folders, _locks } = self.exclusive()?;
         let mut hosts = open_hosts(&folders)?;
         let last = ledger.last(&folders).ok_or_else(|| self.workspace(0).err().unwrap_or(Error::NothingToUndo))?;
-        let plan = plan::undo(self, last, &mut hosts)?;
+        let plan = plan::undo(self, ledger.next_id(), last, &mut hosts)?;
         self.carry_out(plan, &mut ledger, &mut hosts)
     }
 
@@ -182,7 +180,7 @@ impl Stage {
     fn write(&self, batch: &Batch, saved: &Contents, ledger: &Ledger, hosts: &mut Hosts) -> Result<()> {
         let mut writer = Writer::new(batch, &self.setup, hosts);
         ledger.begin(batch)?;
-        writer.prepare(self.bundle.path(), [&self.contents, saved])?;
+        writer.prepare(self.bundle.path(), [&*self.contents, saved])?;
         ledger.advance(Phase::Preparing, Phase::Swapping)?;
         writer.swap()?;
         ledger.advance(Phase::Swapping, Phase::Committed)
@@ -199,44 +197,5 @@ impl Stage {
         let staged = keys.filter_map(|key| Some((key, self.state.changes.get(key)?.node.as_ref())));
         let targets: Vec<_> = staged.map(|(key, after)| effects::target(&self.setup, key, after)).collect();
         if targets.is_empty() { Ok(()) } else { Ok(self.bundle.settle(state, targets)?) }
-    }
-
-    /// Ends a batch that was cut short. The caller holds the Bundle's lock.
-    pub(crate) fn recover(&self) -> Result<Option<Recovery>> {
-        let Some((_, batch)) = Ledger::unfinished_in(&self.bundle)? else { return Ok(None) };
-        let _locks = Lock::all(self.folders_of(&batch).iter().flatten().flatten())?;
-        self.recover_locked(&mut Ledger::open(&self.bundle)?, true)
-    }
-
-    /// Where a batch was writing, or `None` if some of that is not to be found.
-    fn folders_of(&self, batch: &Batch) -> Option<Vec<Option<PathBuf>>> {
-        let find = |(root, folder): (usize, Option<PathBuf>)| match folder {
-            Some(folder) => still_there(&folder).ok().or_else(|| self.named_root(root).map(Into::into)).map(Some),
-            None => Some(None),
-        };
-        batch.folders().into_iter().enumerate().map(find).collect()
-    }
-
-    /// `is_later` says that the scratch files have lain unattended.
-    fn recover_locked(&self, ledger: &mut Ledger, is_later: bool) -> Result<Option<Recovery>> {
-        let Some((phase, batch)) = ledger.unfinished()? else { return Ok(None) };
-        batch.validate(self.setup.roots.len(), self.bundle.path())?;
-        // The journal waits for a workspace that is away, and a drop removes it.
-        let Some(folders) = self.folders_of(&batch) else { return Ok(None) };
-        let mut hosts = open_hosts(&folders)?;
-        if phase == Phase::Committed {
-            self.finish(&batch, &[], ledger, &mut hosts)?;
-            return Ok(Some(Recovery { completed: true, kept: Vec::new() }));
-        }
-        let mut writer = Writer::new(&batch, &self.setup, &mut hosts);
-        let mut kept = Vec::new();
-        if phase == Phase::Swapping {
-            let saved = ledger.contents()?.filter(|_| is_later);
-            kept = writer.swap_back(saved.as_ref().map(|saved| [&self.contents, saved]))?;
-            ledger.advance(Phase::Swapping, Phase::Preparing)?;
-        }
-        writer.abandon()?;
-        ledger.abandon()?;
-        Ok(Some(Recovery { completed: false, kept }))
     }
 }

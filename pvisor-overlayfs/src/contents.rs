@@ -1,18 +1,21 @@
-//! File contents by digest. Small ones share one pack, so that any number of them takes one sync.
+//! File contents by digest. Small ones share a pack, and each larger one has a file.
+
+mod pack;
+mod stream;
 
 use std::{
-    collections::HashMap,
     ffi::OsStr,
     fs::File,
-    io::{self, BufRead, BufReader, Read, Write},
-    os::unix::fs::FileExt,
+    io::{self, Read, Write},
     path::PathBuf,
 };
 
 use bundle::{Attachment, Digest, internal::folder};
-use cap_fs_ext::{FollowSymlinks, OpenOptionsFollowExt};
-use cap_std::fs::{Dir, OpenOptions};
+use cap_std::fs::Dir;
 
+pub(crate) use stream::{hash, is_text, read_up_to, write_sparsely};
+
+use self::pack::{PACK, Pack};
 use crate::{
     Error, Result,
     error::{During, found},
@@ -25,66 +28,29 @@ pub(crate) const PACKED: u64 = 1 << 20;
 /// The largest file that is held in memory, to be compared or merged as text.
 pub(crate) const TEXT_LIMIT: u64 = 16 << 20;
 
-const PACK: &str = "contents.pack";
 const LOOSE: &str = "blob-";
 const SCRATCH: &str = "blob.scratch";
-const CHUNK: usize = 256 << 10;
 
 /// The contents that one folder holds.
 #[derive(Debug)]
 pub(crate) struct Contents {
     dir: Dir,
     path: PathBuf,
-    pack: Option<File>,
-    writable: bool,
-    /// Where the pack's last whole frame ends.
-    end: u64,
-    offsets: HashMap<Blob, u64>,
+    pack: Pack,
 }
 
 impl Contents {
     pub(crate) fn open(dir: &Dir, path: PathBuf) -> Result<Self> {
-        let dir = dir.try_clone().during("opening", || &path)?;
-        let pack = found(folder::open_regular(&dir, PACK)).during("opening", || path.join(PACK))?;
-        let mut contents = Self { dir, path, pack, writable: false, end: 0, offsets: HashMap::new() };
-        contents.index().during("reading", || contents.path.join(PACK))?;
-        Ok(contents)
-    }
-
-    /// Stops at a frame that a crash cut short. Other damage shows when contents are asked for.
-    fn index(&mut self) -> io::Result<()> {
-        let Some(pack) = &self.pack else { return Ok(()) };
-        let length = pack.metadata()?.len();
-        let mut reader = BufReader::new(pack);
-        let mut header = Vec::new();
-        loop {
-            header.clear();
-            (&mut reader).take(96).read_until(b'\n', &mut header)?;
-            let parsed = std::str::from_utf8(&header).ok().and_then(|header| {
-                let (digest, size) = header.strip_suffix('\n')?.split_once(' ')?;
-                Some(Blob { digest: digest.parse().ok()?, size: size.parse().ok()? })
-            });
-            let start = self.end + header.len() as u64;
-            let Some(blob) = parsed.filter(|blob| blob.size <= PACKED && start + blob.size <= length) else {
-                return Ok(());
-            };
-            reader.seek_relative(blob.size as i64)?;
-            self.offsets.insert(blob, start);
-            self.end = start + blob.size;
-        }
+        Ok(Self { dir: dir.try_clone().during("opening", || &path)?, pack: Pack::open(dir, &path.join(PACK))?, path })
     }
 
     pub(crate) fn has(&self, blob: Blob) -> bool {
-        if blob.size <= PACKED { self.offsets.contains_key(&blob) } else { self.dir.exists(loose(blob)) }
+        if blob.size <= PACKED { self.pack.has(blob) } else { self.dir.exists(loose(blob)) }
     }
 
     /// Forgets what a power cut has spoilt, so that it is stored anew.
     pub(crate) fn forget_damaged(&mut self) -> Result<()> {
-        for blob in self.offsets.keys().copied().collect::<Vec<_>>() {
-            if Blob::of(&self.read_packed(blob)?) != blob {
-                self.offsets.remove(&blob);
-            }
-        }
+        self.pack.forget_damaged().during("reading", || self.path.join(PACK))?;
         let sound = |digest| {
             let file = folder::open_regular(&self.dir, format!("{LOOSE}{digest}"));
             file.and_then(hash).map_or(true, |blob| blob.digest == digest)
@@ -104,29 +70,8 @@ impl Contents {
         if blob.size > PACKED {
             return self.put_large(bytes);
         }
-        self.append(blob, bytes).during("writing", || self.path.join(PACK))?;
+        self.pack.append(&self.dir, blob, bytes).during("writing", || self.path.join(PACK))?;
         Ok(blob)
-    }
-
-    fn append(&mut self, blob: Blob, bytes: &[u8]) -> io::Result<()> {
-        let pack = match self.pack.take().filter(|_| self.writable) {
-            Some(pack) => pack,
-            None => {
-                let mut options = OpenOptions::new();
-                let pack =
-                    self.dir.open_with(PACK, options.read(true).write(true).create(true).follow(FollowSymlinks::No))?;
-                pack.set_len(self.end)?;
-                pack.into_std()
-            }
-        };
-        let frame = [format!("{} {}\n", blob.digest, blob.size).as_bytes(), bytes].concat();
-        let written = self.pack.insert(pack).write_all_at(&frame, self.end);
-        // After a failure the pack is opened anew, which cuts the torn frame off.
-        self.writable = written.is_ok();
-        written?;
-        self.end += frame.len() as u64;
-        self.offsets.insert(blob, self.end - blob.size);
-        Ok(())
     }
 
     /// Stores what `source` yields, in bounded memory.
@@ -169,14 +114,11 @@ impl Contents {
         }
         let file =
             found(folder::open_regular(&self.dir, loose(blob))).during("opening", || self.path.join(loose(blob)));
-        Ok(Box::new(file?.ok_or_else(|| self.missing(blob))?.take(blob.size + 1)))
+        Ok(Box::new(file?.ok_or_else(|| self.missing(blob))?.take(blob.size.saturating_add(1))))
     }
 
     fn read_packed(&self, blob: Blob) -> Result<Vec<u8>> {
-        let (pack, offset) = self.pack.as_ref().zip(self.offsets.get(&blob)).ok_or_else(|| self.missing(blob))?;
-        let mut bytes = vec![0; blob.size as usize];
-        pack.read_exact_at(&mut bytes, *offset).during("reading", || self.path.join(PACK))?;
-        Ok(bytes)
+        self.pack.read(blob).during("reading", || self.path.join(PACK))?.ok_or_else(|| self.missing(blob))
     }
 
     /// The checked contents, if they are held here and small enough for memory.
@@ -226,7 +168,7 @@ impl Contents {
             for (name, _) in files {
                 folder::open_regular(&self.dir, name)?.sync_all()?;
             }
-            self.pack.iter().try_for_each(File::sync_all)?;
+            self.pack.sync()?;
             folder::sync(&self.dir)
         });
         synced.during("syncing", || &self.path)
@@ -260,43 +202,4 @@ impl Contents {
 
 fn loose(blob: Blob) -> String {
     format!("{LOOSE}{}", blob.digest)
-}
-
-/// The digest and the size of all that `source` yields.
-pub(crate) fn hash(source: impl Read) -> io::Result<Blob> {
-    let mut hasher = blake3::Hasher::new();
-    hasher.update_reader(source)?;
-    Ok(Blob { digest: Digest::from_bytes(hasher.finalize().into()), size: hasher.count() })
-}
-
-/// A whole file from its start, or `None` if it is longer than `limit`.
-pub(crate) fn read_up_to(mut file: &File, limit: u64) -> io::Result<Option<Vec<u8>>> {
-    let size = tree::meta(file)?.stamp.size;
-    if size > limit {
-        return Ok(None);
-    }
-    let mut bytes = Vec::with_capacity(size as usize + 1);
-    io::Seek::rewind(&mut file)?;
-    file.take(limit + 1).read_to_end(&mut bytes)?;
-    Ok((bytes.len() as u64 <= limit).then_some(bytes))
-}
-
-/// Copies into an empty file. Long runs of zeros become holes, so a sparse file stays sparse.
-pub(crate) fn write_sparsely(mut source: impl Read, file: &File) -> io::Result<Blob> {
-    static ZEROS: [u8; CHUNK] = [0; CHUNK];
-    let (mut hasher, mut chunk) = (blake3::Hasher::new(), Vec::with_capacity(CHUNK));
-    while (&mut source).take(CHUNK as u64).read_to_end(&mut chunk)? > 0 {
-        if chunk != ZEROS {
-            file.write_all_at(&chunk, hasher.count())?;
-        }
-        hasher.update(&chunk);
-        chunk.clear();
-    }
-    file.set_len(hasher.count())?;
-    Ok(Blob { digest: Digest::from_bytes(hasher.finalize().into()), size: hasher.count() })
-}
-
-/// Git's test: text has no zero byte near its start.
-pub(crate) fn is_text(bytes: &[u8]) -> bool {
-    !bytes[..bytes.len().min(8000)].contains(&0)
 }

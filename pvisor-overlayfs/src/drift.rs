@@ -9,7 +9,6 @@ use std::{
 use crate::{
     Result, Stage,
     error::During,
-    history::Occasion,
     path::RelPath,
     printable,
     tree::{self, Tree},
@@ -19,10 +18,18 @@ use crate::{
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Drift {
-    /// The Attempt worked on another folder, or on another machine. This is its path.
-    Elsewhere(PathBuf),
-    /// These paths have changed since it began. A folder stands for entries that it gained or lost.
-    Changed(Vec<PathBuf>),
+    /// The Attempt worked on another folder, or on another machine.
+    #[non_exhaustive]
+    Elsewhere {
+        /// That folder.
+        path: PathBuf,
+    },
+    /// The folder has changed since the Attempt began.
+    #[non_exhaustive]
+    Changed {
+        /// What has changed, in order. A folder stands for entries that it gained or lost.
+        paths: Vec<PathBuf>,
+    },
     /// The Attempt was a fork, and began with staged changes that the folder does not hold.
     Forked,
 }
@@ -32,9 +39,9 @@ impl fmt::Display for Drift {
         const SHOWN: usize = 5;
         f.write_str("the workspace is not the recorded one: ")?;
         match self {
-            Self::Elsewhere(path) => write!(f, "that was {}", printable::path(path)),
+            Self::Elsewhere { path } => write!(f, "that was {}", printable::path(path)),
             Self::Forked => f.write_str("the recorded Run was a fork, and began with its parent's staged changes"),
-            Self::Changed(paths) => {
+            Self::Changed { paths } => {
                 let shown: Vec<_> = paths.iter().take(SHOWN).map(|path| printable::path(path)).collect();
                 let more =
                     if paths.len() > SHOWN { format!(" and {} more", paths.len() - SHOWN) } else { String::new() };
@@ -52,10 +59,9 @@ impl Stage {
     /// own files only the branches count, since a mere `git status` rewrites others.
     pub fn drift(&self, workspace: impl AsRef<Path>) -> Result<Vec<Drift>> {
         let workspace = workspace.as_ref().canonicalize().during("finding", || workspace.as_ref())?;
-        let first = self.log.lines(&self.log.bytes()?).next().transpose()?;
-        let forked = first.filter(|line| line.occasion == Occasion::Fork && !line.is_empty()).map(|_| Drift::Forked);
+        let forked = self.setup.parent.filter(|parent| parent.changes > 0).map(|_| Drift::Forked);
         if self.bundle.is_imported() || workspace != self.setup.root(0) {
-            return Ok(forked.into_iter().chain([Drift::Elsewhere(self.setup.root(0).to_owned())]).collect());
+            return Ok(forked.into_iter().chain([Drift::Elsewhere { path: self.setup.root(0).to_owned() }]).collect());
         }
         let (mut tree, top, mut changed) = (Tree::observe(&workspace)?, RelPath::default(), Vec::new());
         let own = File::open(&workspace).and_then(|folder| tree::meta(&folder)).during("examining", || &workspace)?;
@@ -70,6 +76,6 @@ impl Stage {
             Ok(())
         })?;
         changed.sort();
-        Ok(forked.into_iter().chain((!changed.is_empty()).then_some(Drift::Changed(changed))).collect())
+        Ok(forked.into_iter().chain((!changed.is_empty()).then_some(Drift::Changed { paths: changed })).collect())
     }
 }

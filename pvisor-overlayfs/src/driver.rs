@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use async_trait::async_trait;
-use bundle::Bundle;
+use bundle::{Bundle, RunId};
 use pvisor_core::driver::{BoxError, CheckpointId, Context, FsDriver, StageRequest, Staging};
 
 use crate::{Backend, Result, Stage, git, live::Session};
@@ -19,6 +19,7 @@ pub struct OverlayFs {
     further_roots: Vec<PathBuf>,
     backend: Option<Backend>,
     git_folder: bool,
+    detached: bool,
 }
 
 #[derive(Clone, Debug)]
@@ -30,24 +31,45 @@ enum Origin {
 impl OverlayFs {
     /// Stages this folder, which becomes the directory of the Run's commands.
     pub fn new(workspace: impl Into<PathBuf>) -> Self {
-        Self::from(Origin::Workspace(workspace.into()))
+        Self::with_origin(Origin::Workspace(workspace.into()))
     }
 
     /// Stages the roots of `parent`, starting from the changes that it ended with.
     ///
+    /// Give it to a Run that descends from `parent`, such as that of [`Run::fork`](pvisor_core::Run::fork), which
+    /// carries the policy and the need for a governor. Any other Run is refused, unless this is
+    /// [`detached`](Self::detached).
+    ///
     /// The fork keeps the parent's conflict baseline, and has its own copy of the data, so it outlives
     /// the parent. Changes of the parent that have been applied are part of the workspace, not of the fork.
+    ///
+    /// ```
+    /// use pvisor_overlayfs::OverlayFs;
+    /// use pvisor_overlayfs::pvisor_core::{Outcome, Run};
+    ///
+    /// # #[tokio::main] async fn main() -> Result<(), bundle::BoxError> {
+    /// # let folder = tempfile::tempdir()?;
+    /// # let [workspace, parent_dir, fork_dir] = ["project", "parent", "fork"].map(|name| folder.path().join(name));
+    /// # std::fs::create_dir(&workspace)?;
+    /// let attempt = Run::builder(parent_dir).filesystem(OverlayFs::new(workspace)).start().await?;
+    /// attempt.command("touch").arg("draft").output().await?;
+    /// let parent = attempt.finish(Outcome::Succeeded).await?;
+    ///
+    /// let fork = Run::fork(&parent, fork_dir)?.filesystem(OverlayFs::fork(&parent)).start().await?;
+    /// assert_eq!(fork.command("ls").output().await?.stdout, b"draft\n");
+    /// # fork.finish(Outcome::Succeeded).await?; Ok(()) }
+    /// ```
     pub fn fork(parent: &Bundle) -> Self {
-        Self::from(Origin::Fork(Box::new(parent.clone()), None))
+        Self::with_origin(Origin::Fork(Box::new(parent.clone()), None))
     }
 
     /// Like [`fork`](Self::fork), from the changes that `parent` had at a checkpoint.
     pub fn fork_at(parent: &Bundle, checkpoint: CheckpointId) -> Self {
-        Self::from(Origin::Fork(Box::new(parent.clone()), Some(checkpoint)))
+        Self::with_origin(Origin::Fork(Box::new(parent.clone()), Some(checkpoint)))
     }
 
-    fn from(origin: Origin) -> Self {
-        Self { origin, further_roots: Vec::new(), backend: None, git_folder: true }
+    fn with_origin(origin: Origin) -> Self {
+        Self { origin, further_roots: Vec::new(), backend: None, git_folder: true, detached: false }
     }
 
     /// Stages a further folder. Its changes are reviewed and applied with the workspace's.
@@ -62,9 +84,18 @@ impl OverlayFs {
         self
     }
 
-    /// Leaves a linked worktree's git folder out. Git then does not work inside the boundary.
-    pub fn without_git_folder(mut self) -> Self {
-        self.git_folder = false;
+    /// Whether to stage a linked worktree's git folder, as by default. Without it, git does not work inside the boundary.
+    pub fn git_folder(mut self, stage: bool) -> Self {
+        self.git_folder = stage;
+        self
+    }
+
+    /// Whether a [`fork`](Self::fork) may go into a Run that does not descend from its parent.
+    ///
+    /// Such a Run has neither the parent's policy nor its governor: it can read what the parent could not, and
+    /// a plain [`Stage::apply`] writes the parent's changes. Paths that the parent protected are still never applied.
+    pub fn detached(mut self, detached: bool) -> Self {
+        self.detached = detached;
         self
     }
 
@@ -102,6 +133,13 @@ impl OverlayFs {
 impl FsDriver for OverlayFs {
     fn roots(&self) -> Result<Vec<PathBuf>, BoxError> {
         Ok(self.all_roots()?)
+    }
+
+    fn parent(&self) -> Option<RunId> {
+        match &self.origin {
+            Origin::Fork(parent, _) if !self.detached => Some(parent.run_id()),
+            _ => None,
+        }
     }
 
     async fn prepare(&self, context: Context, request: StageRequest) -> Result<Box<dyn Staging>, BoxError> {

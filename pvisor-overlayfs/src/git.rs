@@ -17,7 +17,7 @@ use crate::{
     Flag, Result,
     node::Node,
     path::{Key, RelPath},
-    record::{Root, Setup},
+    record::{Setup, StagedFolder},
     tree::Tree,
 };
 
@@ -108,7 +108,7 @@ pub(crate) fn is_git_folder(path: &Path) -> bool {
 
 /// Opens the indexes and the packed refs that the Attempt's git will use. Git on the host replaces these
 /// for mere upkeep, and the open files then still have what the Attempt began with.
-pub(crate) fn pin(root: &Root, all_roots: &[PathBuf]) -> Result<Vec<(RelPath, File)>> {
+pub(crate) fn pin(root: &StagedFolder, all_roots: &[PathBuf]) -> Result<Vec<(RelPath, File)>> {
     let folder = root.path.as_path();
     let top = RelPath::default().join(if root.git { "" } else { ".git" });
     let mut paths = vec![top.join("index"), top.join("packed-refs")];

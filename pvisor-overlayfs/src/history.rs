@@ -10,6 +10,7 @@ use std::{
 use bundle::internal::folder;
 use cap_fs_ext::{FollowSymlinks, OpenOptionsFollowExt};
 use cap_std::fs::{Dir, OpenOptions};
+use pvisor_core::driver::CheckpointId;
 use serde::{Deserialize, Serialize};
 
 use crate::{
@@ -187,17 +188,17 @@ impl Log {
     }
 
     /// The changes as they were at a checkpoint.
-    pub(crate) fn changes_at(&self, number: u64) -> Result<Changes> {
+    pub(crate) fn changes_at(&self, id: CheckpointId) -> Result<Changes> {
         let mut state = State::default();
         for line in self.lines(&self.bytes()?) {
             let line = line?;
-            let reached = line.occasion == Occasion::Checkpoint(number);
+            let reached = line.occasion == Occasion::Checkpoint(id.number());
             line.advance(&mut state);
             if reached {
                 return Ok(state.changes);
             }
         }
-        Err(Error::NoCheckpoint { number })
+        Err(Error::NoCheckpoint { id })
     }
 
     pub(crate) fn append(&mut self, line: &Line) -> Result<()> {

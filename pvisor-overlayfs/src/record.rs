@@ -5,7 +5,8 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use bundle::{Attachment, Bundle, Effect, Record};
+use bundle::{Attachment, AttemptId, Bundle, Effect, Record, RunId};
+use pvisor_core::driver::CheckpointId;
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
 use crate::{
@@ -41,14 +42,25 @@ impl fmt::Display for Backend {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct Setup {
     pub(crate) version: u64,
-    pub(crate) roots: Vec<Root>,
+    pub(crate) roots: Vec<StagedFolder>,
     pub(crate) protected: Vec<Key>,
     /// Any change time from this on is the host's change.
     pub(crate) since: Nanos,
+    pub(crate) parent: Option<Parent>,
+}
+
+/// The stage that a fork began from. The Run's lineage lacks the checkpoint, and for a detached fork all of it.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub(crate) struct Parent {
+    pub(crate) run_id: RunId,
+    pub(crate) attempt_id: AttemptId,
+    pub(crate) checkpoint: Option<CheckpointId>,
+    /// How many changes the fork took over.
+    pub(crate) changes: usize,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub(crate) struct Root {
+pub(crate) struct StagedFolder {
     pub(crate) path: Bytes,
     /// The root is itself a repository's git folder.
     pub(crate) git: bool,

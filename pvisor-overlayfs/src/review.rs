@@ -1,5 +1,6 @@
 //! The net effect of a stage, as it stands now.
 
+mod change;
 mod diff;
 #[cfg(feature = "html")]
 mod html;
@@ -8,23 +9,20 @@ mod outline;
 mod patch;
 mod text;
 
-use std::{
-    fmt,
-    path::{Path, PathBuf},
-};
+use std::path::{Path, PathBuf};
 
 use bundle::{Connection, Effect};
-use serde::{Serialize, Serializer, ser::SerializeMap};
+use serde::{Serialize, Serializer};
 
+pub use change::{Change, ChangeKind, Entry, EntryKind, Lines};
 pub use ignored::Ignored;
 pub(crate) use outline::{Outline, Sources};
 
 use self::outline::Row;
 use crate::{
-    Backend, ConflictKind, Flag, Repository, Result, Stage,
+    Backend, ConflictKind, Repository, Result, Stage,
     apply::{self, Ledger},
     lock::Lock,
-    node::Node,
     printable,
     record::STAGE,
     survey::Survey,
@@ -37,7 +35,7 @@ pub struct Review {
     /// The workspace.
     #[serde(serialize_with = "serialize_path")]
     pub workspace: PathBuf,
-    /// What held its changes.
+    /// What held its changes, unless the Attempt never started. [`Stage::roots`] has it for every root.
     pub backend: Option<Backend>,
     /// Why that was not the overlay.
     pub backend_reason: Option<String>,
@@ -58,114 +56,6 @@ pub struct Review {
     pub external: Vec<Effect>,
 }
 
-/// What happened to a path. A change of mode or of type is `Modified`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
-#[serde(rename_all = "snake_case")]
-#[non_exhaustive]
-#[allow(missing_docs, reason = "the names say it all")]
-pub enum ChangeKind {
-    Added,
-    Modified,
-    Deleted,
-    Renamed,
-}
-
-impl fmt::Display for ChangeKind {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.serialize(f)
-    }
-}
-
-/// One change that waits to be applied.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
-#[non_exhaustive]
-pub struct Change {
-    /// Relative in the workspace, and absolute in any other root. JSON has bytes that are not UTF-8 as `\xNN`.
-    #[serde(serialize_with = "serialize_path")]
-    pub path: PathBuf,
-    /// What happened to it.
-    pub kind: ChangeKind,
-    /// Where a renamed file was.
-    #[serde(serialize_with = "serialize_optional_path")]
-    pub from: Option<PathBuf>,
-    /// Why it cannot be applied as it is. JSON has a boolean `conflict`, and this as `conflict_kind`.
-    #[serde(flatten, serialize_with = "serialize_conflict")]
-    pub conflict: Option<ConflictKind>,
-    /// Whether a merge would resolve the conflict.
-    pub mergeable: bool,
-    /// Why it is applied only when named.
-    pub flag: Option<Flag>,
-    /// What was there.
-    pub before: Option<Entry>,
-    /// What will be there.
-    pub after: Option<Entry>,
-    /// Whether either side is a file that is not text.
-    pub binary: bool,
-    /// How many lines changed, for text of up to 16 MiB.
-    pub lines: Option<Lines>,
-    /// The tool call that last changed it, where a checkpoint tells.
-    pub tool_call_id: Option<String>,
-}
-
-/// One side of a change.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
-#[non_exhaustive]
-pub struct Entry {
-    /// What it is.
-    pub kind: EntryKind,
-    /// Its permission bits. A link has none.
-    pub mode: Option<u32>,
-    /// A file's size.
-    pub bytes: Option<u64>,
-    /// Where a link leads.
-    #[serde(serialize_with = "serialize_optional_path")]
-    pub target: Option<PathBuf>,
-}
-
-/// The type of what is at a path.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
-#[serde(rename_all = "snake_case")]
-#[non_exhaustive]
-#[allow(missing_docs, reason = "the names say it all")]
-pub enum EntryKind {
-    File,
-    Folder,
-    Link,
-    Fifo,
-    Socket,
-    Device,
-}
-
-impl fmt::Display for EntryKind {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.serialize(f)
-    }
-}
-
-/// The size of a diff.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
-#[non_exhaustive]
-pub struct Lines {
-    /// Lines that are new.
-    pub added: usize,
-    /// Lines that are gone.
-    pub removed: usize,
-}
-
-impl Entry {
-    fn of(node: &Node) -> Self {
-        let (kind, target) = match node {
-            Node::File { .. } => (EntryKind::File, None),
-            Node::Folder { .. } => (EntryKind::Folder, None),
-            Node::Link { target } => (EntryKind::Link, Some(target.as_path().to_owned())),
-            Node::Fifo { .. } => (EntryKind::Fifo, None),
-            Node::Socket { .. } => (EntryKind::Socket, None),
-            Node::Device => (EntryKind::Device, None),
-        };
-        Self { kind, mode: node.mode(), bytes: node.blob().map(|blob| blob.size), target }
-    }
-}
-
 impl Review {
     /// Whether nothing is left to apply.
     pub fn is_empty(&self) -> bool {
@@ -184,6 +74,8 @@ impl Review {
     }
 
     /// The review as JSON in which no control character is raw, not even those that JSON allows.
+    ///
+    /// The keys are the names of the fields. A later release may add keys and values, and changes none.
     pub fn to_json(&self) -> String {
         let mut safe = String::new();
         // Plain data with string keys always serializes.
@@ -200,6 +92,10 @@ impl Review {
 
 impl Stage {
     /// What is left to apply, held against the workspace as it is now. It writes nothing.
+    ///
+    /// # Errors
+    /// [`Error::Damaged`](crate::Error::Damaged) if staged contents do not match their digest. A workspace that
+    /// is away is no error: see [`Review::checked`].
     pub fn review(&self) -> Result<Review> {
         self.look(|outline, ignored, sources| self.summarize(outline, ignored, sources))
     }
@@ -226,12 +122,12 @@ impl Stage {
         Ok(Review {
             repositories: repositories.collect::<Result<_>>()?,
             workspace: self.named_root(0).unwrap_or(self.setup.root(0)).to_owned(),
-            backend: self.choices.first().map(|choice| choice.backend),
-            backend_reason: self.choices.first().and_then(|choice| choice.reason.clone()),
+            backend: self.roots[0].backend,
+            backend_reason: self.roots[0].backend_reason.clone(),
             checked: sources.hosts.iter().all(Option::is_some),
             dropped: self.bundle.is_released(STAGE)?,
             connections: self.connections.iter().filter_map(|effect| effect.connection.clone()).collect(),
-            external: self.external.clone(),
+            external: self.external.to_vec(),
             changes,
             ignored,
         })
@@ -262,15 +158,4 @@ impl Stage {
 
 pub(crate) fn serialize_path<S: Serializer>(path: &Path, serializer: S) -> Result<S::Ok, S::Error> {
     serializer.serialize_str(&printable::unicode(path))
-}
-
-fn serialize_optional_path<S: Serializer>(path: &Option<PathBuf>, serializer: S) -> Result<S::Ok, S::Error> {
-    path.as_deref().map(printable::unicode).serialize(serializer)
-}
-
-fn serialize_conflict<S: Serializer>(conflict: &Option<ConflictKind>, serializer: S) -> Result<S::Ok, S::Error> {
-    let mut map = serializer.serialize_map(Some(2))?;
-    map.serialize_entry("conflict", &conflict.is_some())?;
-    map.serialize_entry("conflict_kind", conflict)?;
-    map.end()
 }

@@ -19,6 +19,12 @@ use crate::{
 ///
 /// A selection brings along what it needs: new parent folders, the other end of a rename, hard links, and for any
 /// of git's own files, the rest of that repository's.
+///
+/// ```
+/// use pvisor_overlayfs::Selection;
+///
+/// let sources = Selection::paths(["src", "**/*.md"]).except(["src/generated"]).merge(true);
+/// ```
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct Selection {
@@ -43,20 +49,24 @@ impl Selection {
         Self { paths: paths.into_iter().map(Into::into).collect(), except: Vec::new(), flagged: false, merge: false }
     }
 
-    /// Merges text that the host has changed too, where the two sides changed different lines.
-    pub fn merge(mut self) -> Self {
-        self.merge = true;
+    /// Whether to merge text that the host has changed too, where the two sides changed different lines.
+    /// By default that is a conflict.
+    pub fn merge(mut self, merge: bool) -> Self {
+        self.merge = merge;
         self
     }
 
-    /// Also takes the selected changes that have a [`Flag`], as if each were named. Protected paths stay out.
-    pub fn with_flagged(mut self) -> Self {
-        self.flagged = true;
+    /// Whether to take the selected changes that have a [`Flag`], as if each were named. By default they are
+    /// [held](crate::Applied::held). Protected paths always stay out.
+    pub fn include_flagged(mut self, include: bool) -> Self {
+        self.flagged = include;
         self
     }
 
     /// Leaves out the changes at and below these paths or globs, such as build output that the host has
     /// rebuilt too. Leaving out one end of a rename leaves out both, and any of git's own files, that repository's.
+    ///
+    /// One that matches no change is an error, so that a typing mistake does not apply what was to stay out.
     pub fn except(mut self, paths: impl IntoIterator<Item = impl Into<PathBuf>>) -> Self {
         self.except.extend(paths.into_iter().map(Into::into));
         self

@@ -1,6 +1,10 @@
 //! The stage of a finished Attempt.
 
-use std::path::{Path, PathBuf};
+use std::{
+    fmt,
+    path::{Path, PathBuf},
+    sync::Arc,
+};
 
 use bundle::{Attachment, Bundle, Effect, EffectState};
 use cap_fs_ext::DirExt;
@@ -16,7 +20,7 @@ use crate::{
     live::{Capture, Inheritance},
     lock::Lock,
     node::{self, Blob},
-    record::{Choice, Journal, STAGE, Setup},
+    record::{Journal, Parent, STAGE, Setup},
     survey::{Hosts, Item, Survey},
     tree::{self, Tree},
 };
@@ -24,20 +28,48 @@ use crate::{
 /// The file changes that an Attempt left in its Bundle.
 ///
 /// Every method looks at the Bundle and the workspace afresh, so several processes can have one stage
-/// open. The methods block on file I/O; in async code, call them through `spawn_blocking`.
-#[derive(Debug)]
+/// open. The methods block on file I/O. A clone is cheap, so async code can hand one to `spawn_blocking`:
+///
+/// ```
+/// # async fn show(stage: &pvisor_overlayfs::Stage) -> Result<(), pvisor_overlayfs::bundle::BoxError> {
+/// let stage = stage.clone();
+/// let review = tokio::task::spawn_blocking(move || stage.review()).await??;
+/// # Ok(()) }
+/// ```
+///
+/// Besides the errors that it lists, any method can fail with [`Error::Io`], [`Error::Damaged`],
+/// [`Error::NewerVersion`] or [`Error::Bundle`].
+#[derive(Clone)]
 pub struct Stage {
     pub(crate) bundle: Bundle,
-    pub(crate) setup: Setup,
-    pub(crate) choices: Vec<Choice>,
-    pub(crate) connections: Vec<Effect>,
-    pub(crate) external: Vec<Effect>,
-    pub(crate) state: State,
-    pub(crate) contents: Contents,
-    pub(crate) log: Log,
+    pub(crate) setup: Arc<Setup>,
+    pub(crate) roots: Arc<[Root]>,
+    pub(crate) connections: Arc<[Effect]>,
+    pub(crate) external: Arc<[Effect]>,
+    pub(crate) state: Arc<State>,
+    pub(crate) contents: Arc<Contents>,
+    pub(crate) log: Arc<Log>,
     /// The folders that the caller put in the place of the recorded roots.
-    pub(crate) named: Vec<PathBuf>,
+    named: Vec<PathBuf>,
     recovery: Option<Recovery>,
+}
+
+/// A folder that an Attempt staged.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Root {
+    /// Where it was while the Attempt ran.
+    pub path: PathBuf,
+    /// What held its changes, unless the Attempt never started.
+    pub backend: Option<Backend>,
+    /// Why that was not the overlay.
+    pub backend_reason: Option<String>,
+}
+
+impl fmt::Debug for Stage {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Stage").field("bundle", &self.bundle.path()).field("roots", &self.roots).finish_non_exhaustive()
+    }
 }
 
 impl Stage {
@@ -46,6 +78,9 @@ impl Stage {
     /// This is also the recovery. If the host died during the Attempt, what the Attempt had changed is
     /// gathered now. If an apply or an undo was cut short, it is taken back or finished: see
     /// [`recovery`](Self::recovery).
+    ///
+    /// # Errors
+    /// [`Error::NoStage`] if the Run staged nothing.
     pub fn open(bundle: &Bundle) -> Result<Self> {
         Self::open_at(bundle, std::iter::empty::<PathBuf>())
     }
@@ -53,7 +88,10 @@ impl Stage {
     /// Opens the stage against other folders, one for each root in its order, with the workspace first.
     ///
     /// This is how an imported Bundle is applied, and one whose workspace has moved. A file that does not
-    /// have the digest of its base is a conflict.
+    /// have the digest of its base is a conflict. Roots beyond those that are given stay where they were.
+    ///
+    /// # Errors
+    /// [`Error::InvalidRoot`], and those of [`open`](Self::open).
     pub fn open_at(bundle: &Bundle, roots: impl IntoIterator<Item = impl AsRef<Path>>) -> Result<Self> {
         let journal = Journal::read(bundle)?;
         let named = check_roots(bundle, &journal.setup, roots)?;
@@ -78,16 +116,24 @@ impl Stage {
         // A stage without changes has no folder, and the Bundle's own has none of its files.
         let dir = dir.as_ref().unwrap_or(bundle.dir());
         let log = Log::new(dir, &path, setup.roots.len())?;
+        let root = |root: usize| {
+            let choice = layers.as_ref().map(|layers| &layers.choices[root]);
+            Root {
+                path: setup.root(root).to_owned(),
+                backend: choice.map(|choice| choice.backend),
+                backend_reason: choice.and_then(|choice| choice.reason.clone()),
+            }
+        };
         let mut stage = Self {
-            state: if dropped { State::default() } else { load(&log, &attachments, &path)? },
-            contents: Contents::open(dir, path)?,
-            choices: layers.map(|layers| layers.choices).unwrap_or_default(),
+            state: Arc::new(if dropped { State::default() } else { load(&log, &attachments, &path)? }),
+            contents: Arc::new(Contents::open(dir, path)?),
+            roots: (0..setup.roots.len()).map(root).collect(),
             bundle: bundle.clone(),
             recovery: None,
-            setup,
-            connections,
-            external,
-            log,
+            setup: Arc::new(setup),
+            connections: connections.into(),
+            external: external.into(),
+            log: Arc::new(log),
             named,
         };
         if !dropped {
@@ -103,14 +149,15 @@ impl Stage {
         self.recovery.as_ref()
     }
 
-    /// The folders that the Attempt staged, with the workspace first, and the backend that each had.
-    pub fn roots(&self) -> impl Iterator<Item = (&Path, Option<Backend>)> {
-        let backend = |root: usize| self.choices.get(root).map(|choice| choice.backend);
-        (0..self.setup.roots.len()).map(move |root| (self.setup.root(root), backend(root)))
+    /// The folders that the Attempt staged, with the workspace first.
+    pub fn roots(&self) -> &[Root] {
+        &self.roots
     }
 
     /// Throws away the changes that are not applied, and frees their space. This is final: nothing can
     /// be applied, undone or forked afterwards. The Bundle's record stays, and still verifies.
+    ///
+    /// This is not `drop(stage)`, which only closes the stage, and keeps every change.
     pub fn drop(self) -> Result<()> {
         let _lock = Lock::exclusive(self.bundle.path())?;
         if !self.bundle.is_released(STAGE)? {
@@ -180,16 +227,16 @@ impl Stage {
         let _lock = Lock::shared(self.bundle.path())?;
         self.refuse_if_dropped()?;
         if let Some(root) = self.workspaces()?.into_iter().enumerate().find(|(at, root)| roots.get(*at) != Some(root)) {
-            return Err(Error::InvalidRoot { path: root.1, cause: "a fork must stage the roots of its parent" });
+            return Err(Error::InvalidRoot { path: root.1, cause: "a fork must stage the roots of its parent".into() });
         }
-        let mut state = self.state.clone();
+        let mut state = State::clone(&self.state);
         if let Some(checkpoint) = checkpoint {
-            state.changes = self.log.changes_at(checkpoint.number())?;
+            state.changes = self.log.changes_at(checkpoint)?;
         }
         let ledger = Ledger::open(&self.bundle)?;
         for (key, written) in ledger.applied(&self.folders()) {
             let [last, forked] =
-                [&self.state, &state].map(|state| state.changes.get(key).map(|staged| staged.node.as_ref()));
+                [&*self.state, &state].map(|state| state.changes.get(key).map(|staged| staged.node.as_ref()));
             if last.zip(forked).is_some_and(|(last, forked)| node::same(last, forked)) {
                 state.changes.remove(key);
                 state.bases.insert(key.clone(), Base::of(written.cloned()));
@@ -198,8 +245,14 @@ impl Stage {
         for blob in state.changes.values().filter_map(|staged| staged.node.as_ref()?.blob()) {
             self.contents.require(blob)?;
         }
-        let stores = [self.contents].into_iter().chain(ledger.contents()?).collect();
-        Ok(Inheritance { since: self.setup.since, protected: self.setup.protected, state, stores })
+        let stores = [self.contents].into_iter().chain(ledger.contents()?.map(Arc::new)).collect();
+        let parent = Parent {
+            run_id: self.bundle.run_id(),
+            attempt_id: self.bundle.manifest().attempt_id,
+            checkpoint,
+            changes: state.changes.len(),
+        };
+        Ok(Inheritance { parent, since: self.setup.since, protected: self.setup.protected.clone(), state, stores })
     }
 }
 
@@ -232,7 +285,7 @@ fn check_roots(
                 continue;
             }
         };
-        return Err(Error::InvalidRoot { path, cause });
+        return Err(Error::InvalidRoot { path, cause: cause.into() });
     }
     Ok(named)
 }

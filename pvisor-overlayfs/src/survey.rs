@@ -1,11 +1,9 @@
 //! How the staged changes stand against the host's folders, now.
 
-use std::{collections::BTreeMap, fmt, path::PathBuf};
-
-use serde::Serialize;
+use std::collections::{BTreeMap, HashSet};
 
 use crate::{
-    Flag, Result, Stage,
+    ConflictKind, Flag, Result, Stage,
     git::{
         Place,
         upkeep::{self, Verdict},
@@ -13,64 +11,9 @@ use crate::{
     history::{Base, State},
     node::{self, Meta, Node},
     path::{Key, RelPath},
-    printable,
     record::Setup,
     tree::Tree,
 };
-
-/// How a change of the host's stands in the way of a staged one.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
-#[serde(rename_all = "snake_case")]
-#[non_exhaustive]
-pub enum ConflictKind {
-    /// The host has changed the path.
-    Modified,
-    /// The host has deleted it.
-    Deleted,
-    /// The host has made something else there.
-    Added,
-    /// The host changed it during the Attempt, before its base was saved, so it cannot be merged.
-    BaseLost,
-    /// The folder is to go, and holds something that the host added.
-    AddedBelow,
-    /// The folder that should hold it is gone, or is now a link or a file.
-    ParentGone,
-    /// It cannot be read, so nobody can tell.
-    Unreadable,
-    /// A merge was tried, and both sides changed the same lines.
-    Overlapping,
-}
-
-impl fmt::Display for ConflictKind {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(match self {
-            Self::Modified => "changed on the host",
-            Self::Deleted => "deleted on the host",
-            Self::Added => "also created on the host",
-            Self::BaseLost => "changed on the host while the Attempt ran",
-            Self::AddedBelow => "the host added files in this folder",
-            Self::ParentGone => "its folder on the host is gone, or is no folder any more",
-            Self::Unreadable => "cannot be read on the host",
-            Self::Overlapping => "both sides changed the same lines",
-        })
-    }
-}
-
-/// A path that kept a batch from being written.
-#[derive(Clone, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Conflict {
-    /// Relative in the workspace, and absolute in any other root.
-    pub path: PathBuf,
-    /// What is wrong.
-    pub kind: ConflictKind,
-}
-
-impl fmt::Display for Conflict {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}: {}", printable::path(&self.path), self.kind)
-    }
-}
 
 /// The host's folders, by root. One that is not to be had is `None`.
 pub(crate) type Hosts = Vec<Option<Tree>>;
@@ -169,7 +112,7 @@ impl Survey {
         for mut item in wanted {
             let pending =
                 match hosts[item.key.root].as_mut().map(|host| compare(stage, bases, is_imported, &mut item, host)) {
-                    Some(Err(cause)) if cause.is_denied() => {
+                    Some(Err(cause)) if cause.is_permission_denied() => {
                         item.conflict = Some(ConflictKind::Unreadable);
                         true
                     }
@@ -234,7 +177,7 @@ impl Survey {
     }
 
     fn check_removed_folders(&mut self, setup: &Setup, hosts: &mut Hosts) -> Result<()> {
-        let mut staying = std::collections::HashSet::new();
+        let mut staying = HashSet::new();
         for at in (0..self.items.len()).rev() {
             let item = &self.items[at];
             let Some(host) = hosts[item.key.root].as_mut().filter(|_| item.removes_folder() && item.conflict.is_none())
@@ -247,7 +190,7 @@ impl Survey {
                 Ok(names) if names.iter().all(|name| goes(&item.key.join(name))) => {}
                 Ok(_) if self.is_spare_git_folder(setup, item) => drop(staying.insert(item.key.clone())),
                 Ok(_) => self.items[at].conflict = Some(ConflictKind::AddedBelow),
-                Err(cause) if cause.is_denied() => self.items[at].conflict = Some(ConflictKind::Unreadable),
+                Err(cause) if cause.is_permission_denied() => self.items[at].conflict = Some(ConflictKind::Unreadable),
                 Err(cause) => return Err(cause),
             }
         }

@@ -1,13 +1,12 @@
 //! Access to a folder tree that never follows a link, at any depth.
 
+mod entry;
+
 use std::{
     ffi::{OsStr, OsString},
     fs::File,
     io,
-    os::{
-        fd::{AsFd, AsRawFd, OwnedFd},
-        unix::ffi::OsStrExt,
-    },
+    os::unix::ffi::OsStrExt,
     path::{Path, PathBuf},
     sync::Arc,
 };
@@ -15,15 +14,18 @@ use std::{
 use cap_fs_ext::DirExt;
 use cap_std::{ambient_authority, fs::Dir};
 use rustix::{
-    fs::{self, AtFlags, FileType, Mode, OFlags, Timespec, Timestamps},
+    fs::{self, AtFlags, FileType, Mode, OFlags},
     io::Errno,
 };
 
+pub(crate) use entry::{finish_file, meta, remove_all, subfolder};
+
+use self::entry::{chmod, handle};
 use crate::{
     Result,
     contents::hash,
     error::{During, found},
-    node::{Meta, Nanos, Node, SECOND},
+    node::{Meta, Node},
     path::{Bytes, RelPath},
 };
 
@@ -282,51 +284,4 @@ impl Drop for Tree {
 
 fn is_not_there(cause: &io::Error) -> bool {
     matches!(Errno::from_io_error(cause), Some(Errno::NOENT | Errno::NOTDIR | Errno::LOOP))
-}
-
-pub(crate) fn meta(file: &impl AsFd) -> io::Result<Meta> {
-    Ok(fs::fstat(file)?.into())
-}
-
-/// Pins whatever has this name, without opening it. A link is refused.
-fn handle(dir: &Dir, name: &OsStr) -> io::Result<OwnedFd> {
-    let handle = fs::openat(dir, name, OFlags::PATH | OFlags::NOFOLLOW | OFlags::CLOEXEC, Mode::empty())?;
-    if meta(&handle)?.kind == FileType::Symlink { Err(Errno::LOOP.into()) } else { Ok(handle) }
-}
-
-/// `fchmod` refuses a path-only descriptor, and `fchmodat` follows links.
-fn chmod(handle: &impl AsFd, mode: u32) -> io::Result<()> {
-    Ok(fs::chmod(format!("/proc/self/fd/{}", handle.as_fd().as_raw_fd()), Mode::from_raw_mode(mode))?)
-}
-
-/// Gives a new file its mode and its time.
-pub(crate) fn finish_file(file: &File, mode: u32, mtime: Nanos) -> io::Result<()> {
-    fs::fchmod(file, Mode::from_raw_mode(mode))?;
-    let last_modification = Timespec { tv_sec: mtime.div_euclid(SECOND), tv_nsec: mtime.rem_euclid(SECOND) };
-    let last_access = Timespec { tv_sec: 0, tv_nsec: fs::UTIME_OMIT };
-    Ok(fs::futimens(file, &Timestamps { last_access, last_modification })?)
-}
-
-/// Removes a name and all below it, whatever the modes. A name that is not there is no error.
-pub(crate) fn remove_all(dir: &Dir, name: impl AsRef<OsStr>) -> io::Result<()> {
-    let name = name.as_ref();
-    match fs::unlinkat(dir, name, AtFlags::empty()) {
-        Err(Errno::ISDIR) => {}
-        other => return found(other).map(drop),
-    }
-    if fs::unlinkat(dir, name, AtFlags::REMOVEDIR).is_ok() {
-        return Ok(());
-    }
-    let folder = dir.open_dir_nofollow(name)?;
-    chmod(&folder, 0o700)?;
-    bundle::internal::folder::clear(&folder)?;
-    dir.remove_dir(name)
-}
-
-/// Opens a subfolder of the Bundle, and makes it first if need be.
-pub(crate) fn subfolder(dir: &Dir, name: &str) -> io::Result<Dir> {
-    match dir.create_dir(name) {
-        Err(cause) if cause.kind() != io::ErrorKind::AlreadyExists => Err(cause),
-        _ => dir.open_dir_nofollow(name),
-    }
 }

@@ -255,7 +255,9 @@ async fn a_fork_is_replayed_on_its_parents_files() {
     let said = agent(0, site.replay("fork", "again").args(["--strict", "--from"]).arg(site.at("original")));
     assert!(!said.contains("warning"), "{said}");
     assert!(agent(3, site.replay("fork", "bare").arg("--strict")).contains("the recorded Run was a fork"));
-    let said = agent(0, site.replay("original", "stacked").arg("--from").arg(site.at("fork")));
+    let said = agent(125, site.replay("original", "refused").arg("--from").arg(site.at("fork")));
+    assert!(said.contains("whose policy it would not inherit"), "{said}");
+    let said = agent(0, site.replay("original", "stacked").args(["--detached", "--from"]).arg(site.at("fork")));
     assert!(said.contains("no fork of the one in --from"), "{said}");
 }
 

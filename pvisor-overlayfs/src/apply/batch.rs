@@ -16,10 +16,12 @@ use crate::{
 #[derive(Debug, Serialize, Deserialize)]
 pub(super) struct Batch {
     pub(super) version: u64,
-    /// When it was planned. It also tells the batch's scratch files from all others.
-    pub(super) id: Nanos,
+    /// Above that of every batch in effect. A clock can stand still or go back, so a time will not do.
+    pub(super) id: u64,
+    /// It also tells the batch's scratch files from those of other Bundles.
+    pub(super) planned_at: Nanos,
     /// The batch that this one takes back.
-    pub(super) undoes: Option<Nanos>,
+    pub(super) undoes: Option<u64>,
     /// The folder of each root that it writes to.
     pub(super) roots: Vec<Option<Bytes>>,
     /// In path order.

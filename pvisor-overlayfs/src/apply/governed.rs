@@ -1,6 +1,6 @@
 //! Putting an apply to the Run's gate.
 
-use std::{path::Path, sync::Arc};
+use std::path::Path;
 
 use bundle::Digest;
 use pvisor_core::governance::{Action, Gate, Governor};
@@ -45,17 +45,18 @@ impl Stage {
         })
     }
 
-    /// [`apply`](Self::apply), once the Run's rules and this governor have allowed it. Unlike the other methods, it does not block.
+    /// [`apply`](Self::apply), once the Run's rules and this governor have allowed it.
+    ///
+    /// Unlike the other methods, it does not block, and it needs a Tokio runtime. If the future is dropped while the
+    /// batch is being written, that goes on to its end.
     ///
     /// Nothing is locked while an approver decides. An approval holds for these very paths and contents, so
     /// if the batch has changed by then, as a merge can, the governor is asked again.
     pub async fn apply_governed(&self, selection: Selection, governor: impl Governor) -> Result<Applied> {
-        let (bundle, named) = (self.bundle.clone(), self.named.clone());
-        let opened = blocking(move || Self::open_at(&bundle, named).and_then(|stage| Ok((stage.gate()?, stage))));
-        let (gate, stage) = opened.await?;
-        let (gate, stage, mut allowed) = (gate.governor(governor), Arc::new(stage), None);
+        let stage = self.clone();
+        let (gate, mut allowed) = (blocking(move || stage.gate()).await?.governor(governor), None);
         loop {
-            let (stage, selection) = (Arc::clone(&stage), selection.clone());
+            let (stage, selection) = (self.clone(), selection.clone());
             let is_allowed = move |action: Action| if allowed.as_ref() == Some(&action) { Ok(()) } else { Err(action) };
             match blocking(move || stage.apply_if(&selection, Some(is_allowed))).await? {
                 Ok(applied) => return Ok(applied),

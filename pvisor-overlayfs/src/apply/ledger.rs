@@ -17,7 +17,7 @@ use crate::{
     Result,
     contents::Contents,
     error::{During, found},
-    node::{Nanos, Node},
+    node::Node,
     path::Key,
     record, tree,
 };
@@ -46,7 +46,7 @@ impl Phase {
 
 const APPLIED: &str = "applied-";
 
-fn applied_file(id: Nanos) -> String {
+fn applied_file(id: u64) -> String {
     format!("{APPLIED}{id}.json")
 }
 
@@ -71,24 +71,14 @@ impl Ledger {
 
     pub(crate) fn open(bundle: &Bundle) -> Result<Self> {
         let mut ledger = Self::locate(bundle)?;
-        let mut batches = Vec::new();
-        for entry in ledger
-            .dir
-            .iter()
-            .map(Dir::entries)
-            .next()
-            .transpose()
-            .during("listing", || &ledger.path)?
-            .into_iter()
-            .flatten()
-        {
+        let Some(dir) = &ledger.dir else { return Ok(ledger) };
+        for entry in dir.entries().during("listing", || &ledger.path)? {
             let name = entry.during("listing", || &ledger.path)?.file_name().to_string_lossy().into_owned();
             if name.starts_with(APPLIED) {
-                batches.extend(ledger.load(&name)?);
+                ledger.batches.extend(ledger.load(&name)?);
             }
         }
-        batches.sort_by_key(|batch| batch.id);
-        ledger.batches = batches;
+        ledger.batches.sort_by_key(|batch| batch.id);
         Ok(ledger)
     }
 
@@ -111,6 +101,10 @@ impl Ledger {
     pub(crate) fn applied(&self, folders: &[Option<PathBuf>]) -> HashMap<&Key, Option<&Node>> {
         let batches = self.batches.iter().filter(|batch| batch.concerns(folders));
         batches.flat_map(|batch| &batch.moves).map(|one| (&one.key, one.to.as_ref())).collect()
+    }
+
+    pub(super) fn next_id(&self) -> u64 {
+        self.batches.last().map_or(1, |last| last.id.saturating_add(1))
     }
 
     pub(super) fn last(&self, folders: &[Option<PathBuf>]) -> Option<&Batch> {

@@ -6,7 +6,7 @@ use std::{
 };
 
 use super::{
-    Applied,
+    Applied, Held,
     batch::{Batch, FolderMode, Move},
     merge, step,
 };
@@ -38,6 +38,7 @@ pub(super) fn host<'a>(hosts: &'a mut Hosts, setup: &Setup, key: &Key) -> Result
 
 pub(super) fn apply(
     stage: &Stage,
+    id: u64,
     selection: &Selection,
     survey: Survey,
     folders: &[Option<PathBuf>],
@@ -46,7 +47,7 @@ pub(super) fn apply(
     let setup = &stage.setup;
     let chosen = selection.resolve(stage, &survey)?;
     let held = chosen.held.iter().map(|&at| &survey.items[at]);
-    let held = held.filter_map(|item| Some((setup.shown(&item.key), item.flag?))).collect();
+    let held = held.filter_map(|item| Some(Held { path: setup.shown(&item.key), flag: item.flag? })).collect();
     let mut report = Applied { held, ..Applied::default() };
     let mut items: Vec<Item> =
         survey.items.into_iter().zip(chosen.taken).filter_map(|(item, taken)| taken.then_some(item)).collect();
@@ -72,12 +73,12 @@ pub(super) fn apply(
     }
     let mut done = survey.done;
     done.extend(spare_objects(setup, &mut items, hosts, setup.since)?);
-    let batch = batch(stage, items, None, hosts)?;
+    let batch = batch(stage, id, items, None, hosts)?;
     report.paths = paths(setup, &batch);
     Ok(Plan { batch, merged, done, report })
 }
 
-pub(super) fn undo(stage: &Stage, last: &Batch, hosts: &mut Hosts) -> Result<Plan> {
+pub(super) fn undo(stage: &Stage, id: u64, last: &Batch, hosts: &mut Hosts) -> Result<Plan> {
     last.validate(stage.setup.roots.len(), stage.bundle.path())?;
     let reverse = |one: &Move| Item::new(one.key.clone(), Base::of(one.to.clone()), one.from.clone());
     let mut bases = stage.state.bases.clone();
@@ -85,8 +86,8 @@ pub(super) fn undo(stage: &Stage, last: &Batch, hosts: &mut Hosts) -> Result<Pla
     let Survey { mut items, mut done } = Survey::take(stage, &bases, last.moves.iter().map(reverse), hosts)?;
     // The lines that the host has added to a reflog are worth more than those that the apply removed.
     done.extend(items.extract_if(.., |item| item.joined.is_some()).map(|item| item.key));
-    done.extend(spare_objects(&stage.setup, &mut items, hosts, last.id)?);
-    let mut batch = batch(stage, items, Some(last.id), hosts)?;
+    done.extend(spare_objects(&stage.setup, &mut items, hosts, last.planned_at)?);
+    let mut batch = batch(stage, id, items, Some(last.id), hosts)?;
     for one in &mut batch.moves {
         let original = last.moves.binary_search_by(|original| original.key.cmp(&one.key));
         one.owner = original.ok().and_then(|at| last.moves[at].owner).or(one.owner);
@@ -128,7 +129,7 @@ fn spare_objects(setup: &Setup, items: &mut Vec<Item>, hosts: &mut Hosts, since:
     Ok(spared.map(|item| item.key).collect())
 }
 
-fn batch(stage: &Stage, items: Vec<Item>, undoes: Option<Nanos>, hosts: &mut Hosts) -> Result<Batch> {
+fn batch(stage: &Stage, id: u64, items: Vec<Item>, undoes: Option<u64>, hosts: &mut Hosts) -> Result<Batch> {
     let conflict = |item: &Item| Some(Conflict { kind: item.conflict?, path: stage.setup.shown(&item.key) });
     let conflicts: Vec<_> = items.iter().filter_map(conflict).collect();
     if !conflicts.is_empty() {
@@ -146,9 +147,16 @@ fn batch(stage: &Stage, items: Vec<Item>, undoes: Option<Nanos>, hosts: &mut Hos
         stamp: item.meta.map(|meta| meta.stamp),
         link_of: item.link_of,
     });
-    let id = clock::fence(stage.bundle.dir()).during("touching", || stage.bundle.path())?;
-    let mut batch =
-        Batch { version: VERSION, id, undoes, roots: roots.collect(), moves: moves.collect(), modes: Vec::new() };
+    let planned_at = clock::fence(stage.bundle.dir()).during("touching", || stage.bundle.path())?;
+    let mut batch = Batch {
+        version: VERSION,
+        id,
+        planned_at,
+        undoes,
+        roots: roots.collect(),
+        moves: moves.collect(),
+        modes: Vec::new(),
+    };
     set_times(&mut batch, if undoes.is_some() { Nanos::MAX } else { stage.setup.since });
     batch.modes = folder_modes(&batch, &stage.setup, hosts)?;
     Ok(batch)
@@ -165,7 +173,7 @@ fn set_times(batch: &mut Batch, since: Nanos) {
         })
         .collect();
     times.sort_unstable_by(|one, other| other.cmp(one));
-    let (mut time, mut last) = (batch.id, None);
+    let (mut time, mut last) = (batch.planned_at, None);
     for mtime in times {
         time -= Nanos::from(last.replace(*mtime) != Some(*mtime));
         *mtime = time;

@@ -7,8 +7,7 @@
 use std::{
     collections::{BTreeSet, HashMap, HashSet},
     fs::File,
-    ops::Range,
-    path::{Path, PathBuf},
+    path::Path,
 };
 
 use rustix::{
@@ -19,6 +18,7 @@ use rustix::{
 use super::{
     Ledger,
     batch::{Batch, Move},
+    group::Group,
     plan::host,
     step,
 };
@@ -41,73 +41,21 @@ const FEW: usize = 24;
 /// Refuses a folder in which another Bundle's batch was cut short.
 pub(super) fn check_marker(folder: &Path) -> Result<()> {
     match std::fs::read_link(folder.join(MARKER)) {
-        Ok(bundle) if Ledger::is_unfinished(&bundle) => Err(Error::InterruptedApply { bundle }),
+        Ok(path) if Ledger::is_unfinished(&path) => Err(Error::InterruptedApply { path }),
         _ => Ok(()),
     }
 }
 
 pub(super) struct Writer<'a> {
     batch: &'a Batch,
-    groups: Vec<Group<'a>>,
-    setup: &'a Setup,
-    hosts: &'a mut Hosts,
-}
-
-/// A move whose folder stays, with the moves below it.
-#[derive(Clone)]
-struct Group<'a> {
-    batch: &'a Batch,
-    range: Range<usize>,
-}
-
-impl<'a> Group<'a> {
-    fn top(&self) -> &'a Move {
-        &self.batch.moves[self.range.start]
-    }
-
-    fn moves(&self) -> impl DoubleEndedIterator<Item = (usize, &'a Move)> + use<'a> {
-        self.range.clone().zip(&self.batch.moves[self.range.clone()])
-    }
-
-    fn scratch(&self, at: usize, kind: &str) -> RelPath {
-        self.top().key.path.parent().unwrap_or_default().join(format!(".pvisor-{:x}-{at}.{kind}", self.batch.id))
-    }
-
-    /// Where the new tree is built. After an exchange, the old file is there.
-    fn fresh(&self) -> RelPath {
-        self.scratch(self.range.start, "new")
-    }
-
-    /// Where the file of one move goes when it is taken away.
-    fn displaced(&self, at: usize) -> RelPath {
-        self.scratch(at, "old")
-    }
-
-    /// What the group creates, as it lies when its top is at `place`.
-    fn created(&self, place: &RelPath) -> impl Iterator<Item = (RelPath, &'a Move, &'a Node)> {
-        let top = &self.top().key.path;
-        self.moves().filter_map(move |(_, one)| Some((place.join(one.key.path.after(top)?), one, one.to.as_ref()?)))
-    }
-
-    /// Whether exactly what the group creates is at `place`.
-    fn is_at(&self, host: &mut Tree, place: &RelPath) -> Result<bool> {
-        let (mut wanted, mut found) = (0, 1);
-        for (path, _, node) in self.created(place) {
-            let there = host.look(&path)?;
-            if !(node::same(there.as_ref(), Some(node)) || (node.is_folder() && node::is_folder(there.as_ref()))) {
-                return Ok(false);
-            }
-            wanted += 1;
-            found += if node.is_folder() { host.list(&path)?.len() } else { 0 };
-        }
-        Ok(wanted == found)
-    }
+    pub(super) groups: Vec<Group<'a>>,
+    pub(super) setup: &'a Setup,
+    pub(super) hosts: &'a mut Hosts,
 }
 
 impl<'a> Writer<'a> {
     pub(super) fn new(batch: &'a Batch, setup: &'a Setup, hosts: &'a mut Hosts) -> Self {
-        let groups = batch.groups().into_iter().map(|range| Group { batch, range }).collect();
-        Self { batch, groups, setup, hosts }
+        Self { batch, groups: Group::all_of(batch), setup, hosts }
     }
 
     /// Writes all that is new under scratch names, durably.
@@ -186,29 +134,6 @@ impl<'a> Writer<'a> {
         self.sync(false)
     }
 
-    /// Reverses however much of [`swap`](Self::swap) has happened. Returns the paths that the host has
-    /// changed since, which stay as they are. With `stores`, an original is made again if its scratch
-    /// file is gone, as after a `git clean`.
-    pub(super) fn swap_back(&mut self, stores: Option<[&Contents; 2]>) -> Result<Vec<PathBuf>> {
-        let mut kept = BTreeSet::new();
-        for group in &self.groups {
-            let host = host(self.hosts, self.setup, &group.top().key)?;
-            if group.top().to.is_some() && !withdraw(host, group)? {
-                kept.insert(&group.top().key);
-            }
-            for (at, one) in group.moves() {
-                if !restore(host, group, at, one)? {
-                    kept.insert(&one.key);
-                }
-                if let Some(stores) = stores {
-                    recreate(host, group, at, one, stores)?;
-                }
-            }
-        }
-        self.sync(false)?;
-        Ok(kept.into_iter().map(|key| self.setup.shown(key)).collect())
-    }
-
     /// Removes what a batch prepared, once none of it is swapped in.
     pub(super) fn abandon(&mut self) -> Result<()> {
         for group in self.groups.iter().filter(|group| group.top().to.is_some()) {
@@ -240,7 +165,7 @@ impl<'a> Writer<'a> {
     }
 
     /// Makes the entries of the touched folders durable, and for a large batch the files too.
-    fn sync(&mut self, with_fresh: bool) -> Result<()> {
+    pub(super) fn sync(&mut self, with_fresh: bool) -> Result<()> {
         let few = self.batch.moves.len() <= FEW;
         let mut folders: BTreeSet<Key> = self.groups.iter().filter_map(|group| group.top().key.parent()).collect();
         for group in self.groups.iter().filter(|_| few && with_fresh) {
@@ -282,12 +207,19 @@ fn set_mode(host: &mut Tree, key: &Key, mode: u32) -> Result<()> {
     host.set_folder_mode(&key.path, mode)
 }
 
-fn remove(host: &mut Tree, path: &RelPath) -> Result<()> {
+pub(super) fn remove(host: &mut Tree, path: &RelPath) -> Result<()> {
     step().during("removing", || host.at(path))?;
     host.remove(path)
 }
 
-fn create(host: &mut Tree, path: &RelPath, one: &Move, node: &Node, stores: [&Contents; 2], sync: bool) -> Result<()> {
+pub(super) fn create(
+    host: &mut Tree,
+    path: &RelPath,
+    one: &Move,
+    node: &Node,
+    stores: [&Contents; 2],
+    sync: bool,
+) -> Result<()> {
     step().during("creating", || host.at(&one.key.path))?;
     let file = host.create(path, node)?;
     set_owner(host, path, one)?;
@@ -305,7 +237,7 @@ fn create(host: &mut Tree, path: &RelPath, one: &Move, node: &Node, stores: [&Co
 }
 
 /// What replaces a file belongs to the same user and group, as far as this process may arrange that.
-fn set_owner(host: &mut Tree, path: &RelPath, one: &Move) -> Result<()> {
+pub(super) fn set_owner(host: &mut Tree, path: &RelPath, one: &Move) -> Result<()> {
     if let Some((user, group)) = one.owner {
         let (dir, group) = (host.parent(path)?, Some(Gid::from_raw_unchecked(group)));
         let chown = |user| fs::chownat(&dir, path.name(), user, group, AtFlags::SYMLINK_NOFOLLOW);
@@ -330,7 +262,7 @@ fn copy_attributes(old: &File, new: &File) {
 }
 
 /// The inner result is the kernel's answer, for the caller to read.
-fn rename(host: &mut Tree, from: &RelPath, to: &RelPath, flags: RenameFlags) -> Result<Result<(), Errno>> {
+pub(super) fn rename(host: &mut Tree, from: &RelPath, to: &RelPath, flags: RenameFlags) -> Result<Result<(), Errno>> {
     step().during("renaming", || host.at(to))?;
     let [source, target] = [from, to].map(|path| host.folder(&path.parent().unwrap_or_default()));
     let (Some(source), Some(target)) = (source?, target?) else { return Ok(Err(Errno::NOENT)) };
@@ -350,71 +282,4 @@ fn is_unchanged(host: &mut Tree, displaced: &RelPath, one: &Move) -> Result<bool
     let steady = one.stamp.is_some_and(|stamp| node::Stamp { ctime: meta.stamp.ctime, ..stamp } == meta.stamp)
         && one.from.as_ref().and_then(Node::mode).is_none_or(|mode| mode == meta.mode);
     Ok(steady || node::same(host.node(displaced, &meta)?.as_ref(), one.from.as_ref()))
-}
-
-/// Takes a group's new tree out of its place again. Returns false if the host has changed it there.
-fn withdraw(host: &mut Tree, group: &Group<'_>) -> Result<bool> {
-    let (fresh, top) = (group.fresh(), group.top());
-    let place = &top.key.path;
-    let waiting = host.stat(&fresh)?.is_some();
-    let exchanged = waiting && top.displaces() && !group.is_at(host, &fresh)?;
-    if waiting && !exchanged {
-        return Ok(true);
-    }
-    let renamed = if group.is_at(host, place)? {
-        rename(host, place, &fresh, if exchanged { RenameFlags::EXCHANGE } else { RenameFlags::NOREPLACE })?
-    } else if exchanged {
-        return put_back(host, group, &fresh, top);
-    } else {
-        let there = host.look(place)?;
-        return Ok(there.is_none() || node::same(there.as_ref(), top.from.as_ref()));
-    };
-    renamed.map(|()| true).during("taking back", || host.at(place))
-}
-
-/// Undoes the removal in one move, if it happened. Returns false if its place is taken.
-fn restore(host: &mut Tree, group: &Group<'_>, at: usize, one: &Move) -> Result<bool> {
-    let path = &one.key.path;
-    match &one.from {
-        Some(folder @ Node::Folder { .. }) => {
-            if host.stat(path)?.is_none() && host.folder(&path.parent().unwrap_or_default())?.is_some() {
-                step().during("restoring", || host.at(path))?;
-                host.create(path, folder)?;
-                set_owner(host, path, one)?;
-            }
-            Ok(true)
-        }
-        Some(_) if host.stat(&group.displaced(at))?.is_some() => put_back(host, group, &group.displaced(at), one),
-        _ => Ok(true),
-    }
-}
-
-/// Makes the original of a move again, if nothing is in its place.
-fn recreate(host: &mut Tree, group: &Group<'_>, at: usize, one: &Move, stores: [&Contents; 2]) -> Result<()> {
-    let path = &one.key.path;
-    let Some(node) = one.from.as_ref().filter(|node| one.displaces() && **node != Node::Device) else { return Ok(()) };
-    if host.stat(path)?.is_some() || host.folder(&path.parent().unwrap_or_default())?.is_none() {
-        return Ok(());
-    }
-    let draft = group.scratch(at, "again");
-    remove(host, &draft)?;
-    create(host, &draft, one, node, stores, true)?;
-    put_back(host, group, &draft, one).map(drop)
-}
-
-/// Returns a displaced file to its place, or if that is taken, gives it a lasting name nearby.
-fn put_back(host: &mut Tree, group: &Group<'_>, scratch: &RelPath, one: &Move) -> Result<bool> {
-    match rename(host, scratch, &one.key.path, RenameFlags::NOREPLACE)? {
-        Err(Errno::EXIST | Errno::NOENT) => {}
-        back => return back.map(|()| true).during("restoring", || host.at(&one.key.path)),
-    }
-    let name: String = one.key.path.name().to_string_lossy().chars().take(48).collect();
-    for copy in 0.. {
-        let aside = scratch.parent().unwrap_or_default().join(format!("{name}.before-{:x}-{copy}", group.batch.id));
-        match rename(host, scratch, &aside, RenameFlags::NOREPLACE)? {
-            Err(Errno::EXIST) => {}
-            moved => return moved.map(|()| false).during("setting aside", || host.at(scratch)),
-        }
-    }
-    Ok(false)
 }

@@ -27,7 +27,7 @@ pub(super) fn private_folder(root: &Path) -> Result<Option<PathBuf>> {
     let Some(private) = private.filter(|private| private.join("commondir").exists()) else { return Ok(None) };
     if follow(&private, "gitdir", b"").as_ref() != Some(&file) {
         let cause = "the folder that it names does not link back to it; `git worktree repair` mends a moved worktree";
-        return Err(Error::Worktree { path: file, cause });
+        return Err(Error::Worktree { path: file, cause: cause.into() });
     }
     Ok(Some(private))
 }
@@ -39,5 +39,5 @@ pub(crate) fn git_folder(root: &Path) -> Result<Option<PathBuf>> {
     let holds_it = |common: &PathBuf| private.parent() == Some(&common.join("worktrees"));
     let common = follow(&private, "commondir", b"").filter(holds_it).filter(|common| super::is_git_folder(common));
     let cause = "the folder that it names is not among a repository's worktrees";
-    common.map(Some).ok_or_else(|| Error::Worktree { path: root.join(".git"), cause })
+    common.map(Some).ok_or_else(|| Error::Worktree { path: root.join(".git"), cause: cause.into() })
 }

@@ -44,7 +44,7 @@ pub(super) struct Hint<'a> {
 impl Baseline<'_> {
     pub(super) fn base(&mut self, path: &RelPath, hint: Hint<'_>, keep: Keep, contents: &mut Contents) -> Result<Base> {
         match self.examine(path, hint, keep, contents) {
-            Err(cause) if cause.is_denied() => Ok(Base::Lost),
+            Err(cause) if cause.is_permission_denied() => Ok(Base::Lost),
             other => other,
         }
     }

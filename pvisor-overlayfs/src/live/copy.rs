@@ -96,7 +96,9 @@ fn duplicate(host: &mut Tree, layer: &mut Tree, modes: &mut Modes) -> Result<BTr
         });
         match copied {
             // The Attempt could not have read it either. Not being in the index, it never counts as deleted.
-            Err(cause) if cause.is_denied() => tracing::warn!(%cause, "an unreadable path is left out of the copy"),
+            Err(cause) if cause.is_permission_denied() => {
+                tracing::warn!(%cause, "an unreadable path is left out of the copy")
+            }
             other => other?,
         }
     }

@@ -9,16 +9,17 @@ use std::{
     hash::{BuildHasher, RandomState},
     path::PathBuf,
     sync::{
-        Arc, Mutex, PoisonError,
+        Arc, Mutex,
         atomic::{AtomicBool, Ordering},
     },
     thread::JoinHandle,
     time::Duration,
 };
 
+use bundle::internal::lock;
 use rustix::fs::FileType;
 
-use crate::{Result, node::Nanos, path::RelPath, tree::Tree};
+use crate::{Result, error::During, node::Nanos, path::RelPath, tree::Tree};
 
 /// A folder as it was.
 #[derive(Clone, Copy, Debug)]
@@ -47,13 +48,13 @@ type Names = Box<[u64]>;
 
 impl Witness for Listing {
     fn had(&self, path: &RelPath) -> Option<bool> {
-        let folders = self.folders.lock().unwrap_or_else(PoisonError::into_inner);
+        let folders = lock(&self.folders);
         let (_, names) = folders.get(&self.hasher.hash_one(path.parent()?))?;
         Some(names.binary_search(&self.hasher.hash_one(path.name())).is_ok())
     }
 
     fn folder(&self, path: &RelPath) -> Option<Seen> {
-        let folders = self.folders.lock().unwrap_or_else(PoisonError::into_inner);
+        let folders = lock(&self.folders);
         folders.get(&self.hasher.hash_one(path)).map(|(seen, _)| *seen)
     }
 }
@@ -95,7 +96,7 @@ impl Scan {
         if let Some(meta) = self.tree.stat(folder)?.filter(|meta| meta.is_folder() && meta.stamp.predates(self.began)) {
             names.sort_unstable();
             let listed = (Seen { inode: meta.stamp.inode, mode: meta.mode }, names.into());
-            self.listing.folders.lock().unwrap_or_else(PoisonError::into_inner).insert(hasher.hash_one(folder), listed);
+            lock(&self.listing.folders).insert(hasher.hash_one(folder), listed);
         }
         Ok(true)
     }
@@ -125,7 +126,7 @@ impl Scanner {
                 scan.run(|| !stopped.load(Ordering::Relaxed));
             })
         });
-        Ok(Self { stop, thread: crate::error::During::during(thread.transpose(), "starting to list", || root)? })
+        Ok(Self { stop, thread: thread.transpose().during("starting to list", || root)? })
     }
 }
 

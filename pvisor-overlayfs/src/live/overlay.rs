@@ -91,7 +91,7 @@ pub(super) fn touched(upper: &mut Tree, host: &mut Tree) -> Result<Touched> {
             Ok(())
         });
         // What the host's user cannot list, the Attempt could not delete.
-        walked.or_else(|cause| if cause.is_denied() { Ok(()) } else { Err(cause) })?;
+        walked.or_else(|cause| if cause.is_permission_denied() { Ok(()) } else { Err(cause) })?;
     }
     Ok(touched)
 }

@@ -26,16 +26,17 @@ use crate::{
     history::{Changes, Line, Occasion, State},
     node::{Nanos, Node},
     path::{Key, RelPath},
-    record::{Choice, Layers, Root, STAGE, Sealed, Setup, VERSION},
+    record::{Choice, Layers, Parent, STAGE, Sealed, Setup, StagedFolder, VERSION},
     tree::{self, Tree},
 };
 
 /// What a fork takes over from its parent.
 pub(crate) struct Inheritance {
+    pub(crate) parent: Parent,
     pub(crate) since: Nanos,
     pub(crate) protected: Vec<Key>,
     pub(crate) state: State,
-    pub(crate) stores: Vec<Contents>,
+    pub(crate) stores: Vec<Arc<Contents>>,
 }
 
 /// The [`Staging`] of an [`OverlayFs`](crate::OverlayFs).
@@ -62,8 +63,10 @@ impl Session {
     ) -> Result<Self> {
         let recorder = context.recorder();
         let began = clock::fence(recorder.dir()).during("touching", || recorder.path())?;
-        let roots =
-            request.roots.iter().map(|path| Root { path: path.as_path().into(), git: git::is_git_folder(path) });
+        let roots = request
+            .roots
+            .iter()
+            .map(|path| StagedFolder { path: path.as_path().into(), git: git::is_git_folder(path) });
         let locate = |path: &PathBuf| {
             let mut roots = request.roots.iter().enumerate();
             roots.find_map(|(root, folder)| Some(Key::new(root, RelPath::below(folder, path)?)))
@@ -74,6 +77,7 @@ impl Session {
             roots: roots.collect(),
             protected: request.protected.iter().filter_map(locate).chain(inherited).collect(),
             since: inheritance.as_ref().map_or(began, |inheritance| inheritance.since),
+            parent: inheritance.as_ref().map(|inheritance| inheritance.parent),
         };
         recorder.record(&setup)?;
         let mut capture = Capture::open(recorder.dir(), recorder.path(), setup)?;
@@ -192,10 +196,10 @@ impl Inner {
         Ok(CheckpointId::new(self.checkpoints))
     }
 
-    fn rewind(&mut self, number: u64) -> Result<()> {
-        let changes = self.capture.log.changes_at(number)?;
-        let choices = self.layers.as_ref().ok_or(Error::NoCheckpoint { number })?.choices.clone();
-        self.rebuild(choices, changes, Some(Occasion::Rewind(number)))
+    fn rewind(&mut self, id: CheckpointId) -> Result<()> {
+        let changes = self.capture.log.changes_at(id)?;
+        let choices = self.layers.as_ref().ok_or(Error::NoCheckpoint { id })?.choices.clone();
+        self.rebuild(choices, changes, Some(Occasion::Rewind(id.number())))
     }
 
     fn staged_bytes(&self) -> Result<u64> {
@@ -244,7 +248,7 @@ impl Staging for Session {
     }
 
     async fn rewind(&self, checkpoint: CheckpointId) -> Result<(), BoxError> {
-        self.with(move |inner| inner.rewind(checkpoint.number())).await
+        self.with(move |inner| inner.rewind(checkpoint)).await
     }
 
     async fn staged_bytes(&self) -> Result<u64, BoxError> {

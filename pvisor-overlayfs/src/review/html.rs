@@ -9,7 +9,7 @@ use super::{
     diff::{self, Texts},
     text,
 };
-use crate::{Result, Stage, error::During, printable};
+use crate::{Error, Result, Stage, printable};
 
 /// Beyond these, a page gets slow, and the patch is the better tool.
 const LINES_PER_FILE: usize = 2_000;
@@ -74,6 +74,10 @@ impl Stage {
     /// Writes the review as a self-contained HTML page: diffs, flags, connections, external actions and Evidence.
     ///
     /// It shows up to 2,000 lines of each diff and 40,000 in all, and says where it leaves some out.
+    /// It needs the feature `html`.
+    ///
+    /// # Errors
+    /// [`Error::Write`] if `out` fails, and those of [`review`](Self::review).
     pub fn write_html(&self, mut out: impl Write) -> Result<()> {
         self.look(|outline, ignored, sources| {
             let review = self.summarize(outline, ignored, sources)?;
@@ -96,9 +100,7 @@ impl Stage {
                 });
             }
             let page = self.page(&review, files).render().map_err(std::io::Error::other);
-            page.and_then(|page| out.write_all(page.as_bytes()))
-                .and_then(|()| out.flush())
-                .during("writing", || "the page")
+            page.and_then(|page| out.write_all(page.as_bytes())).and_then(|()| out.flush()).map_err(Error::write)
         })
     }
 

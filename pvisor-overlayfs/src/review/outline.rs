@@ -7,7 +7,8 @@ use std::{
 
 use crate::{
     ChangeKind, ConflictKind, Flag, Result, Stage,
-    contents::Contents,
+    contents::{self, Contents},
+    error::During,
     git::Place,
     history::Base,
     node::{self, Blob, Node},
@@ -90,14 +91,14 @@ impl Sources<'_> {
     fn on_host(&mut self, key: &Key) -> Result<Option<std::fs::File>> {
         let host = self.hosts[key.root].as_mut().filter(|_| !self.stage.setup.protects(key));
         match host.map(|host| host.open_file(&key.path)) {
-            Some(Err(cause)) if cause.is_denied() => Ok(None),
+            Some(Err(cause)) if cause.is_permission_denied() => Ok(None),
             other => other.unwrap_or(Ok(None)),
         }
     }
 
     pub(crate) fn read_host(&mut self, key: &Key, limit: u64) -> Result<Option<Vec<u8>>> {
-        let read = self.on_host(key)?.map(|file| crate::contents::read_up_to(&file, limit)).transpose();
-        Ok(crate::error::During::during(read, "reading", || self.stage.setup.shown(key))?.flatten())
+        let read = self.on_host(key)?.map(|file| contents::read_up_to(&file, limit)).transpose();
+        Ok(read.during("reading", || self.stage.setup.shown(key))?.flatten())
     }
 
     /// The checked contents of a file of at most `limit` bytes, or the target of a link.

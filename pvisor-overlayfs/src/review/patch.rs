@@ -63,6 +63,9 @@ impl Stage {
     /// What a patch cannot or should not carry is there as `#` comments: flagged changes, lost bases, other roots,
     /// git's own files and ignored output. Text with control characters is written in git's binary form,
     /// after a comment with its escaped diff, so the patch is safe to print.
+    ///
+    /// # Errors
+    /// [`Error::Write`] if `out` fails, and those of [`review`](Self::review).
     pub fn write_patch(&self, out: impl Write) -> Result<()> {
         self.look(|outline, ignored, sources| {
             let mut patch = Patch { out: BufWriter::new(out), sources };
@@ -72,14 +75,14 @@ impl Stage {
             }
             ignored.iter().try_for_each(|ignored| patch.line(format_args!("# Not in this patch: {ignored}")))?;
             outline.rows.iter().try_for_each(|row| patch.row(row))?;
-            patch.out.flush().during("writing", || "the patch")
+            patch.out.flush().map_err(Error::write)
         })
     }
 }
 
 impl<W: Write> Patch<'_, '_, W> {
     fn line(&mut self, line: impl std::fmt::Display) -> Result<()> {
-        writeln!(self.out, "{line}").during("writing", || "the patch")
+        writeln!(self.out, "{line}").map_err(Error::write)
     }
 
     fn row(&mut self, row: &Row<'_>) -> Result<()> {
@@ -166,7 +169,7 @@ impl<W: Write> Patch<'_, '_, W> {
             Some(hunks) if hunks.is_empty() => Ok(()),
             Some(hunks) => {
                 self.line(format_args!("--- {}\n+++ {}", name(old, "a/", from), name(new, "b/", to)))?;
-                hunks.iter().try_for_each(|hunk| write_hunk(&mut self.out, hunk)).during("writing", || "the patch")
+                hunks.iter().try_for_each(|hunk| write_hunk(&mut self.out, hunk)).map_err(Error::write)
             }
             None => match (self.object_name(old)?, self.object_name(new)?) {
                 (Some(old_name), Some(new_name)) => {
@@ -209,10 +212,11 @@ impl<W: Write> Patch<'_, '_, W> {
         const DIGITS: &[u8; 85] =
             b"0123456789ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz!#$%&()*+-;<=>?@^_`{|}~";
         self.line(format_args!("literal {}", side.map_or(0, |side| side.blob().size)))?;
+        let path = side.map(|side| self.sources.stage.setup.shown(&side.item.key)).unwrap_or_default();
         let reader = side.map(|side| self.stream(side)).transpose()?.flatten().unwrap_or_else(|| Box::new(io::empty()));
         let mut deflated = io::BufReader::new(ZlibEncoder::new(reader, Compression::fast()));
         let (mut bytes, mut line) = (Vec::new(), Vec::new());
-        while (&mut deflated).take(52).read_to_end(&mut bytes).during("reading for", || "the patch")? > 0 {
+        while (&mut deflated).take(52).read_to_end(&mut bytes).during("reading", || &path)? > 0 {
             // The length is a letter: `A` is 1, and `z` is 52.
             line.push(DIGITS[9 + bytes.len()]);
             bytes.resize(bytes.len().next_multiple_of(4), 0);
@@ -222,7 +226,7 @@ impl<W: Write> Patch<'_, '_, W> {
                 );
             }
             line.push(b'\n');
-            self.out.write_all(&line).during("writing", || "the patch")?;
+            self.out.write_all(&line).map_err(Error::write)?;
             bytes.clear();
             line.clear();
         }

@@ -143,7 +143,8 @@ impl fmt::Display for Review {
         }
         for effect in &self.external {
             let [name, key, arguments] = external(effect);
-            let line = format!("  {:<11}{name} ({key})  {arguments}", effect.state.to_string());
+            let key = if key.is_empty() { key } else { format!(" ({key})") };
+            let line = format!("  {:<11}{name}{key}  {arguments}", effect.state.to_string());
             writeln!(f, "{}", line.trim_end())?;
         }
         Ok(())

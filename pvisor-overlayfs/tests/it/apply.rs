@@ -2,7 +2,7 @@ use std::{fs, os::unix::fs::MetadataExt, process::Command};
 
 use bundle::{Bundle, EffectState, Fault, FaultSite};
 use pvisor_core::{Run, policy::Policy};
-use pvisor_overlayfs::{ConflictKind, Error, Flag, Selection, Stage};
+use pvisor_overlayfs::{ConflictKind, Error, Flag, Held, Selection, Stage};
 
 use crate::site::{changes, conflicts, tree};
 
@@ -178,7 +178,8 @@ on_both_backends! {
         let bundle = crate::roots::drive(&site, &["conf/key"], "mv conf moved; mkdir conf; echo forged > conf/key");
         let stage = Stage::open(&bundle).unwrap();
         assert!(matches!(stage.apply(Selection::paths(["conf/key"])), Err(Error::Protected { .. })));
-        assert_eq!(stage.apply(Selection::all().with_flagged()).unwrap().held, [("conf/key".into(), Flag::Protected)]);
+        let held = stage.apply(Selection::all().include_flagged(true)).unwrap().held;
+        assert!(matches!(&held[..], [Held { path, flag: Flag::Protected, .. }] if path == "conf/key"), "{held:?}");
         assert_eq!(site.read("conf/key"), "secret\n");
 
         let policy = Policy::new().hide(site.workspace.join("conf/key"));

@@ -34,7 +34,7 @@ on_both_backends! {
         assert_eq!(tree(&clean), expected);
         let stage = Stage::open_at(&imported, [&edited]).unwrap();
         assert_eq!(conflicts(stage.apply(Selection::all())), [("f".into(), ConflictKind::Modified)]);
-        stage.apply(Selection::all().merge()).unwrap();
+        stage.apply(Selection::all().merge(true)).unwrap();
         assert_eq!(shell(&edited, "sed -n '1p; $p' f"), "one\n21\n");
     }
 
@@ -87,16 +87,19 @@ fn a_dropped_stage_stays_dropped_and_an_altered_one_does_not_leave() {
 }
 
 /// A Bundle whose seal is sound, and whose log is whatever its maker liked.
-fn forged(site: &Site, staged: serde_json::Value) -> Result<Stage, Error> {
-    let keys = staged.as_array().unwrap().iter().map(|pair| json!([pair[0], "absent"]));
-    let line =
-        json!({"version": 1, "occasion": "end", "bases": keys.collect::<Vec<_>>(), "staged": staged, "reverted": []});
+pub(crate) fn with_log(site: &Site, line: serde_json::Value) -> Bundle {
     let log = format!("{line}\n");
     let bundle = crate::review::bundle_with(site, Identity::new(), |recorder| {
         recorder.record(&Attachment::new("stage/changes.jsonl", Digest::of(log.as_bytes()), log.len() as u64)).unwrap();
     });
     bundle.dir().create_dir("stage").and_then(|()| bundle.dir().write("stage/changes.jsonl", log)).unwrap();
-    Stage::open_at(&travel(site, &bundle).unwrap(), [&site.workspace])
+    bundle
+}
+
+fn forged(site: &Site, staged: serde_json::Value) -> Result<Stage, Error> {
+    let bases: Vec<_> = staged.as_array().unwrap().iter().map(|pair| json!([pair[0], "absent"])).collect();
+    let line = json!({"version": 1, "occasion": "end", "bases": bases, "staged": staged, "reverted": []});
+    Stage::open_at(&travel(site, &with_log(site, line)).unwrap(), [&site.workspace])
 }
 
 #[test]
@@ -109,7 +112,7 @@ fn a_stage_that_names_something_outside_its_root_writes_nothing() {
     let link = json!([{"root": 0, "path": "up"}, {"node": {"link": {"target": ".."}}}]);
     let stage = forged(&site, json!([link, fifo(0, "up/outside")])).unwrap();
     assert_eq!(
-        conflicts(stage.apply(Selection::all().with_flagged())),
+        conflicts(stage.apply(Selection::all().include_flagged(true))),
         [("up/outside".into(), ConflictKind::ParentGone)]
     );
     assert_eq!(site.host("ls -A; test ! -e ../outside"), "");

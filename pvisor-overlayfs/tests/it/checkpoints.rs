@@ -1,5 +1,6 @@
-use pvisor_core::{Run, driver::CheckpointId};
-use pvisor_overlayfs::{Backend, OverlayFs, Selection, Stage};
+use pvisor_core::{Run, policy::Policy};
+use pvisor_overlayfs::{Backend, CheckpointId, OverlayFs, Selection, Stage};
+use serde_json::json;
 
 use crate::site::{Site, changes};
 
@@ -31,7 +32,8 @@ on_both_backends! {
         live.call(Some("late"), "echo late > late");
         let parent = live.finish();
         let missing = OverlayFs::fork_at(&parent, CheckpointId::new(9));
-        assert!(site.runtime.block_on(Run::builder(site.next_bundle()).filesystem(missing).start()).is_err());
+        let refusal = site.runtime.block_on(Run::fork(&parent, site.next_bundle()).unwrap().filesystem(missing).start());
+        assert!(refusal.is_err_and(|refusal| refusal.to_string().contains("no checkpoint 9")));
 
         let fork = site.fork(&parent, Some(checkpoint));
         assert_eq!(fork.sh("ls; echo mine >> large; echo fork > fork"), "f\nlarge\n");
@@ -44,7 +46,7 @@ on_both_backends! {
         assert_eq!(stage.disk_usage().unwrap().shared_bytes, 0);
         assert_eq!(stage.review().unwrap().changes[0].tool_call_id.as_deref(), Some("early"));
         site.host("sed -i 's/^20$/twenty/' f");
-        stage.apply(Selection::all().merge()).unwrap();
+        stage.apply(Selection::all().merge(true)).unwrap();
         assert_eq!(site.host("ls; sed -n '1p; $p' f; tail -1 large"), "f\nfork\nlarge\none\ntwenty\nmine\n");
     }
 
@@ -94,8 +96,27 @@ fn a_run_of_a_thousand_checkpoints_works() {
     assert_eq!(site.fork(&bundle, Some(checkpoints[998])).sh("cat f8 f9"), "998989");
 }
 
-#[tokio::test(flavor = "multi_thread")]
-async fn both_backends_conform() {
-    pvisor_core::conformance::fs_driver(|workspace| OverlayFs::new(workspace)).await;
-    pvisor_core::conformance::fs_driver(|workspace| OverlayFs::new(workspace).backend(Backend::Copy)).await;
+#[test]
+fn a_parents_files_go_without_its_policy_only_if_the_fork_is_detached() {
+    let site = Site::new(Backend::Copy);
+    site.host("echo secret > .env");
+    let policy = Policy::new().hide(site.workspace.join(".env"));
+    let live = site.start_run(Run::builder(site.next_bundle()).policy(policy).filesystem(site.driver()));
+    live.sh("echo parent > f");
+    let checkpoint = live.checkpoint();
+    let (parent, other) = (live.finish(), site.run(":"));
+    let files = OverlayFs::fork_at(&parent, checkpoint);
+    for stranger in [Run::builder(site.next_bundle()), Run::fork(&other, site.next_bundle()).unwrap()] {
+        let refusal = site.runtime.block_on(stranger.filesystem(files.clone()).start()).unwrap_err();
+        assert!(refusal.to_string().contains(&parent.run_id().to_string()), "{refusal}");
+    }
+
+    let detached = site.start_with(files.detached(true));
+    assert_eq!(detached.sh("cat .env f; echo mine > .env"), "secret\nparent\n");
+    let detached = detached.finish();
+    let attempt_id = parent.manifest().attempt_id;
+    let recorded = json!({"run_id": parent.run_id(), "attempt_id": attempt_id, "checkpoint": 1, "changes": 1});
+    assert_eq!(crate::format::record(&detached, "stage.opened")["parent"], recorded);
+    Stage::open(&detached).unwrap().apply(Selection::all().include_flagged(true)).unwrap();
+    assert_eq!(site.host("cat .env f"), "secret\nparent\n");
 }

@@ -47,7 +47,7 @@ on_both_backends! {
         site.host("echo mine > f; touch -d 2001-01-01 f");
         live.sh("echo agent > f");
         let stage = live.stage();
-        assert_eq!(conflicts(stage.apply(Selection::all().merge())), [("f".into(), BaseLost)]);
+        assert_eq!(conflicts(stage.apply(Selection::all().merge(true))), [("f".into(), BaseLost)]);
         assert_eq!(site.read("f"), "mine\n");
     }
 
@@ -114,9 +114,9 @@ on_both_backends! {
         let mergeable: Vec<_> = stage.review().unwrap().changes.iter().map(|change| change.mergeable).collect();
         assert_eq!(mergeable, [false, false, true]);
         assert_eq!(conflicts(stage.apply(Selection::paths(["f"]))), [("f".into(), Modified)]);
-        assert_eq!(conflicts(stage.apply(Selection::all().merge())), [("binary".into(), Modified), ("clash".into(), Overlapping)]);
+        assert_eq!(conflicts(stage.apply(Selection::all().merge(true))), [("binary".into(), Modified), ("clash".into(), Overlapping)]);
         assert_eq!(site.tree(), before);
-        assert_eq!(stage.apply(Selection::paths(["f"]).merge()).unwrap().merged.len(), 1);
+        assert_eq!(stage.apply(Selection::paths(["f"]).merge(true)).unwrap().merged.len(), 1);
         assert_eq!(site.host("sed -n '2p; 19p' f; stat -c %a f"), "agent\nmine\n755\n");
         assert_eq!(changes(&stage), ["modified binary", "modified clash"]);
         stage.undo().unwrap();
@@ -130,7 +130,7 @@ on_both_backends! {
         let (stage, outside) = (Stage::open(&bundle).unwrap(), crate::site::tree(&site.top.join("outside")));
         assert!(!stage.review().unwrap().has_conflicts());
         site.host("rm -r d leaf; ln -s ../outside d; ln -s ../outside/f leaf");
-        let found = conflicts(stage.apply(Selection::all().merge()));
+        let found = conflicts(stage.apply(Selection::all().merge(true)));
         assert_eq!(found, [("d/f".into(), Deleted), ("d/new".into(), ParentGone), ("leaf".into(), Modified)]);
         stage.apply(Selection::paths(["d/gone"])).unwrap();
         shell(&site.top, "mv workspace away; ln -s outside workspace");

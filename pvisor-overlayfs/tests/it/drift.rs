@@ -7,10 +7,15 @@ on_both_backends! {
         let stage = Stage::open(&bundle).unwrap();
         site.host("git status");
         assert_eq!(stage.drift(&site.workspace).unwrap(), []);
-        assert_eq!(stage.drift(site.direct("true")).unwrap(), [Drift::Elsewhere(site.workspace.clone())]);
-        assert_eq!(site.fork(&bundle, None).stage().drift(&site.workspace).unwrap(), [Drift::Forked]);
+        let drift = stage.drift(site.direct("true")).unwrap();
+        assert!(matches!(&drift[..], [Drift::Elsewhere { path, .. }] if *path == site.workspace), "{drift:?}");
+        let fork = site.fork(&bundle, None).stage();
+        assert_eq!(fork.drift(&site.workspace).unwrap(), [Drift::Forked]);
+        fork.clone().drop().unwrap();
+        assert_eq!(fork.drift(&site.workspace).unwrap(), [Drift::Forked], "also once its log is gone");
         site.host("rm d/a; echo other > b");
-        assert_eq!(stage.drift(&site.workspace).unwrap(), [Drift::Changed(vec!["b".into(), "d".into()])]);
+        let drift = stage.drift(&site.workspace).unwrap();
+        assert!(matches!(&drift[..], [Drift::Changed { paths, .. }] if *paths == ["b", "d"].map(std::path::PathBuf::from)), "{drift:?}");
         assert!(stage.drift(site.top.join("absent")).is_err());
     }
 }

@@ -61,7 +61,7 @@ on_both_backends! {
         site.host("echo mine > mine; git add mine");
         assert_eq!(conflicts(stage.apply(Selection::all())), [(".git/index".into(), ConflictKind::Modified)]);
         site.host("git commit -qm mine");
-        let found = conflicts(stage.apply(Selection::all().merge()));
+        let found = conflicts(stage.apply(Selection::all().merge(true)));
         assert!(found.contains(&(".git/refs/heads/main".into(), ConflictKind::Modified)), "{found:?}");
         stage.apply(Selection::paths(["a", "b"])).unwrap();
         assert_eq!(site.host("git log -1 --format=%s; git status --porcelain"), "mine\n M a\n D b\n");

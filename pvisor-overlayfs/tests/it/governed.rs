@@ -63,7 +63,7 @@ on_both_backends! {
         let policy = Policy::new().rule(ActionRule::never(ActionKind::Apply, ".github/workflows/**"));
         let script = "mkdir -p other/workflows; echo a > other/workflows/ci.yml; ln -s other .github; ln -s other plain";
         let stage = stage(&site, |run| run.policy(policy), script);
-        assert_eq!(cause(stage.apply(Selection::all().with_flagged())), Cause::Rule);
+        assert_eq!(cause(stage.apply(Selection::all().include_flagged(true))), Cause::Rule);
         stage.apply(Selection::paths(["other", "plain"])).unwrap();
         assert_eq!(site.host("ls -A"), "other\nplain\n");
     }
@@ -96,7 +96,7 @@ on_both_backends! {
             shell(&workspace, "sed -i s/^20$/host/ list");
             Answer::Allow
         });
-        site.runtime.block_on(stage.apply_governed(Selection::all().merge(), clerk)).unwrap();
+        site.runtime.block_on(stage.apply_governed(Selection::all().merge(true), clerk)).unwrap();
         let asked = asked.lock().unwrap();
         assert!(asked.len() == 2 && asked[0] != asked[1], "{asked:?}");
         assert_eq!((&*asked[1].name, &asked[1].arguments["paths"]), (site.workspace.to_str().unwrap(), &json!(["list"])));

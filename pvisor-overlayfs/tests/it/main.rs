@@ -28,6 +28,7 @@ mod checkpoints;
 mod conflicts;
 mod crashes;
 mod drift;
+mod format;
 mod git;
 mod governed;
 #[cfg(feature = "html")]

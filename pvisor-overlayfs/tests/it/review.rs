@@ -1,4 +1,4 @@
-use std::{fs, path::Path};
+use std::fs;
 
 use bundle::{Connection, Dimension, Effect, EffectState, Identity, Outcome, Recorder};
 use pvisor_core::driver::{Context, FsDriver, StageRequest};
@@ -120,7 +120,7 @@ on_both_backends! {
              echo 'gitdir: ../elsewhere' > sub/.git; ln -s ../suid sub/inside; ln -s \"$PWD/suid\" spelt-out",
         );
         let held = stage.apply(Selection::paths([".", "sub", "*"])).unwrap().held;
-        let held: Vec<_> = held.iter().map(|(path, flag)| (path.to_str().unwrap(), *flag)).collect();
+        let held: Vec<_> = held.iter().map(|held| (held.path.to_str().unwrap(), held.flag)).collect();
         assert_eq!(held, [
             (".git/config", Flag::GitConfig),
             (".git/hooks/pre-commit", Flag::GitHook),
@@ -138,7 +138,7 @@ on_both_backends! {
         stage.apply(Selection::paths([".git/hooks/pre-commit", "suid"])).unwrap();
         assert_eq!(site.host("cat .git/hooks/pre-commit; stat -c %a suid"), "exit 0\n4755\n");
         assert!(!site.read(".git/config").contains("fsmonitor"));
-        stage.apply(Selection::all().with_flagged()).unwrap();
+        stage.apply(Selection::all().include_flagged(true)).unwrap();
         assert!(stage.review().unwrap().is_empty());
     }
 
@@ -222,7 +222,7 @@ pub(crate) fn connection(host: &str, allowed: bool) -> Effect {
     effect
 }
 
-/// A payment that ended, and a mail that only began.
+/// A payment that ended, a mail that only began, and a tool that was denied.
 pub(crate) fn with_external_actions(site: &Site) -> Stage {
     let effect = |name, key, state| Effect::new(Dimension::External, "perform", name, state).with("key", key);
     let arguments = serde_json::json!({"connection": "<b>"});
@@ -231,6 +231,7 @@ pub(crate) fn with_external_actions(site: &Site) -> Stage {
             effect("pay", "a", EffectState::Unknown).with("ended", false),
             effect("mail\u{1b}", "b", EffectState::Unknown).with("ended", false),
             effect("pay", "a", EffectState::Performed).with("arguments", arguments.clone()),
+            Effect::new(Dimension::External, "tool", "deploy", EffectState::Denied),
         ] {
             recorder.record(&effect).unwrap();
         }
@@ -242,7 +243,11 @@ pub(crate) fn with_external_actions(site: &Site) -> Stage {
 fn external_actions_are_listed_once_each() {
     let site = Site::new(Backend::Copy);
     let review = with_external_actions(&site).review().unwrap();
-    let listed = "external actions:\n  performed  pay (a)  {\"connection\":\"<b>\"}\n  unknown    mail\\x1b (b)\n";
+    let listed = r#"external actions:
+  performed  pay (a)  {"connection":"<b>"}
+  unknown    mail\x1b (b)
+  denied     deploy
+"#;
     assert!(review.to_string().ends_with(listed), "{review}");
     let json: serde_json::Value = serde_json::from_str(&review.to_json()).unwrap();
     assert_eq!(json["external"][0]["state"], "performed");
@@ -264,20 +269,8 @@ fn connections_are_listed() {
 }
 
 #[test]
-fn a_newer_stage_and_a_bundle_without_one_are_refused() {
-    #[derive(serde::Serialize)]
-    struct Newer {
-        version: u64,
-    }
-    impl bundle::Record for Newer {
-        const KIND: &'static str = "stage.opened";
-    }
+fn a_destination_that_fails_is_told_from_a_stage_that_does() {
     let site = Site::new(Backend::Copy);
-    let open = |path: &Path, newer: Option<Newer>| {
-        let recorder = Recorder::create(path, Identity::new()).unwrap();
-        newer.inspect(|newer| _ = recorder.record(newer).unwrap());
-        Stage::open(&recorder.seal(Outcome::Succeeded).unwrap()).unwrap_err()
-    };
-    assert!(matches!(open(&site.next_bundle(), Some(Newer { version: 2 })), Error::NewerVersion { found: 2, .. }));
-    assert!(matches!(open(&site.next_bundle(), None), Error::NoStage { .. }));
+    let too_small = &mut [0; 8][..];
+    assert!(matches!(site.stage("echo a > a").write_patch(too_small), Err(Error::Write { .. })));
 }

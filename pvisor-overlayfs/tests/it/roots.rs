@@ -15,7 +15,7 @@ pub(crate) fn drive(site: &Site, protected: &[&str], script: &str) -> Bundle {
             staging.layers(Abilities::new().with(Ability::Overlay)).await.unwrap()[0].backing,
             Backing::Overlay { .. }
         ));
-        let Backing::Folder(copy) = staging.layers(Abilities::default()).await.unwrap().remove(0).backing else {
+        let Backing::Folder(copy) = staging.layers(Abilities::new()).await.unwrap().remove(0).backing else {
             panic!("an overlay, which the executor cannot mount");
         };
         shell(&copy, script);
@@ -28,14 +28,14 @@ const WORKTREE: &str = "git init -qb main repository; cd repository; echo a > a;
     git worktree add -qb topic ../workspace";
 
 on_both_backends! {
-
-
     fn further_roots_are_applied_in_the_same_batch(site) {
         shell(&site.top, "mkdir other; echo a > other/f");
         let other = site.top.join("other");
         let live = site.start_with(site.driver().root(&other));
         live.sh("echo w > w; echo b > ../other/f");
         let stage = live.stage();
+        let roots: Vec<_> = stage.roots().iter().map(|root| (&root.path, root.backend)).collect();
+        assert_eq!(roots, [(&site.workspace, Some(site.backend)), (&other, Some(site.backend))]);
         assert_eq!(changes(&stage), ["added w".to_owned(), format!("modified {}/f", other.display())]);
         shell(&other, "echo mine > f");
         assert_eq!(conflicts(stage.apply(Selection::all())).len(), 1);
@@ -68,7 +68,7 @@ on_both_backends! {
         let parent = site.run("echo 'gitdir: ../private/.git' > .git");
         let fork = site.fork(&parent, None);
         fork.sh("test ! -e ../private");
-        assert_eq!(fork.stage().roots().count(), 1);
+        assert_eq!(fork.stage().roots().len(), 1);
     }
 }
 
@@ -85,7 +85,7 @@ fn a_git_folder_that_does_not_link_back_is_refused() {
     for name in ["forged", "planted"] {
         let driver = OverlayFs::new(site.top.join(name));
         assert!(matches!(driver.roots().unwrap_err().downcast_ref(), Some(Error::Worktree { .. })));
-        assert_eq!(driver.without_git_folder().roots().unwrap().len(), 1);
+        assert_eq!(driver.git_folder(false).roots().unwrap().len(), 1);
     }
 }
 
