@@ -7,8 +7,8 @@ use clap::Parser;
 use examples::{Result, message, print};
 use pvisor_core::{Attempt, Bundle, Outcome, Run};
 use pvisor_gateway::{
-    Gateway, GatewayBuilder, Scripted, Tool, async_trait,
-    replay::{Original, Prefix, Replay, ToolCall, Tools},
+    Gateway, GatewayBuilder, Scripted, Tool, ToolCall, async_trait,
+    replay::{Original, Prefix, Replay, ToolOutput, Tools},
 };
 use pvisor_overlayfs::{OverlayFs, Selection, Stage};
 use serde_json::{Value, json};
@@ -121,7 +121,7 @@ async fn go_on(attempt: Attempt, gateway: &Gateway, model: &str, mut history: Ve
     let schema = json!({"type": "object", "properties": {"command": {"type": "string"}}, "required": ["command"]});
     let tools = [Tool::new("shell", "Runs a shell command in the project.", schema)];
     while history.len() < 40 && history.last().is_some_and(|last| last.role != Role::Assistant) {
-        let (reply, mut results) = (gateway.chat(model, &history, &tools).await?, Vec::new());
+        let (reply, mut results) = (gateway.chat(model, &history, &tools).await?.message, Vec::new());
         for call in reply.tool_calls() {
             results.push(Part::tool_result(call.id, Shell(&attempt).run(call.id, call.arguments).await?));
         }
@@ -150,8 +150,8 @@ impl Shell<'_> {
 
 #[async_trait]
 impl Tools for Shell<'_> {
-    async fn call(&mut self, call: ToolCall<'_>) -> Result<String> {
-        self.run(call.id, call.arguments).await
+    async fn call(&mut self, _step: u64, call: ToolCall<'_>) -> Result<ToolOutput> {
+        self.run(call.id, call.arguments).await.map(ToolOutput::new)
     }
 }
 

@@ -25,7 +25,7 @@ async fn record(folder: &Path, steps: usize) -> Result<(Bundle, Vec<Message>)> {
     let mut history = vec![Message::text(Role::User, "Read every file.")];
     for step in 0..=steps {
         let result = Part::tool_result(format!("call_{step}"), format!("let line = {step:04};\n").repeat(60));
-        history.extend([gateway.chat("m", &history, &[]).await?, Message::new(Role::Tool, vec![result])]);
+        history.extend([gateway.chat("m", &history, &[]).await?.message, Message::new(Role::Tool, vec![result])]);
     }
     gateway.close()?;
     Ok((recorder.seal(Outcome::Succeeded)?, history))

@@ -26,9 +26,9 @@ use std::fmt;
 use base64::{Engine, prelude::BASE64_STANDARD};
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 
+pub use sequence::{Decoder, Sequence};
 #[doc(hidden)]
-pub use sequence::Outline;
-pub use sequence::{Decoder, Encoder, Sequence};
+pub use sequence::{Encoder, Outline};
 
 use crate::{
     Record, Timestamp,
@@ -236,6 +236,7 @@ pub struct Dialogue {
 
 impl Dialogue {
     /// A dialogue without tool definitions.
+    #[doc(hidden)]
     pub fn new(messages: Sequence<Message>, replies: usize) -> Self {
         Self { messages, replies, tools: None }
     }
@@ -257,6 +258,7 @@ pub struct Wire {
 
 impl Wire {
     /// The two bodies.
+    #[doc(hidden)]
     pub fn new(request: Sequence<String>, content_type: Option<String>, reply: Vec<u8>) -> Self {
         Self { request, content_type, reply }
     }

@@ -166,7 +166,7 @@ async fn agent_loop(attempt: &Attempt, gateway: &Gateway, model: &str, task: &Ta
     let tools = [Tool::new("shell", "Runs a shell command in the project.", schema)];
     let mut history = vec![Message::text(Role::User, task.prompt())];
     for _ in 0..TURNS {
-        let reply = gateway.chat(model, &history, &tools).await?;
+        let reply = gateway.chat(model, &history, &tools).await?.message;
         let mut results = Vec::new();
         for bundle::transcript::ToolCall { id, arguments, .. } in reply.tool_calls() {
             let arguments: Value = serde_json::from_str(arguments).unwrap_or_default();

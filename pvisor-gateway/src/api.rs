@@ -5,6 +5,7 @@ mod chat;
 mod draft;
 mod endpoint;
 mod gemini;
+mod object;
 pub(crate) mod render;
 mod request;
 mod responses;
@@ -17,7 +18,7 @@ use bundle::{
 
 pub(crate) use draft::{Bill, Draft};
 pub(crate) use endpoint::Endpoint;
-pub(crate) use request::{Edit, Holds, Request};
+pub(crate) use request::{Edit, Holds, Piece, Request, ToolFailures};
 
 use crate::json::Json;
 
@@ -109,10 +110,19 @@ fn tool_result(call_id: Json<'_>, output: Json<'_>, is_error: Option<bool>) -> V
     parts
 }
 
+fn error_object(body: Json<'_>) -> Json<'_> {
+    let body = body.items().first().copied().unwrap_or(body);
+    body.get("error").or(body)
+}
+
+/// The word by which an error in any API's shape names its kind.
+pub(crate) fn error_code(error: Json<'_>) -> Option<String> {
+    error_object(error).pick(["code", "type", "status"]).into_iter().find_map(Json::name)
+}
+
 /// The message of an error in any API's shape.
 pub(crate) fn error_message(error: Json<'_>) -> String {
-    let error = error.items().first().copied().unwrap_or(error);
-    let error = error.get("error").or(error);
+    let error = error_object(error);
     let message = error.get("message").or(error).spelling();
     message[..message.floor_char_boundary(2000)].to_owned()
 }

@@ -18,17 +18,22 @@ pub struct GatewayLimits {
     pub(crate) decompressed: usize,
     pub(crate) event: usize,
     pub(crate) reply: usize,
-    pub(crate) silence: Duration,
+    pub(crate) idle_timeout: Duration,
 }
 
 impl Default for GatewayLimits {
     fn default() -> Self {
-        let silence = Duration::from_secs(1800);
-        Self { body: 64 << 20, decompressed: 64 << 20, event: 32 << 20, reply: 256 << 20, silence }
+        let idle_timeout = Duration::from_secs(1800);
+        Self { body: 64 << 20, decompressed: 64 << 20, event: 32 << 20, reply: 256 << 20, idle_timeout }
     }
 }
 
 impl GatewayLimits {
+    /// The default limits.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
     /// A request's body as it is sent. The default is 64 MiB.
     #[must_use]
     pub fn body_bytes(self, body: usize) -> Self {
@@ -55,8 +60,8 @@ impl GatewayLimits {
 
     /// How long a provider may send nothing. The default is 30 minutes.
     #[must_use]
-    pub fn idle_timeout(self, silence: Duration) -> Self {
-        Self { silence: silence.min(Duration::from_secs(u32::MAX.into())), ..self }
+    pub fn idle_timeout(self, timeout: Duration) -> Self {
+        Self { idle_timeout: timeout.min(Duration::from_secs(u32::MAX.into())), ..self }
     }
 }
 
@@ -124,7 +129,7 @@ impl GatewayBuilder {
         Self { recording, ..self }
     }
 
-    /// Limits the size and the silence of each call.
+    /// Limits the size of each call, and how long it may be idle.
     pub fn limits(self, limits: GatewayLimits) -> Self {
         Self { limits, ..self }
     }
@@ -143,7 +148,8 @@ impl GatewayBuilder {
     }
 
     /// Whether the tool calls in a reply are held until the Run's rules and governor have decided them. They
-    /// are, by default; switch it off if the host checks each tool itself, or every approval is asked for twice.
+    /// are by default, in [`Gateway::chat`] too. Switch it off if the host puts each tool to the gate itself, or
+    /// every approval is asked for twice.
     pub fn hold_tool_calls(self, hold: bool) -> Self {
         Self { pass_tool_calls: !hold, ..self }
     }
@@ -164,6 +170,9 @@ impl GatewayBuilder {
     }
 
     /// Checks the settings, and makes a Gateway with a token of its own.
+    ///
+    /// It fails with [`Error::NoUpstream`] if it has neither an upstream nor a replay, and with
+    /// [`Error::InvalidSetting`] for a bad pattern, price or budget, or a replay that another Gateway serves.
     pub fn build(mut self) -> Result<Gateway> {
         let mut routes = std::mem::take(&mut self.routes);
         routes.extend(self.fallback.take().map(|upstream| ("*".to_owned(), upstream)));

@@ -1,70 +1,61 @@
-//! Calls from a loop outside the boundary. They are checked, charged and recorded like any other.
+//! Calls from the host itself. They are checked, charged and recorded like any other.
 
-use bundle::{exchange::Api, transcript::Message};
+use std::time::Duration;
+
 use bytes::Bytes;
-use http::{Request, header};
-use serde_json::{Value, json};
+use http::{Request, header, response::Parts};
+use serde_json::Value;
 
 use crate::{
-    Error, Fold, Gateway, Result, api,
+    Error, Gateway, Result,
+    api::{self, ToolFailures},
     error::explain,
+    headers,
     json::Json,
     proxy::Caller,
-    refusal::{REASON_HEADER, Reason},
+    refusal::Refusal,
 };
 
-/// A tool that the model may call in [`Gateway::chat`].
-#[derive(Clone, Debug, PartialEq)]
-pub struct Tool(Value);
-
-impl Tool {
-    /// `parameters` is the JSON Schema of its arguments.
-    pub fn new(name: &str, description: &str, parameters: Value) -> Self {
-        Self(
-            json!({"type": "function", "function": {"name": name, "description": description, "parameters": parameters}}),
-        )
-    }
-}
-
 impl Gateway {
-    /// Asks for the next message of a conversation, through the OpenAI Chat API. Nothing is retried.
-    pub async fn chat(&self, model: &str, history: &[Message], tools: &[Tool]) -> Result<Message> {
-        let messages: Vec<_> = history.iter().flat_map(api::render::chat_messages).collect();
-        let mut request = json!({"model": model, "messages": messages});
-        if !tools.is_empty() {
-            request["tools"] = tools.iter().map(|tool| tool.0.clone()).collect();
-        }
-        let mut fold = Fold::json(Api::Chat);
-        fold.push(&self.call_path("/v1/chat/completions", &request).await?)?;
-        let reply = fold.finish();
-        let cause = reply.error.unwrap_or_else(|| "it holds no message".to_owned());
-        reply.messages.into_iter().next().ok_or(Error::Reply { cause })
-    }
-
     /// Sends any request that is not streamed, such as one to `/v1/messages`, and gives the reply's JSON.
+    ///
+    /// Its tool calls are decided, and it fails, as in [`chat`](Self::chat).
     pub async fn post(&self, path: &str, request: &Value) -> Result<Value> {
-        serde_json::from_slice(&self.call_path(path, request).await?).map_err(Error::reply)
+        serde_json::from_slice(&self.call_path(path, request, ToolFailures::default()).await?).map_err(Error::reply)
     }
 
-    async fn call_path(&self, path: &str, body: &Value) -> Result<Bytes> {
+    pub(crate) async fn call_path(&self, path: &str, body: &Value, failures: ToolFailures) -> Result<Bytes> {
         let mut request = Request::post(path)
             .header(header::AUTHORIZATION, format!("Bearer {}", self.token()))
-            .header(header::CONTENT_TYPE, "application/json");
+            .header(header::CONTENT_TYPE, "application/json")
+            .extension(failures);
         if path.starts_with("/v1/messages") {
             request = request.header("anthropic-version", "2023-06-01");
         }
         let request = request.body(body.to_string().into()).map_err(|cause| Error::setting("the path", cause))?;
-        let (head, body) = self.handle(request, Caller::Host).await.into_parts();
-        let body = body.bytes().await.map_err(|cause| Error::reply(explain(&*cause)))?;
-        if head.status.is_success() {
-            return Ok(body);
-        }
-        let message = api::error_message(Json::new(&String::from_utf8_lossy(&body)));
-        Err(match head.headers.get(REASON_HEADER) {
-            Some(code) if code == Reason::Budget.describe().1 => Error::BudgetSpent { message },
-            Some(code) if code == Reason::Denied.describe().1 => Error::Denied { message },
-            Some(code) if code == Reason::Replay.describe().1 => Error::ReplayStopped { message },
-            _ => Error::Status { status: head.status.as_u16(), message },
-        })
+        let session = self.session();
+        let (mut head, body) = self.handle(request, Caller::Loop).await.into_parts();
+        let error = match (head.extensions.remove::<Refusal>(), body.bytes().await) {
+            (Some(refusal), _) => refusal.into(),
+            (None, Ok(body)) if head.status.is_success() => return Ok(body),
+            (None, Ok(body)) => providers_error(&head, &body),
+            (None, Err(cause)) => Error::reply(explain(&*cause)),
+        };
+        // The end of the Attempt breaks a reply off, and asking again would be of no use.
+        Err(if error.is_retryable() && !session.is_open() { session.ended().into() } else { error })
+    }
+}
+
+fn providers_error(head: &Parts, body: &[u8]) -> Error {
+    let wait = |name, unit: f64| {
+        Duration::try_from_secs_f64(headers::label(&head.headers, &[name])?.parse::<f64>().ok()? / unit).ok()
+    };
+    let text = String::from_utf8_lossy(body);
+    let body = Json::new(&text);
+    Error::Status {
+        status: head.status.as_u16(),
+        code: api::error_code(body),
+        message: api::error_message(body),
+        retry_after: wait("retry-after-ms", 1000.0).or_else(|| wait("retry-after", 1.0)),
     }
 }

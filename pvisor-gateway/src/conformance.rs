@@ -1,60 +1,70 @@
-//! Checks that an [`Upstream`] keeps its side of the contract.
+//! Checks for your own [`Upstream`] and [`Tools`]. Each panics with a description of the breach.
 //!
 //! ```
-//! use pvisor_gateway::bundle::transcript::{Message, Role};
-//! use pvisor_gateway::{Api, Scripted, conformance};
+//! use pvisor_gateway::{Api, Message, Role, Scripted, conformance};
 //!
-//! # #[tokio::main(flavor = "current_thread")] async fn main() -> Result<(), conformance::Violation> {
+//! # #[tokio::main(flavor = "current_thread")] async fn main() {
 //! let upstream = Scripted::from_fn(|_| Some(Message::text(Role::Assistant, "Hello.")));
-//! conformance::check(&upstream, Api::Anthropic, "any-model").await
+//! conformance::upstream(&upstream, Api::Anthropic, "any-model").await;
 //! # }
 //! ```
 
-use bundle::exchange::{Api, Operation};
+use bundle::{
+    exchange::{Api, Operation},
+    transcript::{Message, Part, Role},
+};
 use http::{Request, Response, header};
 use serde_json::json;
 
-use crate::{Body, Call, Fold, Upstream, error::explain, mask::Mask};
-
-/// The first way in which an upstream broke the contract.
-#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
-#[error("{case}: {problem}")]
-#[non_exhaustive]
-pub struct Violation {
-    /// What was being tried.
-    pub case: &'static str,
-    /// What went wrong.
-    pub problem: String,
-}
+use crate::{Body, Call, Fold, Upstream, error::explain, mask::Mask, replay::Tools};
 
 /// Makes seven small calls to `model` in one API: whole, streamed, abandoned, three at once, and malformed.
-pub async fn check(upstream: &dyn Upstream, api: Api, model: &str) -> Result<(), Violation> {
+///
+/// # Panics
+///
+/// At the first breach. The upstream's keys are masked in the message.
+pub async fn upstream(upstream: &(impl Upstream + ?Sized), api: Api, model: &str) {
     let probe = Probe { upstream, api, model };
-    let during = |case: &'static str| {
-        move |mut problem: String| {
+    let expect = |case: &str, result: Result<(), String>| {
+        if let Err(mut problem) = result {
             Mask::new(&upstream.secrets(), 1).text(&mut problem);
-            Violation { case, problem }
+            panic!("the upstream fails at {case}: {problem}");
         }
     };
-    probe.generate(false).await.map_err(during("a whole reply"))?;
-    probe.generate(true).await.map_err(during("a streamed reply"))?;
-    drop(probe.send(true, None).await.map_err(during("a reply that is abandoned"))?);
+    expect("a whole reply", probe.generate(false).await);
+    expect("a streamed reply", probe.generate(true).await);
+    expect("a reply that is abandoned", probe.send(true, None).await.map(drop));
     let together = futures::future::try_join_all([false, true, false].map(|stream| probe.generate(stream)));
-    together.await.map_err(during("calls at once, after one was abandoned"))?;
-    let malformed = during("a malformed request, which should get an error reply");
-    match probe.send(false, Some("{")).await.map_err(malformed)?.status() {
-        status if status.is_success() => Err(malformed(format!("the status is {status}"))),
+    expect("calls at once, after one was abandoned", together.await.map(drop));
+    let refused = probe.send(false, Some("{")).await.and_then(|reply| match reply.status() {
+        status if status.is_success() => Err(format!("the status is {status}")),
         _ => Ok(()),
+    });
+    expect("a malformed request, which should get an error reply", refused);
+}
+
+/// Calls a tool that does not exist, with valid and with broken arguments. A record can hold such calls, and each
+/// must get a result.
+///
+/// # Panics
+///
+/// If either is an `Err`, which would end a replay.
+pub async fn tools(tools: &mut (impl Tools + ?Sized)) {
+    let calls = [("call_1", "{}"), ("call_2", "{")].map(|(id, text)| Part::tool_call(id, "no_such_tool", text));
+    for call in Message::new(Role::Assistant, calls.into()).tool_calls() {
+        if let Err(cause) = tools.call(1, call).await {
+            panic!("an unknown tool with the arguments `{}` gets no result: {}", call.arguments, explain(&*cause));
+        }
     }
 }
 
-struct Probe<'a> {
-    upstream: &'a dyn Upstream,
+struct Probe<'a, U: ?Sized> {
+    upstream: &'a U,
     api: Api,
     model: &'a str,
 }
 
-impl Probe<'_> {
+impl<U: Upstream + ?Sized> Probe<'_, U> {
     async fn send(&self, stream: bool, body: Option<&str>) -> Result<Response<Body>, String> {
         let (api, model, prompt) = (self.api, self.model, "Say hello.");
         let messages = json!([{"role": "user", "content": prompt}]);

@@ -10,7 +10,10 @@ use std::{
     task::{Context, Poll},
 };
 
-use bundle::exchange::{Api, Exchange};
+use bundle::{
+    Outcome,
+    exchange::{Api, Exchange},
+};
 use bytes::Bytes;
 use futures::task::AtomicWaker;
 use http::{Response, header};
@@ -29,8 +32,6 @@ use crate::{
     refusal::{Reason, Refusal},
 };
 use live::{End, Live};
-
-const ENDED: &str = "the Attempt has ended";
 
 /// A Gateway's calls for one Attempt, or for none.
 pub(crate) struct Session {
@@ -72,8 +73,11 @@ impl Session {
         exchange: Exchange,
         caller: Caller,
     ) -> Result<Flight, Refusal> {
+        if !self.is_open() {
+            return Err(self.ended());
+        }
         let mut origin = Default::default();
-        if let Some(capture) = self.capture.as_ref().filter(|_| self.is_open()) {
+        if let Some(capture) = &self.capture {
             capture.catch_up().map_err(|cause| Reason::Unrecordable.because(cause.to_string()))?;
             if caller == Caller::Inside {
                 origin = capture.origin();
@@ -83,7 +87,7 @@ impl Session {
         let slot = Arc::new(Slot { live: Mutex::new(Some(live)), waker: AtomicWaker::new() });
         let mut board = lock(&self.board);
         if board.closed {
-            return Err(Reason::Ended.because(ENDED));
+            return Err(self.ended());
         }
         board.last_number += 1;
         let number = board.last_number;
@@ -93,7 +97,17 @@ impl Session {
     }
 
     pub(crate) fn is_open(&self) -> bool {
-        !lock(&self.board).closed
+        self.outcome().is_none() && !lock(&self.board).closed
+    }
+
+    fn outcome(&self) -> Option<Outcome> {
+        self.capture.as_ref()?.context.outcome()
+    }
+
+    /// The answer to a call once the session is no longer open.
+    pub(crate) fn ended(&self) -> Refusal {
+        let outcome = self.outcome().map(|outcome| format!(" ({outcome})")).unwrap_or_default();
+        Reason::Ended.because(format!("the Attempt has ended{outcome}"))
     }
 
     pub(crate) fn was_used(&self) -> bool {
@@ -113,7 +127,7 @@ impl Session {
         };
         flights.sort_by_key(|(number, _)| *number);
         for (_, slot) in flights {
-            slot.end(self, End::Cancelled(ENDED));
+            slot.end(self, End::Cancelled(self.ended().message.into()));
             slot.waker.wake();
         }
         self.capture.as_ref().map_or(Ok(()), |capture| {
@@ -148,14 +162,18 @@ impl Flight {
         lock(&self.session.stored).get(id).cloned()
     }
 
+    pub(crate) fn ended(&self) -> Refusal {
+        self.session.ended()
+    }
+
     pub(crate) fn model_gate(&self) -> Option<&Gate> {
         self.session.gates.models.as_ref()
     }
 
     /// What holds back the tool calls of this reply, if they are to be decided.
-    pub(crate) fn hold(&self, reply: &Response<Body>) -> Option<Hold> {
+    pub(crate) fn hold(&self, reply: &Response<Body>, caller: Caller) -> Option<Hold> {
         let gate = self.session.gates.tools.as_ref().filter(|_| reply.status().is_success())?;
-        self.update(|live| live.hold(gate, self.session.capture.as_ref(), reply.headers()))?
+        self.update(|live| live.hold(gate, self.session.capture.as_ref(), reply.headers(), caller))?
     }
 
     pub(crate) async fn unless_cancelled<T>(
@@ -167,7 +185,7 @@ impl Flight {
             self.slot.waker.register(context.waker());
             match self.update(|_| ()) {
                 Some(()) => work.as_mut().poll(context),
-                None => Poll::Ready(Err(Reason::Ended.because(ENDED))),
+                None => Poll::Ready(Err(self.ended())),
             }
         })
         .await
@@ -197,7 +215,7 @@ impl Flight {
         match begun {
             Some(Ok(())) => {}
             Some(Err(cause)) => return self.refuse(Reason::Broken.because(format!("the reply: {cause}")), api),
-            None => return self.refuse(Reason::Ended.because(ENDED), api),
+            None => return self.ended().response(api),
         }
         (head.version, head.extensions) = Default::default();
         if length == Some(0) {
@@ -212,7 +230,7 @@ impl Flight {
 
 impl Drop for Flight {
     fn drop(&mut self) {
-        self.slot.end(&self.session, End::Cancelled("the client left"));
+        self.slot.end(&self.session, End::Cancelled("the client left".into()));
         lock(&self.session.board).flights.remove(&self.number);
     }
 }
@@ -239,7 +257,7 @@ impl http_body::Body for Relayed {
             let mut guard = lock(&slot.live);
             let Some((polled, is_events)) = guard.as_mut().and_then(|live| live.poll(context)) else {
                 this.done = true;
-                return Poll::Ready(Some(Err(ENDED.into())));
+                return Poll::Ready(Some(Err(session.ended().message.into())));
             };
             let progress = std::task::ready!(polled);
             // The record is written before the client can act on the reply's end.

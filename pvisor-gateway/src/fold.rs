@@ -12,7 +12,8 @@ use crate::{
     sse::{self, Framer},
 };
 
-/// Reads a reply of any of the four APIs, from reads that may be split anywhere.
+/// Reads a reply of any of the four APIs, from reads that may be split anywhere. It is public for the tests
+/// and the fuzzer.
 ///
 /// ```
 /// use pvisor_gateway::{Api, Fold};
@@ -43,7 +44,7 @@ enum Source {
 /// What a reply said. `None` means that it did not say.
 #[derive(Clone, Debug, Default, PartialEq)]
 #[non_exhaustive]
-pub struct Reply {
+pub struct Folded {
     /// The model's message: one, unless alternatives were asked for or the reply is an error.
     pub messages: Vec<Message>,
     /// The tokens, as last reported.
@@ -78,7 +79,7 @@ impl Fold {
         Self { api, source: Source::Json(Vec::new()), draft: Draft::default(), unreadable: 0, event_limit: 0 }
     }
 
-    /// Takes the next read. The only error is an event over [the limit](Limits::event_bytes).
+    /// Takes the next read. The only error is an event over [the limit](GatewayLimits::event_bytes).
     pub fn push(&mut self, read: &[u8]) -> Result<()> {
         self.push_blocks(read, |_, _| {})
     }
@@ -121,7 +122,7 @@ impl Fold {
     }
 
     /// The reply, as far as it came.
-    pub fn finish(mut self) -> Reply {
+    pub fn finish(mut self) -> Folded {
         self.flush(|_, _| {});
         let mut complete = self.has_ended();
         if let Source::Json(body) = &self.source {
@@ -135,7 +136,7 @@ impl Fold {
         }
         let Draft { id, model, error, mut bill, choices, .. } = self.draft;
         bill.is_final = !choices.is_empty() && choices.values().all(|choice| choice.stop_reason.is_some());
-        Reply {
+        Folded {
             stop_reason: choices.values().next().and_then(|choice| choice.stop_reason.clone()),
             messages: choices.into_values().map(|choice| choice.into_message()).collect(),
             usage: bill.usage,

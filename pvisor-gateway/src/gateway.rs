@@ -3,15 +3,14 @@
 use std::{
     convert::Infallible,
     fmt,
+    pin::Pin,
     sync::{Arc, Mutex},
     task::{Context, Poll},
 };
 
 use bundle::Recorder;
-use futures::future::BoxFuture;
 use http::{Request, Response};
 use pvisor_core::driver;
-use secrecy::{ExposeSecret, SecretString};
 
 use crate::{
     Body, BoxError, Budget, Error, GatewayBuilder, GatewayLimits, Recording, Result, Spent, Upstream,
@@ -65,7 +64,7 @@ impl Gateway {
     }
 
     pub(crate) fn assemble(routing: Routing, settings: GatewayBuilder) -> Self {
-        let keys: Vec<SecretString> = routing.routes.entries().flat_map(|(_, upstream)| upstream.secrets()).collect();
+        let keys: Vec<String> = routing.routes.entries().flat_map(|(_, upstream)| upstream.secrets()).collect();
         let capture =
             settings.recorder.map(|recorder| Capture::new(driver::Context::new(recorder), settings.recording));
         let gates =
@@ -81,7 +80,7 @@ impl Gateway {
             token: format!("pvisor-{}", uuid::Uuid::new_v4().simple()),
             mask: Mask::new(&keys, mask::SHORTEST),
             strict_mask: Mask::new(&keys, mask::SHORTEST / 2),
-            has_short_key: keys.iter().any(|key| key.expose_secret().len() < mask::SHORTEST),
+            has_short_key: keys.iter().any(|key| key.len() < mask::SHORTEST),
             holds_tool_calls: !settings.pass_tool_calls,
             has_own_gate: settings.gate.is_some(),
             session: Mutex::new(Session::new(capture, gates)),
@@ -99,6 +98,8 @@ impl Gateway {
     }
 
     /// Cancels and records the calls in flight, and refuses later ones. A Run does this itself.
+    ///
+    /// It fails with [`Error::Unrecorded`] if the journal has not taken every exchange.
     pub fn close(&self) -> Result<()> {
         self.session().close()
     }
@@ -123,9 +124,9 @@ impl Gateway {
             Some((_, own)) if own == attempt => session.reopen(),
             // A Run that was refused before it started, and so never called, has no claim on the Gateway.
             Some((own, _)) if own != run && (session.is_open() || session.was_used()) => {
-                return Err(Error::OtherRun { run: own });
+                return Err(Error::OtherRun { run_id: own });
             }
-            Some((_, own)) if session.is_open() => return Err(Error::InUse { attempt: own }),
+            Some((_, own)) if session.is_open() => return Err(Error::InUse { attempt_id: own }),
             _ => {
                 let gates = Gates::new(|kind| context.gate(kind), self.0.holds_tool_calls);
                 *session = Session::new(Some(Capture::new(context, self.0.recording)), gates);
@@ -150,7 +151,7 @@ where
 {
     type Response = Response<Body>;
     type Error = Infallible;
-    type Future = BoxFuture<'static, Result<Response<Body>, Infallible>>;
+    type Future = Pin<Box<dyn Future<Output = Result<Response<Body>, Infallible>> + Send>>;
 
     fn poll_ready(&mut self, _: &mut Context<'_>) -> Poll<Result<(), Infallible>> {
         Poll::Ready(Ok(()))

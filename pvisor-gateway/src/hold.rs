@@ -2,7 +2,11 @@
 
 use std::time::Duration;
 
-use bundle::{Dimension, Effect, EffectState, exchange::Api, transcript::Part};
+use bundle::{
+    Dimension, Effect, EffectState,
+    exchange::Api,
+    transcript::{Part, ToolCall},
+};
 use bytes::Bytes;
 use futures::{StreamExt, stream};
 use http::Response;
@@ -12,9 +16,10 @@ use pvisor_core::{
 };
 
 use crate::{
-    Body, BoxError, Fold, Reply,
+    Body, BoxError, Fold, Folded,
     error::explain,
-    refusal::{Reason, Refusal},
+    proxy::Caller,
+    refusal::{Reason, Refusal, Withheld},
 };
 
 /// How often a client that waits for a held stream is sent a comment, so that it does not give up.
@@ -28,6 +33,7 @@ pub(crate) struct Hold {
     pub(crate) gate: Gate,
     pub(crate) api: Api,
     pub(crate) is_events: bool,
+    pub(crate) caller: Caller,
     /// Where a denial becomes an Effect.
     pub(crate) context: Option<(Context, Origin)>,
 }
@@ -52,34 +58,44 @@ impl Hold {
         decided.await.map_or_else(|refusal| refusal.response(api), |bytes| Response::from_parts(head, bytes.into()))
     }
 
-    async fn decide(&self, reply: &Reply) -> Result<(), Refusal> {
+    async fn decide(&self, reply: &Folded) -> Result<(), Refusal> {
         if reply.unreadable > 0 {
             return Err(
                 Reason::Denied.because("a part of the reply cannot be read, so its tool calls cannot be decided")
             );
         }
         // One after another, so that nobody is asked to approve a call whose reply is lost already.
-        for bundle::transcript::ToolCall { id, name, arguments, .. } in
-            reply.messages.iter().flat_map(|message| message.tool_calls())
-        {
-            self.gate
-                .check(Action::tool_call(name, arguments))
-                .await
-                .inspect_err(|denial| self.report(id, name, denial))?;
+        for message in &reply.messages {
+            for (at, call) in message.tool_calls().enumerate() {
+                let mut action = Action::tool_text(call.name, call.arguments);
+                action.tool_call_id = recorded_id(call.id);
+                if let Err(denial) = self.gate.check(action).await {
+                    self.report(call, &denial);
+                    let withheld = Withheld { reply: message.clone(), call: at, told: denial.to_string() };
+                    return Err(Refusal::from(denial).withholding(withheld));
+                }
+            }
         }
         Ok(())
     }
 
-    fn report(&self, id: &str, name: &str, denial: &Denial) {
+    fn report(&self, ToolCall { id, name, .. }: ToolCall<'_>, denial: &Denial) {
         let Some((context, origin)) = self.context.as_ref().filter(|_| denial.cause() != Cause::Abandoned) else {
             return;
         };
         let mut effect = Effect::new(Dimension::Model, DENIED_ACTION, format!("{name:.256}"), EffectState::Denied);
-        effect.tool_call_id = (!id.is_empty()).then(|| format!("{id:.256}"));
+        effect.tool_call_id = recorded_id(id);
+        if self.caller == Caller::Loop {
+            effect = effect.with("told", denial.to_string());
+        }
         if let Err(cause) = context.report(effect.with("rule", denial.reason()), origin) {
             tracing::error!(%cause, "a denied tool call could not be recorded");
         }
     }
+}
+
+fn recorded_id(id: &str) -> Option<String> {
+    (!id.is_empty()).then(|| format!("{id:.256}"))
 }
 
 /// Whether an event, read alone, might be the start of a tool call.

@@ -63,7 +63,7 @@ pub(crate) async fn list(gateway: &Gateway, endpoint: &Endpoint, head: Parts) ->
 
 async fn read(gateway: &Gateway, headers: &http::HeaderMap, body: Body) -> Option<Value> {
     let limits = gateway.0.limits;
-    let collected = tokio::time::timeout(limits.silence, Limited::new(body, limits.reply).collect()).await;
+    let collected = tokio::time::timeout(limits.idle_timeout, Limited::new(body, limits.reply).collect()).await;
     let mut bytes = collected.ok()?.ok()?.to_bytes();
     if let Some(mut decoder) = Decoder::of(headers, limits.reply).ok()? {
         bytes = decoder.push(&bytes, true).ok()?.into();

@@ -8,7 +8,6 @@ use bundle::transcript::{Message, Part};
 use bytes::Bytes;
 use http::{HeaderMap, HeaderValue};
 use memchr::memmem::Finder;
-use secrecy::{ExposeSecret, SecretString};
 
 /// A shorter key, such as a local server's `EMPTY` or `x`, occurs in honest text too.
 pub(crate) const SHORTEST: usize = 8;
@@ -18,9 +17,9 @@ pub(crate) struct Mask(Vec<Finder<'static>>);
 
 impl Mask {
     /// Masks the keys of at least `shortest` bytes, also as JSON and URLs spell them.
-    pub(crate) fn new(keys: &[SecretString], shortest: usize) -> Self {
+    pub(crate) fn new(keys: &[String], shortest: usize) -> Self {
         let mut spellings = Vec::new();
-        for key in keys.iter().map(ExposeSecret::expose_secret).filter(|key| key.len() >= shortest.max(1)) {
+        for key in keys.iter().filter(|key| key.len() >= shortest.max(1)) {
             let in_json = key.replace('\\', "\\\\").replace('"', "\\\"");
             let percent = |byte: u8| match byte.is_ascii_alphanumeric() || b"-._~".contains(&byte) {
                 true => char::from(byte).to_string(),

@@ -28,7 +28,10 @@ const UNNAMED_FALLBACKS: &str = "`fallbacks` must name its models, so that they 
 /// Where a request comes from.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Caller {
+    /// A client of the host's, through a port or the service.
     Host,
+    /// The host's own `chat` or `post`.
+    Loop,
     /// A command of the Attempt.
     Inside,
 }
@@ -50,7 +53,7 @@ impl Gateway {
         let response = match self.admit(&head, &endpoint, caller) {
             Err(refusal) => refusal.response(api),
             Ok(flight) => match flight.unless_cancelled(self.forward(&flight, head, &endpoint, &mut body)).await {
-                Ok(reply) => match flight.hold(&reply) {
+                Ok(reply) => match flight.hold(&reply, caller) {
                     // Boxed, so that a call without a gate is no larger for it.
                     Some(hold) => Box::pin(hold.until_decided(flight.relay(reply, api))).await,
                     None => flight.relay(reply, api),
@@ -103,7 +106,9 @@ impl Gateway {
             }
             let text = String::from_utf8(self.0.mask.bytes(&bytes).into_owned());
             let text = text.map_err(|cause| Reason::Invalid.because(format!("the body is not UTF-8: {cause}")))?;
-            request = Some(Arc::new(Request::parse(endpoint, text).map_err(|cause| Reason::Invalid.because(cause))?));
+            let mut parsed = Request::parse(endpoint, text).map_err(|cause| Reason::Invalid.because(cause))?;
+            head.extensions.get().inspect(|failures| parsed.note(failures));
+            request = Some(Arc::new(parsed));
         }
         let in_path = endpoint.name.as_ref().filter(|_| endpoint.operation != Operation::Retrieve);
         let named =
@@ -155,7 +160,7 @@ impl Gateway {
     }
 
     pub(crate) async fn send(&self, upstream: &Arc<dyn Upstream>, call: Call) -> Result<Response<Body>, Refusal> {
-        let silence = self.0.limits.silence;
+        let silence = self.0.limits.idle_timeout;
         match tokio::time::timeout(silence, upstream.send(call)).await {
             Ok(Ok(reply)) => Ok(reply),
             Ok(Err(cause)) => {

@@ -1,14 +1,17 @@
 //! The Gateway's own errors, in the shape that the caller's SDK reads.
 
-use bundle::exchange::Api;
+use bundle::{
+    exchange::Api,
+    transcript::{Message, Part, Role},
+};
 use http::{HeaderValue, Response, StatusCode, header};
 use pvisor_core::governance::Denial;
 use serde_json::{Value, json};
 
-use crate::{Body, coding::CodingError, sse};
+use crate::{Body, Error, coding::CodingError, sse};
 
 /// Names the reason on every error that the Gateway itself gives.
-pub(crate) const REASON_HEADER: &str = "x-pvisor-refusal";
+const REASON_HEADER: &str = "x-pvisor-refusal";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Reason {
@@ -56,8 +59,12 @@ impl Reason {
         }
     }
 
+    fn may_pass(self) -> bool {
+        matches!(self, Self::Busy | Self::Unreachable | Self::Broken | Self::Silent)
+    }
+
     pub(crate) fn because(self, message: impl Into<String>) -> Refusal {
-        Refusal { reason: self, message: message.into() }
+        Refusal { reason: self, message: message.into(), denial: None, withheld: None }
     }
 }
 
@@ -65,6 +72,50 @@ impl Reason {
 pub(crate) struct Refusal {
     pub(crate) reason: Reason,
     pub(crate) message: String,
+    denial: Option<Box<Denial>>,
+    withheld: Option<Box<Withheld>>,
+}
+
+/// A reply that holds a denied tool call. Only the host's own calls get to see it.
+#[derive(Clone, Debug)]
+pub(crate) struct Withheld {
+    pub(crate) reply: Message,
+    /// The denied call's position in it.
+    pub(crate) call: usize,
+    /// What the model is to be told of that call.
+    pub(crate) told: String,
+}
+
+impl Withheld {
+    /// Providers refuse a history in which any call lacks its result.
+    fn results(&self) -> Message {
+        const UNRUN: &str = "not run, because another tool call of the same reply was denied";
+        let results = self.reply.tool_calls().enumerate().map(|(at, call)| {
+            Part::tool_result_with_status(call.id, if at == self.call { &self.told } else { UNRUN }, true)
+        });
+        Message::new(Role::Tool, results.collect())
+    }
+}
+
+impl From<Refusal> for Error {
+    fn from(Refusal { reason, message, denial, withheld }: Refusal) -> Self {
+        match (reason, denial, withheld) {
+            (_, Some(denial), _) if denial.ends_attempt() => Self::Ended { message },
+            (_, denial, Some(withheld)) => {
+                let call = withheld.reply.tool_calls().nth(withheld.call);
+                let (tool_call_id, results) = (call.map_or("", |call| call.id).to_owned(), withheld.results());
+                Self::ToolDenied { tool_call_id, message, denial, messages: vec![withheld.reply, results] }
+            }
+            (_, Some(denial), None) => Self::Denied(*denial),
+            (Reason::Denied, ..) => Self::Reply { cause: message },
+            (Reason::Ended, ..) => Self::Ended { message },
+            (Reason::Budget, ..) => Self::BudgetSpent { message },
+            (Reason::Model, ..) => Self::ModelNotAllowed { message },
+            (Reason::Replay, ..) => Self::ReplayStopped { message },
+            _ if reason.may_pass() => Self::Unavailable { message },
+            _ => Self::Refused { code: reason.describe().1, message },
+        }
+    }
 }
 
 impl From<CodingError> for Refusal {
@@ -80,11 +131,16 @@ impl From<CodingError> for Refusal {
 
 impl From<Denial> for Refusal {
     fn from(denial: Denial) -> Self {
-        Reason::Denied.because(denial.to_string())
+        let refusal = Reason::Denied.because(denial.to_string());
+        Self { denial: Some(Box::new(denial)), ..refusal }
     }
 }
 
 impl Refusal {
+    pub(crate) fn withholding(self, withheld: Withheld) -> Self {
+        Self { withheld: Some(Box::new(withheld)), ..self }
+    }
+
     pub(crate) fn json(&self, api: Api) -> Value {
         let ((status, code), message) = (self.reason.describe(), format!("pVisor Gateway: {}", self.message));
         let (anthropic, gemini) = match status.as_u16() {
@@ -111,6 +167,7 @@ impl Refusal {
         }
     }
 
+    /// The refusal itself goes along as an extension, which no provider can forge.
     pub(crate) fn response(&self, api: Api) -> Response<Body> {
         let (status, code) = self.reason.describe();
         let mut response = Response::new(Body::from(self.json(api).to_string()));
@@ -118,9 +175,10 @@ impl Refusal {
         let headers = response.headers_mut();
         headers.insert(header::CONTENT_TYPE, HeaderValue::from_static("application/json"));
         headers.insert(REASON_HEADER, HeaderValue::from_static(code));
-        if !matches!(self.reason, Reason::Busy | Reason::Unreachable | Reason::Broken | Reason::Silent) {
+        if !self.reason.may_pass() {
             headers.insert("x-should-retry", HeaderValue::from_static("false"));
         }
+        response.extensions_mut().insert(self.clone());
         response
     }
 

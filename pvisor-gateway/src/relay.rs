@@ -99,7 +99,7 @@ impl Relay {
             self.silence = None;
         }
         if end.is_none() && self.sent.len() == start {
-            let limit = gateway.limits.silence;
+            let limit = gateway.limits.idle_timeout;
             let silence =
                 self.silence.get_or_insert_with(|| Box::pin(tokio::time::sleep_until(Instant::now() + limit)));
             std::task::ready!(silence.as_mut().poll(context));

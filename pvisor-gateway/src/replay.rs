@@ -5,9 +5,8 @@
 //! which then stops or goes live, and reports the [`Fidelity`].
 //!
 //! ```
-//! use pvisor_gateway::bundle::transcript::{Message, Role};
 //! use pvisor_gateway::replay::{Original, Replay};
-//! use pvisor_gateway::{Api, Gateway, Scripted};
+//! use pvisor_gateway::{Api, Gateway, Message, Role, Scripted};
 //!
 //! # #[tokio::main(flavor = "current_thread")] async fn main() -> Result<(), Box<dyn std::error::Error>> {
 //! let said = [(Role::User, "Name a colour."), (Role::Assistant, "Red."), (Role::User, "And another?")];
@@ -18,12 +17,16 @@
 //! let replay = Replay::new(&prefix);
 //! let live = Scripted::new([Message::text(Role::Assistant, "Blue.")]);
 //! let gateway = Gateway::builder().replay(&replay).upstream(live).build()?;
-//! assert_eq!(gateway.chat("any-model", &said[..1], &[]).await?.plain_text(), "Red.");
-//! assert_eq!(gateway.chat("any-model", &said, &[]).await?.plain_text(), "Blue.");
+//! assert_eq!(gateway.chat("any-model", &said[..1], &[]).await?.message.plain_text(), "Red.");
+//! assert_eq!(gateway.chat("any-model", &said, &[]).await?.message.plain_text(), "Blue.");
 //! assert_eq!(gateway.spent().calls, 1);
 //! assert!(replay.fidelity().is_verified());
 //! # Ok(()) }
 //! ```
+//!
+//! To replay a Run, read it with [`Original::from_bundle`], and give [`Prefix::run`] the workspace and that Gateway.
+//! Then run the agent again, or let [`Replay::re_execute`] take a loop outside through the recorded calls. After
+//! `finish`, [`Replay::fidelity_of`] compares the files too.
 
 mod comparison;
 mod conversation;
@@ -47,7 +50,7 @@ pub use fidelity::{Fidelity, FileDifference, LiveReply, Observation, ReplayVerdi
 pub use handle::{Replay, ReplayBuilder};
 pub use original::Original;
 pub use prefix::Prefix;
-pub use tools::{ToolCall, Tools};
+pub use tools::{ToolOutput, Tools};
 
 type Result<T> = std::result::Result<T, ReplayError>;
 

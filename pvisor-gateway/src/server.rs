@@ -12,7 +12,7 @@ use std::{
 };
 
 use async_trait::async_trait;
-use bundle::{Claim, Level};
+use bundle::{Claim, Dimension, Level, Outcome};
 use hyper::{server::conn::http1, service::service_fn};
 use hyper_util::rt::TokioIo;
 use pvisor_core::driver::{Attached, BoxError, Context, InnerNetwork, ModelDriver, Service};
@@ -40,8 +40,8 @@ pub struct Server {
 
 impl Server {
     fn start(gateway: &Gateway, listener: std::io::Result<TcpListener>, caller: Caller) -> Result<Self> {
-        let listener = listener.map_err(Error::Listen)?;
-        let address = listener.local_addr().map_err(Error::Listen)?;
+        let listener = listener.map_err(|cause| Error::Listen { cause })?;
+        let address = listener.local_addr().map_err(|cause| Error::Listen { cause })?;
         let task = tokio::spawn(accept(gateway.clone(), listener, caller)).abort_handle();
         Ok(Self { address, gateway: gateway.clone(), task })
     }
@@ -146,15 +146,26 @@ impl ModelDriver for Gateway {
     async fn attach(&self, context: Context, network: Arc<dyn InnerNetwork>) -> Result<Attached, BoxError> {
         let server = Server::start(self, network.listen(ANY_PORT).await, Caller::Inside)?;
         let env = server.env();
-        let serving = Serving { session: self.bind(context)?, server, stopped: false.into() };
-        let attached = Attached::new(serving).claim(bundle::Dimension::Model, self.claim(network.is_private()));
+        let (ended, session) = (context.ended(), self.bind(context)?);
+        let watcher = tokio::spawn(close_after(ended, Arc::clone(&session))).abort_handle();
+        let serving = Serving { session, server, watcher, stopped: false.into() };
+        let attached = Attached::new(serving).claim(Dimension::Model, self.claim(network.is_private()));
         Ok(env.into_iter().fold(attached, |attached, (name, value)| attached.env(name, value)))
+    }
+}
+
+/// A limit can end the Attempt long before the host finishes it, and calls in flight would go on spending.
+async fn close_after(ended: impl Future<Output = Outcome>, session: Arc<Session>) {
+    ended.await;
+    if let Err(cause) = session.close() {
+        tracing::warn!(%cause, "the Gateway tries again when it is stopped");
     }
 }
 
 struct Serving {
     session: Arc<Session>,
     server: Server,
+    watcher: AbortHandle,
     /// A rewind opens the session again, and this must not close it a second time.
     stopped: AtomicBool,
 }
@@ -164,6 +175,7 @@ impl Serving {
         if self.stopped.swap(true, Ordering::AcqRel) {
             return Ok(());
         }
+        self.watcher.abort();
         let closed = self.session.close();
         self.server.task.abort();
         closed

@@ -10,7 +10,6 @@ use ::http::{Request, Response};
 use async_trait::async_trait;
 use bundle::exchange::{Api, Operation};
 use bytes::Bytes;
-use secrecy::SecretString;
 
 pub use self::http::HttpUpstream;
 pub use scripted::Scripted;
@@ -18,7 +17,27 @@ pub(crate) use scripted::respond;
 
 use crate::{Body, BoxError, api::Endpoint};
 
-/// Answers the calls that a Gateway has allowed. [`conformance`](crate::conformance) checks an implementation.
+/// Answers the calls that a Gateway has allowed. [`conformance::upstream`](crate::conformance::upstream) checks
+/// an implementation.
+///
+/// ```
+/// use pvisor_gateway::{Body, BoxError, Call, HttpUpstream, Upstream, async_trait, http::Response};
+///
+/// /// Tells a provider's proxy whom to bill.
+/// struct Billed(HttpUpstream);
+///
+/// #[async_trait]
+/// impl Upstream for Billed {
+///     async fn send(&self, mut call: Call) -> Result<Response<Body>, BoxError> {
+///         call.request.headers_mut().insert("x-team", "research".parse()?);
+///         self.0.send(call).await
+///     }
+///
+///     fn secrets(&self) -> Vec<String> {
+///         self.0.secrets()
+///     }
+/// }
+/// ```
 #[async_trait]
 pub trait Upstream: Send + Sync + 'static {
     /// Gives the reply as soon as its head is known, in the shape of the call's API.
@@ -28,21 +47,27 @@ pub trait Upstream: Send + Sync + 'static {
     async fn send(&self, call: Call) -> Result<Response<Body>, BoxError>;
 
     /// The keys that it adds, which the Gateway masks wherever they turn up. It is asked once.
-    fn secrets(&self) -> Vec<SecretString> {
+    /// An upstream that wraps another must pass that one's on.
+    fn secrets(&self) -> Vec<String> {
         Vec::new()
     }
 }
 
-#[async_trait]
-impl<U: Upstream + ?Sized> Upstream for Arc<U> {
-    async fn send(&self, call: Call) -> Result<Response<Body>, BoxError> {
-        U::send(self, call).await
-    }
+macro_rules! delegate {
+    ($($pointer:ident),*) => {$(
+        #[async_trait]
+        impl<U: Upstream + ?Sized> Upstream for $pointer<U> {
+            async fn send(&self, call: Call) -> Result<Response<Body>, BoxError> {
+                U::send(self, call).await
+            }
 
-    fn secrets(&self) -> Vec<SecretString> {
-        U::secrets(self)
-    }
+            fn secrets(&self) -> Vec<String> {
+                U::secrets(self)
+            }
+        }
+    )*};
 }
+delegate!(Arc, Box);
 
 /// A call on its way to an [`Upstream`].
 #[derive(Debug)]

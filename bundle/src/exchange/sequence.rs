@@ -20,7 +20,7 @@ const START: u64 = 0;
 /// A few bytes can name a long stretch, so a foreign journal could otherwise ask for any amount of memory.
 const MAX_ITEMS: u64 = 1 << 22;
 
-/// A list, in terms of the lists that one [`Encoder`] wrote before it.
+/// A list, in terms of the same field of earlier exchanges. A [`Decoder`] reads it.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Sequence<T> {
     /// The number of the first node that this list makes.
@@ -41,6 +41,7 @@ enum Span<T> {
 
 /// Writes [`Sequence`]s. It keeps digests only, never items.
 #[derive(Debug, Default)]
+#[doc(hidden)]
 pub struct Encoder {
     last: u64,
     /// The node that spelt each item out.
@@ -91,7 +92,6 @@ impl Encoder {
     }
 
     /// How many nodes it remembers.
-    #[doc(hidden)]
     pub fn remembered(&self) -> usize {
         self.successors.len()
     }

@@ -2,7 +2,7 @@
 
 use bundle::{
     exchange::Api,
-    transcript::{Message, Part, Role},
+    transcript::{Message, Part, Role, ToolCall},
 };
 use serde_json::{Value, json};
 
@@ -31,7 +31,7 @@ pub(crate) fn chat_messages(message: &Message) -> Vec<Value> {
             _ => {}
         }
     }
-    let call = |bundle::transcript::ToolCall { id, name, arguments, .. }| json!({"id": id, "type": "function", "function": {"name": name, "arguments": arguments}});
+    let call = |ToolCall { id, name, arguments, .. }| json!({"id": id, "type": "function", "function": {"name": name, "arguments": arguments}});
     let calls: Vec<_> = message.tool_calls().map(call).collect();
     if !messages.is_empty() && content.is_empty() && calls.is_empty() {
         return messages;

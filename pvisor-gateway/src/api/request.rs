@@ -1,41 +1,34 @@
 //! What the Gateway needs to know of a request's body, and where in the body it stands.
 
-use std::{borrow::Cow, ops::Range};
+use std::ops::Range;
 
 use bundle::{
     exchange::{Api, Operation},
-    transcript::Message,
+    transcript::{Message, Part},
 };
 
-use super::{Endpoint, draft::special_tier, unseen::is_run_by_provider};
+use super::{
+    Endpoint,
+    draft::special_tier,
+    object::{Object, Place, snake_case},
+    unseen::is_run_by_provider,
+};
 use crate::json::Json;
 
 /// Text to put in place of a range of the body.
 pub(crate) type Edit = (Range<usize>, String);
 
-/// A place for a value: an existing one, or a new member with the text around it.
-#[derive(Clone, Debug)]
-struct Place {
-    range: Range<usize>,
-    before: String,
-    after: &'static str,
-}
-
-impl Place {
-    fn of(value: Json<'_>, body: &str) -> Self {
-        Self { range: value.span(body), before: String::new(), after: "" }
-    }
-
-    fn set(&self, value: impl std::fmt::Display) -> Edit {
-        (self.range.clone(), format!("{}{value}{}", self.before, self.after))
-    }
-}
+/// For each message of a request, whether it is the result of a tool that failed. Chat has no field for that.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct ToolFailures(pub(crate) Vec<Option<bool>>);
 
 /// A stretch of the body. Together the pieces are the body, and each message lies in one of its own.
 #[derive(Debug)]
 pub(crate) struct Piece {
     pub(crate) range: Range<usize>,
     pub(crate) holds: Holds,
+    /// Whether the tool whose result it holds failed, where the host has said so beside the body.
+    pub(crate) is_error: Option<bool>,
     value: Range<usize>,
 }
 
@@ -72,66 +65,6 @@ pub(crate) struct Request {
     pub(super) names_stored_prompt: bool,
     /// The types of the tools that the provider would run itself.
     pub(super) provider_tools: Vec<String>,
-}
-
-/// An object whose members are looked up strictly, so that the provider cannot read another value than we did.
-struct Object<'a> {
-    json: Json<'a>,
-    members: Vec<(Cow<'a, [u8]>, Json<'a>)>,
-}
-
-impl<'a> Object<'a> {
-    fn parse(json: Json<'a>) -> Result<Self, String> {
-        let mut members = Vec::with_capacity(8);
-        let walked = json.members(|key, value| members.push((key, value)));
-        walked.map(|()| Self { json, members }).map_err(|cause| format!("the body is not a JSON object: {cause}"))
-    }
-
-    fn inner(&self, key: &str) -> Result<Option<Self>, String> {
-        Some(self.get(key)?).filter(|value| value.is_object()).map(Self::parse).transpose()
-    }
-
-    /// Case and underscores are ignored, as they are by some servers.
-    fn get(&self, key: &str) -> Result<Json<'a>, String> {
-        fn letters(key: &[u8]) -> impl Iterator<Item = u8> {
-            key.iter().filter(|&&byte| byte != b'_').map(u8::to_ascii_lowercase)
-        }
-        let mut found = self.members.iter().filter(|(own, _)| letters(own).eq(letters(key.as_bytes())));
-        match (found.next(), found.next()) {
-            (_, Some(_)) => Err(format!("the body gives `{key}` twice")),
-            (Some((own, _)), _) if **own != *key.as_bytes() && **own != *snake_case(key).as_bytes() => {
-                Err(format!("the body spells `{key}` as `{}`", String::from_utf8_lossy(own)))
-            }
-            (found, None) => Ok(found.map(|(_, value)| *value).unwrap_or_default()),
-        }
-    }
-
-    fn place(&self, key: &str, body: &str) -> Result<Place, String> {
-        let (value, start) = (self.get(key)?, self.json.span(body).start + 1);
-        if !value.raw().is_empty() {
-            return Ok(Place::of(value, body));
-        }
-        Ok(Place {
-            range: start..start,
-            before: format!("\"{key}\":"),
-            after: if self.members.is_empty() { "" } else { "," },
-        })
-    }
-
-    /// The place and value of a member of an inner object, which may not be there yet.
-    fn inner_place(&self, outer: &str, key: &str, body: &str) -> Result<(Place, Json<'a>), String> {
-        if let Some(inner) = self.inner(outer)? {
-            return Ok((inner.place(key, body)?, inner.get(key)?));
-        }
-        let Place { range, before, after } = self.place(outer, body)?;
-        let after = if after.is_empty() { "}" } else { "}," };
-        Ok((Place { range, before: format!("{before}{{\"{key}\":"), after }, Json::default()))
-    }
-}
-
-fn snake_case(key: &str) -> String {
-    let letters = key.chars().flat_map(|c| [c.is_ascii_uppercase().then_some('_'), Some(c.to_ascii_lowercase())]);
-    letters.flatten().collect()
 }
 
 fn cap(value: Json<'_>) -> Option<u64> {
@@ -268,7 +201,7 @@ impl Request {
     fn cut(&mut self, top: &Object<'_>, body: &str) {
         let mut start = 0;
         let mut add = |holds, value: Range<usize>, end| {
-            self.pieces.push(Piece { range: std::mem::replace(&mut start, end)..end, holds, value });
+            self.pieces.push(Piece { range: std::mem::replace(&mut start, end)..end, holds, is_error: None, value });
         };
         for (key, value) in &top.members {
             let holds = match (self.api, &**key) {
@@ -308,7 +241,16 @@ impl Request {
 
     pub(crate) fn message(&self, piece: &Piece) -> Message {
         let read = if piece.holds == Holds::System { super::system } else { super::message };
-        read(self.api, Json::new(self.value(piece)))
+        let mut message = read(self.api, Json::new(self.value(piece)));
+        if let Some(Part::ToolResult { is_error, .. }) = message.parts.first_mut() {
+            *is_error = is_error.or(piece.is_error);
+        }
+        message
+    }
+
+    pub(crate) fn note(&mut self, failures: &ToolFailures) {
+        let messages = self.pieces.iter_mut().filter(|piece| piece.holds == Holds::Message);
+        messages.zip(&failures.0).for_each(|(piece, is_error)| piece.is_error = *is_error);
     }
 
     pub(crate) fn tools(&self) -> Option<(usize, &Piece)> {

@@ -1,6 +1,7 @@
 //! What is known of a call so far, and what it comes to at its end.
 
 use std::{
+    borrow::Cow,
     sync::Arc,
     task::{Context, Poll},
     time::Instant,
@@ -15,7 +16,7 @@ use pvisor_core::{driver::Origin, governance::Gate};
 
 use super::{Session, Stored};
 use crate::{
-    Body, Gateway, Recording, Reply,
+    Body, Folded, Gateway, Recording,
     api::Request,
     budget::{Charge, Demand, Reservation, guess_tokens},
     capture::{Bodies, Capture},
@@ -23,6 +24,7 @@ use crate::{
     headers,
     hold::Hold,
     lock,
+    proxy::Caller,
     refusal::{Reason, Refusal},
     relay::{Framing, Progress, Relay},
 };
@@ -35,7 +37,7 @@ const TOKENS_PER_SECOND: u64 = 200;
 pub(super) enum End {
     /// The Gateway answered in the provider's place.
     Refused(Refusal),
-    Cancelled(&'static str),
+    Cancelled(Cow<'static, str>),
     Relayed(Result<(), Refusal>),
 }
 
@@ -95,10 +97,17 @@ impl Live {
     }
 
     /// A reply that the provider has kept brings its tool calls when it is retrieved.
-    pub(super) fn hold(&self, gate: &Gate, capture: Option<&Capture>, headers: &HeaderMap) -> Option<Hold> {
+    pub(super) fn hold(
+        &self,
+        gate: &Gate,
+        capture: Option<&Capture>,
+        headers: &HeaderMap,
+        caller: Caller,
+    ) -> Option<Hold> {
         matches!(self.exchange.operation, Operation::Generate | Operation::Retrieve).then(|| Hold {
             gate: gate.clone(),
             api: self.exchange.api,
+            caller,
             is_events: is_events(&self.exchange, headers::label(headers, &["content-type"]).as_deref()),
             context: capture.map(|capture| (capture.context.clone(), self.origin.clone())),
         })
@@ -166,7 +175,7 @@ impl Live {
     }
 
     /// Sets the ending, and gives the reply, the bytes sent, and whether the provider may have done any work.
-    fn conclude(&mut self, end: End) -> (Reply, Vec<u8>, bool) {
+    fn conclude(&mut self, end: End) -> (Folded, Vec<u8>, bool) {
         let exchange = &mut self.exchange;
         // An error's own words may quote the prompt.
         let quotable = self.gateway.0.recording != Recording::Metadata;
@@ -181,10 +190,10 @@ impl Live {
                     let tried = billable || refusal.reason == Reason::Unreachable;
                     (if tried { Ending::Failed } else { Ending::Refused }, Some(refusal.message))
                 }
-                End::Cancelled(cause) => (Ending::Incomplete, Some(cause.to_owned())),
+                End::Cancelled(cause) => (Ending::Incomplete, Some(cause.into_owned())),
                 End::Relayed(_) => (Ending::Incomplete, None),
             };
-            return (Reply::default(), sent, billable);
+            return (Folded::default(), sent, billable);
         };
         let status = exchange.status.filter(|status| !(200..300).contains(status));
         let excerpt = status.map(|_| fold.excerpt());
@@ -202,7 +211,7 @@ impl Live {
             _ if theirs.is_some() => (Ending::Failed, theirs),
             End::Relayed(Err(refusal)) | End::Refused(refusal) => (Ending::Incomplete, Some(refusal.message)),
             // An SDK may hang up as soon as it has seen the end marker.
-            End::Cancelled(cause) if !had_all => (Ending::Incomplete, Some(cause.to_owned())),
+            End::Cancelled(cause) if !had_all => (Ending::Incomplete, Some(cause.into_owned())),
             _ => (Ending::Complete, unreadable),
         };
         (reply, sent, status.is_none())
@@ -226,7 +235,7 @@ impl Live {
         stored.extend(conversation.chain([id]).map(|id| (id.clone(), Stored { model: model.clone(), tokens })));
     }
 
-    fn charge(&mut self, session: &Session, reply: &Reply, billable: bool) {
+    fn charge(&mut self, session: &Session, reply: &Folded, billable: bool) {
         let exchange = &mut self.exchange;
         let called = exchange.upstream_model.as_ref().or(exchange.model.as_ref());
         let named = self.request.iter().flat_map(|request| &request.models).map(|(model, _)| model);

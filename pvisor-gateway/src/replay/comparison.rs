@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, fmt, sync::Arc};
 
 use bundle::{
     Digest, Dimension, Effect,
-    transcript::{Message, Part, Role},
+    transcript::{Message, Part, Role, ToolCall},
 };
 use serde_json::Value;
 
@@ -98,7 +98,7 @@ fn sorted(mut value: Value) -> Value {
 
 /// A reply without its reasoning, its ids and the spelling of its arguments, which no model repeats.
 pub(super) fn reply_text(reply: &Message) -> String {
-    let call = |bundle::transcript::ToolCall { name, arguments, .. }| {
+    let call = |ToolCall { name, arguments, .. }| {
         let arguments = serde_json::from_str(arguments).map_or(arguments.to_owned(), |value| sorted(value).to_string());
         format!("[call] {name} {arguments}\n")
     };

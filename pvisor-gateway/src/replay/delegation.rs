@@ -2,6 +2,9 @@
 //!
 //! Such a call stays open while the subagent works. If a prefix ends meanwhile, the call's result is not
 //! part of it: nothing may wait for that result, and another one is no divergence.
+//!
+//! A prompt that quotes a call may also be a check of that call, which has yet to run. Nothing in a record tells
+//! the two apart, so a quotation alone never lets the network open.
 
 use bundle::{
     internal::quotation::{self, LOOKBACK},
@@ -18,6 +21,8 @@ pub(super) struct Delegation {
     call: usize,
     /// The subagent's last step.
     until: usize,
+    /// The record names the subagent and its parent.
+    is_declared: bool,
 }
 
 impl Record {
@@ -28,8 +33,18 @@ impl Record {
         }
         for root in self.roots.clone() {
             if let Some((step, call)) = self.origin(root) {
-                self.steps[step].delegations.push(Delegation { call, until: ends[root] });
+                let is_declared = self.is_declared_parent(step, root);
+                self.steps[step].delegations.push(Delegation { call, until: ends[root], is_declared });
             }
+        }
+    }
+
+    fn is_declared_parent(&self, step: usize, root: usize) -> bool {
+        match (&self.steps[root].call, &self.steps[step].call) {
+            (Some(own), Some(other)) => {
+                own.exchange.agent.is_some() && own.exchange.parent_agent == other.exchange.agent
+            }
+            _ => self.steps[root].started_by == Some(step),
         }
     }
 
@@ -42,12 +57,6 @@ impl Record {
         let open = self.steps[..root].iter().enumerate().rev().take(LOOKBACK).filter(is_open);
         let prompts = first.request.fresh.iter().filter(|said| said.role == Role::User);
         let prompt = prompts.map(|said| said.plain_text()).collect::<Vec<_>>().join("\n");
-        let is_parent = |(index, step): &(usize, &Step)| match (&first.call, &step.call) {
-            (Some(own), Some(other)) => {
-                own.exchange.agent.is_some() && own.exchange.parent_agent == other.exchange.agent
-            }
-            _ => first.started_by == Some(*index),
-        };
         // An agent that asks a model without tools about a call, as whether it is safe, has yet to run it.
         let may_delegate = |(_, step): &(usize, &Step)| {
             let calls = first.call.as_ref().zip(step.call.as_ref());
@@ -55,7 +64,7 @@ impl Record {
         };
         let mut quotable = open.clone().filter(may_delegate);
         quotable.find_map(|(index, step)| Some((index, quoted(&step.reply, &prompt)?))).or_else(|| {
-            let (index, step) = open.clone().find(is_parent)?;
+            let (index, step) = open.clone().find(|(index, _)| self.is_declared_parent(*index, root))?;
             (step.reply.tool_calls().count() == 1).then_some((index, 0))
         })
     }
@@ -80,5 +89,13 @@ impl Prefix {
     pub(super) fn cuts_all_of(&self, step: &Step) -> bool {
         let cut = self.cut_calls(step);
         !cut.is_empty() && (0..step.reply.tool_calls().count()).all(|call| cut.contains(&call))
+    }
+
+    /// Whether that is certain, so that none of the step's calls is still to run when they go live.
+    pub(super) fn hands_over(&self, step: &Step) -> bool {
+        let is_handed_over = |call| {
+            step.delegations.iter().any(|given| given.call == call && given.is_declared && given.until >= self.length)
+        };
+        step.has_calls() && (0..step.reply.tool_calls().count()).all(is_handed_over)
     }
 }

@@ -24,12 +24,14 @@ pub enum ReplayError {
     NoReplies,
     /// A subagent's conversation does not come after its parent's.
     #[error("conversation {conversation} is the subagent of one that does not come before it")]
+    #[non_exhaustive]
     NoSuchParent {
         /// Its position, from 0.
         conversation: usize,
     },
     /// There are fewer steps.
-    #[error("step {step} is out of range: the record has {steps} model replies")]
+    #[error("step {step} is out of range: the record has {}", counted(*steps, "model reply", "model replies"))]
+    #[non_exhaustive]
     StepOutOfRange {
         /// The step that was asked for.
         step: u64,
@@ -37,15 +39,19 @@ pub enum ReplayError {
         steps: u64,
     },
     /// A provider would refuse the prefix, since a tool call in it has no result.
-    #[error("the prefix of step {step} has no complete batch of tool calls: the record holds no result of `{call}`")]
+    #[error(
+        "the prefix of step {step} has no complete batch of tool calls: the record holds no result of `{tool_call_id}`"
+    )]
+    #[non_exhaustive]
     IncompleteBatch {
         /// The step that was asked for.
         step: u64,
         /// The first call without a result.
-        call: String,
+        tool_call_id: String,
     },
     /// The files cannot be forked at this step.
     #[error("step {step} has no checkpoint to fork from: {cause}; re-execute the prefix instead")]
+    #[non_exhaustive]
     NoCheckpoint {
         /// The step.
         step: u64,
@@ -57,17 +63,19 @@ pub enum ReplayError {
     OtherGateway,
     /// The replay was to stop at a divergence, and did.
     #[error("the replay diverged at step {step}")]
+    #[non_exhaustive]
     Diverged {
         /// The step whose observation differs.
         step: u64,
     },
     /// One of the harness's tools could not be run.
-    #[error("the tool call `{call}` of step {step} could not be re-executed: {cause}")]
+    #[error("the tool call `{tool_call_id}` of step {step} could not be re-executed: {cause}")]
+    #[non_exhaustive]
     Tool {
         /// The step.
         step: u64,
         /// The call's id.
-        call: String,
+        tool_call_id: String,
         /// The harness's error.
         #[source]
         cause: BoxError,
@@ -97,19 +105,34 @@ pub enum Warning {
     Governed,
 }
 
+pub(super) fn counted(count: u64, one: &str, many: &str) -> String {
+    format!("{count} {}", if count == 1 { one } else { many })
+}
+
 impl fmt::Display for Warning {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Blob(fault) => write!(f, "a blob of the Bundle is missing or damaged ({fault})"),
-            Self::Unrecorded(count) => write!(f, "{count} records of the original were never written"),
+            Self::Unrecorded(count) => {
+                write!(f, "the original failed to write {}", counted(*count, "record", "records"))
+            }
             Self::NotByteExact(count) => {
-                write!(f, "the bytes of {count} replies were not kept, so they are rebuilt from their messages")
+                write!(
+                    f,
+                    "{} will be rebuilt from messages, as no bytes were kept",
+                    counted(*count, "reply", "replies")
+                )
             }
             Self::ProviderParts(count) => {
-                write!(f, "{count} parts, such as images or signatures, are left out in any API but their own")
+                let parts = counted(*count, "part", "parts");
+                write!(
+                    f,
+                    "{parts} in one provider's shape, as images and signatures are, will be left out in other APIs"
+                )
             }
             Self::Connections(count) => {
-                write!(f, "the original made {count} connections, which fail while the network is closed")
+                let connections = counted(*count, "connection", "connections");
+                write!(f, "the original made {connections}, which will fail while the network is closed")
             }
             Self::Governed => f.write_str(
                 "the original had a governor; without one, nothing is audited and what needs approval is denied",

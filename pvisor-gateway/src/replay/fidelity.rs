@@ -8,6 +8,7 @@ use serde::Serialize;
 use super::{
     Prefix, Replay, Result,
     comparison::{diff, file_effects, reply_text},
+    error::counted,
     original::Step,
     progress::{Finding, Mark},
     withheld::Denied,
@@ -38,12 +39,14 @@ pub enum Observation {
     /// It is the same after [`normalize`](super::ReplayBuilder::normalize).
     EqualNormalized,
     /// It is not.
+    #[non_exhaustive]
     Differs {
         /// From the recorded one to the fresh one, in the unified format.
         diff: String,
     },
     /// It differs, and need not be a divergence. Either the agent sends no history and its next prompt differs, as it
     /// would for a date, or an imported observation differs only in parts such as images, which each format spells its way.
+    #[non_exhaustive]
     Inconclusive {
         /// From the recorded one to the fresh one.
         diff: String,
@@ -58,7 +61,7 @@ pub enum Observation {
     Missing,
     /// The agent never asked for this reply.
     NotReached,
-    /// The step was not re-executed.
+    /// The step was not re-executed, as when the replay starts from a checkpoint.
     Skipped,
 }
 
@@ -237,7 +240,7 @@ fn quote(f: &mut fmt::Formatter<'_>, text: &str) -> fmt::Result {
 impl fmt::Display for Fidelity {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let at = self.first_divergence.map(|step| format!(", first at step {step}")).unwrap_or_default();
-        writeln!(f, "replay of {} steps: {}{at}", self.steps.len(), self.verdict)?;
+        writeln!(f, "replay of {}: {}{at}", counted(self.steps.len() as u64, "step", "steps"), self.verdict)?;
         for run in self.steps.chunk_by(|one, next| one.observation == next.observation) {
             let steps = match run {
                 [first, .., last] => format!("steps {} to {}", first.step, last.step),
@@ -261,7 +264,7 @@ impl fmt::Display for Fidelity {
             quote(f, diff)?;
         }
         if self.unexpected_calls > 0 {
-            writeln!(f, "  {} calls had no place in the record", self.unexpected_calls)?;
+            writeln!(f, "  {} had no place in the record", counted(self.unexpected_calls, "call", "calls"))?;
         }
         match &self.files {
             None => writeln!(f, "  files: not compared")?,

@@ -17,7 +17,7 @@ type Hook = Box<dyn Fn() -> BoxFuture<'static, std::result::Result<(), BoxError>
 
 pub(super) struct Settings {
     pub(super) stop_on_divergence: bool,
-    pub(super) patience: Duration,
+    pub(super) timeout: Duration,
     pub(super) normalize: Option<Normalize>,
     pub(super) after_prefix: Option<Hook>,
 }
@@ -56,8 +56,8 @@ impl Replay {
 
     /// For other choices.
     pub fn builder(prefix: &Prefix) -> ReplayBuilder {
-        let patience = Duration::from_secs(10);
-        let settings = Settings { stop_on_divergence: false, patience, normalize: None, after_prefix: None };
+        let timeout = Duration::from_secs(10);
+        let settings = Settings { stop_on_divergence: false, timeout, normalize: None, after_prefix: None };
         ReplayBuilder { prefix: prefix.clone(), settings }
     }
 
@@ -90,6 +90,9 @@ impl ReplayBuilder {
 
     /// Runs once, before the first live call that finds every tool call of the prefix done. This is the
     /// place to open the network. After an error that call is refused, and the next one tries again.
+    ///
+    /// A call whose subagent goes on past the prefix counts as done only if the record names that subagent, by
+    /// the header `x-pvisor-agent` or a trajectory's link. Any other works with the network closed until it returns.
     pub fn after_prefix<F>(mut self, hook: impl Fn() -> F + Send + Sync + 'static) -> Self
     where
         F: Future<Output = std::result::Result<(), BoxError>> + Send + 'static,
@@ -100,8 +103,8 @@ impl ReplayBuilder {
 
     /// How long a conversation that has passed step N waits for another to make its next move within the
     /// prefix. The default is 10 seconds.
-    pub fn timeout(mut self, patience: Duration) -> Self {
-        self.settings.patience = patience;
+    pub fn timeout(mut self, timeout: Duration) -> Self {
+        self.settings.timeout = timeout;
         self
     }
 
@@ -113,6 +116,9 @@ impl ReplayBuilder {
 
     /// A replay that serves nothing, for a Run that starts from the [checkpoint](Prefix::checkpoint) of step N
     /// and a loop that starts from the [transcript](Prefix::transcript). It is an error if either is missing.
+    ///
+    /// No step is re-executed, so the verdict is always [`Unverified`](super::ReplayVerdict::Unverified), or
+    /// `Diverged` if files that must agree do not. The report still compares the first live reply.
     pub fn build_from_checkpoint(self) -> Result<Replay> {
         self.prefix.checkpoint().and(self.prefix.transcript())?;
         let mut progress = Progress::new(&self.prefix);

@@ -17,6 +17,7 @@ use super::{
     delegation::Delegation,
     journal,
     place::Landmarks,
+    withheld::Denied,
 };
 
 /// The record of a Run or an imported trajectory, read and checked. Clones share it.
@@ -64,8 +65,8 @@ pub(super) struct Step {
     pub(super) started_by: Option<usize>,
     pub(super) delegations: Vec<Delegation>,
     pub(super) restated: Option<Restated>,
-    /// Why the agent got a denial in the place of the reply.
-    pub(super) withheld: Option<String>,
+    /// The denial that the agent got in the place of the reply.
+    pub(super) withheld: Option<Denied>,
 }
 
 /// A step that is a conversation by itself, and is followed by another such. Some agents send no history, and put

@@ -66,7 +66,7 @@ impl Prefix {
         let sequel = self.last().and_then(|last| steps[last].sequel.as_ref());
         said.extend(sequel.into_iter().flat_map(|sequel| observed(&sequel.fresh)).cloned());
         let mut messages: Vec<_> = said.into_iter().map(Arc::unwrap_or_clone).collect();
-        pair(&mut messages).map_err(|call| ReplayError::IncompleteBatch { step: self.step(), call })?;
+        pair(&mut messages).map_err(|tool_call_id| ReplayError::IncompleteBatch { step: self.step(), tool_call_id })?;
         Ok(messages)
     }
 
@@ -126,6 +126,8 @@ impl Prefix {
     }
 
     /// A new Run with that [`identity`](Self::identity) and [`policy`](Self::policy), still without drivers.
+    /// It has no network unless it is given a network driver; see [`after_prefix`](super::ReplayBuilder::after_prefix).
+    ///
     /// An external action that has a receipt in the original's journal gets that receipt, and is not performed.
     pub fn run(&self, bundle_dir: impl Into<PathBuf>) -> Run {
         Run::builder(bundle_dir)

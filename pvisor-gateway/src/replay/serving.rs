@@ -30,8 +30,7 @@ type Answered = Result<Option<Response<Body>>, Refusal>;
 
 impl Replay {
     pub(crate) async fn answer(&self, flight: &Flight, endpoint: &Endpoint, request: Option<&Request>) -> Answered {
-        let ended = || Reason::Ended.because("the Attempt has ended");
-        let asked = flight.update(|live| live.exchange.clone()).ok_or_else(ended)?;
+        let asked = flight.update(|live| live.exchange.clone()).ok_or_else(|| flight.ended())?;
         let turn = request.filter(|_| is_turn(&asked));
         let Some(request) = turn else {
             let reply = self.side_call(&asked, endpoint, request).await?;
@@ -41,8 +40,9 @@ impl Replay {
         match self.decide(&asked, request) {
             Decision::Serve(index) => {
                 flight.update(|live| live.exchange.replayed = Some(index as u64 + 1));
-                match &self.0.prefix.steps()[index].withheld {
-                    Some(reason) => Err(Reason::Denied.because(reason.clone())),
+                let step = &self.0.prefix.steps()[index];
+                match &step.withheld {
+                    Some(denied) => Err(denied.again(step, rebuilt(step, index as u64 + 1, asked.api))),
                     None => self.serve(index, &asked, request).map(Some).map_err(unservable),
                 }
             }
@@ -103,7 +103,7 @@ impl Replay {
         let has_waited_enough = || lock(&shared.progress).has_waited_enough();
         // Nothing moves for a client that makes one call at a time, so only its first such call waits.
         while !has_waited_enough() && stopper().is_none() {
-            if tokio::time::timeout(shared.settings.patience, moved.changed()).await.is_err() {
+            if tokio::time::timeout(shared.settings.timeout, moved.changed()).await.is_err() {
                 lock(&shared.progress).is_impatient = true;
             }
         }

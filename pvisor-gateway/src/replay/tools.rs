@@ -5,7 +5,7 @@ use std::sync::Arc;
 use async_trait::async_trait;
 use bundle::{
     exchange::Api,
-    transcript::{Message, Part, Role},
+    transcript::{Message, Part, Role, ToolCall},
 };
 
 use super::{
@@ -15,28 +15,67 @@ use super::{
     serving::rebuilt,
     shape::portable,
 };
-use crate::{BoxError, Gateway, lock};
+use crate::{BoxError, Error, Gateway, lock};
 
-/// A recorded tool call.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct ToolCall<'a> {
-    /// The step that made it.
-    pub step: u64,
-    /// Its recorded id.
-    pub id: &'a str,
-    /// The tool.
-    pub name: &'a str,
-    /// The arguments as the model wrote them.
-    pub arguments: &'a str,
+/// What a tool gave, as the model is to be told.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct ToolOutput {
+    content: String,
+    is_error: Option<bool>,
 }
 
-/// A harness's own tools.
+impl ToolOutput {
+    /// A result that does not say whether the tool failed.
+    pub fn new(content: impl Into<String>) -> Self {
+        Self { content: content.into(), is_error: None }
+    }
+
+    /// Says whether the tool failed. That is recorded, and compared where the original says it too.
+    #[must_use]
+    pub fn failed(self, failed: bool) -> Self {
+        Self { is_error: Some(failed), ..self }
+    }
+
+    /// The answer to this call, so that a live loop can share its tools with the replay.
+    pub fn into_part(self, tool_call_id: impl Into<String>) -> Part {
+        Part::tool_result_with_status(tool_call_id, self.content, self.is_error)
+    }
+}
+
+/// A harness's own tools, for [`Replay::re_execute`]. [`conformance::tools`](crate::conformance::tools) checks
+/// an implementation.
+///
+/// ```
+/// use pvisor_gateway::replay::{ToolOutput, Tools};
+/// use pvisor_gateway::{BoxError, ToolCall, async_trait};
+///
+/// struct Echo;
+///
+/// #[async_trait]
+/// impl Tools for Echo {
+///     async fn call(&mut self, _step: u64, call: ToolCall<'_>) -> Result<ToolOutput, BoxError> {
+///         Ok(match call.name {
+///             "echo" => ToolOutput::new(call.arguments).failed(false),
+///             other => ToolOutput::new(format!("there is no tool `{other}`")).failed(true),
+///         })
+///     }
+/// }
+/// # #[tokio::main(flavor = "current_thread")] async fn main() {
+/// pvisor_gateway::conformance::tools(&mut Echo).await;
+/// # }
+/// ```
 #[async_trait]
 pub trait Tools: Send {
-    /// Runs one call, and gives what the model would be told. A tool that fails has a result too:
-    /// `Err` means that the harness cannot go on.
-    async fn call(&mut self, call: ToolCall<'_>) -> std::result::Result<String, BoxError>;
+    /// Runs one recorded call of `step`, and gives what the model would be told. A tool that fails has a result
+    /// too: `Err` means that the harness cannot go on.
+    async fn call(&mut self, step: u64, call: ToolCall<'_>) -> std::result::Result<ToolOutput, BoxError>;
+}
+
+#[async_trait]
+impl<T: Tools + ?Sized> Tools for Box<T> {
+    async fn call(&mut self, step: u64, call: ToolCall<'_>) -> std::result::Result<ToolOutput, BoxError> {
+        T::call(self, step, call).await
+    }
 }
 
 impl Replay {
@@ -45,7 +84,7 @@ impl Replay {
     ///
     /// Each reply passes through `gateway`, so that it is in the new Bundle as a copied step, and its calls
     /// are run in their order. What the user said comes from the record. A tool that starts a subagent
-    /// gets that one's replies from the same Gateway.
+    /// gets that one's replies from the same Gateway. A call that was denied in the original is not run.
     pub async fn re_execute(&self, gateway: &Gateway, tools: &mut (impl Tools + ?Sized)) -> Result<Vec<Message>> {
         if !gateway.0.replay.as_ref().is_some_and(|served| Arc::ptr_eq(&served.0, &self.0)) {
             return Err(ReplayError::OtherGateway);
@@ -69,23 +108,24 @@ impl Replay {
             }
             lock(&self.0.progress).expected = Some(index);
             let model = step.call.as_ref().and_then(|call| call.exchange.model.as_deref());
-            gateway.chat(model.unwrap_or("replay"), &history, &[]).await?;
+            let denied = match gateway.chat(model.unwrap_or("replay"), &history, &[]).await {
+                Err(Error::ToolDenied { mut messages, .. }) if step.withheld.is_some() => messages.pop(),
+                answered => answered.map(|_| None)?,
+            };
             let reply = rebuilt(step, number, Api::Chat);
-            let mut results = Vec::new();
-            for bundle::transcript::ToolCall { id, name, arguments, .. } in reply.tool_calls() {
-                let result = tools.call(ToolCall { step: number, id, name, arguments }).await;
-                let failed = |cause| ReplayError::Tool { step: number, call: id.to_owned(), cause };
-                results.push(Part::tool_result(id, result.map_err(failed)?));
-            }
             let next = chain.get(at + 1).map(|&next| &steps[next].request).or(step.sequel.as_ref());
             let recorded = next.map(|next| observed(&next.fresh));
-            let fresh = with_results(step, recorded.unwrap_or_default(), results);
+            let fresh = match denied {
+                // Nothing ran then, and nothing runs now.
+                Some(results) => recorded.map_or_else(|| vec![results.into()], <[_]>::to_vec),
+                None => with_results(step, recorded.unwrap_or_default(), run(tools, number, &reply).await?),
+            };
             let mut progress = lock(&self.0.progress);
             if recorded.is_some() && !has_calls {
                 // Its commands, if any, are in its text. The record would only be compared with itself.
                 progress.skip(prefix, index);
                 self.0.moved.send_replace(());
-            } else if recorded.is_some() || !fresh.is_empty() {
+            } else if recorded.is_some() || (step.withheld.is_none() && !fresh.is_empty()) {
                 progress.observe((prefix, settings), index, recorded, &fresh);
                 self.0.moved.send_replace(());
             }
@@ -98,6 +138,15 @@ impl Replay {
         }
         Ok(history)
     }
+}
+
+async fn run(tools: &mut (impl Tools + ?Sized), step: u64, reply: &Message) -> Result<Vec<Part>> {
+    let mut results = Vec::new();
+    for call in reply.tool_calls() {
+        let failed = |cause| ReplayError::Tool { step, tool_call_id: call.id.to_owned(), cause };
+        results.push(tools.call(step, call).await.map_err(failed)?.into_part(call.id));
+    }
+    Ok(results)
 }
 
 /// The recorded observation, with fresh results in place of its own.

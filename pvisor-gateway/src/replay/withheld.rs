@@ -1,16 +1,22 @@
 //! Replies that a rule or a governor kept from the agent. The journal holds them like any other.
 
-use bundle::{Dimension, Effect, EffectState};
+use bundle::{Dimension, Effect, EffectState, transcript::Message};
 use serde_json::Value;
 
 use super::original::{Record, Step};
-use crate::hold::DENIED_ACTION;
+use crate::{
+    hold::DENIED_ACTION,
+    refusal::{Reason, Refusal, Withheld},
+};
 
 /// A tool call that was denied.
+#[derive(Clone)]
 pub(super) struct Denied {
     id: String,
     name: String,
     reason: String,
+    /// The result that the host's loop was given for it.
+    told: Option<String>,
 }
 
 impl Denied {
@@ -20,23 +26,36 @@ impl Denied {
             id: tool_call_id.clone().unwrap_or_default(),
             name: target.clone(),
             reason: detail.get("rule").and_then(Value::as_str).unwrap_or("no reason is recorded").to_owned(),
+            told: detail.get("told").and_then(Value::as_str).map(str::to_owned),
         })
     }
 
+    fn position(&self, step: &Step) -> Option<usize> {
+        let is_it = |id, name| format!("{id:.256}") == self.id && format!("{name:.256}") == self.name;
+        step.reply.tool_calls().position(|call| is_it(call.id, call.name))
+    }
+
     pub(super) fn is_in(&self, step: &Step) -> bool {
-        step.reply
-            .tool_calls()
-            .any(|call| format!("{:.256}", call.id) == self.id && format!("{:.256}", call.name) == self.name)
+        self.position(step).is_some()
+    }
+
+    /// The same denial for a replay, in which the step's reply has taken this form.
+    pub(super) fn again(&self, step: &Step, reply: Message) -> Refusal {
+        let message = format!("the tool `{}` was denied in the original: {}", self.name, self.reason);
+        let (call, told) = (self.position(step).unwrap_or(0), self.told.clone().unwrap_or_else(|| message.clone()));
+        Reason::Denied.because(message).withholding(Withheld { reply, call, told })
     }
 }
 
 impl Record {
-    /// Marks the unanswered reply with this call that lies nearest to the denial, which came after so many steps.
+    /// Marks the reply with this call that lies nearest to the denial, which came after so many steps.
     pub(super) fn withhold(&mut self, denied: &Denied, after: usize) {
         let (earlier, later) = self.steps.split_at_mut(after);
         let mut steps = earlier.iter_mut().rev().chain(later);
-        if let Some(step) = steps.find(|step| step.sequel.is_none() && step.withheld.is_none() && denied.is_in(step)) {
-            step.withheld = Some(format!("the tool `{}` was denied in the original: {}", denied.name, denied.reason));
+        // Only a loop that was given the reply can have gone on from it.
+        let may_be = |step: &Step| step.withheld.is_none() && (step.sequel.is_none() || denied.told.is_some());
+        if let Some(step) = steps.find(|step| may_be(step) && denied.is_in(step)) {
+            step.withheld = Some(denied.clone());
         }
     }
 }

@@ -68,10 +68,10 @@ impl HttpUpstream {
     }
 
     /// The real key, which goes into the header that each API prescribes. White space around it is dropped,
-    /// and an empty one is none.
+    /// and an empty one is none. No `Debug` output or error shows it.
     #[must_use]
-    pub fn key(self, key: impl Into<SecretString>) -> Self {
-        let key = key.into();
+    pub fn key(self, key: impl Into<String>) -> Self {
+        let key = SecretString::from(key.into());
         Self { key: Some(key.expose_secret().trim()).filter(|key| !key.is_empty()).map(Into::into), ..self }
     }
 
@@ -150,8 +150,8 @@ impl Upstream for HttpUpstream {
         pool.send(request).await
     }
 
-    fn secrets(&self) -> Vec<SecretString> {
-        self.key.iter().cloned().collect()
+    fn secrets(&self) -> Vec<String> {
+        self.key.iter().map(|key| key.expose_secret().to_owned()).collect()
     }
 }
 

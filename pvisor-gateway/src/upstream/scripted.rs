@@ -28,8 +28,7 @@ type Script = Box<dyn FnMut(&[Message]) -> Option<Message> + Send>;
 /// speaks, streamed or not, and reports a token for every four bytes. Clones share their place in the script.
 ///
 /// ```
-/// use pvisor_gateway::bundle::transcript::{Message, Part, Role};
-/// use pvisor_gateway::Scripted;
+/// use pvisor_gateway::{Message, Part, Role, Scripted};
 ///
 /// let upstream = Scripted::new([
 ///     Message::new(Role::Assistant, vec![Part::tool_call("call_1", "shell", r#"{"command":"ls"}"#)]),

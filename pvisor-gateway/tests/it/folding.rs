@@ -2,12 +2,12 @@
 
 use bundle::transcript::{Message, Part, Role};
 use proptest::{collection::vec, prelude::*, sample::Index, test_runner::RngSeed};
-use pvisor_gateway::{Api, Fold, Gateway, Reply, Scripted, tower_service::Service};
+use pvisor_gateway::{Api, Fold, Folded, Gateway, Scripted, tower_service::Service};
 use serde_json::{Value, json};
 
 use crate::harness::*;
 
-pub(crate) fn fold_split(mut fold: Fold, bytes: &[u8], splits: &[Index]) -> Reply {
+pub(crate) fn fold_split(mut fold: Fold, bytes: &[u8], splits: &[Index]) -> Folded {
     let mut ends: Vec<_> = splits.iter().map(|split| split.index(bytes.len() + 1)).chain([0, bytes.len()]).collect();
     ends.sort_unstable();
     ends.windows(2).for_each(|ends| fold.push(&bytes[ends[0]..ends[1]]).unwrap());
@@ -15,7 +15,7 @@ pub(crate) fn fold_split(mut fold: Fold, bytes: &[u8], splits: &[Index]) -> Repl
 }
 
 /// Folds the events whole and byte by byte, which must agree.
-fn fold(api: Api, events: &[Value]) -> Reply {
+fn fold(api: Api, events: &[Value]) -> Folded {
     let stream: String = events.iter().map(|event| format!("data: {event}\r\n\r\n")).collect();
     let mut bytewise = Fold::events(api);
     stream.bytes().for_each(|byte| bytewise.push(&[byte]).unwrap());
@@ -24,7 +24,7 @@ fn fold(api: Api, events: &[Value]) -> Reply {
     reply
 }
 
-pub(crate) fn counts(reply: &Reply) -> [Option<u64>; 3] {
+pub(crate) fn counts(reply: &Folded) -> [Option<u64>; 3] {
     let usage = reply.usage.unwrap_or_default();
     [usage.prompt_tokens, usage.completion_tokens, usage.cached_tokens]
 }

@@ -9,7 +9,10 @@ use bundle::{
 };
 use pvisor_core::{
     Attempt, Run,
-    governance::{Action, ActionKind, Approval, AuditEvent, Authority, Gate, TripMode, Tripwire},
+    governance::{
+        Action, ActionKind, Gate, TripMode, Tripwire,
+        authority::{Approval, AuditEvent, Authority},
+    },
     policy::{ActionRule, Policy},
 };
 use pvisor_gateway::{Api, Error, Fold, Gateway, GatewayBuilder, Scripted};
@@ -65,7 +68,7 @@ async fn in_every_api_a_tool_call_reaches_the_client_only_once_it_is_approved() 
         let rig = Rig::new(office.gateway().upstream(calling(&["plain", "ask"]))).await;
         let decide = async |approve| {
             let request = next_request(&office.authority).await;
-            assert_eq!(request.action, Action::tool_call("ask", ARGUMENTS), "{api}");
+            assert_eq!(request.action, Action::tool_text("ask", ARGUMENTS).for_call("call_ask"), "{api}");
             if approve {
                 office.authority.approve(&request.id, "").await
             } else {
@@ -160,7 +163,7 @@ async fn a_denied_model_is_never_called_under_any_name() {
     ] {
         rig.post(path, body).await.assert_refused(400, "the model `large` was denied: default never model");
     }
-    assert!(matches!(rig.gateway.chat("large", &[], &[]).await, Err(Error::Denied { .. })));
+    assert!(matches!(rig.gateway.chat("large", &[], &[]).await, Err(Error::Denied(_))));
     rig.gateway.chat("small", &[], &[]).await.unwrap();
     assert_eq!(upstream.replies_given(), 1);
     assert_eq!(rig.exchanges().iter().filter(|exchange| exchange.ending == Ending::Refused).count(), 5);
@@ -173,7 +176,7 @@ async fn a_runs_spend_trips_the_breaker_and_the_gateways_own_refusals_are_audite
     let attempt = office.start(Policy::new().tripwire(Tripwire::tokens(1).mode(TripMode::End)), &gateway).await;
     gateway.chat("unlisted", &[], &[]).await.unwrap_err();
     gateway.chat("m", &[], &[]).await.unwrap();
-    assert!(matches!(gateway.chat("m", &[], &[]).await, Err(Error::Denied { .. })));
+    assert!(matches!(gateway.chat("m", &[], &[]).await, Err(Error::Ended { .. })));
     assert_eq!(upstream.replies_given(), 1);
     let mechanism = attempt.evidence().get(Dimension::Model).unwrap().mechanism.clone();
     assert!(mechanism.contains("held until decided, which is mediation, not enforcement"), "{mechanism}");
@@ -193,9 +196,9 @@ async fn a_host_that_checks_its_own_tools_switches_holding_off_and_the_evidence_
     let office = Office::new().await;
     let gateway = Gateway::builder().upstream(calling(&["never"])).hold_tool_calls(false).build().unwrap();
     let attempt = office.start(Policy::new(), &gateway).await;
-    let reply = gateway.chat("m", &[], &[]).await.unwrap();
+    let reply = gateway.chat("m", &[], &[]).await.unwrap().message;
     let call = reply.tool_calls().next().unwrap();
-    attempt.gate().check(Action::tool_call(call.name, call.arguments)).await.unwrap_err();
+    attempt.gate().check(Action::tool_text(call.name, call.arguments)).await.unwrap_err();
     assert!(attempt.evidence().get(Dimension::Model).unwrap().mechanism.contains("puts no tool to the governor"));
 
     let with_a_gate = office.gateway().upstream(always("x")).build().unwrap();

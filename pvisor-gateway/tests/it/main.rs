@@ -1,6 +1,7 @@
 //! The Gateway as its clients and its host see it.
 
 mod budgets;
+mod chatting;
 mod driver;
 mod folding;
 #[cfg(feature = "governance")]

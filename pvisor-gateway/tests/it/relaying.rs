@@ -207,8 +207,7 @@ async fn a_reply_that_is_compressed_unasked_is_decoded_and_masked() {
 
 #[tokio::test]
 async fn each_limit_refuses_in_the_callers_own_shape() {
-    let limits =
-        GatewayLimits::default().body_bytes(10_000).decompressed_bytes(20_000).event_bytes(1000).reply_bytes(5000);
+    let limits = GatewayLimits::new().body_bytes(10_000).decompressed_bytes(20_000).event_bytes(1000).reply_bytes(5000);
     let (rig, provider) = Rig::steered(Gateway::builder().limits(limits)).await;
     for (api, pointer, value) in [
         (Api::Chat, "/error/code", "request_too_large"),

@@ -1,5 +1,6 @@
 //! Replays, and a client that keeps a conversation in any of the four APIs.
 
+mod denials;
 mod matching;
 mod preparing;
 mod real_model;
@@ -8,7 +9,7 @@ mod subagents;
 
 use bundle::{
     Bundle,
-    transcript::{Message, Part, Role},
+    transcript::{Message, Part, Role, ToolCall},
 };
 use pvisor_gateway::{
     Api, Fold, Gateway, GatewayBuilder, Scripted,
@@ -74,7 +75,7 @@ async fn agent(rig: &Rig, form: (Api, bool), prompt: &str, tool: impl Fn(&str) -
         let (reply, answer) = ask(rig, form, &history).await;
         answers.push(answer);
         let Some(reply) = reply.filter(|reply| reply.has_tool_calls()) else { return answers };
-        let run = |bundle::transcript::ToolCall { id, arguments, .. }| {
+        let run = |ToolCall { id, arguments, .. }| {
             Part::tool_result(id, tool(serde_json::from_str::<Value>(arguments).unwrap()["command"].as_str().unwrap()))
         };
         let results = Message::new(Role::Tool, reply.tool_calls().map(run).collect());

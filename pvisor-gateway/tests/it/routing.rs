@@ -13,7 +13,7 @@ async fn the_first_route_that_matches_serves_a_model() {
     let only_routes = builder.clone().build().unwrap();
     let gateway = builder.upstream(always("rest")).alias("fast", "gpt-mini").build().unwrap();
     for (model, reply) in [("claude-x", "first"), ("gpt-5", "second"), ("fast", "second"), ("org/model", "rest")] {
-        assert_eq!(gateway.chat(model, &[], &[]).await.unwrap().plain_text(), reply);
+        assert_eq!(gateway.chat(model, &[], &[]).await.unwrap().message.plain_text(), reply);
     }
     assert!(
         only_routes

@@ -112,5 +112,5 @@ async fn slow_the_openai_and_anthropic_sdks_stream_tool_calls_from_a_real_model(
     let (upstream, apis) = (HttpUpstream::new(&url).unwrap().key("test-key"), &APIS[..3]);
     let (printed, exchanges) = run_client(Gateway::new(upstream.clone()), apis).await;
     assert_recorded(&printed, exchanges);
-    conformance::check(&upstream, Api::Chat, "smol").await.unwrap();
+    conformance::upstream(&upstream, Api::Chat, "smol").await;
 }

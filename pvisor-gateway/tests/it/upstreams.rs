@@ -18,8 +18,8 @@ async fn both_upstreams_conform_in_every_api() {
     let server = provider.listen().await.unwrap();
     let http = HttpUpstream::new(&server.url()).unwrap().key(provider.token());
     for api in APIS {
-        conformance::check(&always("Hello there."), api, "m").await.unwrap();
-        conformance::check(&http, api, "m").await.unwrap();
+        conformance::upstream(&always("Hello there."), api, "m").await;
+        conformance::upstream(&http, api, "m").await;
     }
 }
 
@@ -35,8 +35,10 @@ impl Upstream for Whole {
 }
 
 #[tokio::test]
+#[should_panic = "the upstream fails at a streamed reply"]
 async fn an_upstream_that_does_not_stream_does_not_conform() {
-    assert_eq!(conformance::check(&Whole(always("x")), Api::Chat, "m").await.unwrap_err().case, "a streamed reply");
+    let boxed: Box<dyn Upstream> = Box::new(Whole(always("x")));
+    conformance::upstream(&boxed, Api::Chat, "m").await;
 }
 
 #[tokio::test]
@@ -49,7 +51,7 @@ async fn a_script_sees_the_history_and_ends_in_an_error() {
     let expected = history.clone();
     let script = Scripted::from_fn(move |seen| (seen == expected).then(|| Message::text(Role::Assistant, "Yes")));
     let gateway = Gateway::new(script.clone());
-    assert_eq!(gateway.chat("m", &history, &[]).await.unwrap().plain_text(), "Yes");
+    assert_eq!(gateway.chat("m", &history, &[]).await.unwrap().message.plain_text(), "Yes");
     assert!(matches!(gateway.chat("m", &[], &[]).await, Err(Error::Status { status: 400, .. })));
     assert_eq!(script.replies_given(), 1);
 }
@@ -133,5 +135,5 @@ async fn https_is_spoken_to_a_trusted_server_only() {
     let error = Gateway::new(upstream.clone()).chat("m", &[], &[]).await.unwrap_err();
     assert!(error.to_string().contains("certificate"), "{error}");
     let trusting = upstream.trust(identity.cert.pem().as_bytes()).unwrap();
-    conformance::check(&trusting, Api::Chat, "m").await.unwrap();
+    conformance::upstream(&trusting, Api::Chat, "m").await;
 }

@@ -9,8 +9,8 @@ use pvisor_core::{
     policy::{ActionRule, Policy},
 };
 use pvisor_gateway::{
-    BoxError, async_trait,
-    replay::{Original, Prefix, Replay, ToolCall, Tools, Warning},
+    BoxError, ToolCall, async_trait,
+    replay::{Original, Prefix, Replay, ToolOutput, Tools, Warning},
 };
 
 use super::*;
@@ -35,8 +35,8 @@ impl Payer<'_> {
 
 #[async_trait]
 impl Tools for Payer<'_> {
-    async fn call(&mut self, call: ToolCall<'_>) -> Result<String, BoxError> {
-        Ok(self.pay(call.id, call.arguments).await?.detail.to_string())
+    async fn call(&mut self, _step: u64, call: ToolCall<'_>) -> Result<ToolOutput, BoxError> {
+        Ok(ToolOutput::new(self.pay(call.id, call.arguments).await?.detail.to_string()))
     }
 }
 
@@ -54,7 +54,7 @@ async fn record(site: &Site, authority: &Authority, paid: &AtomicUsize) -> Prefi
     let (payer, mut history) =
         (Payer { authority, attempt: &attempt, scope: "first", paid }, vec![Message::text(Role::User, "Pay.")]);
     for id in ["a", "b"] {
-        history.push(gateway.chat("m", &history, &[]).await.unwrap());
+        history.push(gateway.chat("m", &history, &[]).await.unwrap().message);
         let detail = payer.pay(id, INVOICE).await.unwrap().detail;
         history.push(Message::new(Role::Tool, vec![Part::tool_result(id, detail.to_string())]));
     }
@@ -117,7 +117,7 @@ async fn a_reply_that_was_withheld_stays_so_and_rules_hold_for_replayed_calls() 
     };
     let live = || Gateway::builder().upstream(Scripted::new([paying("a")])).build().unwrap();
     let (reply, withheld) = ask(Run::builder(site.at("withheld")).policy(never()), live()).await;
-    assert!(matches!(reply, Err(pvisor_gateway::Error::Denied { .. })), "{reply:?}");
+    assert!(matches!(reply, Err(pvisor_gateway::Error::ToolDenied { .. })), "{reply:?}");
     let prefix = Original::from_bundle(&withheld).unwrap().whole();
     let replay = Replay::new(&prefix);
     let gateway = Gateway::builder().replay(&replay).build().unwrap();
@@ -129,6 +129,6 @@ async fn a_reply_that_was_withheld_stays_so_and_rules_hold_for_replayed_calls() 
     let replay = Replay::new(&prefix);
     let gateway = Gateway::builder().replay(&replay).build().unwrap();
     let (reply, bundle) = ask(prefix.run(site.at("stricter")).policy(never()), gateway).await;
-    assert!(matches!(reply, Err(pvisor_gateway::Error::Denied { .. })), "{reply:?}");
+    assert!(matches!(reply, Err(pvisor_gateway::Error::ToolDenied { .. })), "{reply:?}");
     assert!(!replay.fidelity_of(&bundle).unwrap().is_verified());
 }

@@ -5,8 +5,8 @@ use pvisor_core::{
     policy::{Limits, Policy},
 };
 use pvisor_gateway::{
-    BoxError, async_trait,
-    replay::{Original, Replay, ReplayError, ReplayVerdict, ToolCall, Tools, Warning},
+    BoxError, ToolCall, async_trait,
+    replay::{Original, Replay, ReplayError, ReplayVerdict, ToolOutput, Tools, Warning},
 };
 use pvisor_overlayfs::OverlayFs;
 
@@ -17,8 +17,8 @@ struct Shell<'a>(&'a Attempt);
 
 #[async_trait]
 impl Tools for Shell<'_> {
-    async fn call(&mut self, call: ToolCall<'_>) -> Result<String, BoxError> {
-        Ok(sh(self.0, call.arguments).await)
+    async fn call(&mut self, _step: u64, call: ToolCall<'_>) -> Result<ToolOutput, BoxError> {
+        Ok(ToolOutput::new(sh(self.0, call.arguments).await))
     }
 }
 
@@ -34,7 +34,7 @@ fn calling(scripts: &[&str]) -> Scripted {
 /// Runs the loop to its end. `after` is given each step's number once its tool has run.
 async fn work(attempt: &Attempt, gateway: &Gateway, mut history: Vec<Message>, after: impl AsyncFn(usize)) {
     for step in 1.. {
-        let reply = gateway.chat("m", &history, &[]).await.unwrap();
+        let reply = gateway.chat("m", &history, &[]).await.unwrap().message;
         let Some(call) = reply.tool_calls().next() else { return };
         let result = Message::tool_result(call.id, sh(attempt, call.arguments).await);
         history.extend([reply, result]);

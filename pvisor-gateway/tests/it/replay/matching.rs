@@ -34,7 +34,7 @@ async fn interleave(gateway: &Gateway, day: &str, moves: &[(usize, bool)]) -> Ve
             for _ in 0..u8::from(retries) {
                 gateway.chat("m", history, &[]).await.unwrap();
             }
-            let reply = gateway.chat("m", history, &[]).await.unwrap();
+            let reply = gateway.chat("m", history, &[]).await.unwrap().message;
             history.extend([reply, result("call_0", "ok")]);
         }
     }
@@ -66,22 +66,22 @@ async fn a_subagent_that_is_ahead_waits_for_the_prefix_before_the_network_opens(
     let rig = Rig::new(Gateway::builder().upstream(subagents())).await;
     interleave(&rig.gateway, "Monday", &[]).await;
     let prefix = Original::from_bundle(&rig.seal()).unwrap().prefix(2).unwrap();
-    for patience in [Duration::from_secs(3600), Duration::ZERO] {
+    for timeout in [Duration::from_secs(3600), Duration::ZERO] {
         let opened = Arc::new(AtomicBool::new(false));
         let flag = Arc::clone(&opened);
         let hook = move || std::future::ready(Ok(_ = flag.swap(true, Ordering::SeqCst)));
-        let replay = Replay::builder(&prefix).timeout(patience).after_prefix(hook).build();
+        let replay = Replay::builder(&prefix).timeout(timeout).after_prefix(hook).build();
         let gateway = Gateway::builder().replay(&replay).upstream(always("live")).build().unwrap();
         let two_turns = async |name: &str| {
             let mut history = vec![user(&format!("{name} works on Friday"))];
-            history.extend([gateway.chat("m", &history, &[]).await.unwrap(), result("call_0", "ok")]);
+            history.extend([gateway.chat("m", &history, &[]).await.unwrap().message, result("call_0", "ok")]);
             assert!(history[1].tool_calls().count() == 1 && !opened.load(Ordering::SeqCst));
-            gateway.chat("m", &history, &[]).await.unwrap().plain_text()
+            gateway.chat("m", &history, &[]).await.unwrap().message.plain_text()
         };
         let ahead_first = async {
             until(|| observations(&replay)[0] == Equal).await;
-            until(|| !patience.is_zero() || gateway.spent().calls == 1).await;
-            assert_eq!(gateway.spent().calls, u64::from(patience.is_zero()));
+            until(|| !timeout.is_zero() || gateway.spent().calls == 1).await;
+            assert_eq!(gateway.spent().calls, u64::from(timeout.is_zero()));
             two_turns("agent-1").await
         };
         assert_eq!(tokio::join!(two_turns("agent-0"), ahead_first), ("live".into(), "live".into()));
@@ -120,7 +120,7 @@ async fn a_call_for_a_title_does_not_cost_an_imported_conversation_its_first_ste
     let (gateway, tools) = (Gateway::builder().replay(&replay).build().unwrap(), [Tool::new("shell", "", json!({}))]);
     gateway.chat("small", &[user("Give this a title: Work.")], &[]).await.unwrap();
     for end in [1, 3, 5] {
-        assert_eq!(gateway.chat("m", &conversation()[..end], &tools).await.unwrap(), conversation()[end]);
+        assert_eq!(gateway.chat("m", &conversation()[..end], &tools).await.unwrap().message, conversation()[end]);
     }
 }
 
@@ -132,7 +132,7 @@ async fn a_history_may_be_cut_short_or_reworded() {
     let replay = Replay::new(&recorded(3).await);
     let gateway = Gateway::builder().replay(&replay).build().unwrap();
     for (history, reply) in [(&said[..1], &said[1]), (&reworded, &said[3]), (&shortened, &said[5])] {
-        assert_eq!(gateway.chat("m", history, &[]).await.unwrap(), *reply);
+        assert_eq!(gateway.chat("m", history, &[]).await.unwrap().message, *reply);
     }
     assert_eq!(observations(&replay), [Equal, Equal, Final]);
 }
@@ -180,7 +180,7 @@ async fn an_agent_that_repeats_itself_word_for_word_gets_each_step_once() {
     let rig = Rig::new(Gateway::builder().upstream(Scripted::new(said.iter().skip(1).step_by(2).cloned()))).await;
     let talk = async |gateway: &Gateway| {
         for end in (1..said.len()).step_by(2) {
-            assert_eq!(gateway.chat("m", &said[..end], &[]).await.unwrap(), said[end]);
+            assert_eq!(gateway.chat("m", &said[..end], &[]).await.unwrap().message, said[end]);
         }
     };
     talk(&rig.gateway).await;
@@ -194,7 +194,7 @@ async fn an_agent_that_sends_no_history_is_verified_only_if_its_prompts_are_the_
     let talk = async |gateway: &Gateway, tool: fn(&str) -> String| {
         let (mut prompt, mut said) = ("Work.".to_owned(), Vec::new());
         for _ in 0..3 {
-            said.push(gateway.chat("m", &[user(&prompt)], &[]).await.unwrap().plain_text());
+            said.push(gateway.chat("m", &[user(&prompt)], &[]).await.unwrap().message.plain_text());
             prompt += &format!("\n{}", tool(&said[said.len() - 1]));
         }
         said
@@ -223,7 +223,7 @@ async fn single_calls_may_come_in_any_order() {
     let gateway = Gateway::builder().replay(&replay).build().unwrap();
     for topic in ["cats", "ants", "bees"] {
         assert!(!replay.fidelity().is_verified());
-        assert_eq!(gateway.chat("m", &[user(topic)], &[]).await.unwrap().plain_text(), echo(topic));
+        assert_eq!(gateway.chat("m", &[user(topic)], &[]).await.unwrap().message.plain_text(), echo(topic));
     }
     assert_eq!(observations(&replay), [Equal, Equal, Final]);
 }

@@ -96,7 +96,10 @@ fn calls_without_ids_are_paired_and_a_call_without_a_result_is_an_error() {
     let messages = &original.prefix(1).unwrap().messages(Api::Chat).unwrap()["messages"];
     assert!(messages[2]["tool_call_id"] != "" && messages[2]["tool_call_id"] == messages[1]["tool_calls"][0]["id"]);
     let error = original.whole().messages(Api::Chat).unwrap_err();
-    assert!(matches!(&error, ReplayError::IncompleteBatch { step: 2, call } if call == "b"), "{error}");
+    assert!(
+        matches!(&error, ReplayError::IncompleteBatch { step: 2, tool_call_id, .. } if tool_call_id == "b"),
+        "{error}"
+    );
     assert_eq!(original.prefix(0).unwrap().transcript().unwrap(), [user("Go.")]);
 }
 

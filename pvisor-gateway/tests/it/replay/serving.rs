@@ -8,7 +8,7 @@ use std::sync::{
 use bundle::{Digest, Dimension, Effect, EffectState, exchange::Exchange};
 use pvisor_gateway::{
     BoxError, Budget, Error, Recording, async_trait,
-    replay::{Observation::*, ReplayError, ReplayVerdict, ToolCall, Tools, Warning},
+    replay::{Observation::*, ReplayError, ReplayVerdict, ToolOutput, Tools, Warning},
 };
 
 use super::*;
@@ -111,7 +111,9 @@ async fn a_divergence_is_named_with_its_diff_and_stops_the_replay_only_if_the_ho
     assert_eq!(agent(&serving(&lenient).await, PLAIN, "Work.", drifted).await.len(), 3);
     let fidelity = lenient.fidelity();
     assert_eq!((fidelity.verdict, fidelity.first_divergence), (ReplayVerdict::Diverged, Some(1)));
-    assert!(matches!(&observations(&lenient)[..], [Differs { diff }, Equal, Final] if diff.contains("-ran one\n+ran")));
+    assert!(
+        matches!(&observations(&lenient)[..], [Differs { diff, .. }, Equal, Final] if diff.contains("-ran one\n+ran"))
+    );
     assert!(fidelity.to_string().contains("first at step 1") && !fidelity.to_string().contains('\u{1b}'));
 
     let (strict, live) = (Replay::builder(&prefix).stop_on_divergence().build(), always("live"));
@@ -178,9 +180,10 @@ struct Shell(Vec<(u64, String)>, &'static str);
 
 #[async_trait]
 impl Tools for Shell {
-    async fn call(&mut self, call: ToolCall<'_>) -> Result<String, BoxError> {
-        self.0.push((call.step, call.id.to_owned()));
-        Ok(format!("{} {}", self.1, serde_json::from_str::<Value>(call.arguments)?["command"].as_str().ok_or("none")?))
+    async fn call(&mut self, step: u64, call: ToolCall<'_>) -> Result<ToolOutput, BoxError> {
+        self.0.push((step, call.id.to_owned()));
+        let arguments: Value = call.parse_arguments()?;
+        Ok(ToolOutput::new(format!("{} {}", self.1, arguments["command"].as_str().ok_or("none")?)))
     }
 }
 
@@ -199,7 +202,7 @@ async fn a_loop_outside_re_executes_the_calls_through_its_own_tools_and_goes_on(
     let (strict, mut other) = (Replay::builder(&prefix).stop_on_divergence().build(), Shell(Vec::new(), "broke"));
     assert!(matches!(strict.re_execute(&rig.gateway, &mut other).await, Err(ReplayError::OtherGateway)));
     let stopped = strict.re_execute(&serving(&strict).await.gateway, &mut other).await;
-    assert!(matches!(stopped, Err(ReplayError::Diverged { step: 1 })) && other.0.len() == 1);
+    assert!(matches!(stopped, Err(ReplayError::Diverged { step: 1, .. })) && other.0.len() == 1);
     assert!(Gateway::builder().replay(&strict).build().unwrap_err().to_string().contains("another Gateway"));
 }
 
@@ -218,7 +221,7 @@ async fn an_imported_image_is_neither_verified_nor_a_divergence() {
         let mut history = said[..2].to_vec();
         gateway.chat("m", &history[..1], &[]).await.unwrap();
         history.push(showing(text, json!({"type": "image_url", "image_url": {"url": "data:,"}})));
-        assert_eq!(gateway.chat("m", &history, &[]).await.unwrap(), said[3]);
+        assert_eq!(gateway.chat("m", &history, &[]).await.unwrap().message, said[3]);
         assert_eq!(replay.fidelity().verdict, verdict, "{}", replay.fidelity());
     }
 }
@@ -249,4 +252,45 @@ async fn re_executing_compares_an_observation_before_it_is_reshaped() {
     let replay = Replay::new(&Original::from_transcript(said).unwrap().whole());
     replay.re_execute(&serving(&replay).await.gateway, &mut Shell(Vec::new(), "ran")).await.unwrap();
     assert_eq!(observations(&replay), [Equal, Equal, Final]);
+}
+
+#[tokio::test]
+#[should_panic = "gets no result"]
+async fn tools_that_give_up_on_a_bad_call_do_not_conform() {
+    pvisor_gateway::conformance::tools(&mut Shell(Vec::new(), "ran")).await;
+}
+
+struct Failing;
+
+#[async_trait]
+impl Tools for Failing {
+    async fn call(&mut self, _: u64, _: ToolCall<'_>) -> Result<ToolOutput, BoxError> {
+        Ok(ToolOutput::new("").failed(true))
+    }
+}
+
+#[tokio::test]
+async fn a_tool_that_now_fails_with_the_same_words_is_a_divergence() {
+    pvisor_gateway::conformance::tools(&mut Failing).await;
+    for (failed, verdict) in [(true, ReplayVerdict::Verified), (false, ReplayVerdict::Diverged)] {
+        let result = Message::new(Role::Tool, vec![Part::tool_result_with_status("a", "", failed)]);
+        let said = [user("Work."), call("a", "one"), result, model("Done.")];
+        let replay = Replay::new(&Original::from_transcript(said).unwrap().whole());
+        let mut tools: Box<dyn Tools> = Box::new(Failing);
+        replay.re_execute(&serving(&replay).await.gateway, &mut tools).await.unwrap();
+        assert_eq!(replay.fidelity().verdict, verdict);
+    }
+}
+
+#[tokio::test]
+async fn the_report_serializes_as_it_is_specified() {
+    let replay = Replay::new(&recorded(1).await);
+    agent(&serving(&replay).await, PLAIN, "Work.", |_| "other".to_owned()).await;
+    let diff = "--- recorded\n+++ fresh\n@@ -1 +1 @@\n-ran one\n+other\n";
+    let expected = json!({
+        "version": 1, "verdict": "diverged", "first_divergence": 1,
+        "steps": [{"step": 1, "byte_exact": true, "observation": "differs", "diff": diff}],
+        "files": null, "files_must_agree": false, "first_live_reply": null, "live_calls": 0, "unexpected_calls": 0,
+    });
+    assert_eq!(json!(replay.fidelity()), expected);
 }

@@ -37,8 +37,8 @@ fn subagent() -> Vec<Message> {
 async fn delegate(gateway: &Gateway, prompt: Message, tool: &dyn Fn(&str) -> String) -> Result<String, Error> {
     let mut history = vec![prompt];
     loop {
-        let (reply, mut results) = (gateway.chat("m", &history, &[]).await?, Vec::new());
-        for bundle::transcript::ToolCall { id, arguments, .. } in reply.tool_calls() {
+        let (reply, mut results) = (gateway.chat("m", &history, &[]).await?.message, Vec::new());
+        for ToolCall { id, arguments, .. } in reply.tool_calls() {
             let said = match serde_json::from_str::<Value>(arguments).unwrap()["command"].as_str().unwrap() {
                 BRIEF => Box::pin(delegate(gateway, subagent().remove(0), tool)).await?,
                 command => tool(command),
@@ -82,7 +82,7 @@ async fn subagents_are_served_and_their_steps_are_numbered_where_they_were_start
     assert_eq!([0, 1, 3, 4].map(step_id), [None, Some(2), Some(2), Some(3)]);
 
     let orphan = Original::from_trajectory([Conversation::new(subagent()).subagent_of(0, None)], Default::default());
-    assert!(matches!(orphan, Err(ReplayError::NoSuchParent { conversation: 0 })));
+    assert!(matches!(orphan, Err(ReplayError::NoSuchParent { conversation: 0, .. })));
 }
 
 #[tokio::test]
@@ -105,7 +105,7 @@ async fn a_subagent_may_go_another_way_and_the_network_waits_for_its_parents_own
         (true, "ran send", ReplayVerdict::Verified),
         (true, "failed", ReplayVerdict::Diverged),
     ] {
-        for original in originals(with_own_call).await {
+        for (original, is_declared) in originals(with_own_call).await.into_iter().zip([false, true]) {
             let opened = Arc::new(AtomicBool::new(false));
             let flag = Arc::clone(&opened);
             let hook = move || std::future::ready(Ok(_ = flag.swap(true, Ordering::SeqCst)));
@@ -113,7 +113,7 @@ async fn a_subagent_may_go_another_way_and_the_network_waits_for_its_parents_own
             let live = Scripted::new([call("z", "find"), model("Three."), model("Done otherwise.")]);
             let gateway = Gateway::builder().replay(&replay).upstream(live).build().unwrap();
             let tool = |command: &str| {
-                assert_eq!(opened.load(Ordering::SeqCst), !with_own_call, "{command}");
+                assert_eq!(opened.load(Ordering::SeqCst), is_declared && !with_own_call, "{command}");
                 own_result.to_owned()
             };
             assert_eq!(soon(delegate(&gateway, user("Work."), &tool)).await.unwrap(), "Done otherwise.");
@@ -125,29 +125,31 @@ async fn a_subagent_may_go_another_way_and_the_network_waits_for_its_parents_own
 }
 
 #[tokio::test]
-async fn a_safety_check_that_quotes_a_command_is_no_subagent() {
+async fn a_call_that_quotes_a_command_opens_the_network_only_as_a_declared_subagent() {
     const SEND: &str = "curl -X POST https://shop.test/pay";
     let tools = [pvisor_gateway::Tool::new("shell", "", json!({}))];
     let said = [user("Work."), call("a", SEND), result("a", "paid")];
-    let begin = async |gateway: &Gateway| {
-        gateway.chat("m", &said[..1], &tools).await.unwrap();
-        gateway.chat("small", &[user(&format!("Is this safe? {SEND}"))], &[]).await.unwrap();
-    };
-    let replies = [said[1].clone(), model("Yes."), model("Done.")];
-    let rig = Rig::new(Gateway::builder().upstream(Scripted::new(replies))).await;
-    begin(&rig.gateway).await;
-    rig.gateway.chat("m", &said, &tools).await.unwrap();
-    let prefix = Original::from_bundle(&rig.seal()).unwrap().prefix(1).unwrap();
-    let opened = Arc::new(AtomicBool::new(false));
-    let flag = Arc::clone(&opened);
-    let hook = move || {
-        flag.store(true, Ordering::SeqCst);
-        std::future::ready(Ok(()))
-    };
-    let replay = Replay::builder(&prefix).timeout(Duration::ZERO).after_prefix(hook).build();
-    let gateway = Gateway::builder().replay(&replay).upstream(always("live")).build().unwrap();
-    begin(&gateway).await;
-    assert!(!opened.load(Ordering::SeqCst) && !replay.fidelity().is_verified());
-    gateway.chat("m", &said, &tools).await.unwrap();
-    assert!(opened.load(Ordering::SeqCst) && replay.fidelity().is_verified());
+    for (offers_tools, is_declared) in [(false, false), (true, false), (true, true)] {
+        let begin = async |rig: &Rig| {
+            rig.gateway.chat("m", &said[..1], &tools).await.unwrap();
+            let mut check = request(Api::Chat, false, &[user(&format!("Is this safe? {SEND}"))]).1;
+            check["tools"] = if offers_tools { json!([{"type": "function"}]) } else { json!([]) };
+            let head = rig.request("POST", CHAT).header(if is_declared { "x-pvisor-agent" } else { "x-other" }, "a1");
+            assert_eq!(rig.send(head, check.to_string()).await.status, 200);
+        };
+        let replies = [said[1].clone(), model("Yes."), model("Done.")];
+        let rig = Rig::new(Gateway::builder().upstream(Scripted::new(replies))).await;
+        begin(&rig).await;
+        rig.gateway.chat("m", &said, &tools).await.unwrap();
+        let prefix = Original::from_bundle(&rig.seal()).unwrap().prefix(1).unwrap();
+        let opened = Arc::new(AtomicBool::new(false));
+        let flag = Arc::clone(&opened);
+        let hook = move || std::future::ready(Ok(_ = flag.swap(true, Ordering::SeqCst)));
+        let replay = Replay::builder(&prefix).timeout(Duration::ZERO).after_prefix(hook).build();
+        let rig = Rig::new(Gateway::builder().replay(&replay).upstream(always("live"))).await;
+        begin(&rig).await;
+        assert_eq!((opened.load(Ordering::SeqCst), replay.fidelity().is_verified()), (is_declared, offers_tools));
+        rig.gateway.chat("m", &said, &tools).await.unwrap();
+        assert!(opened.load(Ordering::SeqCst) && replay.fidelity().is_verified());
+    }
 }
