@@ -152,6 +152,8 @@ pub(super) struct Places {
     by_key: HashMap<u64, Vec<usize>>,
     /// By the provider's id of a reply or a conversation.
     by_id: HashMap<String, usize>,
+    /// The keys of the replies that a live model gave.
+    live: HashSet<u64>,
 }
 
 impl Places {
@@ -160,6 +162,11 @@ impl Places {
         if self.known.insert(step, Known { reply, landmarks, continued: false }).is_none_or(|old| old.reply != reply) {
             reply.keys().for_each(|key| self.by_key.entry(key).or_default().push(step));
         }
+    }
+
+    /// Keeps a live reply from passing for a recorded one that merely has the same words and tools.
+    pub(super) fn add_live(&mut self, reply: &Message) {
+        self.live.extend(Print::of(reply).keys());
     }
 
     /// Notes the id under which the provider keeps a step, and the conversation that now ends with it.
@@ -213,7 +220,8 @@ impl Places {
     where
         I: Iterator<Item = Arc<Message>>,
     {
-        let steps = reply.keys().find_map(|key| self.by_key.get(&key))?;
+        let closest = reply.keys().find(|key| self.by_key.contains_key(key) || self.live.contains(key))?;
+        let steps = self.by_key.get(&closest)?;
         if let [only] = steps[..] {
             return Some(only);
         }

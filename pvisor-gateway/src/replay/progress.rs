@@ -135,6 +135,13 @@ impl Progress {
         step.parent.inspect(|&parent| self.places.go_on_from(parent));
     }
 
+    /// Once the prefix is over nothing is compared, so a long continuation needs no memory.
+    pub(super) fn note_live(&mut self, reply: &Message) {
+        if !self.is_over {
+            self.places.add_live(reply);
+        }
+    }
+
     /// Notes the id under which the client got a step.
     pub(super) fn name(&mut self, index: usize, reply_id: Option<&str>, continues: Option<&str>) {
         self.places.name(index, reply_id, continues);

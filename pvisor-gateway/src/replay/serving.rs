@@ -195,6 +195,7 @@ impl Replay {
         } else if is_turn(exchange) && exchange.ending != Ending::Refused {
             let mut progress = lock(&self.0.progress);
             progress.live_calls += 1;
+            reply.inspect(|reply| progress.note_live(reply));
             if let (Ending::Complete, Some(index), Some(reply)) = (exchange.ending, replaces, reply) {
                 progress.first_live.get_or_insert_with(|| (index, reply.clone()));
             }
