@@ -28,7 +28,7 @@
 //! let attempt = Run::builder(bundle_dir).policy(policy).governor(governor).start().await?;
 //!
 //! assert!(matches!(attempt.command("git").arg("push").status().await, Err(Error::Denied(_))));
-//! let deploy = Action::tool("deploy", json!({"to": "production"})).for_call("call_7");
+//! let deploy = Action::tool("deploy", json!({"to": "production"})).tool_call("call_7");
 //! let denial = attempt.gate().check(deploy).await.unwrap_err();
 //! assert_eq!(denial.to_string(), "the tool `deploy` was denied: not on a Friday");
 //! # Ok(()) }
@@ -57,9 +57,6 @@ use bundle::internal::lock;
 pub(crate) use action::canonical_digest;
 pub use action::{Action, ActionKind};
 pub use asking::ask_with;
-#[cfg(feature = "governance")]
-#[doc(hidden)]
-pub use authority::{Approval, AuditEvent, Authority};
 pub use breaker::{Pulse, RunState, Trip, TripMode, TripScope, TripThreshold, Tripwire};
 pub use decision::{ActionRequest, Answer, Cause, Decided, Decision, Denial};
 pub use error::GovernanceError;

@@ -69,11 +69,6 @@ impl Action {
         Self::tool(name, serde_json::from_str(arguments).unwrap_or_else(unreadable))
     }
 
-    #[doc(hidden)]
-    pub fn tool_call(name: impl Into<String>, arguments: &str) -> Self {
-        Self::tool_text(name, arguments)
-    }
-
     /// A connection.
     pub fn connection(host: &Host, port: u16) -> Self {
         Self::new(ActionKind::Connection, host.with_port(port), Value::Null)
@@ -96,7 +91,7 @@ impl Action {
 
     /// Names the tool call that it serves, for the approver, the audit chain and the Effect of a denial.
     #[must_use]
-    pub fn for_call(self, tool_call_id: impl Into<String>) -> Self {
+    pub fn tool_call(self, tool_call_id: impl Into<String>) -> Self {
         Self { tool_call_id: Some(tool_call_id.into()), ..self }
     }
 

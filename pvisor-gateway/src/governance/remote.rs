@@ -25,7 +25,7 @@ pub struct RemoteGovernor(HttpUpstream);
 impl RemoteGovernor {
     /// `url` is where the routes are mounted, over HTTPS or HTTP.
     pub fn new(url: &str, token: impl Into<String>) -> Result<Self> {
-        Ok(Self(HttpUpstream::new(url)?.key(Into::<String>::into(token)).unversioned()))
+        Ok(Self(HttpUpstream::new(url)?.key(token).unversioned()))
     }
 
     /// Also trusts these certificate authorities, in PEM. Mozilla's are built in.

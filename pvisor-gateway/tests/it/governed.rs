@@ -68,7 +68,7 @@ async fn in_every_api_a_tool_call_reaches_the_client_only_once_it_is_approved() 
         let rig = Rig::new(office.gateway().upstream(calling(&["plain", "ask"]))).await;
         let decide = async |approve| {
             let request = next_request(&office.authority).await;
-            assert_eq!(request.action, Action::tool_text("ask", ARGUMENTS).for_call("call_ask"), "{api}");
+            assert_eq!(request.action, Action::tool_text("ask", ARGUMENTS).tool_call("call_ask"), "{api}");
             if approve {
                 office.authority.approve(&request.id, "").await
             } else {

@@ -27,7 +27,7 @@ fn asking() -> Policy {
 }
 
 fn deploy() -> Action {
-    Action::tool("deploy", json!({"to": "production"})).for_call("call_7")
+    Action::tool("deploy", json!({"to": "production"})).tool_call("call_7")
 }
 
 /// Gives every request the same answer.
