@@ -13,7 +13,7 @@ use pchronicle_core::{format::ReadOptions, model::Trajectory};
 use pvisor_core::Bundle;
 use pvisor_gateway::{
     Api,
-    replay::{Original, Prefix, Replay, ReplayBuilder},
+    replay::{Fidelity, Original, Prefix, Replay, ReplayBuilder},
 };
 use pvisor_overlayfs::{Drift, Error, Stage};
 use pvisor_overlaynet::{NetworkPolicy, OverlayNet};
@@ -125,7 +125,7 @@ impl Options {
     /// Prints the fidelity report, and gives the exit status.
     pub(crate) fn conclude(&self, replay: Option<&Replay>, bundle: &Bundle, status: u8) -> Result<u8> {
         let Some(replay) = replay else { return Ok(status) };
-        let fidelity = replay.fidelity_of(bundle)?;
+        let fidelity = Fidelity::from_bundle(replay, bundle)?;
         message(fidelity.to_string().trim_end());
         if let Some(path) = &self.fidelity {
             fs::write(path, serde_json::to_vec_pretty(&fidelity)?).map_err(at(path))?;

@@ -66,3 +66,7 @@ pub fn write_file(path: &Path, write: impl FnOnce(BufWriter<&File>) -> Result) -
     write(BufWriter::new(scratch.as_file()))?;
     Ok(scratch.persist(path).map(drop)?)
 }
+
+#[cfg(doctest)]
+#[doc = include_str!("../../README.md")]
+struct Readme;

@@ -97,7 +97,7 @@ pub trait Boundary: Send + Sync {
     /// What it has consumed. It is asked after each command, and many times a second while the Run has limits.
     ///
     /// If it fails, the Attempt ends as interrupted. After [`shut_down`](Self::shut_down) it must not fail.
-    async fn usage(&self) -> Result<Usage>;
+    async fn usage(&self) -> Result<ResourceUsage>;
 
     /// Brings what commands have written into the backing of the staged roots, as from a guest's page cache.
     ///
@@ -193,14 +193,14 @@ impl Sealed {
 /// What a boundary has consumed. An executor starts from [`new`](Self::new), and fills in what its plan limits.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
-pub struct Usage {
+pub struct ResourceUsage {
     /// The limit on memory, processes or processor time that has been reached, if any.
     pub exceeded: Option<Limit>,
     /// The processor time used so far. It may be left out unless the plan limits it.
     pub cpu_time: Option<Duration>,
 }
 
-impl Usage {
+impl ResourceUsage {
     /// No limit reached, and nothing measured.
     pub fn new() -> Self {
         Self::default()

@@ -26,7 +26,7 @@
 //!
 //! To replay a Run, read it with [`Original::from_bundle`], and give [`Prefix::run`] the workspace and that Gateway.
 //! Then run the agent again, or let [`Replay::re_execute`] take a loop outside through the recorded calls. After
-//! `finish`, [`Replay::fidelity_of`] compares the files too.
+//! `finish`, [`Fidelity::from_bundle`] compares the files too.
 
 mod comparison;
 mod conversation;

@@ -27,7 +27,7 @@ use crate::{
     Error, Result,
     driver::{Abilities, Backing, HostLoopback, InnerNetwork},
     error::blocking,
-    executor::{Access, Boundary, Executor, Launch, Plan, Process, Sealed, Terminal, Usage},
+    executor::{Access, Boundary, Executor, Launch, Plan, Process, ResourceUsage, Sealed, Terminal},
 };
 
 const DEVICES: &[&str] = &["/dev/null", "/dev/zero", "/dev/full", "/dev/random", "/dev/urandom", "/dev/tty"];
@@ -285,7 +285,7 @@ impl Boundary for Shared {
         terminal::open(rustix::fs::CWD, "/dev/ptmx").map_err(Error::during("opening a terminal"))
     }
 
-    async fn usage(&self) -> Result<Usage> {
+    async fn usage(&self) -> Result<ResourceUsage> {
         Ok(self.running.usage())
     }
 

@@ -10,7 +10,7 @@ use super::{
 };
 use crate::{
     Error, Result,
-    executor::{Plan, Usage},
+    executor::{Plan, ResourceUsage},
     policy::Limits,
 };
 
@@ -124,8 +124,8 @@ impl Meter {
         self.limits.memory.is_some() && self.memory.is_none()
     }
 
-    pub(super) fn usage(&self) -> Usage {
-        let Some(groups) = &self.groups else { return Usage::new() };
+    pub(super) fn usage(&self) -> ResourceUsage {
+        let Some(groups) = &self.groups else { return ResourceUsage::new() };
         let sample = std::cell::LazyCell::new(|| sample(self.init));
         let counted = |index: usize, v1: &str, v2: &str, key: &str| {
             let group = groups.get(index);
@@ -148,7 +148,7 @@ impl Meter {
         });
         let time = cpu_time > self.limits.cpu_time;
         let limits = [(memory, Limit::Memory), (processes, Limit::Processes), (time, Limit::CpuTime)];
-        Usage { exceeded: limits.into_iter().find_map(|(exceeded, limit)| exceeded.then_some(limit)), cpu_time }
+        ResourceUsage { exceeded: limits.into_iter().find_map(|(exceeded, limit)| exceeded.then_some(limit)), cpu_time }
     }
 }
 

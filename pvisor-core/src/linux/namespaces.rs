@@ -27,7 +27,7 @@ use crate::{
     Error, Result,
     driver::{Abilities, Ability, Backing, InnerNetwork},
     error::blocking,
-    executor::{Access, Boundary, Executor, Launch, Plan, Process, Sealed, Terminal, Usage},
+    executor::{Access, Boundary, Executor, Launch, Plan, Process, ResourceUsage, Sealed, Terminal},
 };
 
 /// Confines a Run with user, mount, PID, network, IPC and UTS namespaces, and with Landlock and
@@ -201,7 +201,7 @@ impl Boundary for Namespaced {
         terminal::open(&self.root, "dev/pts/ptmx").map_err(Error::during("opening a terminal"))
     }
 
-    async fn usage(&self) -> Result<Usage> {
+    async fn usage(&self) -> Result<ResourceUsage> {
         Ok(self.running.usage())
     }
 

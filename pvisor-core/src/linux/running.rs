@@ -15,7 +15,7 @@ use crate::{
     Error, Result,
     driver::{Abilities, Ability},
     error::blocking,
-    executor::{Launch, Process, Usage},
+    executor::{Launch, Process, ResourceUsage},
 };
 
 #[derive(Debug)]
@@ -88,7 +88,7 @@ impl Running {
         keeper::spawn(&self.init, launch, open_null).await
     }
 
-    pub(super) fn usage(&self) -> Usage {
+    pub(super) fn usage(&self) -> ResourceUsage {
         self.remains().meter.as_ref().map(Meter::usage).unwrap_or_default()
     }
 

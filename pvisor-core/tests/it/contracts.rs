@@ -13,7 +13,7 @@ use pvisor_core::{
         Abilities, Ability, Attached, BoxError, Context, FsDriver, InnerNetwork, ModelDriver, Service, ServiceDriver,
         StageRequest, Staging, async_trait,
     },
-    executor::{Access, Boundary, Executor, Launch, Namespaces, Plan, Process, Sealed, Usage},
+    executor::{Access, Boundary, Executor, Launch, Namespaces, Plan, Process, ResourceUsage, Sealed},
     policy::{Limits, NetworkPolicy, Policy},
 };
 
@@ -152,7 +152,7 @@ impl Boundary for Unmeasured {
         self.0.spawn(launch).await
     }
 
-    async fn usage(&self) -> Result<Usage> {
+    async fn usage(&self) -> Result<ResourceUsage> {
         Err(Error::boundary("asking the guest", std::io::ErrorKind::TimedOut, None))
     }
 

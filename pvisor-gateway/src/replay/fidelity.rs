@@ -125,6 +125,12 @@ pub struct Fidelity {
 }
 
 impl Fidelity {
+    /// The report on a finished replay. The final file Effects in its `bundle` are compared with the original's.
+    pub fn from_bundle(replay: &Replay, bundle: &Bundle) -> Result<Self> {
+        let effects = bundle.outcome().is_terminal().then(|| bundle.records()).transpose()?;
+        Ok(replay.report(effects))
+    }
+
     /// Whether the verdict is [`ReplayVerdict::Verified`].
     pub fn is_verified(&self) -> bool {
         self.verdict == ReplayVerdict::Verified
@@ -171,15 +177,9 @@ fn observation(prefix: &Prefix, step: &Step, mark: Mark, went_live: bool, denial
 }
 
 impl Replay {
-    /// The report so far, without the files.
+    /// The report so far, without the files. [`Fidelity::from_bundle`] compares those too.
     pub fn fidelity(&self) -> Fidelity {
         self.report(None)
-    }
-
-    /// The report on a finished replay, whose final file Effects are compared with the original's.
-    pub fn fidelity_of(&self, bundle: &Bundle) -> Result<Fidelity> {
-        let effects = bundle.outcome().is_terminal().then(|| bundle.records()).transpose()?;
-        Ok(self.report(effects))
     }
 
     fn report(&self, effects: Option<Vec<Effect>>) -> Fidelity {

@@ -10,7 +10,7 @@ use pvisor_core::{
 };
 use pvisor_gateway::{
     BoxError, ToolCall, async_trait,
-    replay::{Original, Prefix, Replay, ToolOutput, Tools, Warning},
+    replay::{Fidelity, Original, Prefix, Replay, ToolOutput, Tools, Warning},
 };
 
 use super::*;
@@ -100,7 +100,7 @@ async fn an_action_with_a_receipt_returns_that_receipt_whatever_the_database_and
         payer.pay(&format!("new-{case}"), INVOICE).await.unwrap();
         assert_eq!(paid.swap(0, Ordering::SeqCst), 1, "the original did not pay a third time");
         let bundle = attempt.finish(Outcome::Succeeded).await.unwrap();
-        assert!(replay.fidelity_of(&bundle).unwrap().is_verified(), "case {case}: {}", replay.fidelity());
+        assert!(Fidelity::from_bundle(&replay, &bundle).unwrap().is_verified(), "case {case}: {}", replay.fidelity());
         let receipts = bundle.records::<Receipt>().unwrap();
         assert_eq!([&receipts[0].detail, &receipts[1].detail], ["tx-0", "tx-1"]);
     }
@@ -123,12 +123,12 @@ async fn a_reply_that_was_withheld_stays_so_and_rules_hold_for_replayed_calls() 
     let gateway = Gateway::builder().replay(&replay).build().unwrap();
     let (reply, bundle) = ask(prefix.run(site.at("laxer")).policy(Policy::new()), gateway).await;
     assert!(reply.unwrap_err().to_string().contains("`pay` was denied in the original"));
-    assert!(replay.fidelity_of(&bundle).unwrap().is_verified());
+    assert!(Fidelity::from_bundle(&replay, &bundle).unwrap().is_verified());
 
     let prefix = Original::from_bundle(&ask(Run::builder(site.at("free")), live()).await.1).unwrap().whole();
     let replay = Replay::new(&prefix);
     let gateway = Gateway::builder().replay(&replay).build().unwrap();
     let (reply, bundle) = ask(prefix.run(site.at("stricter")).policy(never()), gateway).await;
     assert!(matches!(reply, Err(pvisor_gateway::Error::ToolDenied { .. })), "{reply:?}");
-    assert!(!replay.fidelity_of(&bundle).unwrap().is_verified());
+    assert!(!Fidelity::from_bundle(&replay, &bundle).unwrap().is_verified());
 }

@@ -6,7 +6,7 @@ use pvisor_core::{
 };
 use pvisor_gateway::{
     BoxError, ToolCall, async_trait,
-    replay::{Original, Replay, ReplayError, ReplayVerdict, ToolOutput, Tools, Warning},
+    replay::{Fidelity, Original, Replay, ReplayError, ReplayVerdict, ToolOutput, Tools, Warning},
 };
 use pvisor_overlayfs::OverlayFs;
 
@@ -78,7 +78,7 @@ async fn a_step_is_forked_only_from_a_checkpoint_that_holds_all_of_its_work() {
     let attempt = run.model(gateway.clone()).start().await.unwrap();
     assert_eq!(sh(&attempt, "cat a").await, "2\n");
     work(&attempt, &gateway, prefix.transcript().unwrap(), async |_| {}).await;
-    let fidelity = replay.fidelity_of(&attempt.finish(Outcome::Succeeded).await.unwrap()).unwrap();
+    let fidelity = Fidelity::from_bundle(&replay, &attempt.finish(Outcome::Succeeded).await.unwrap()).unwrap();
     assert_eq!((fidelity.verdict, fidelity.first_live_reply.unwrap().step), (ReplayVerdict::Unverified, 3));
     let lineage = "SELECT s.step_id, call.tool_call_id FROM runs c
         JOIN steps s ON s.run_key = c.parent_run_key AND s.step_id = c.parent_step
@@ -111,7 +111,7 @@ async fn files_that_differ_in_a_link_or_an_executable_bit_are_a_divergence() {
         let gateway = Gateway::builder().replay(&replay).build().unwrap();
         let attempt = start(prefix.run(site.at(name)), &gateway, variables).await;
         replay.re_execute(&gateway, &mut Shell(&attempt)).await.unwrap();
-        let fidelity = replay.fidelity_of(&attempt.finish(Outcome::Succeeded).await.unwrap()).unwrap();
+        let fidelity = Fidelity::from_bundle(&replay, &attempt.finish(Outcome::Succeeded).await.unwrap()).unwrap();
         assert_eq!(
             fidelity.verdict,
             if differing.is_empty() { ReplayVerdict::Verified } else { ReplayVerdict::Diverged }

@@ -8,7 +8,7 @@ use std::sync::{
 use bundle::{Digest, Dimension, Effect, EffectState, exchange::Exchange};
 use pvisor_gateway::{
     BoxError, Budget, Error, Recording, async_trait,
-    replay::{Observation::*, ReplayError, ReplayVerdict, ToolOutput, Tools, Warning},
+    replay::{Fidelity, Observation::*, ReplayError, ReplayVerdict, ToolOutput, Tools, Warning},
 };
 
 use super::*;
@@ -24,7 +24,7 @@ async fn a_full_capture_comes_back_byte_for_byte_under_another_prompt_with_no_up
         let replay = Replay::new(&Original::from_bundle(&bundle).unwrap().whole());
         let rig = serving(&replay).await;
         assert_eq!(texts(&agent(&rig, form, "Work. It is Friday.", echo).await), texts(&first), "{form:?}");
-        let fidelity = replay.fidelity_of(&rig.seal()).unwrap();
+        let fidelity = Fidelity::from_bundle(&replay, &rig.seal()).unwrap();
         assert!(fidelity.is_verified() && fidelity.steps.iter().all(|step| step.byte_exact), "{form:?} {fidelity}");
         assert_eq!(observations(&replay), [Equal, Equal, Final]);
     }
@@ -154,7 +154,7 @@ async fn equal_observations_with_other_files_are_a_divergence() {
         let rig = serving(&replay).await;
         agent(&rig, PLAIN, "Work.", echo).await;
         assert_eq!(replay.fidelity().verdict, ReplayVerdict::Unverified, "the files are not known yet");
-        let fidelity = replay.fidelity_of(&leave(&rig, contents)).unwrap();
+        let fidelity = Fidelity::from_bundle(&replay, &leave(&rig, contents)).unwrap();
         assert_eq!((fidelity.verdict, fidelity.files.unwrap().len()), (verdict, differences));
     }
 }
