@@ -1,21 +1,22 @@
 //! Forks one step of a Run into several, scores each by its tests, and applies the best.
 
-use std::{cmp::Reverse, fs, path::Path, process::ExitCode, time::Duration};
+use std::{cmp::Reverse, fs, path::Path, process::ExitCode};
 
-use bundle::transcript::{Message, Part, Role};
 use clap::Parser;
-use examples::{Result, message, print};
+use examples::{
+    Result, message, print,
+    shell::{Shell, TIMEOUT, scripted_call},
+};
 use pvisor_core::{Attempt, Bundle, Outcome, Run};
 use pvisor_gateway::{
-    Gateway, GatewayBuilder, Scripted, Tool, ToolCall, async_trait,
-    replay::{Original, Prefix, Replay, ToolOutput, Tools},
+    Gateway, GatewayBuilder, Message, Role, Scripted,
+    replay::{Original, Prefix, Replay},
 };
 use pvisor_overlayfs::{OverlayFs, Selection, Stage};
-use serde_json::{Value, json};
 
 const TASK: &str = "`sh max.sh NUMBERS...` should print the greatest number. Fix it, using the shell tool.";
 const TESTS: [(&str, &str); 4] = [("1 2 3", "3"), ("3 1 2", "3"), ("9 10", "10"), ("-2 -1", "-1")];
-const TIMEOUT: Duration = Duration::from_secs(60);
+const TURNS: usize = 20;
 /// The scripted ways to go on. The first is the original Run's.
 const FIXES: [&str; 4] = [
     "sed -i 's/head/tail/' max.sh",
@@ -117,17 +118,8 @@ async fn fork(
 }
 
 /// The agent's loop, and then the tests, which the agent cannot edit.
-async fn go_on(attempt: Attempt, gateway: &Gateway, model: &str, mut history: Vec<Message>) -> Result<(usize, Bundle)> {
-    let schema = json!({"type": "object", "properties": {"command": {"type": "string"}}, "required": ["command"]});
-    let tools = [Tool::new("shell", "Runs a shell command in the project.", schema)];
-    while history.len() < 40 && history.last().is_some_and(|last| last.role != Role::Assistant) {
-        let (reply, mut results) = (gateway.chat(model, &history, &tools).await?.message, Vec::new());
-        for call in reply.tool_calls() {
-            results.push(Part::tool_result(call.id, Shell(&attempt).run(call.id, call.arguments).await?));
-        }
-        history.push(reply);
-        history.extend((!results.is_empty()).then(|| Message::new(Role::Tool, results)));
-    }
+async fn go_on(attempt: Attempt, gateway: &Gateway, model: &str, history: Vec<Message>) -> Result<(usize, Bundle)> {
+    Shell(&attempt).converse(gateway, model, history, TURNS).await?;
     let mut score = 0;
     for (numbers, greatest) in TESTS {
         let output = attempt.command("sh").arg("max.sh").args(numbers.split(' ')).timeout(TIMEOUT).output().await?;
@@ -137,29 +129,11 @@ async fn go_on(attempt: Attempt, gateway: &Gateway, model: &str, mut history: Ve
     Ok((score, attempt.finish(if score == TESTS.len() { Outcome::Succeeded } else { Outcome::Failed }).await?))
 }
 
-struct Shell<'a>(&'a Attempt);
-
-impl Shell<'_> {
-    async fn run(&self, id: &str, arguments: &str) -> Result<String> {
-        let arguments: Value = serde_json::from_str(arguments).unwrap_or_default();
-        let Some(command) = arguments["command"].as_str() else { return Ok("error: no `command`".to_owned()) };
-        let output = self.0.command("sh").args(["-c", command]).tool_call(id).timeout(TIMEOUT).output().await?;
-        Ok(format!("{}({})", String::from_utf8_lossy(&[output.stdout, output.stderr].concat()), output.status))
-    }
-}
-
-#[async_trait]
-impl Tools for Shell<'_> {
-    async fn call(&mut self, _step: u64, call: ToolCall<'_>) -> Result<ToolOutput> {
-        self.run(call.id, call.arguments).await.map(ToolOutput::new)
-    }
-}
-
 fn script(fix: &'static str) -> Scripted {
     Scripted::from_fn(move |history| {
         let step = history.iter().filter(|said| said.role == Role::Assistant).count();
         let commands = ["cat max.sh", "sed -i '1i # Prints the greatest argument.' max.sh", fix];
-        let call = |command| Part::tool_call(format!("call_{step}"), "shell", json!({"command": command}));
-        Some(Message::new(Role::Assistant, vec![commands.get(step).map_or(Part::text("Fixed."), call)]))
+        let call = commands.get(step).map(|command| scripted_call(step, command));
+        Some(call.unwrap_or_else(|| Message::text(Role::Assistant, "Fixed.")))
     })
 }

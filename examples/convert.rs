@@ -1,10 +1,15 @@
 //! Converts a trajectory file to another format, or checks it against its own.
 
-use std::io::{self, Read, Write};
-use std::ops::ControlFlow;
-use std::process::ExitCode;
+use std::{
+    fs::File,
+    io::{self, Read, Write},
+    ops::ControlFlow,
+    path::PathBuf,
+    process::ExitCode,
+};
 
 use clap::Parser;
+use examples::{Result, message};
 use pchronicle_core::format::{Collector, Item, Layout, ReadLimits, ReadOptions, WriteError};
 
 /// Converts a trajectory file, whose format is told by its content.
@@ -15,7 +20,7 @@ use pchronicle_core::format::{Collector, Item, Layout, ReadLimits, ReadOptions, 
 /// Exit status: 0 done, 1 nothing could be read or written, 3 done but records were left out, or
 /// --check found faults.
 #[derive(Parser)]
-struct Args {
+struct Arguments {
     /// The format to write.
     #[arg(long, required_unless_present = "check", value_parser = ["atif", "actf", "openai-messages", "openai-rows", "storyline"])]
     to: Option<String>,
@@ -35,56 +40,52 @@ struct Args {
     #[arg(long, value_name = "MIB", default_value_t = 256)]
     max_record: usize,
     /// The file, plain, gzip or zstd; `-` for stdin.
-    file: std::path::PathBuf,
+    file: PathBuf,
 }
 
 fn main() -> ExitCode {
-    match run(&Args::parse()) {
+    match run(&Arguments::parse()) {
         Ok(true) => ExitCode::SUCCESS,
         Ok(false) => ExitCode::from(3),
         Err(error) => match error.downcast_ref() {
             Some(WriteError::Io(error)) if error.kind() == io::ErrorKind::BrokenPipe => ExitCode::SUCCESS,
             _ => {
-                say(format_args!("error: {error}"));
+                message(format_args!("error: {error}"));
                 ExitCode::FAILURE
             }
         },
     }
 }
 
-fn say(message: impl std::fmt::Display) {
-    let _ = writeln!(io::stderr(), "{message}");
-}
-
 /// Returns whether the whole file was good.
-fn run(args: &Args) -> Result<bool, Box<dyn std::error::Error>> {
-    let (formats, name) = (pchronicle_formats::registry(), args.file.to_string_lossy());
+fn run(arguments: &Arguments) -> Result<bool> {
+    let (formats, name) = (pchronicle_formats::registry(), arguments.file.to_string_lossy());
     let file: Box<dyn Read> = match &*name {
         "-" => Box::new(io::stdin().lock()),
-        _ => Box::new(std::fs::File::open(&args.file).map_err(|error| format!("{name}: {error}"))?),
+        _ => Box::new(File::open(&arguments.file).map_err(|error| format!("{name}: {error}"))?),
     };
     let mut options =
-        ReadOptions::new().limits(ReadLimits::new().record_bytes(args.max_record.saturating_mul(1 << 20)));
-    if let Some(from) = &args.from {
+        ReadOptions::new().limits(ReadLimits::new().record_bytes(arguments.max_record.saturating_mul(1 << 20)));
+    if let Some(from) = &arguments.from {
         options = options.format(from);
     }
-    let Some(to) = &args.to else {
+    let Some(to) = &arguments.to else {
         let faults = formats.validate(&name, file, &options)?;
         faults.iter().try_for_each(|fault| writeln!(io::stdout(), "{fault}")).map_err(WriteError::Io)?;
         return Ok(faults.is_empty());
     };
 
     let mut writer = formats.writer(to, io::stdout().lock())?;
-    if args.jsonl {
+    if arguments.jsonl {
         writer = writer.layout(Layout::Lines);
     }
-    if args.strict {
+    if arguments.strict {
         writer = writer.reencode();
     }
     let (mut collector, mut written) = (Collector::new(), Ok(()));
     let report = formats.read(&name, file, &options.target(to), |item| {
         match item {
-            Item::Diagnostic(diagnostic) => say(diagnostic),
+            Item::Diagnostic(diagnostic) => message(diagnostic),
             item => written = collector.push(item).map_or(Ok(()), |runs| writer.write(&runs)),
         }
         if written.is_ok() { ControlFlow::Continue(()) } else { ControlFlow::Break(()) }
@@ -92,7 +93,7 @@ fn run(args: &Args) -> Result<bool, Box<dyn std::error::Error>> {
     written?;
     let report = report?;
     for loss in writer.finish()? {
-        say(format_args!("{name}: not carried into {to}: {loss}"));
+        message(format_args!("{name}: not carried into {to}: {loss}"));
     }
     Ok(report.errors == 0)
 }

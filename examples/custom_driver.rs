@@ -2,15 +2,15 @@
 
 use std::{process::ExitCode, sync::Arc};
 
-use bundle::{Claim, Effect, EffectState};
+use bundle::Claim;
 use clap::Parser;
-use examples::{Result, print};
+use examples::{Result, message, print};
 use pvisor_core::{
-    Dimension, Level, Outcome, Run,
+    Dimension, Effect, EffectState, Level, Outcome, Run, conformance,
     driver::{Attached, BoxError, Context, InnerNetwork, ModelDriver, Service, async_trait},
 };
 use tokio::{
-    io::{AsyncBufReadExt, AsyncWriteExt, BufReader},
+    io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader},
     net::TcpStream,
     sync::Mutex,
     task::JoinSet,
@@ -37,7 +37,7 @@ impl ModelDriver for Oracle {
         tasks.spawn(async move {
             while let Ok((stream, _)) = listener.accept().await {
                 if let Err(error) = serve(stream, answer, &context).await {
-                    examples::message(format_args!("a call failed: {error}"));
+                    message(format_args!("a call failed: {error}"));
                 }
             }
         });
@@ -49,7 +49,7 @@ impl ModelDriver for Oracle {
 
 async fn serve(stream: TcpStream, answer: &str, context: &Context) -> Result {
     let (origin, mut stream, mut question) = (context.origin(), BufReader::new(stream), String::new());
-    tokio::io::AsyncReadExt::take(&mut stream, 4096).read_line(&mut question).await?;
+    (&mut stream).take(4096).read_line(&mut question).await?;
     context.report(Effect::new(Dimension::Model, "ask", question.trim(), EffectState::Performed), &origin)?;
     Ok(stream.write_all(answer.as_bytes()).await?)
 }
@@ -70,7 +70,7 @@ async fn main() -> ExitCode {
 
 async fn demonstrate() -> Result<u8> {
     let oracle = || Oracle("Write a test first.\n");
-    pvisor_core::conformance::model_driver(oracle).await;
+    conformance::model_driver(oracle).await;
 
     let folder = tempfile::tempdir()?;
     let attempt = Run::builder(folder.path().join("bundle")).model(oracle()).start().await?;

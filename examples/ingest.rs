@@ -1,11 +1,9 @@
 //! Makes or refreshes a Dataset from files, folders and Run Bundles.
 
-mod history;
-
 use std::{num::NonZero, path::PathBuf, process::ExitCode};
 
 use clap::Parser;
-use examples::{Result, exit, print};
+use examples::{Result, exit, history, print};
 use pchronicle_core::{Dataset, format::ReadOptions, source::ObjectSource};
 
 /// Makes or refreshes a Dataset from files, folders and Run Bundles.
@@ -51,7 +49,7 @@ async fn ingest(arguments: Arguments) -> Result<u8> {
         ingest = ingest.source(ObjectSource::new(history::location(bucket)?));
     }
     if let Some(name) = arguments.format {
-        ingest = ingest.read_options(ReadOptions::default().format(name));
+        ingest = ingest.read_options(ReadOptions::new().format(name));
     }
     if let Some(threads) = arguments.threads {
         ingest = ingest.threads(threads);

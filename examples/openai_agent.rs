@@ -3,11 +3,10 @@
 use std::{path::PathBuf, process::ExitCode, time::Duration};
 
 use async_openai::{Client, config::OpenAIConfig, types::chat::*};
-use bundle::transcript::{Message, Part, Role};
 use clap::Parser;
-use examples::{Result, print};
+use examples::{Result, print, shell::scripted_call};
 use pvisor_core::{Outcome, Run};
-use pvisor_gateway::{Gateway, Scripted};
+use pvisor_gateway::{Gateway, Message, Role, Scripted};
 use pvisor_overlayfs::{OverlayFs, Stage};
 use serde_json::{Value, json};
 
@@ -37,10 +36,7 @@ async fn agent(arguments: Arguments) -> Result<u8> {
     let gateway = match &arguments.upstream {
         Some(url) => Gateway::new(examples::upstream(url)?),
         None => Gateway::new(Scripted::new([
-            Message::new(
-                Role::Assistant,
-                vec![Part::tool_call("call_1", "shell", json!({ "command": "ls > FILES.txt" }))],
-            ),
+            scripted_call(1, "ls > FILES.txt"),
             Message::text(Role::Assistant, "Done (a scripted reply)."),
         ])),
     };

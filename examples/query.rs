@@ -1,7 +1,5 @@
 //! Runs read-only SQL on a Dataset, or straight on trajectory files.
 
-mod history;
-
 use std::{
     io::{self, BufWriter, IsTerminal, Write},
     path::PathBuf,
@@ -9,9 +7,12 @@ use std::{
     time::Duration,
 };
 
-use arrow::{json::writer::JsonArray, util::pretty::pretty_format_batches};
+use arrow::{
+    json::{WriterBuilder, writer::JsonArray},
+    util::pretty::pretty_format_batches,
+};
 use clap::Parser;
-use examples::{Result, exit, message, print};
+use examples::{Result, exit, history, message, print};
 use pchronicle_core::{Query, RevisionId};
 
 /// Runs read-only SQL on a Dataset, or straight on trajectory files.
@@ -84,7 +85,7 @@ async fn query(arguments: Arguments) -> Result<u8> {
 
 async fn print_json(query: Query) -> Result {
     let mut batches = query.stream().await?;
-    let options = arrow::json::WriterBuilder::new().with_explicit_nulls(true);
+    let options = WriterBuilder::new().with_explicit_nulls(true);
     let mut writer = options.build::<_, JsonArray>(BufWriter::new(Stdout));
     while let Some(batch) = batches.next().await {
         writer.write(&batch?)?;

@@ -1,7 +1,5 @@
 //! Writes a dashboard, a comparison or a trajectory page.
 
-mod history;
-
 use std::{
     collections::BTreeSet,
     io::Write,
@@ -11,7 +9,7 @@ use std::{
 };
 
 use clap::Parser;
-use examples::{Result, exit, message, print, write_file};
+use examples::{Result, exit, history, message, print, write_file};
 use pchronicle_core::{
     RevisionId, Tables,
     report::{DashboardOptions, Day, PageOptions, Report, Side},

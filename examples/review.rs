@@ -10,6 +10,7 @@ use std::{
 use bundle::{BundleCodec, archive::TarZstd};
 use clap::{Parser, Subcommand};
 use examples::{Result, message, print, write_file};
+use pvisor_core::Run;
 use pvisor_overlayfs::{Error, Selection, Stage};
 use tokio::runtime::Runtime;
 
@@ -98,7 +99,7 @@ fn review(arguments: Arguments) -> Result<u8> {
         message(format_args!("imported Run {}; name its checkout with --workspace", bundle.run_id()));
         return Ok(0);
     }
-    let bundle = pvisor_core::Run::recover(&arguments.bundle)?;
+    let bundle = Run::recover(&arguments.bundle)?;
     let open = || {
         let stage = Stage::open_at(&bundle, &arguments.workspace)?;
         stage.recovery().into_iter().for_each(message);

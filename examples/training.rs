@@ -1,12 +1,9 @@
 //! Labels runs, redacts them, and exports the accepted ones as training data.
 
-mod history;
-
 use std::{collections::BTreeMap, path::PathBuf, process::ExitCode};
 
-use arrow::array::AsArray;
 use clap::{Args, Parser, Subcommand};
-use examples::{Result, exit, print};
+use examples::{Result, exit, history, print};
 use pchronicle_core::{Dataset, Label, Recipe, Snapshot};
 
 /// Labels runs, redacts them, and exports the accepted ones as training data.
@@ -111,9 +108,7 @@ async fn training(arguments: Arguments) -> Result<u8> {
 
 async fn label(snapshot: &Snapshot, mut it: Labelling) -> Result {
     if let Some(condition) = &it.filter {
-        for batch in snapshot.sql(format!("SELECT run_key FROM runs WHERE ({condition}\n)")).collect().await? {
-            it.runs.extend(batch.column(0).as_string::<i32>().iter().flatten().map(str::to_owned));
-        }
+        it.runs = snapshot.sql(format!("SELECT run_key FROM runs WHERE ({condition}\n)")).rows().await?;
     }
     let labels = it.runs.iter().map(|run| {
         let label = match (Label::new(run, &it.author), &it.edit) {

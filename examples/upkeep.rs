@@ -1,12 +1,13 @@
 //! Looks after a Dataset: its history, its files, its Revisions and what must be forgotten.
 
-mod history;
-
 use std::{path::PathBuf, process::ExitCode, time::Duration};
 
 use clap::{Parser, Subcommand};
-use examples::{Result, exit, print};
-use history::bar;
+use examples::{
+    Result, exit,
+    history::{bar, location},
+    print,
+};
 use pchronicle_core::{Dataset, Recipe, SnapshotId, SnapshotRetention, SourceId};
 
 /// Looks after a Dataset: its history, its files, its Revisions and what must be forgotten.
@@ -69,7 +70,7 @@ async fn main() -> ExitCode {
 }
 
 async fn act(Arguments { dataset, action }: Arguments) -> Result<u8> {
-    let dataset = Dataset::open(history::location(&dataset)?).await?.with_formats(pchronicle_formats::registry());
+    let dataset = Dataset::open(location(&dataset)?).await?.with_formats(pchronicle_formats::registry());
     let (mut lines, mut faults) = (Vec::new(), Vec::new());
     match action {
         Action::History => lines.extend(dataset.history().await?.iter().map(|it| {

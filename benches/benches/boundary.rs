@@ -4,6 +4,7 @@ use std::{
     fs,
     path::{Path, PathBuf},
     process::Stdio,
+    time::{Duration, Instant},
 };
 
 use benches::{Result, Samples, Target, memory_mib, peer, report, selected};
@@ -96,7 +97,7 @@ async fn command(site: &Site) -> Result {
 /// Descriptors, threads, mounts and child processes.
 async fn held() -> Result<[usize; 4]> {
     // Tokio retires an idle blocking thread after the runtime's keep-alive.
-    tokio::time::sleep(std::time::Duration::from_millis(1500)).await;
+    tokio::time::sleep(Duration::from_millis(1500)).await;
     let mut children = 0;
     for task in fs::read_dir("/proc/self/task")? {
         children += fs::read_to_string(task?.path().join("children"))?.split_whitespace().count();
@@ -119,7 +120,7 @@ async fn churn(site: &Site) -> Result {
     batch("warm", 1000).await?;
     held().await?;
     let memory_before = memory_mib("VmRSS")?;
-    let start = std::time::Instant::now();
+    let start = Instant::now();
     batch("churn", 1000).await?;
     let seconds = start.elapsed().as_secs_f64();
     let after = held().await?;
@@ -158,11 +159,12 @@ async fn cases() -> Result {
         boundary(&site, &format!("the same with {:.0} MiB resident", memory_mib("VmRSS")?)).await?;
         drop(std::hint::black_box(resident));
     }
-    let top = bundle::cap_std::fs::Dir::open_ambient_dir(&site.top, bundle::cap_std::ambient_authority())?;
-    Ok(bundle::internal::folder::clear(&top)?)
+    // The kernel leaves each overlay's work folder with no permissions, even for its owner.
+    succeed(Command::new("chmod").args(["-R", "u+rwX"]).arg(&site.top)).await?;
+    Ok(folder.close()?)
 }
 
 fn main() -> Result {
     let mut runtime = tokio::runtime::Builder::new_multi_thread();
-    runtime.enable_all().thread_keep_alive(std::time::Duration::from_millis(500)).build()?.block_on(cases())
+    runtime.enable_all().thread_keep_alive(Duration::from_millis(500)).build()?.block_on(cases())
 }

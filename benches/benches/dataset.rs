@@ -13,7 +13,7 @@ use std::{
 use benches::{Result, Samples, Target, memory_mib, peer, report, selected};
 use bundle::{AttemptId, Event, EventSink, Identity, Outcome, RunId, lifecycle::Finished};
 use pchronicle_core::{
-    Dataset, Snapshot,
+    Dataset, Snapshot, SnapshotRetention,
     arrow::{
         array::{AsArray, RecordBatch},
         datatypes::Int64Type,
@@ -228,7 +228,7 @@ async fn small_commits() -> Result {
     };
     let before = open_and_query().await?;
     dataset.compact().await?;
-    dataset.collect_garbage(pchronicle_core::SnapshotRetention::new().grace(Duration::ZERO)).await?;
+    dataset.collect_garbage(SnapshotRetention::new().grace(Duration::ZERO)).await?;
     report("open and query after them", "ms", before, ("after compact and gc", open_and_query().await?), Target::None);
     Ok(())
 }

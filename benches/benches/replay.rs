@@ -3,11 +3,8 @@
 use std::{hint::black_box, path::Path};
 
 use benches::{Result, Samples, Target, report};
-use bundle::{
-    Bundle, Identity, Outcome, Recorder,
-    transcript::{Message, Part, Role},
-};
-use pvisor_gateway::{Api, Gateway, Scripted, replay::Original};
+use bundle::{Bundle, Identity, Outcome, Recorder};
+use pvisor_gateway::{Api, Gateway, Message, Part, Role, Scripted, replay::Original};
 use serde_json::json;
 
 /// A debug build only shows that it runs.
@@ -24,8 +21,8 @@ async fn record(folder: &Path, steps: usize) -> Result<(Bundle, Vec<Message>)> {
     let gateway = Gateway::builder().upstream(Scripted::new(replies)).recorder(recorder.clone()).build()?;
     let mut history = vec![Message::text(Role::User, "Read every file.")];
     for step in 0..=steps {
-        let result = Part::tool_result(format!("call_{step}"), format!("let line = {step:04};\n").repeat(60));
-        history.extend([gateway.chat("m", &history, &[]).await?.message, Message::new(Role::Tool, vec![result])]);
+        let result = Message::tool_result(format!("call_{step}"), format!("let line = {step:04};\n").repeat(60));
+        history.extend([gateway.chat("m", &history, &[]).await?.message, result]);
     }
     gateway.close()?;
     Ok((recorder.seal(Outcome::Succeeded)?, history))

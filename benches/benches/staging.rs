@@ -13,7 +13,7 @@ use std::{
 
 use benches::{Result, Samples, Target, memory_mib, peer, report, selected};
 use bundle::{Bundle, Outcome};
-use pvisor_core::{Attempt, Run};
+use pvisor_core::{Attempt, Run, policy::Policy};
 use pvisor_overlayfs::{Backend, OverlayFs, Selection, Stage};
 
 const SIZES: [(usize, &str); 2] = [(20_000, "20k"), (200_000, "200k")];
@@ -175,7 +175,7 @@ impl Bench {
             fs::create_dir(&target)?;
             write_files(&target, top, if existing { count } else { 0 }, "base")?;
             let path = self.fresh();
-            let policy = pvisor_core::policy::Policy::new().read(&source);
+            let policy = Policy::new().read(&source);
             let attempt = Run::builder(&path).policy(policy).filesystem(OverlayFs::new(&workspace)).start().await?;
             let from = source.join(top).display().to_string();
             run_inside(&attempt, "cp", &["-r", &from, "."]).await?;

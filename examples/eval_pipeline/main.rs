@@ -7,25 +7,24 @@ use std::{
     num::NonZeroUsize,
     path::{Path, PathBuf},
     process::ExitCode,
-    time::Duration,
 };
 
-use bundle::transcript::{Message, Part, Role};
 use clap::Parser;
-use examples::{Result, message, print};
+use examples::{
+    Result, message, print,
+    shell::{Shell, TIMEOUT},
+};
 use futures::{StreamExt, stream};
 use pchronicle_core::{
     Dataset, Label,
     report::{DashboardOptions, Report, Side},
 };
-use pvisor_core::{Attempt, Outcome, Run};
-use pvisor_gateway::{Gateway, Price, Tool};
+use pvisor_core::{Outcome, Run};
+use pvisor_gateway::{Gateway, Message, Price, Role};
 use pvisor_overlayfs::OverlayFs;
-use serde_json::{Value, json};
 use tasks::{TASKS, Task};
 
 const TURNS: usize = 12;
-const TIMEOUT: Duration = Duration::from_secs(60);
 
 /// Two models try eight small tasks, each try in a boundary of its own. Needs no key and no network.
 #[derive(Parser)]
@@ -148,7 +147,8 @@ async fn try_task(
         .capture(dataset.event_sink())
         .start()
         .await?;
-    if let Err(error) = agent_loop(&attempt, &gateway, model, task).await {
+    let history = vec![Message::text(Role::User, task.prompt())];
+    if let Err(error) = Shell(&attempt).converse(&gateway, model, history, TURNS).await {
         // A provider that is down says nothing of the model, so the try gets no score.
         attempt.finish(Outcome::Interrupted).await?;
         return Err(error);
@@ -158,30 +158,4 @@ async fn try_task(
     attempt.record_reward(passed.into())?;
     attempt.finish(if passed { Outcome::Succeeded } else { Outcome::Failed }).await?;
     Ok(passed)
-}
-
-async fn agent_loop(attempt: &Attempt, gateway: &Gateway, model: &str, task: &Task) -> Result {
-    let schema =
-        json!({ "type": "object", "properties": { "command": { "type": "string" } }, "required": ["command"] });
-    let tools = [Tool::new("shell", "Runs a shell command in the project.", schema)];
-    let mut history = vec![Message::text(Role::User, task.prompt())];
-    for _ in 0..TURNS {
-        let reply = gateway.chat(model, &history, &tools).await?.message;
-        let mut results = Vec::new();
-        for bundle::transcript::ToolCall { id, arguments, .. } in reply.tool_calls() {
-            let arguments: Value = serde_json::from_str(arguments).unwrap_or_default();
-            let Some(command) = arguments["command"].as_str() else {
-                results.push(Part::tool_result(id, "error: the arguments must be a JSON object with a `command`"));
-                continue;
-            };
-            let output = attempt.command("sh").args(["-c", command]).tool_call(id).timeout(TIMEOUT).output().await?;
-            let text = String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned();
-            results.push(Part::tool_result(id, format!("{text}({})", output.status)));
-        }
-        if results.is_empty() {
-            break;
-        }
-        history.extend([reply, Message::new(Role::Tool, results)]);
-    }
-    Ok(())
 }

@@ -1,8 +1,7 @@
 //! The tasks, and two scripted models that try them.
 
-use bundle::transcript::{Message, Part, Role};
-use pvisor_gateway::Scripted;
-use serde_json::json;
+use examples::shell::scripted_call;
+use pvisor_gateway::{Message, Role, Scripted};
 
 /// A shell script with a bug.
 pub(crate) struct Task {
@@ -45,12 +44,7 @@ impl Task {
         commands.extend((model == 0).then(|| format!("cat docs/{}.md", self.name)));
         commands.push(format!("echo '{}' > {file}", if solves { self.fixed } else { "echo $1" }));
         commands.push("sh test.sh".into());
-        let calls = commands.into_iter().zip(1..).map(|(command, id)| {
-            Message::new(
-                Role::Assistant,
-                vec![Part::tool_call(format!("call_{id}"), "shell", json!({ "command": command }))],
-            )
-        });
+        let calls = commands.iter().zip(1..).map(|(command, number)| scripted_call(number, command));
         let answer = if solves { "The bug is fixed, and the test passes." } else { "I could not make the test pass." };
         Scripted::new(calls.chain([Message::text(Role::Assistant, answer)]))
     }

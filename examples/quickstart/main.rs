@@ -1,17 +1,18 @@
 //! The main job, start to end: an agent fixes a bug in a boundary, and its change is reviewed, applied and queried.
 
-use std::{fs, path::Path, process::ExitCode, time::Duration};
+use std::{fs, path::Path, process::ExitCode};
 
 use arrow::util::pretty::pretty_format_batches;
-use bundle::transcript::{Message, Part, Role};
 use clap::Parser;
-use examples::{Result, print};
+use examples::{
+    Result, print,
+    shell::{ShellArguments, TIMEOUT, scripted_call, tool},
+};
 use pchronicle_core::Dataset;
 use pvisor_core::{Attempt, Outcome, Run};
-use pvisor_gateway::{Gateway, Scripted, Tool};
+use pvisor_gateway::{Gateway, Message, Role, Scripted};
 use pvisor_overlayfs::{OverlayFs, Selection, Stage};
 use pvisor_overlaynet::{NetworkPolicy, OverlayNet};
-use serde_json::{Value, json};
 
 const TASK: &str = "`sh test.sh` fails. Fix the bug, using the shell tool.";
 const BUGGY: &str = include_str!("mean.sh");
@@ -95,32 +96,26 @@ async fn quickstart(arguments: Arguments) -> Result<u8> {
 
 /// Model calls go through the Gateway, and tool calls run in the boundary.
 async fn agent_loop(attempt: &Attempt, gateway: &Gateway, model: &str) -> Result {
-    let schema =
-        json!({ "type": "object", "properties": { "command": { "type": "string" } }, "required": ["command"] });
-    let tools = [Tool::new("shell", "Runs a shell command in the project.", schema)];
-    let mut history = vec![Message::text(Role::User, TASK)];
+    let (tools, mut history) = ([tool()], vec![Message::text(Role::User, TASK)]);
     for _ in 0..20 {
         let reply = gateway.chat(model, &history, &tools).await?.message;
-        let mut results = Vec::new();
-        for bundle::transcript::ToolCall { id, arguments, .. } in reply.tool_calls() {
-            let arguments: Value = serde_json::from_str(arguments).unwrap_or_default();
-            let result = match arguments["command"].as_str() {
-                Some(command) => shell(attempt, id, command).await?,
-                None => "error: the arguments must be a JSON object with a `command`".to_owned(),
-            };
-            results.push(Part::tool_result(id, result));
-        }
-        if results.is_empty() {
+        if !reply.has_tool_calls() {
             return Ok(print(format_args!("agent: {}\n", printable(&reply.plain_text())))?);
         }
-        history.extend([reply, Message::new(Role::Tool, results)]);
+        history.push(reply.clone());
+        for call in reply.tool_calls() {
+            let result = match call.parse_arguments() {
+                Ok(ShellArguments { command }) => shell(attempt, call.id, &command).await?,
+                Err(error) => format!("error: {error}"),
+            };
+            history.push(Message::tool_result(call.id, result));
+        }
     }
     Ok(())
 }
 
-async fn shell(attempt: &Attempt, call: &str, command: &str) -> Result<String> {
-    let timeout = Duration::from_secs(60);
-    let output = attempt.command("sh").args(["-c", command]).tool_call(call).timeout(timeout).output().await?;
+async fn shell(attempt: &Attempt, tool_call_id: &str, command: &str) -> Result<String> {
+    let output = attempt.command("sh").args(["-c", command]).tool_call(tool_call_id).timeout(TIMEOUT).output().await?;
     let mut result = String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned();
     for effect in output.status.effects().iter().filter(|effect| effect.connection.is_some()) {
         result += &format!("[connection to {}: {}]\n", effect.target, effect.state);
@@ -146,12 +141,7 @@ fn script() -> Scripted {
         "sed -i 's/($# + 1)/$#/' mean.sh",
         "sh test.sh",
     ];
-    let calls = commands.iter().zip(1..).map(|(command, number)| {
-        Message::new(
-            Role::Assistant,
-            vec![Part::tool_call(format!("call_{number}"), "shell", json!({ "command": command }))],
-        )
-    });
+    let calls = commands.iter().zip(1..).map(|(command, number)| scripted_call(number, command));
     Scripted::new(
         calls.chain([Message::text(Role::Assistant, "The sum was divided by one too many. The test passes now.")]),
     )

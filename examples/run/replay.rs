@@ -10,7 +10,7 @@ use std::{
 use bundle::Relation;
 use examples::{Result, message, print};
 use pchronicle_core::{format::ReadOptions, model::Trajectory};
-use pvisor_core::Bundle;
+use pvisor_core::{Bundle, Run};
 use pvisor_gateway::{
     Api,
     replay::{Fidelity, Original, Prefix, Replay, ReplayBuilder},
@@ -80,7 +80,7 @@ impl Options {
                 "--replay-run and --replay-with are for trajectory files, and a Bundle holds one whole Run".into()
             );
         }
-        let bundle = pvisor_core::Run::recover(path)?;
+        let bundle = Run::recover(path)?;
         let original = Original::from_bundle(&bundle)?;
         workspace.inspect(|workspace| check_workspace(&bundle, workspace, from));
         Ok(original)
@@ -167,7 +167,7 @@ fn check_workspace(bundle: &Bundle, workspace: &Path, from: Option<&Bundle>) {
 fn read(path: &Path) -> Result<(String, Vec<Trajectory>)> {
     let (name, file) = (path.canonicalize().map_err(at(path))?, File::open(path).map_err(at(path))?);
     let name = name.to_string_lossy().into_owned();
-    let contents = pchronicle_formats::registry().read_all(&name, file, &ReadOptions::default().lossless(false))?;
+    let contents = pchronicle_formats::registry().read_all(&name, file, &ReadOptions::new().lossless(false))?;
     contents.diagnostics.iter().for_each(message);
     Ok((name, contents.trajectories))
 }

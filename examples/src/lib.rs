@@ -1,8 +1,11 @@
 //! What the example programs share.
 
+pub mod history;
+pub mod shell;
 mod trajectory;
 
 use std::{
+    env,
     fmt::Display,
     fs::File,
     io::{self, BufWriter, Write},
@@ -10,24 +13,26 @@ use std::{
     process::ExitCode,
 };
 
+use pvisor_gateway::{BoxError, HttpUpstream, governance::RemoteGovernor};
+
 pub use trajectory::original;
 
 /// The result of anything that an example does.
-pub type Result<T = (), E = Box<dyn std::error::Error + Send + Sync>> = std::result::Result<T, E>;
+pub type Result<T = (), E = BoxError> = std::result::Result<T, E>;
 
 /// The model server at `url`, with the key in `PVISOR_UPSTREAM_KEY` if that is set.
-pub fn upstream(url: &str) -> Result<pvisor_gateway::HttpUpstream> {
-    let upstream = pvisor_gateway::HttpUpstream::new(url)?;
-    Ok(match std::env::var("PVISOR_UPSTREAM_KEY") {
+pub fn upstream(url: &str) -> Result<HttpUpstream> {
+    let upstream = HttpUpstream::new(url)?;
+    Ok(match env::var("PVISOR_UPSTREAM_KEY") {
         Ok(key) if !key.is_empty() => upstream.key(key),
         _ => upstream,
     })
 }
 
 /// The governance routes at `url`, with the runner's token in `PVISOR_GOVERNOR_TOKEN`.
-pub fn governor(url: &str) -> Result<pvisor_gateway::governance::RemoteGovernor> {
-    let token = std::env::var("PVISOR_GOVERNOR_TOKEN").map_err(|cause| format!("PVISOR_GOVERNOR_TOKEN: {cause}"))?;
-    Ok(pvisor_gateway::governance::RemoteGovernor::new(url, token)?)
+pub fn governor(url: &str) -> Result<RemoteGovernor> {
+    let token = env::var("PVISOR_GOVERNOR_TOKEN").map_err(|cause| format!("PVISOR_GOVERNOR_TOKEN: {cause}"))?;
+    Ok(RemoteGovernor::new(url, token)?)
 }
 
 /// Writes a result to stdout. A reader that has gone away, as `head` does, is no error.

@@ -1,9 +1,12 @@
 //! Agents that we did not write, from `run --upstream --capture` to `query`.
 
-use std::{fs, path::PathBuf, process::Command};
+use std::{
+    fs,
+    path::{Path, PathBuf},
+    process::Command,
+};
 
-use bundle::transcript::{Message, Part, Role};
-use pvisor_gateway::{Gateway, Scripted};
+use pvisor_gateway::{Gateway, Message, Part, Role, Scripted};
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
@@ -38,28 +41,38 @@ impl Site {
     }
 }
 
+const MINI_COMMANDS: [&str; 3] = [
+    "cat add.py",
+    "sed -i 's/a - b/a + b/' add.py && python3 -Bc 'import add; print(add.add(20, 22))' | tee answer.txt",
+    "echo COMPLETE_TASK_AND_SUBMIT_FINAL_OUTPUT",
+];
+
+/// Puts a bug into the project, and gives the replies with which mini-swe-agent fixes it.
+pub(crate) fn bug_for_mini(project: &Path) -> Vec<Message> {
+    fs::write(project.join("add.py"), "def add(a, b):\n    return a - b\n").unwrap();
+    let replies = MINI_COMMANDS.iter().enumerate().map(|(at, command)| {
+        let call = Part::tool_call(format!("call_{at}"), "bash", json!({"command": command}));
+        Message::new(Role::Assistant, vec![Part::text(format!("Step {at}.")), call])
+    });
+    replies.collect()
+}
+
+/// Has `run` start mini-swe-agent, which must succeed.
+pub(crate) fn mini(run: &mut Command) {
+    for setting in ["MSWEA_CONFIGURED=true", "MSWEA_COST_TRACKING=ignore_errors", "LITELLM_LOCAL_MODEL_COST_MAP=True"] {
+        run.args(["--env", setting]);
+    }
+    stdout(run.args(["--", "mini", "-m", "openai/scripted", "-t", "Fix add", "--yolo", "--exit-immediately"]));
+}
+
 #[tokio::test(flavor = "multi_thread")]
 #[ignore = "needs mini-swe-agent"]
 async fn mini_swe_agent_fixes_a_bug_and_its_trajectory_comes_out_of_query() {
     let site = Site::new();
-    fs::write(site.at("project/add.py"), "def add(a, b):\n    return a - b\n").unwrap();
-    let commands = [
-        "cat add.py",
-        "sed -i 's/a - b/a + b/' add.py && python3 -Bc 'import add; print(add.add(20, 22))'",
-        "echo COMPLETE_TASK_AND_SUBMIT_FINAL_OUTPUT",
-    ];
-    let replies = commands.iter().enumerate().map(|(at, command)| {
-        let call = Part::tool_call(format!("call_{at}"), "bash", json!({"command": command}));
-        Message::new(Role::Assistant, vec![Part::text(format!("Step {at}.")), call])
-    });
-    let provider = Gateway::new(Scripted::new(replies));
+    let provider = Gateway::new(Scripted::new(bug_for_mini(&site.at("project"))));
     let server = provider.listen().await.unwrap();
 
-    let mut command = site.run(&server.url(), provider.token());
-    for setting in ["MSWEA_CONFIGURED=true", "MSWEA_COST_TRACKING=ignore_errors", "LITELLM_LOCAL_MODEL_COST_MAP=True"] {
-        command.args(["--env", setting]);
-    }
-    stdout(command.args(["--", "mini", "-m", "openai/scripted", "-t", "Fix add", "--yolo", "--exit-immediately"]));
+    mini(&mut site.run(&server.url(), provider.token()));
 
     assert!(stdout(example("review").arg(site.at("bundle")).arg("--patch")).contains("+    return a + b"));
     assert!(!site.journal().contains(provider.token()));
@@ -72,7 +85,7 @@ async fn mini_swe_agent_fixes_a_bug_and_its_trajectory_comes_out_of_query() {
     assert_eq!(steps[4], json!({"source": "agent", "message": "Step 2."}));
     let calls = site.query("SELECT arguments, result FROM tool_calls ORDER BY step_id");
     for (at, result) in [Some("a - b"), Some("42"), None].into_iter().enumerate() {
-        assert_eq!(calls[at]["arguments"], json!({"command": commands[at]}).to_string());
+        assert_eq!(calls[at]["arguments"], json!({"command": MINI_COMMANDS[at]}).to_string());
         assert_eq!(calls[at]["result"].as_str().map(|text| text.contains(result.unwrap())), result.map(|_| true));
     }
 }

@@ -9,10 +9,14 @@ use std::{
 };
 
 use pvisor_core::{
-    Bundle, Outcome,
-    governance::{Action, ActionRequest, Answer, TripMode, TripScope, authority::Authority},
+    Bundle, Outcome, Run,
+    governance::{
+        Action, ActionRequest, Answer, TripMode, TripScope,
+        authority::{Authority, Completion},
+    },
     policy::Policy,
 };
+use pvisor_overlayfs::OverlayFs;
 use rustix::process::{Pid, Signal, kill_process};
 use serde_json::json;
 
@@ -295,9 +299,9 @@ async fn an_external_action_shows_in_review_and_in_the_effects_table() {
     let (folder, project) = workspace();
     let [bundle, dataset, database] = ["bundle", "dataset", "governance.db"].map(|name| folder.path().join(name));
     let authority = Authority::open(database).await.unwrap();
-    let run = pvisor_core::Run::builder(&bundle).filesystem(pvisor_overlayfs::OverlayFs::new(project));
+    let run = Run::builder(&bundle).filesystem(OverlayFs::new(project));
     let attempt = run.governor(authority.clone()).start().await.unwrap();
-    let paid = async || pvisor_core::governance::authority::Completion::Committed(json!("tx-1"));
+    let paid = async || Completion::Committed(json!("tx-1"));
     authority.perform(attempt.gate(), "invoice-17", Action::tool("pay", json!({"amount": 5})), paid).await.unwrap();
     attempt.finish(Outcome::Succeeded).await.unwrap();
 

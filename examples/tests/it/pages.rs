@@ -309,9 +309,7 @@ async fn a_bundles_changes_and_connections_show_on_its_review_and_under_their_ca
             ))
             .unwrap();
         let output = attempt.command("bash").args(["-c", command]).tool_call(id).output().await.unwrap();
-        attempt
-            .record_step(Message::new(Role::Tool, vec![Part::tool_result(id, String::from_utf8_lossy(&output.stderr))]))
-            .unwrap();
+        attempt.record_step(Message::tool_result(id, String::from_utf8_lossy(&output.stderr))).unwrap();
     }
     attempt.finish(Outcome::Succeeded).await.unwrap();
 

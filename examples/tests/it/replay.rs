@@ -16,15 +16,15 @@ use std::{
     },
 };
 
-use bundle::{
-    Bundle, Relation,
-    transcript::{Message, Part, Role},
-};
-use pvisor_gateway::{Gateway, Scripted, Server};
+use bundle::{Bundle, Relation};
+use pvisor_gateway::{Gateway, Message, Part, Role, Scripted, Server};
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
-use crate::programs::{example, exits, query, run, stdout};
+use crate::{
+    agents::{bug_for_mini, mini},
+    programs::{example, exits, query, run, stdout},
+};
 
 /// An agent program: it runs the text of each reply as a command, and ends at `done` or an error.
 const AGENT: &str = r#"
@@ -300,23 +300,7 @@ fn best_of_n_applies_the_fork_that_passes_most_tests_from_a_checkpoint_or_withou
 #[ignore = "needs mini-swe-agent"]
 async fn mini_swe_agent_is_recorded_and_replayed_with_no_upstream_and_leaves_the_same_files() {
     let site = Site::new();
-    fs::write(site.at("project/add.py"), "def add(a, b):\n    return a - b\n").unwrap();
-    let commands = [
-        "cat add.py",
-        "sed -i 's/a - b/a + b/' add.py && python3 -Bc 'import add; print(add.add(20, 22))' | tee answer.txt",
-        "echo COMPLETE_TASK_AND_SUBMIT_FINAL_OUTPUT",
-    ];
-    let replies = commands.iter().enumerate().map(|(at, command)| {
-        Message::new(Role::Assistant, vec![Part::tool_call(format!("call_{at}"), "bash", json!({"command": command}))])
-    });
-    let mini = |command: &mut Command| {
-        for setting in
-            ["MSWEA_CONFIGURED=true", "MSWEA_COST_TRACKING=ignore_errors", "LITELLM_LOCAL_MODEL_COST_MAP=True"]
-        {
-            command.args(["--env", setting]);
-        }
-        stdout(command.args(["--", "mini", "-m", "openai/scripted", "-t", "Fix add", "--yolo", "--exit-immediately"]));
-    };
+    let replies = bug_for_mini(&site.at("project"));
     mini(Provider::new(replies).await.serve(&mut site.run("original")));
     mini(site.replay("original", "again").arg("--strict"));
     assert!(site.patch("again") == site.patch("original") && site.patch("again").contains("+42"));

@@ -56,7 +56,7 @@ async fn record(site: &Site, authority: &Authority, paid: &AtomicUsize) -> Prefi
     for id in ["a", "b"] {
         history.push(gateway.chat("m", &history, &[]).await.unwrap().message);
         let detail = payer.pay(id, INVOICE).await.unwrap().detail;
-        history.push(Message::new(Role::Tool, vec![Part::tool_result(id, detail.to_string())]));
+        history.push(Message::tool_result(id, detail.to_string()));
     }
     gateway.chat("m", &history, &[]).await.unwrap();
     let (begun, has_begun) = tokio::sync::oneshot::channel();

@@ -3,10 +3,12 @@
 use std::path::Path;
 
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
-use pchronicle_core::{Dataset, Error, Location, Progress, RevisionId, S3Access, Tables};
+use pchronicle_core::{Dataset, Error, IngestReport, Location, Progress, RevisionId, S3Access, Tables};
+
+use crate::{Result, message};
 
 /// A folder, or `s3://bucket/prefix` with its keys in the usual `AWS_*` variables.
-pub(crate) fn location(name: &Path) -> Result<Location, Error> {
+pub fn location(name: &Path) -> Result<Location, Error> {
     match name.to_str().filter(|name| name.starts_with("s3://")) {
         Some(url) => Location::s3(url, &S3Access::from_env()?),
         None => Ok(name.into()),
@@ -14,8 +16,7 @@ pub(crate) fn location(name: &Path) -> Result<Location, Error> {
 }
 
 /// Draws a bar on stderr, if that is a terminal, until the operation ends.
-#[allow(dead_code, reason = "not every example has long work")]
-pub(crate) fn bar() -> impl Fn(Progress) + Send + Sync + 'static {
+pub fn bar() -> impl Fn(Progress) + Send + Sync + 'static {
     let style = ProgressStyle::with_template("{msg:9} {wide_bar} {percent:>3}% {eta}");
     let bar = ProgressBar::no_length().with_finish(ProgressFinish::AndClear);
     bar.set_style(style.unwrap_or_else(|_| ProgressStyle::default_bar()));
@@ -29,31 +30,25 @@ pub(crate) fn bar() -> impl Fn(Progress) + Send + Sync + 'static {
 }
 
 /// Names on stderr each Source that an ingest did not take whole.
-#[allow(dead_code, reason = "not every example ingests")]
-pub(crate) fn warn(report: &pchronicle_core::IngestReport) {
+pub fn warn(report: &IngestReport) {
     for source in &report.set_aside {
         let note = if source.is_stale { " (its earlier rows are kept)" } else { "" };
-        examples::message(format_args!("set aside: {source}{note}"));
+        message(format_args!("set aside: {source}{note}"));
     }
     for source in &report.partial {
-        examples::message(format_args!("partly read: {} (the diagnostics table has the lines)", source.path));
+        message(format_args!("partly read: {} (the diagnostics table has the lines)", source.path));
     }
     for path in &report.erased {
-        examples::message(format_args!("left out: {path} was erased"));
+        message(format_args!("left out: {path} was erased"));
     }
     if let Some(first) = report.ignored.first() {
         let count = report.ignored.len();
-        examples::message(format_args!("not opened: {count} file(s) not named *.json or *.jsonl, such as {first}"));
+        message(format_args!("not opened: {count} file(s) not named *.json or *.jsonl, such as {first}"));
     }
 }
 
 /// The tables of a Dataset, or of trajectory files, which are then read into memory.
-#[allow(dead_code, reason = "not every example reads tables")]
-pub(crate) async fn open(
-    path: &Path,
-    snapshot: Option<&str>,
-    revision: Option<RevisionId>,
-) -> examples::Result<Tables> {
+pub async fn open(path: &Path, snapshot: Option<&str>, revision: Option<RevisionId>) -> Result<Tables> {
     let formats = pchronicle_formats::registry();
     let is_plain = path.exists() && snapshot.is_none() && revision.is_none();
     let dataset = match Dataset::open(location(path)?).await {
