@@ -277,7 +277,7 @@ async fn the_network_is_closed_during_the_prefix_unless_the_host_opens_it() {
     assert_eq!(sent.swap(0, Ordering::SeqCst), 1);
 
     let said = agent(0, site.replay("original", "closed").args(["--forward", &port]));
-    assert!(sent.load(Ordering::SeqCst) == 0 && said.contains("1 connections") && said.contains("diverged"), "{said}");
+    assert!(sent.load(Ordering::SeqCst) == 0 && said.contains("1 connection,") && said.contains("diverged"), "{said}");
     let live = Provider::saying(&script).await;
     agent(0, live.serve(site.replay("original", "continued").args(["--forward", &port, "--after-step", "1"])));
     assert_eq!(sent.swap(0, Ordering::SeqCst), 1, "only the live step connects");
