@@ -11,3 +11,4 @@ mod recount;
 mod replay;
 mod reports;
 mod rules;
+mod stored;

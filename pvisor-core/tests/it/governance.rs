@@ -31,6 +31,7 @@ pub(crate) mod database;
 mod postgres;
 mod receipts;
 mod storage;
+mod stored;
 
 use std::time::Duration;
 
