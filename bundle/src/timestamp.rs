@@ -8,11 +8,13 @@ use std::{
 };
 
 use chrono::{DateTime, SecondsFormat, TimeDelta, Utc};
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Deserializer, Serialize};
 
 use crate::Error;
 
 /// An instant in UTC, to the nanosecond. As text it is RFC 3339.
+///
+/// As in Unix time, a leap second is the first second of the next minute.
 ///
 /// Every date library converts from and to [`SystemTime`], and so does this. Arithmetic and conversions
 /// stop at the ends of the range, which lie some 260,000 years away.
@@ -26,7 +28,7 @@ use crate::Error;
 /// assert_eq!(end.duration_since(start), Some(Duration::from_millis(1500)));
 /// # Ok::<(), bundle::Error>(())
 /// ```
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize)]
 #[serde(transparent)]
 pub struct Timestamp(DateTime<Utc>);
 
@@ -40,9 +42,14 @@ impl Timestamp {
         Self::from_unix_micros(now.unix_micros()).unwrap_or(now)
     }
 
-    /// The instant `nanos` into the second that starts `seconds` after the epoch, if that is in range.
+    /// The instant `seconds` and `nanos` after the epoch, if that is in range.
     pub fn from_unix(seconds: i64, nanos: u32) -> Option<Self> {
-        DateTime::from_timestamp(seconds, nanos).map(Self)
+        const SECOND: u32 = 1_000_000_000;
+        DateTime::from_timestamp(seconds.checked_add((nanos / SECOND).into())?, nanos % SECOND).map(Self)
+    }
+
+    fn without_leap(time: DateTime<Utc>) -> Self {
+        Self::from_unix(time.timestamp(), time.timestamp_subsec_nanos()).unwrap_or(Self(DateTime::<Utc>::MAX_UTC))
     }
 
     /// The instant that a table's time column holds, if that is in range.
@@ -121,7 +128,13 @@ impl FromStr for Timestamp {
 
     fn from_str(text: &str) -> Result<Self, Error> {
         let expected = "a time with its offset, such as 2026-01-31T15:04:05Z";
-        text.parse().map(Self).map_err(|_| Error::Unparsable { expected, text: text.to_owned() })
+        text.parse().map(Self::without_leap).map_err(|_| Error::Unparsable { expected, text: text.to_owned() })
+    }
+}
+
+impl<'de> Deserialize<'de> for Timestamp {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        DateTime::deserialize(deserializer).map(Self::without_leap)
     }
 }
 
@@ -145,6 +158,13 @@ mod tests {
         assert_eq!(time.unix(), (-2, 250_000_000));
         assert_eq!(Timestamp::from(SystemTime::from(time)), time);
         assert_eq!(time.duration_since(Timestamp::UNIX_EPOCH), None);
+    }
+
+    #[test]
+    fn a_leap_second_is_the_next_minutes_first() {
+        let (leap, next) = ("2016-12-31T23:59:60.500Z", "2017-01-01T00:00:00.500Z");
+        assert_eq!(leap.parse::<Timestamp>().unwrap().to_string(), next);
+        assert_eq!(serde_json::from_value::<Timestamp>(leap.into()).unwrap().to_string(), next);
     }
 
     #[test]

@@ -17,22 +17,25 @@ pub enum Role {
     Tool,
 }
 
-/// One piece of a message.
+/// One piece of a message. Make one with the function of its name.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(tag = "type", rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum Part {
     /// Plain text.
+    #[non_exhaustive]
     Text {
         /// The text.
         text: String,
     },
     /// The model's thinking.
+    #[non_exhaustive]
     Reasoning {
         /// The text.
         text: String,
     },
     /// A request to run a tool.
+    #[non_exhaustive]
     ToolCall {
         /// The id by which its result refers to it.
         id: String,
@@ -53,11 +56,13 @@ pub enum Part {
         is_error: Option<bool>,
     },
     /// An opaque value with which the provider vouches for the part before it. It must be sent back as it is.
+    #[non_exhaustive]
     Signature {
         /// The value.
         value: String,
     },
     /// Anything else, such as an image, in the provider's own shape.
+    #[non_exhaustive]
     Other {
         /// The provider's JSON.
         data: serde_json::Value,
@@ -68,6 +73,21 @@ impl Part {
     /// A piece of plain text.
     pub fn text(text: impl Into<String>) -> Self {
         Self::Text { text: text.into() }
+    }
+
+    /// The model's thinking.
+    pub fn reasoning(text: impl Into<String>) -> Self {
+        Self::Reasoning { text: text.into() }
+    }
+
+    /// The provider's voucher for the part before it.
+    pub fn signature(value: impl Into<String>) -> Self {
+        Self::Signature { value: value.into() }
+    }
+
+    /// Anything else, in the provider's own shape.
+    pub fn other(data: serde_json::Value) -> Self {
+        Self::Other { data }
     }
 
     /// A request to run a tool. `arguments` is text, or a JSON value.

@@ -73,11 +73,11 @@ fn role(name: Json<'_>) -> Role {
 }
 
 fn other(value: Json<'_>) -> Part {
-    Part::Other { data: value.value() }
+    Part::other(value.value())
 }
 
 fn signature(value: Json<'_>) -> Option<Part> {
-    value.name().map(|value| Part::Signature { value })
+    value.name().map(Part::signature)
 }
 
 /// A string, or a list of typed parts.
@@ -85,7 +85,7 @@ fn content(value: Json<'_>) -> Vec<Part> {
     let part = |part: Json<'_>| {
         let [kind, text, refusal] = part.pick(["type", "text", "refusal"]);
         match (part.or(text).str().or(text.or(refusal).str()), &*kind.text()) {
-            (Some(text), "reasoning_text" | "summary_text") => Part::Reasoning { text: text.into() },
+            (Some(text), "reasoning_text" | "summary_text") => Part::reasoning(text),
             (Some(text), _) => Part::text(text),
             (None, _) => other(part),
         }
@@ -102,7 +102,7 @@ fn tool_result(call_id: Json<'_>, output: Json<'_>, is_error: Option<bool>) -> V
     let (mut texts, mut parts) = (Vec::new(), Vec::new());
     for part in if output.is_object() { vec![Part::text(output.raw())] } else { content(output) } {
         match part {
-            Part::Text { text } => texts.push(text),
+            Part::Text { text, .. } => texts.push(text),
             other => parts.push(other),
         }
     }

@@ -85,7 +85,7 @@ enum Entry<'a> {
 /// It is never stored. Plain text is spared the escaping, and its first byte tells it from JSON.
 fn digest(message: &Message) -> Digest {
     match message.parts.as_slice() {
-        [Part::Text { text }] => Digest::of(&[&[message.role as u8], text.as_bytes()].concat()),
+        [Part::Text { text, .. }] => Digest::of(&[&[message.role as u8], text.as_bytes()].concat()),
         _ => Digest::of(&serde_json::to_vec(message).unwrap_or_default()),
     }
 }

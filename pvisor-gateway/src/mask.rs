@@ -64,10 +64,10 @@ impl Mask {
         let mut found = false;
         for part in &mut message.parts {
             found |= match part {
-                Part::Text { text } | Part::Reasoning { text } | Part::ToolCall { arguments: text, .. } => {
+                Part::Text { text, .. } | Part::Reasoning { text, .. } | Part::ToolCall { arguments: text, .. } => {
                     self.text(text)
                 }
-                Part::Other { data } if !self.0.is_empty() => {
+                Part::Other { data, .. } if !self.0.is_empty() => {
                     let mut text = data.to_string();
                     self.text(&mut text).then(|| *data = text.into()).is_some()
                 }

@@ -116,12 +116,21 @@ impl Tables {
             for entry in entries {
                 let (source, mut wanted) = (entry.info.id, selection.0[&entry.info.id].clone());
                 if wanted.iter().all(|index| rows.contains_key(&(source, *index))) {
+                    let is_reread = self.has_another_reader(entry);
                     self.read_source(entry, |trajectories| {
                         let mut group = Group::new();
                         for mut trajectory in trajectories {
                             let Some((row, copied_steps)) = rows.remove(&(source, trajectory.run.index)) else {
                                 continue;
                             };
+                            if is_reread && !is_same_run(&trajectory.run, &row) {
+                                let cause = format!(
+                                    "another version of its format read {}, and this one gives another run in the \
+                                     place of {}; `rebuild` the Dataset, or register the earlier version",
+                                    entry.info.path, row.run_key
+                                );
+                                return Err(Error::invalid("formats", cause));
+                            }
                             if !copied_steps.is_empty() {
                                 Resolution { copied_steps, ..Resolution::default() }.apply(&mut trajectory);
                             }
@@ -142,6 +151,13 @@ impl Tables {
             }
         }
         Ok(())
+    }
+
+    /// Whether a file's rows were made by another version of its format than the one that would read it now.
+    fn has_another_reader(&self, entry: &Entry) -> bool {
+        let format = self.dataset.registry().ok().zip(entry.info.format.as_deref());
+        let format = format.and_then(|(formats, name)| formats.get(name));
+        !self.is_revision && format.is_some_and(|format| !entry.was_read_by(&super::catalog::reader_of(format)))
     }
 
     /// Hands a Source's runs to `take`, group by group, for as long as it asks for more.
@@ -184,4 +200,11 @@ impl Tables {
             }
         }
     }
+}
+
+/// Whether a run is the one that a row was made from. A better reader may add steps and times to it, and
+/// so only the session and the task can tell.
+fn is_same_run(run: &crate::model::Run, row: &RunInfo) -> bool {
+    let agrees = |now: &Option<String>, then: &Option<String>| then.is_none() || now == then;
+    agrees(&run.session_id, &row.session_id) && agrees(&run.task, &row.task)
 }

@@ -118,7 +118,8 @@ pub trait SourceFormat: Send + Sync + 'static {
     fn read(&self, input: &mut Input<'_>, out: &mut Output<'_>) -> Result<(), ReadError>;
 
     /// Raise this whenever the same bytes would be read into other runs or steps. A Dataset then
-    /// reads the format's Sources again at their next refresh.
+    /// reads the format's Sources again at their next refresh, or in a `rebuild` if their files are gone.
+    /// In an older Snapshot, a run whose place now holds another session or task is an error to load.
     fn version(&self) -> u32 {
         0
     }

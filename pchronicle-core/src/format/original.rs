@@ -86,7 +86,12 @@ impl Keeping {
 impl Output<'_> {
     /// Hands out all the runs of one record, in the order of their indexes.
     /// While the runs are unchanged, writing them in the same format gives the record back.
+    /// Once a record has been [kept](Self::keep), this one joins it.
     pub fn document(&mut self, record: &Record<'_>, runs: Vec<Trajectory>) {
+        if self.keeping.is_some() {
+            self.keep(record);
+            return runs.into_iter().for_each(|run| self.trajectory(run));
+        }
         let records = if self.may_be_written_as(self.format) { vec![record.to_json()] } else { Vec::new() };
         let layout = matches!(record.place, Place::Item { .. }).then_some(Layout::Array);
         self.hand_out(Kept { formats: vec![self.format], records, runs: runs.len(), layout, envelope: None }, runs);

@@ -48,17 +48,19 @@ fn said(step: &Step) -> Message {
         }
         Speaker::System => transcript::Role::System,
     };
-    let reasoning = step.reasoning.iter().map(|text| Part::Reasoning { text: text.clone() });
-    let calls = step.tool_calls.iter().map(|call| Part::ToolCall {
-        id: call.tool_call_id.clone(),
-        name: call.function_name.clone(),
-        arguments: call.arguments.tree().root().as_str().unwrap_or(call.arguments.as_json_text()).to_owned(),
+    let reasoning = step.reasoning.iter().map(Part::reasoning);
+    let calls = step.tool_calls.iter().map(|call| {
+        Part::tool_call(
+            call.tool_call_id.clone(),
+            call.function_name.clone(),
+            call.arguments.tree().root().as_str().unwrap_or(call.arguments.as_json_text()),
+        )
     });
     Message::new(role, reasoning.chain(parts(&step.message)).chain(calls).collect())
 }
 
 fn parts(content: &Content) -> Vec<Part> {
-    let text = |text: &str| Part::Text { text: text.to_owned() };
+    let text = |text: &str| Part::text(text);
     let tree = content.structured.as_ref().map(|structured| structured.tree());
     let typed = |tree: &&crate::json::Tree<'_>| {
         tree.root().kind() == Kind::Array && tree.root().items().all(|part| part.get("type").as_str().is_some())
@@ -70,8 +72,7 @@ fn parts(content: &Content) -> Vec<Part> {
         Some(words) => text(words),
         None => {
             let json = part.to_json();
-            serde_json::from_str(json.as_json_text())
-                .map_or_else(|_| text(json.as_json_text()), |data| Part::Other { data })
+            serde_json::from_str(json.as_json_text()).map_or_else(|_| text(json.as_json_text()), Part::other)
         }
     };
     tree.root().items().map(part).collect()

@@ -31,10 +31,10 @@ impl Fingerprint {
         let mut print = Self::default();
         for part in &message.parts {
             match part {
-                Part::Text { text } => print.add_text(text),
+                Part::Text { text, .. } => print.add_text(text),
                 Part::ToolResult { content, .. } => print.add_text(content),
                 Part::ToolCall { id, name, .. } => print.add_call(name, id),
-                Part::Other { data } if data["type"] == "compaction" => {
+                Part::Other { data, .. } if data["type"] == "compaction" => {
                     print.add_call("", data["encrypted_content"].as_str().unwrap_or_default());
                 }
                 _ => {}

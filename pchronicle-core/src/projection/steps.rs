@@ -240,11 +240,11 @@ fn step_of(message: &Message) -> Step {
     let (mut thoughts, mut others) = (Vec::new(), Vec::new());
     for part in &message.parts {
         match part {
-            Part::Reasoning { text } if !text.is_empty() => thoughts.push(text.as_str()),
-            Part::ToolCall { id, name, arguments } => {
+            Part::Reasoning { text, .. } if !text.is_empty() => thoughts.push(text.as_str()),
+            Part::ToolCall { id, name, arguments, .. } => {
                 step.tool_calls.push(ToolCall::new(id, name, Json::decode(arguments)))
             }
-            Part::Other { data } => others.push(Json::of(data)),
+            Part::Other { data, .. } => others.push(Json::of(data)),
             _ => {}
         }
     }

@@ -18,7 +18,7 @@ fn message(code: &str) -> Message {
         "u" => Message::text(Role::User, rest),
         "a" => Message::text(Role::Assistant, rest),
         "c" => Message::new(Role::Assistant, vec![Part::tool_call(id, "f", serde_json::json!({"x": text}))]),
-        "i" => Message::new(Role::User, vec![Part::Other { data: serde_json::json!({"image": rest}) }]),
+        "i" => Message::new(Role::User, vec![Part::other(serde_json::json!({"image": rest}))]),
         _ => Message::new(Role::Tool, vec![Part::tool_result(id, text)]),
     }
 }
@@ -104,7 +104,7 @@ fn a_history_that_is_resent_gives_each_step_once_with_results_joined() {
 #[test]
 fn a_reply_is_recognized_when_it_comes_back_trimmed_split_and_without_its_reasoning() {
     let mut journal = Journal::new();
-    let mut parts = vec![Part::Reasoning { text: "Hm".into() }, Part::text("A B\n")];
+    let mut parts = vec![Part::reasoning("Hm"), Part::text("A B\n")];
     parts.extend([Part::tool_call("1", "f", "{ }"), Part::tool_call("2", "f", "{")]);
     journal.call_with("u:Go", Some(Message::new(Role::Assistant, parts)), |_| {});
     let journal = journal.calls(&["u:Go|a:A|a:B|c:1:|c:2:|r:2:two|r:1:one > a:Done"]);

@@ -187,7 +187,7 @@ impl Turns {
         // Fingerprints leave out images and files, yet requests that differ only in those are no retries.
         let parts = turn.fresh.iter().flat_map(|said| &said.parts);
         let media =
-            parts.filter_map(|part| if let Part::Other { data } = part { Some(data.to_string()) } else { None });
+            parts.filter_map(|part| if let Part::Other { data, .. } = part { Some(data.to_string()) } else { None });
         turn.request = Some(hash((turn.system.1, prefix.key(), &turn.exchange.agent, media.collect::<Vec<_>>())));
 
         for reply in &turn.replies {

@@ -43,6 +43,11 @@ async fn another_version_of_a_format_reads_unchanged_files_again() {
     assert!(first.snapshot.id() == same.snapshot.id() && first.snapshot.id() != second.snapshot.id());
     assert_eq!(it.rows("SELECT message FROM steps").await, json!([["2"]]));
 
+    let key = first.snapshot.sql("SELECT run_key FROM runs").rows::<String>().await.unwrap().remove(0);
+    let load = async |version| dataset(version).snapshot_at(first.snapshot.id()).await.unwrap().trajectory(&key).await;
+    assert_eq!(load(1).await.unwrap().steps[0].message.text, "1");
+    assert!(load(2).await.unwrap_err().to_string().contains("another version of its format"));
+
     tokio::spawn(dataset(3).rebuild()).await.unwrap().unwrap();
     assert_eq!(ingest(3).await.unchanged, 1);
     let without = it.dataset.rebuild().await.unwrap_err();

@@ -131,6 +131,22 @@ async fn a_recipe_is_recorded_without_its_secrets_and_a_rule_that_never_matched_
 }
 
 #[tokio::test]
+async fn runs_whose_dropped_histories_differ_are_no_duplicates() {
+    let it = Fixture::memory().await;
+    for (file, task) in [("a", "one"), ("b", "another"), ("c", "one")] {
+        let mut run = atif(file, 1);
+        run["steps"] = json!([
+            {"step_id": 1, "source": "user", "message": task, "is_copied_context": true},
+            {"step_id": 2, "source": "agent", "message": "Done."},
+        ]);
+        it.write(&format!("{file}.json"), run);
+    }
+    let recipe = Recipe::new().drop_copied_steps().drop_duplicate_runs();
+    let info = it.ingest().await.snapshot.revise(recipe).await.unwrap().info().clone();
+    assert_eq!((info.runs, info.changes["dropped.copied_steps"]), (2, 3));
+}
+
+#[tokio::test]
 async fn any_selection_is_exported_in_any_writable_format() {
     let it = Fixture::folder().await;
     let mut odd = atif("b", 2);

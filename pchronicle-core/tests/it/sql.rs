@@ -358,3 +358,13 @@ async fn the_usual_questions_need_no_sql() {
         (0, 2)
     );
 }
+
+#[tokio::test]
+async fn a_time_parameter_is_in_the_querys_zone() {
+    let it = Fixture::memory().await;
+    it.write("a.json", atif("a", 1));
+    let snapshot = it.ingest().await.snapshot;
+    let query = snapshot.sql("SELECT date_trunc('day', started_at) = date_trunc('day', $1) FROM runs");
+    let same_day_in_tokyo: bundle::Timestamp = "2026-01-02T03:00:00Z".parse().unwrap();
+    assert_eq!(query.bind(same_day_in_tokyo).time_zone("Asia/Tokyo").rows::<bool>().await.unwrap(), [true]);
+}

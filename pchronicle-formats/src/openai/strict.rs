@@ -98,8 +98,19 @@ impl Turn {
         {
             out.missing(Severity::Error, call, "function", "`function` or `custom` is required");
         }
-        let ids = calls.items().map(|call| call.get("id")).chain([old_call.get("name")]);
-        self.made = ids.filter_map(Node::as_str).map(str::to_owned).collect();
+        for call in calls.items().filter(|call| !call.get("function").or(call.get("custom")).is_null()) {
+            if let Some(kind @ ("function" | "custom")) = call.get("type").as_str()
+                && call.get(kind).is_null()
+            {
+                out.missing(Severity::Error, call, kind, "the call's `type` requires it");
+            }
+        }
+        self.made.clear();
+        for id in calls.items().map(|call| call.get("id")).chain([old_call.get("name")]) {
+            if id.as_str().is_some_and(|id| !self.made.insert(id.to_owned())) {
+                out.error(id, "another call of this message has this id");
+            }
+        }
         self.waiting.clone_from(&self.made);
     }
 }

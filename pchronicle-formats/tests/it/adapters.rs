@@ -96,6 +96,40 @@ fn a_streamed_log_with_a_writer_conforms_in_every_layout() {
 }
 
 #[test]
+fn documents_after_a_kept_header_are_written_back_with_it() {
+    struct Headed;
+    impl SourceFormat for Headed {
+        fn name(&self) -> &'static str {
+            "headed"
+        }
+        fn detect(&self, record: &Record<'_>) -> Detection {
+            record.value.get("header").exists().into()
+        }
+        fn read(&self, input: &mut Input<'_>, out: &mut Output<'_>) -> Result<(), ReadError> {
+            while let Some(record) = input.next(out)? {
+                if record.value.get("header").exists() {
+                    out.keep(&record);
+                    continue;
+                }
+                let mut run = Trajectory::new(out.new_run());
+                run.push(Step::new(Speaker::User, record.value.get("text")));
+                out.document(&record, vec![run]);
+            }
+            Ok(())
+        }
+        fn layout(&self) -> Option<Layout> {
+            Some(Layout::Lines)
+        }
+    }
+    let (text, formats) = ("{\"header\":1}\n{\"text\":\"a\"}\n{\"text\":\"b\"}\n", Registry::new().with(Headed));
+    let mut written = Vec::new();
+    let mut writer = formats.writer("headed", &mut written).unwrap();
+    writer.write(&formats.read_all("file", text.as_bytes(), &ReadOptions::new()).unwrap().trajectories).unwrap();
+    writer.finish().unwrap();
+    assert_eq!(String::from_utf8(written).unwrap(), text);
+}
+
+#[test]
 fn kept_records_never_bring_back_a_run_that_was_left_out() {
     let runs = read_threads(&POSTS.join("\n")).unwrap().trajectories;
     for chosen in [&runs[..1], &[runs[0].clone(), runs[0].clone()]] {

@@ -112,3 +112,17 @@ fn validation_wants_each_call_answered() {
     let unanswered = CHATS.replace(r#""tool_call_id": "call_2""#, r#""tool_call_id": "call_9""#);
     assert_eq!(faults(&unanswered), ["$.messages[3].tool_call_id", "$.messages[5]"]);
 }
+
+#[test]
+fn validation_refuses_a_repeated_call_id_and_a_call_without_the_body_of_its_type() {
+    let call = r#"{"id": "c", "type": "function", "function": {"name": "f", "arguments": "{}"}}"#;
+    let chat = |calls: &str| {
+        let (asked, answered) =
+            (r#"{"role": "user", "content": "Hi"}"#, r#"{"role": "tool", "tool_call_id": "c", "content": "ok"}"#);
+        format!(r#"{{"messages": [{asked}, {{"role": "assistant", "tool_calls": [{calls}]}}, {answered}]}}"#)
+    };
+    assert!(faults(&chat(call)).is_empty());
+    assert_eq!(faults(&chat(&format!("{call}, {call}"))), ["$.messages[1].tool_calls[1].id"]);
+    let mistyped = call.replace(r#""type": "function""#, r#""type": "custom""#);
+    assert_eq!(faults(&chat(&mistyped)), ["$.messages[1].tool_calls[0].custom"]);
+}

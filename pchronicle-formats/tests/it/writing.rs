@@ -117,11 +117,7 @@ fn a_transcript_has_one_assistant_message_for_each_reply() {
     let messages = read(ACTF).trajectories[1].transcript();
     let roles: Vec<_> = messages.iter().map(|message| message.role).collect();
     assert_eq!(roles, [Role::System, Role::User, Role::Assistant, Role::Tool, Role::Assistant]);
-    let call = Part::ToolCall {
-        id: "i1".into(),
-        name: "command_execution".into(),
-        arguments: r#"{"command":"sort f"}"#.into(),
-    };
+    let call = Part::tool_call("i1", "command_execution", r#"{"command":"sort f"}"#);
     assert_eq!(messages[2].parts, [call]);
     assert_eq!(messages[3].parts, [Part::tool_result_with_status("i1", "a\nb", false)]);
 }

@@ -40,7 +40,7 @@ fn block(block: Json<'_>) -> Vec<Part> {
     ]);
     match &*kind.text() {
         "text" => [Part::text(text.text())].into_iter().chain(citations.items().into_iter().map(other)).collect(),
-        "thinking" => [Part::Reasoning { text: thinking.text().into() }].into_iter().chain(signature(signed)).collect(),
+        "thinking" => [Part::reasoning(thinking.text())].into_iter().chain(signature(signed)).collect(),
         "tool_use" => vec![Part::tool_call(id.text(), name.text(), input.or(Json::new("{}")).raw())],
         "tool_result" => tool_result(call_id, output, is_error.exists().then(|| is_error.is_true())),
         _ => vec![other(block)],
@@ -80,7 +80,8 @@ pub(super) fn event(draft: &mut Draft, name: &[u8], event: Json<'_>) -> serde_js
                 choice.push(index, other(citation));
             }
             if let Some(summary) = summary.name()
-                && let Some(Part::Other { data: serde_json::Value::Object(block) }) = choice.parts.get_mut(&(index, 0))
+                && let Some(Part::Other { data: serde_json::Value::Object(block), .. }) =
+                    choice.parts.get_mut(&(index, 0))
             {
                 block.insert("content".to_owned(), summary.into());
             }

@@ -69,7 +69,7 @@ fn add(choice: &mut Choice, delta: Json<'_>, whole: bool) {
     match body.str() {
         Some(text) => choice.append_text((TEXT, 0), &text),
         None => content(body).into_iter().for_each(|part| match part {
-            Part::Text { text } if !whole => choice.append_text((TEXT, 0), &text),
+            Part::Text { text, .. } if !whole => choice.append_text((TEXT, 0), &text),
             part => drop(choice.push(OTHER, part)),
         }),
     }
@@ -99,7 +99,9 @@ fn add_call(choice: &mut Choice, index: u64, id: &str, function: Json<'_>, whole
     };
     let slot = slot.unwrap_or_else(|| choice.push(CALLS.saturating_add(index), Part::tool_call("", "", "")));
     choice.calls.insert(index, slot);
-    if let Some(Part::ToolCall { id: own_id, name: own_name, arguments: own_arguments }) = choice.parts.get_mut(&slot) {
+    if let Some(Part::ToolCall { id: own_id, name: own_name, arguments: own_arguments, .. }) =
+        choice.parts.get_mut(&slot)
+    {
         if own_id.is_empty() {
             id.clone_into(own_id);
         }

@@ -100,12 +100,12 @@ impl Choice {
     }
 
     pub(super) fn append_reasoning(&mut self, slot: Slot, more: &str) {
-        self.append(slot, more, || Part::Reasoning { text: String::new() });
+        self.append(slot, more, || Part::reasoning(""));
     }
 
     fn append(&mut self, slot: Slot, more: &str, empty: impl FnOnce() -> Part) {
         if !more.is_empty()
-            && let Part::Text { text } | Part::Reasoning { text } = self.parts.entry(slot).or_insert_with(empty)
+            && let Part::Text { text, .. } | Part::Reasoning { text, .. } = self.parts.entry(slot).or_insert_with(empty)
         {
             text.push_str(more);
         }
@@ -138,13 +138,13 @@ impl Choice {
         for (slot, input) in self.inputs.into_iter().filter(|(_, input)| !input.is_empty()) {
             match self.parts.get_mut(&slot) {
                 Some(Part::ToolCall { arguments, .. }) => *arguments = input,
-                Some(Part::Other { data: serde_json::Value::Object(block) }) => {
+                Some(Part::Other { data: serde_json::Value::Object(block), .. }) => {
                     block.insert("input".to_owned(), Json::new(&input).value());
                 }
                 _ => {}
             }
         }
-        let said = |part: &Part| !matches!(part, Part::Text { text } if text.is_empty());
+        let said = |part: &Part| !matches!(part, Part::Text { text, .. } if text.is_empty());
         Message::new(Role::Assistant, self.parts.into_values().filter(said).collect())
     }
 }

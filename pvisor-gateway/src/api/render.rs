@@ -25,9 +25,9 @@ pub(crate) fn chat_messages(message: &Message) -> Vec<Value> {
             Part::ToolResult { tool_call_id: call_id, content, .. } => {
                 messages.push(json!({"role": "tool", "tool_call_id": call_id, "content": content}));
             }
-            Part::Text { text } => content.push(json!({"type": "text", "text": text})),
-            Part::Reasoning { text } => reasoning.push_str(text),
-            Part::Other { data } => content.push(data.clone()),
+            Part::Text { text, .. } => content.push(json!({"type": "text", "text": text})),
+            Part::Reasoning { text, .. } => reasoning.push_str(text),
+            Part::Other { data, .. } => content.push(data.clone()),
             _ => {}
         }
     }
@@ -130,10 +130,10 @@ impl Answer<'_> {
         let mut all: Vec<Value> = Vec::new();
         for part in &self.message.parts {
             match (part, all.last_mut()) {
-                (Part::Signature { value }, Some(Value::Object(last))) => {
+                (Part::Signature { value, .. }, Some(Value::Object(last))) => {
                     drop(last.insert(signature_key.into(), json!(value)))
                 }
-                (Part::Other { data }, _) => all.push(data.clone()),
+                (Part::Other { data, .. }, _) => all.push(data.clone()),
                 _ => all.extend(render(all.len(), part)),
             }
         }
@@ -144,14 +144,14 @@ impl Answer<'_> {
         self.each("encrypted_content", |at, part| {
             let id = |prefix: &str| format!("{prefix}_{}_{at}", self.number);
             Some(match part {
-                Part::Text { text } => json!({
+                Part::Text { text, .. } => json!({
                     "type": "message", "id": id("msg"), "role": "assistant", "status": "completed",
                     "content": [{"type": "output_text", "text": text, "annotations": []}],
                 }),
-                Part::Reasoning { text } => {
+                Part::Reasoning { text, .. } => {
                     json!({"type": "reasoning", "id": id("rs"), "summary": [{"type": "summary_text", "text": text}]})
                 }
-                Part::ToolCall { id: call_id, name, arguments } => json!({
+                Part::ToolCall { id: call_id, name, arguments, .. } => json!({
                     "type": "function_call", "id": id("fc"), "status": "completed",
                     "call_id": call_id, "name": name, "arguments": arguments,
                 }),
@@ -162,9 +162,9 @@ impl Answer<'_> {
 
     fn blocks(&self) -> Vec<Value> {
         self.each("signature", |_, part| match part {
-            Part::Text { text } => Some(json!({"type": "text", "text": text})),
-            Part::Reasoning { text } => Some(json!({"type": "thinking", "thinking": text, "signature": ""})),
-            Part::ToolCall { id, name, arguments } => {
+            Part::Text { text, .. } => Some(json!({"type": "text", "text": text})),
+            Part::Reasoning { text, .. } => Some(json!({"type": "thinking", "thinking": text, "signature": ""})),
+            Part::ToolCall { id, name, arguments, .. } => {
                 Some(json!({"type": "tool_use", "id": id, "name": name, "input": object(arguments)}))
             }
             _ => None,
@@ -173,9 +173,9 @@ impl Answer<'_> {
 
     fn parts(&self) -> Vec<Value> {
         self.each("thoughtSignature", |_, part| match part {
-            Part::Text { text } => Some(json!({"text": text})),
-            Part::Reasoning { text } => Some(json!({"text": text, "thought": true})),
-            Part::ToolCall { id, name, arguments } => {
+            Part::Text { text, .. } => Some(json!({"text": text})),
+            Part::Reasoning { text, .. } => Some(json!({"text": text, "thought": true})),
+            Part::ToolCall { id, name, arguments, .. } => {
                 Some(json!({"functionCall": {"id": id, "name": name, "args": object(arguments)}}))
             }
             _ => None,

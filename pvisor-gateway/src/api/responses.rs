@@ -30,7 +30,7 @@ pub(super) fn message(item: Json<'_>) -> Message {
     let parts = match &*kind.text() {
         "" | "message" if body.exists() || from.exists() => return Message::new(role(from), content(body)),
         "reasoning" => {
-            let thought = |part| if let Part::Text { text } = part { Part::Reasoning { text } } else { part };
+            let thought = |part| if let Part::Text { text, .. } = part { Part::reasoning(text) } else { part };
             content(summary).into_iter().chain(content(body)).map(thought).chain(signature(sealed)).collect()
         }
         kind if kind.ends_with("_call_output") => {

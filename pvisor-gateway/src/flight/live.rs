@@ -262,7 +262,7 @@ impl Live {
         let input = usage.prompt_tokens.unwrap_or_else(guess);
         let output = usage.completion_tokens.filter(|_| is_final).unwrap_or_else(|| {
             let seen = reply.messages.iter().flat_map(|message| &message.parts).map(|part| match part {
-                Part::Text { text } | Part::Reasoning { text } | Part::ToolCall { arguments: text, .. } => {
+                Part::Text { text, .. } | Part::Reasoning { text, .. } | Part::ToolCall { arguments: text, .. } => {
                     guess_tokens(text.len())
                 }
                 _ => 0,

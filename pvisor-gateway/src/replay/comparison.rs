@@ -37,8 +37,8 @@ impl Seen {
                 let call = call.unwrap_or(usize::MAX - 1);
                 (!apart.contains(&call)).then(|| (call, (content.clone(), *is_error)))
             }
-            Part::Text { text } => Some((usize::MAX, (text.clone(), None))),
-            Part::Other { data } => Some((usize::MAX, (describe(data), None))),
+            Part::Text { text, .. } => Some((usize::MAX, (text.clone(), None))),
+            Part::Other { data, .. } => Some((usize::MAX, (describe(data), None))),
             _ => None,
         };
         let mut items: Vec<_> = said.flat_map(|said| &said.parts).filter_map(item).collect();
@@ -49,8 +49,8 @@ impl Seen {
     /// All of a request that holds no earlier reply.
     pub(super) fn of_prompt(said: &[Arc<Message>]) -> Self {
         let item = |part: &Part| match part {
-            Part::Text { text } | Part::ToolResult { content: text, .. } => Some((text.clone(), None)),
-            Part::Other { data } => Some((describe(data), None)),
+            Part::Text { text, .. } | Part::ToolResult { content: text, .. } => Some((text.clone(), None)),
+            Part::Other { data, .. } => Some((describe(data), None)),
             _ => None,
         };
         Self(said.iter().flat_map(|said| &said.parts).filter_map(item).collect())
@@ -59,7 +59,7 @@ impl Seen {
     /// Instructions are no observation, also where an API has no role for them in mid-conversation.
     pub(super) fn without_instructions_of(mut self, said: &[Arc<Message>]) -> Self {
         for part in said.iter().filter(|said| said.role == Role::System).flat_map(|said| &said.parts) {
-            self.0.retain(|(seen, _)| !matches!(part, Part::Text { text } if text == seen));
+            self.0.retain(|(seen, _)| !matches!(part, Part::Text { text, .. } if text == seen));
         }
         self
     }

@@ -40,19 +40,19 @@ const BASE: u64 = 0x9e37_79b9_7f4a_7c15;
 impl Print {
     pub(super) fn of(message: &Message) -> Self {
         let print = |part: &Part| match part {
-            Part::Text { text } | Part::ToolResult { content: text, .. } => {
+            Part::Text { text, .. } | Part::ToolResult { content: text, .. } => {
                 let bytes = text.bytes().filter(|byte| !byte.is_ascii_whitespace());
                 bytes.fold(Self::default(), |print, byte| {
                     print.then(Self { text: byte.into(), length: 1, ..Self::default() })
                 })
             }
-            Part::ToolCall { id, name, arguments } => Self {
+            Part::ToolCall { id, name, arguments, .. } => Self {
                 names: hash(name),
                 ids: if id.is_empty() { 0 } else { hash(id) },
                 arguments: words(arguments, |c| !c.is_alphanumeric()).fold(0, u64::wrapping_add),
                 ..Self::default()
             },
-            Part::Other { data } => {
+            Part::Other { data, .. } => {
                 Self { names: data["encrypted_content"].as_str().map_or(0, hash), ..Self::default() }
             }
             _ => Self::default(),
@@ -101,7 +101,7 @@ impl Wording {
         let set = |system: bool| {
             let parts = said.iter().filter(|said| (said.role == Role::System) == system).flat_map(|said| &said.parts);
             let texts = parts.filter_map(|part| match part {
-                Part::Text { text } | Part::ToolResult { content: text, .. } => Some(text),
+                Part::Text { text, .. } | Part::ToolResult { content: text, .. } => Some(text),
                 _ => None,
             });
             texts.flat_map(|text| words(text, char::is_whitespace)).collect()

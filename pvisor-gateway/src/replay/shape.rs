@@ -33,7 +33,7 @@ pub(super) fn portable(mut message: Message, from: Option<Api>, to: Api) -> Mess
         message.parts.retain(|part| match part {
             Part::Other { .. } | Part::Signature { .. } => false,
             Part::Reasoning { .. } => to == Api::Chat,
-            Part::Text { text } => !text.is_empty(),
+            Part::Text { text, .. } => !text.is_empty(),
             _ => true,
         });
     }
@@ -101,8 +101,8 @@ fn items(message: &Message) -> Vec<Value> {
             Part::ToolResult { tool_call_id: call_id, content, .. } => {
                 items.push(json!({"type": "function_call_output", "call_id": call_id, "output": content}));
             }
-            Part::Text { text } => content.push(json!({"type": "input_text", "text": text})),
-            Part::Other { data } => content.push(data.clone()),
+            Part::Text { text, .. } => content.push(json!({"type": "input_text", "text": text})),
+            Part::Other { data, .. } => content.push(data.clone()),
             _ => {}
         }
     }

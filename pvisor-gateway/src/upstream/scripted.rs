@@ -69,7 +69,7 @@ impl Scripted {
         *number += 1;
         message.role = bundle::transcript::Role::Assistant;
         let sizes = message.parts.iter().map(|part| match part {
-            Part::Text { text } | Part::Reasoning { text } | Part::ToolCall { arguments: text, .. } => {
+            Part::Text { text, .. } | Part::Reasoning { text, .. } | Part::ToolCall { arguments: text, .. } => {
                 text.len() as u64
             }
             _ => 0,

@@ -82,7 +82,7 @@ fn each_chat_choice_has_its_own_state() {
     let events =
         [chunk(1, json!({"refusal": "No"})), chunk(0, json!({"reasoning": "Hm"})), chunk(0, json!({"content": "Yes"}))];
     let reply = fold(Api::Chat, &events);
-    assert_eq!(reply.messages[0].parts, [Part::Reasoning { text: "Hm".into() }, Part::text("Yes")]);
+    assert_eq!(reply.messages[0].parts, [Part::reasoning("Hm"), Part::text("Yes")]);
     assert_eq!((reply.messages[1].plain_text().as_str(), reply.complete, reply.usage), ("No", false, None));
 }
 
@@ -98,7 +98,7 @@ fn finished_items_override_deltas_and_stand_in_for_an_empty_output() {
     ];
     assert_eq!(fold(Api::Responses, &events[..2]).messages[0].plain_text(), "Wh");
     let reply = fold(Api::Responses, &events);
-    assert_eq!(reply.messages[0].parts, [Part::Reasoning { text: "Hm".into() }, Part::text("Whole")]);
+    assert_eq!(reply.messages[0].parts, [Part::reasoning("Hm"), Part::text("Whole")]);
     assert_eq!((reply.complete, reply.stop_reason.as_deref()), (true, Some("max_output_tokens")));
 }
 
@@ -131,7 +131,7 @@ fn gemini_joins_text_keeps_signatures_and_assembles_partial_arguments() {
         json!({"candidates": [{"finishReason": "STOP"}], "usageMetadata": usage}),
     ];
     let reply = fold(Api::Gemini, &events);
-    let (thought, signature) = (Part::Reasoning { text: "Hm".into() }, Part::Signature { value: "c2ln".into() });
+    let (thought, signature) = (Part::reasoning("Hm"), Part::signature("c2ln"));
     assert_eq!(
         reply.messages[0].parts,
         [thought, Part::text("One two"), Part::tool_call("", "f", r#"{"a":[{"b":"xy"}]}"#), signature]
@@ -169,7 +169,7 @@ proptest! {
         splits in vec(any::<Index>(), 0..40),
     ) {
         let calls = arguments.iter().enumerate().map(|(at, text)| Part::tool_call(format!("c{at}"), "f", json!({"a": text})));
-        let parts = [Part::Reasoning { text: thought }, Part::text(text)].into_iter().chain(calls);
+        let parts = [Part::reasoning(thought), Part::text(text)].into_iter().chain(calls);
         let message = Message::new(Role::Assistant, parts.collect());
         let (mut gateway, (path, body)) = (Gateway::new(Scripted::new([message.clone()])), call_of(api, true));
         let request = http::Request::post(path).header("x-api-key", gateway.token()).body(body.to_string()).unwrap();

@@ -21,7 +21,7 @@ async fn every_api_records_the_same_message_and_its_exact_bytes() {
     let said = Message::new(
         Role::Assistant,
         vec![
-            Part::Reasoning { text: "Two things: é and 🦀.".into() },
+            Part::reasoning("Two things: é and 🦀."),
             Part::text("Let me look."),
             Part::tool_call("call_1", "read", json!({"path": "a b"})),
             Part::tool_call("call_2", "list", json!({})),

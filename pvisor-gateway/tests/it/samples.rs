@@ -42,14 +42,14 @@ fn outline(message: &Message) -> String {
         length => format!("{}..{}#{length}", &text[..8], &text[length - 8..]),
     };
     let parts = message.parts.iter().map(|part| match part {
-        Part::Text { text } => format!("[{}]", brief(text)),
-        Part::Reasoning { text } => format!("think[{}]", brief(text)),
-        Part::ToolCall { id, name, arguments } => {
+        Part::Text { text, .. } => format!("[{}]", brief(text)),
+        Part::Reasoning { text, .. } => format!("think[{}]", brief(text)),
+        Part::ToolCall { id, name, arguments, .. } => {
             let compact: String = arguments.split_whitespace().collect();
             format!("{id:.11}={name}({})", brief(&compact))
         }
         Part::ToolResult { tool_call_id: call_id, content, .. } => format!("{call_id}->[{}]", brief(content)),
-        Part::Signature { value } => format!("signed#{}", value.len()),
+        Part::Signature { value, .. } => format!("signed#{}", value.len()),
         _ => "other".to_owned(),
     });
     parts.collect::<Vec<_>>().join(" ").replace('\n', "/")

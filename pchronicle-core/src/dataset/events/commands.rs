@@ -101,15 +101,45 @@ impl Shared {
 fn complete(trajectories: &mut [Trajectory], endings: &HashMap<(String, String), Ending>) {
     let mut calls = HashMap::<_, Vec<_>>::new();
     for Trajectory { run, steps } in trajectories {
-        for call in steps.iter_mut().flat_map(|step| &mut step.tool_calls) {
-            let key = (run.attempt_id.clone().unwrap_or_default(), call.tool_call_id.clone());
-            calls.entry(key).or_default().push(call);
+        for step in steps {
+            for call in &mut step.tool_calls {
+                let key = (run.attempt_id.clone().unwrap_or_default(), call.tool_call_id.clone());
+                calls.entry((key, step.is_copied)).or_default().push(call);
+            }
         }
     }
     for (key, ending) in endings {
+        // A copy ran commands only if it has no original here, as in a replay.
+        let mut with_id = calls.remove(&(key.clone(), false)).or_else(|| calls.remove(&(key.clone(), true)));
         // Where several calls of an Attempt share an id, nobody can say whose the commands were.
-        if let Some([call]) = calls.get_mut(key).map(Vec::as_mut_slice) {
+        if let Some([call]) = with_id.as_deref_mut() {
             ending.apply(call);
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::json::Json;
+    use crate::model::{Run, Speaker, Step};
+
+    /// The `is_error` of calls that share an id, whose command failed.
+    fn errors<const N: usize>(copied: [bool; N]) -> Vec<Option<bool>> {
+        let mut trajectories = [Trajectory::new(Run::default())];
+        for is_copied in copied {
+            let tool_calls = vec![ToolCall::new("call_7", "shell", Json::NULL)];
+            trajectories[0].push(Step { is_copied, tool_calls, ..Step::new(Speaker::Agent, "") });
+        }
+        let failed = Ending { any_failed: true, ..Ending::default() };
+        complete(&mut trajectories, &HashMap::from([((String::new(), "call_7".to_owned()), failed)]));
+        trajectories[0].steps.iter().map(|step| is_error(&step.tool_calls[0])).collect()
+    }
+
+    #[test]
+    fn commands_belong_to_the_one_call_that_is_no_copy_or_else_to_the_one_copy() {
+        assert_eq!(errors([false, true]), [Some(true), None]);
+        assert_eq!(errors([true]), [Some(true)]);
+        assert_eq!(errors([false, false]), [None, None]);
     }
 }

@@ -26,6 +26,10 @@ pub(super) struct Linked {
 pub(super) fn write_html(file: PathBuf, html: String, linked: Vec<Linked>) -> Job<()> {
     Job::new(move |meter| {
         pages(file.parent().unwrap_or(&file), &linked, meter)?;
+        // Such as /dev/stdout, which must not be replaced.
+        if file.symlink_metadata().is_ok_and(|found| !found.is_file()) {
+            return fs::write(&file, html).map_err(|error| Error::storage(file.display(), error));
+        }
         write(&file, &html)
     })
 }
@@ -54,17 +58,28 @@ fn pages(beside: &Path, linked: &[Linked], meter: &Meter) -> Result<()> {
     Ok(())
 }
 
-/// Writes a private file, which takes its name only when it is whole.
+/// Writes a private file, which takes its name only when it is whole. A link of that name is replaced, not followed.
 fn write(file: &Path, text: &str) -> Result<()> {
     let write = || -> io::Result<()> {
-        // Such as /dev/stdout, which must not be replaced.
-        if file.symlink_metadata().is_ok_and(|found| !found.is_file()) {
-            return fs::write(file, text);
-        }
         let file = std::path::absolute(file)?;
         let mut draft = tempfile::NamedTempFile::new_in(file.parent().unwrap_or(&file))?;
         draft.write_all(text.as_bytes())?;
         Ok(draft.persist(file).map(drop)?)
     };
     write().map_err(|error| Error::storage(file.display(), error))
+}
+
+#[cfg(all(test, unix))]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_page_replaces_a_link_and_leaves_its_target() {
+        let folder = tempfile::tempdir().unwrap();
+        let (page, target) = (folder.path().join("page.html"), folder.path().join("target"));
+        fs::write(&target, "kept").unwrap();
+        std::os::unix::fs::symlink(&target, &page).unwrap();
+        write(&page, "new").unwrap();
+        assert_eq!([page, target].map(|file| fs::read_to_string(file).unwrap()), ["new", "kept"]);
+    }
 }

@@ -26,7 +26,8 @@
 //! ```
 //!
 //! A page is one file, with no script and nothing to load. It shows what the tables hold, secrets
-//! included: to share one, make it from a [redacted](crate::Recipe::redact_secrets) Revision.
+//! included: to share one, make it from a [redacted](crate::Recipe::redact_secrets) Revision, and in a new
+//! folder, since pages that were written earlier stay.
 //!
 //! # Verdicts
 //!
@@ -89,7 +90,8 @@ pub trait Report: sealed::Sealed {
     /// to, for a report that lies in the folder `beside`. There are none unless the report was given a
     /// folder for them, by [`DashboardOptions::pages`] or [`Side::pages`].
     ///
-    /// Each file is private (0600), and replaces any of its name.
+    /// Each file is private (0600), and replaces any of its name. Other pages in the folder stay, also those
+    /// of runs that have since been erased.
     fn write_pages(&self, beside: impl AsRef<Path>) -> Job<()>
     where
         Self: Sized;

@@ -69,8 +69,8 @@ fn join(digests: impl IntoIterator<Item = Digest>) -> Digest {
 }
 
 /// A digest of what was said and done in some steps.
-pub(crate) fn gist(steps: &[Step]) -> Digest {
-    join(steps.iter().map(Encoding::step))
+pub(crate) fn gist<'a>(steps: impl IntoIterator<Item = &'a Step>) -> Digest {
+    join(steps.into_iter().map(Encoding::step))
 }
 
 /// What it takes of a step to tell how a fork meets its parent.

@@ -25,7 +25,7 @@ use crate::dataset::table::Table;
 use crate::dataset::tables::Tables;
 use crate::dataset::writer::Writer;
 use crate::json::Json;
-use crate::model::{Speaker, Trajectory};
+use crate::model::{Speaker, Step, Trajectory};
 
 type Changes = BTreeMap<String, u64>;
 
@@ -81,11 +81,13 @@ impl<'a> Stage<'a> {
         Ok(stages)
     }
 
-    /// Edits a run, and says whether it stays.
+    /// Edits a run, and says whether it stays. `dropped_history` keeps its copied steps once they are dropped,
+    /// since they still tell it from other runs.
     fn apply(
         &mut self,
         row: &mut RunInfo,
         trajectory: &mut Trajectory,
+        dropped_history: &mut Vec<Step>,
         placeholders: &mut Placeholders,
         changes: &mut Changes,
     ) -> Result<bool> {
@@ -93,7 +95,7 @@ impl<'a> Stage<'a> {
         let (name, count, stays) = match self {
             Self::DropCopiedSteps => {
                 let before = steps.len();
-                steps.retain(|step| !step.is_copied);
+                dropped_history.extend(steps.extract_if(.., |step| step.is_copied));
                 ("dropped.copied_steps".into(), (before - steps.len()) as u64, true)
             }
             Self::DropEmptyRuns => {
@@ -101,7 +103,7 @@ impl<'a> Stage<'a> {
                 ("dropped.empty_runs".into(), u64::from(!stays), stays)
             }
             Self::DropDuplicateRuns(histories, seen) => {
-                let stays = seen.insert(histories.identity(run_key, gist(steps)));
+                let stays = seen.insert(histories.identity(run_key, gist(dropped_history.iter().chain(steps.iter()))));
                 ("dropped.duplicate_runs".into(), u64::from(!stays), stays)
             }
             Self::Redact(rules) => {
@@ -250,9 +252,9 @@ fn write(writer: &Writer, parent: &Tables, recipe: &Recipe, meter: &Meter) -> Re
         let (source, mut kept) = (entry.info.id, Vec::new());
         'runs: for (mut trajectory, mut row) in group {
             meter.advance(1)?;
-            let index = trajectory.run.index;
+            let (index, mut dropped_history) = (trajectory.run.index, Vec::new());
             for stage in &mut stages {
-                if !stage.apply(&mut row, &mut trajectory, &mut placeholders, &mut changes)? {
+                if !stage.apply(&mut row, &mut trajectory, &mut dropped_history, &mut placeholders, &mut changes)? {
                     continue 'runs;
                 }
             }

@@ -99,7 +99,7 @@ impl Query {
     /// Runs the query, and reads each row into a `T`.
     ///
     /// A struct or a map takes the columns by name, and a tuple or a `Vec` in order. Any other type
-    /// takes the only column. A column that may be null needs an `Option`. Times are RFC 3339 text,
+    /// takes the only column. A column that may be null needs an `Option`. Times with a zone are RFC 3339 text,
     /// which [`Timestamp`](bundle::Timestamp) reads. JSON columns stay text, and a float that is not
     /// finite is null.
     ///
@@ -186,7 +186,14 @@ impl Query {
             return Err(Error::invalid("parameters", format!("the query has no ${name}")));
         }
         if !wanted.is_empty() {
-            plan = plan.with_param_values(self.parameters.clone()).map_err(classify)?;
+            let mut values = self.parameters.clone();
+            for value in values.values_mut() {
+                // As the columns are, so that both are cut into the same days.
+                if let ScalarValue::TimestampMicrosecond(_, Some(zone)) = value {
+                    *zone = self.zone.as_str().into();
+                }
+            }
+            plan = plan.with_param_values(values).map_err(classify)?;
         }
         if self.zone != session::UTC {
             plan = dates::in_zone(plan, state.config_options()).map_err(classify)?;

@@ -68,7 +68,7 @@ fn a_prefix_ends_on_its_whole_batch_in_each_apis_shape() {
 
 #[tokio::test]
 async fn in_its_own_api_a_prefix_is_what_the_agent_sent_next() {
-    let thought = [Part::Reasoning { text: "Hm.".into() }, Part::Signature { value: "signed".into() }];
+    let thought = [Part::reasoning("Hm."), Part::signature("signed")];
     let reply = Message::new(Role::Assistant, [&thought[..], &call("a", "one").parts].concat());
     let rig = Rig::new(Gateway::builder().upstream(Scripted::new([reply, model("Done.")]))).await;
     let mut request = call_of(Api::Anthropic, false).1;
@@ -163,7 +163,7 @@ async fn a_checkpoint_from_after_the_next_reply_began_may_hold_that_replys_work(
 
 #[tokio::test]
 async fn words_that_lead_up_to_a_call_are_one_reply_with_it() {
-    let thought = Message::new(Role::Assistant, vec![Part::Reasoning { text: "Hm.".into() }]);
+    let thought = Message::new(Role::Assistant, vec![Part::reasoning("Hm.")]);
     let said = [user("Go."), model("Let me look."), call("a", "one"), result("a", "ran one"), thought, model("Done.")];
     let conversation = Conversation::new(said).step_ids([2, 3, 4, 5]);
     let original = Original::from_trajectory([conversation], ImportedParent::new("file", 0, None)).unwrap();

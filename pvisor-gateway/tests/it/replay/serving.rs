@@ -208,7 +208,7 @@ async fn a_loop_outside_re_executes_the_calls_through_its_own_tools_and_goes_on(
 
 #[tokio::test]
 async fn an_imported_image_is_neither_verified_nor_a_divergence() {
-    let showing = |text: &str, data: Value| Message::new(Role::User, vec![Part::text(text), Part::Other { data }]);
+    let showing = |text: &str, data: Value| Message::new(Role::User, vec![Part::text(text), Part::other(data)]);
     let said = [
         user("Look."),
         model("screenshot"),

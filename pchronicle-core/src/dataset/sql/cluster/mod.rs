@@ -1,8 +1,9 @@
 //! The same SQL on an Apache DataFusion Ballista cluster. It needs the feature `cluster`.
 //!
 //! The host runs the scheduler and the executors, with [`run_scheduler`] and [`run_executor`],
-//! each on the configuration that [`Nodes`] gives. The two configuration types are Ballista's own.
-//! They read the Dataset's files themselves, with their own credentials: a query carries only the
+//! each on the configuration that [`Nodes`] gives. The two configuration types are Ballista's own,
+//! so its crates are re-exported here, and their major version is part of this module's API.
+//! The nodes read the Dataset's files themselves, with their own credentials: a query carries only the
 //! names of its Snapshot's files. `examples/cluster_node.rs` in this crate is such a host.
 //!
 //! ```no_run
@@ -20,15 +21,16 @@ use std::sync::Arc;
 
 use ballista_core::extension::{SessionConfigExt, SessionStateExt};
 use ballista_core::registry::BallistaFunctionRegistry;
-pub use ballista_executor::executor_process::ExecutorProcessConfig;
-use ballista_executor::executor_process::start_executor_process;
+use ballista_executor::executor_process::{ExecutorProcessConfig, start_executor_process};
 use ballista_scheduler::cluster::BallistaCluster;
-pub use ballista_scheduler::config::SchedulerConfig;
+use ballista_scheduler::config::SchedulerConfig;
 use ballista_scheduler::scheduler_process::start_server;
 use datafusion::common::DataFusionError;
 use datafusion::execution::runtime_env::RuntimeEnv;
 use datafusion::execution::{SessionState, SessionStateBuilder};
 use datafusion::prelude::{SessionConfig, SessionContext};
+
+pub use {ballista_executor, ballista_scheduler};
 
 use self::store::CheckedStore;
 use super::failure::classify;
