@@ -180,8 +180,7 @@ pub(crate) struct Children(usize);
 impl Children {
     pub(crate) fn watch() -> Self {
         let mask = 1u64 << (SIGCHLD - 1);
-        const SIG_SETMASK: usize = 2;
-    // SAFETY: the mask is 8 readable bytes.
+        // SAFETY: the mask is 8 readable bytes.
         match unsafe { call(SIGNALFD, [usize::MAX, &raw const mask as usize, 8, CLOEXEC | NONBLOCK]) } {
             ..0 => exit(1),
             fd => Self(fd as usize),
