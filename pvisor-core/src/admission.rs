@@ -27,6 +27,16 @@ fn check_narrower(policy: &Policy, parent: Option<&Policy>) -> Result<()> {
     })
 }
 
+/// Refuses a replay that drops one of its original's restrictions. What it opens is the host's choice.
+pub(crate) fn check_replay(policy: &Policy, restrictions: &Policy) -> Result<()> {
+    policy.clone().restrictions().wider_than(restrictions).map_or(Ok(()), |widening| {
+        Err(Error::refused(
+            format!("a replay that starts from its original's changes keeps its restrictions, and {widening}"),
+            "add to its policy with `Run::narrow`",
+        ))
+    })
+}
+
 /// Puts the network driver's policy in place of the one that `policy` states, and returns the driver's ceiling.
 pub(crate) fn settle_network(
     policy: &mut Policy,
@@ -34,7 +44,8 @@ pub(crate) fn settle_network(
     real: Option<NetworkPolicy>,
 ) -> Result<Option<NetworkPolicy>> {
     check_narrower(policy, parent)?;
-    let stated = std::mem::replace(&mut policy.network, real);
+    let stated = policy.get_network_ceiling().cloned();
+    (policy.network, policy.network_ceiling) = (real, None);
     check_narrower(policy, parent)?;
     if let (Some(stated), Some(real)) = (&stated, &policy.network)
         && real != stated
@@ -45,7 +56,7 @@ pub(crate) fn settle_network(
             "build the driver from `Policy::get_network`",
         ));
     }
-    let inherited = parent.and_then(|parent| parent.network.as_ref());
+    let inherited = parent.and_then(Policy::get_network_ceiling);
     if policy.network.is_none()
         && stated.as_ref().is_some_and(|stated| !stated.is_closed() && Some(stated) != inherited)
     {
@@ -54,7 +65,14 @@ pub(crate) fn settle_network(
             "give it one, built from `Policy::get_network`",
         ));
     }
-    Ok(stated.or_else(|| parent.map(|parent| parent.network.clone().unwrap_or_else(NetworkPolicy::deny_all))))
+    let inherited = parent.map(|_| inherited.cloned().unwrap_or_else(NetworkPolicy::deny_all));
+    // To open the network would take the Attempt below what it requires.
+    let stays_closed = policy.requirements().get(&Dimension::Model) == Some(&Level::Enforced);
+    let ceiling = stated.or(inherited).or_else(|| policy.network.clone().filter(|real| stays_closed && real.is_closed()));
+    if policy.network.is_some() && policy.network != ceiling {
+        policy.network_ceiling.clone_from(&ceiling);
+    }
+    Ok(ceiling)
 }
 
 fn check_ability(abilities: &Abilities, needed: Ability) -> Result<()> {
@@ -84,7 +102,13 @@ pub(crate) fn check_request(policy: &Policy, abilities: &Abilities) -> Result<()
 }
 
 /// Joins what the executor installed with what the drivers did, and notes each opening that the policy made.
-pub(crate) fn compose(boundary: &Evidence, drivers: &[DriverClaims], policy: &Policy, env: &Env) -> Result<Evidence> {
+pub(crate) fn compose(
+    boundary: &Evidence,
+    drivers: &[DriverClaims],
+    policy: &Policy,
+    ceiling: Option<&NetworkPolicy>,
+    env: &Env,
+) -> Result<Evidence> {
     let mut evidence = Evidence::default();
     for (dimension, claim) in boundary.iter() {
         let mut claim = claim.clone();
@@ -93,6 +117,8 @@ pub(crate) fn compose(boundary: &Evidence, drivers: &[DriverClaims], policy: &Po
     }
     let open = boundary.level(Dimension::Network) != Some(Level::Enforced);
     let mut has_route = open || policy.network.as_ref().is_some_and(|network| !network.is_closed());
+    // It counts from the start, since a record that lowered the claim later could be lost in a crash.
+    let can_open = policy.network.is_some() && ceiling.is_none_or(|ceiling| !ceiling.is_closed());
     for DriverClaims { driver, serves, claims } in drivers {
         if let Some(dimension) = serves.filter(|dimension| claims.get(*dimension).is_none()) {
             let cause = format!("its {driver} driver makes no claim on {dimension}");
@@ -117,8 +143,22 @@ pub(crate) fn compose(boundary: &Evidence, drivers: &[DriverClaims], policy: &Po
     }
     if has_route && evidence.get(Dimension::Model).is_some() {
         evidence.add(Dimension::Model, way_round_the_gateway());
+    } else if can_open && evidence.get(Dimension::Model).is_some() {
+        let note = "the network starts closed and the host can open it; a policy that states a closed one rules that out";
+        evidence.add(Dimension::Model, way_round_the_gateway().note(note));
     }
     Ok(evidence)
+}
+
+/// What held for two boundaries of one Attempt: the weaker claim on each dimension, and none where either has none.
+pub(crate) fn weaker(earlier: &Evidence, later: &Evidence) -> Evidence {
+    let mut evidence = Evidence::default();
+    for (dimension, claim) in later.iter() {
+        if let Some(before) = earlier.get(dimension) {
+            evidence.add(dimension, if before.level < claim.level { before } else { claim }.clone());
+        }
+    }
+    evidence
 }
 
 /// Adds to what the Evidence says of a dimension, if it says anything, and leaves the level.

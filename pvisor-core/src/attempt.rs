@@ -17,7 +17,7 @@ use tokio::task::JoinSet;
 use crate::{
     Command, Error, Files, Result, admission,
     capture::Capture,
-    driver::{CheckpointId, Effects},
+    driver::{CheckpointId, Context, Effects},
     error::blocking,
     files::Workspace,
     governance::Gate,
@@ -61,7 +61,7 @@ impl Attempt {
             watchdog: JoinSet::new(),
             captures: Vec::new(),
         };
-        attempt.start_boundary().await?;
+        attempt.start_boundary(None).await?;
         attempt.watchdog.spawn(Arc::clone(&attempt.session).watch_limits());
         if attempt.parts().oversight.has_governor() {
             attempt.parts().oversight.admit().await?;
@@ -70,8 +70,12 @@ impl Attempt {
         Ok(attempt)
     }
 
-    async fn start_boundary(&mut self) -> Result<()> {
-        let (live, files, evidence) = self.session.parts.start(self.cpu_time_used).await?;
+    /// After a rewind, `earlier` is the Evidence so far.
+    async fn start_boundary(&mut self, earlier: Option<Evidence>) -> Result<()> {
+        let (live, files, mut evidence) = self.session.parts.start(self.cpu_time_used).await?;
+        if let Some(earlier) = earlier {
+            evidence = admission::weaker(&earlier, &evidence);
+        }
         if evidence != self.evidence {
             self.recorder().admit(&evidence)?;
         }
@@ -126,7 +130,7 @@ impl Attempt {
         self.parts().context.ended()
     }
 
-    /// What is installed.
+    /// What is installed. After a rewind it is the weakest that any of the Attempt's boundaries had.
     pub fn evidence(&self) -> &Evidence {
         &self.evidence
     }
@@ -186,6 +190,9 @@ impl Attempt {
 
     /// Ends every process, puts the staged files back as they were at a checkpoint, and starts a fresh
     /// boundary, with an empty `/tmp` and home.
+    ///
+    /// If that boundary does not start, or the future is dropped before it has, the Attempt ends as
+    /// [`Outcome::Interrupted`].
     pub async fn rewind(&mut self, checkpoint: CheckpointId) -> Result<()> {
         let session = Arc::clone(&self.session);
         let staging = session.staging()?;
@@ -196,13 +203,16 @@ impl Attempt {
             self.cpu_time_used += used.ok_or_else(|| Error::unsupported("the processor time used"))?;
         }
         self.files = None;
+        let mut gap = Gap(Some(&session.parts.context));
         let stopped = session.stop().await;
         let rewound = staging.rewind(checkpoint).await.map_err(Error::driver("filesystem"));
         if rewound.is_ok() {
             session.parts.context.take_writer();
         }
         let noted = session.stand_at(|| rewound.is_ok().then_some(checkpoint));
-        self.start_boundary().await.and(rewound).and(stopped).and(noted)
+        self.start_boundary(Some(self.evidence.clone())).await?;
+        gap.0.take();
+        rewound.and(stopped).and(noted)
     }
 
     /// Ends every process, records the staged changes, and seals the Bundle.
@@ -225,7 +235,7 @@ impl Attempt {
             let finished = staging.finish(session.parts.context.take_writer().as_deref()).await;
             ended = ended.and(finished.map_err(Error::driver("filesystem")));
         }
-        // The host may have opened the network after the Attempt was admitted.
+        // A driver may have let out more than its ceiling or its claims gave away.
         if session.parts.context.has_connected() && self.evidence.level(Dimension::Model) == Some(Level::Enforced) {
             self.evidence.add(Dimension::Model, admission::way_round_the_gateway());
             ended = ended.and(self.recorder().admit(&self.evidence).map_err(Error::from));
@@ -257,6 +267,17 @@ impl Attempt {
         let (recorder, created) = (self.recorder().clone(), std::mem::take(&mut self.created));
         drop(self);
         blocking(move || run::erase(recorder, &created)).await.and(stopped)
+    }
+}
+
+/// The time in which a rewind has no boundary. If it ends without one, so does the Attempt.
+struct Gap<'a>(Option<&'a Context>);
+
+impl Drop for Gap<'_> {
+    fn drop(&mut self) {
+        if let Some(context) = self.0 {
+            context.end(Outcome::Interrupted);
+        }
     }
 }
 

@@ -18,7 +18,7 @@ pub(crate) use workspace::Workspace;
 ///
 /// A path is relative to [`Attempt::directory`](crate::Attempt::directory), or absolute and under it. No path and no
 /// link leads out, and the policy holds whoever the host is, root too. A failure is an [`Error::File`], unless the
-/// Attempt has ended or its journal or stage has failed.
+/// Attempt has ended or its journal or stage has failed. A change waits while the breaker has paused the Attempt.
 ///
 /// ```
 /// # #[tokio::main] async fn main() -> Result<(), Box<dyn std::error::Error>> {
@@ -72,6 +72,10 @@ impl std::fmt::Debug for Files<'_> {
     }
 }
 
+fn at(path: &Path) -> impl FnOnce(io::Error) -> Error {
+    move |cause| Error::File { path: path.to_owned(), cause }
+}
+
 impl<'a> Files<'a> {
     pub(crate) fn new(session: &'a Session, workspace: &'a Arc<Workspace>, tool_call_id: Option<String>) -> Self {
         Self { session, workspace, tool_call_id, presence: OnceLock::new() }
@@ -79,15 +83,16 @@ impl<'a> Files<'a> {
 
     async fn perform<T: Send + 'static>(
         &self,
-        path: &Path,
         presence: Option<Presence>,
-        work: impl FnOnce(&Workspace, &Path) -> io::Result<T> + Send + 'static,
+        work: impl FnOnce(&Workspace) -> Result<T> + Send + 'static,
     ) -> Result<T> {
-        let (workspace, path) = (Arc::clone(self.workspace), path.to_owned());
+        let workspace = Arc::clone(self.workspace);
         let in_progress = Arc::clone(&self.session.file_work).read_owned().await;
+        // After the last wait, since the Attempt may have ended during any.
+        self.session.live()?;
         // The work goes on if this future is dropped, so it holds the guards itself.
         let done = blocking(move || {
-            let done = work(&workspace, &path).map_err(|cause| Error::File { path, cause });
+            let done = work(&workspace);
             drop((workspace, presence, in_progress));
             done
         })
@@ -100,8 +105,15 @@ impl<'a> Files<'a> {
         path: &Path,
         work: impl FnOnce(&Workspace, &Path) -> io::Result<T> + Send + 'static,
     ) -> Result<T> {
+        let path = path.to_owned();
+        self.perform(None, move |workspace| work(workspace, &path).map_err(at(&path))).await
+    }
+
+    async fn enter(&self) -> Result<Presence> {
         self.session.live()?;
-        self.perform(path, None, work).await
+        let presence = self.session.enter(None, self.tool_call_id.clone()).await?;
+        self.session.wait_out_pause().await;
+        Ok(presence)
     }
 
     async fn change(
@@ -109,9 +121,8 @@ impl<'a> Files<'a> {
         path: &Path,
         work: impl FnOnce(&Workspace, &Path) -> io::Result<()> + Send + 'static,
     ) -> Result<()> {
-        self.session.live()?;
-        let presence = self.session.enter(None, self.tool_call_id.clone()).await?;
-        self.perform(path, Some(presence), work).await
+        let (path, presence) = (path.to_owned(), self.enter().await?);
+        self.perform(Some(presence), move |workspace| work(workspace, &path).map_err(at(&path))).await
     }
 
     /// The whole of a file. The agent decides how large that is: [`read_range`](Self::read_range) sets a bound.
@@ -162,10 +173,10 @@ impl<'a> Files<'a> {
 
     /// Renames a file, or a folder that the Attempt made. An existing folder needs a command, such as `mv`.
     pub async fn rename(&self, from: impl AsRef<Path>, to: impl AsRef<Path>) -> Result<()> {
-        let to = to.as_ref().to_owned();
-        self.change(from.as_ref(), move |workspace, from| {
-            let (old, new) = (workspace.movable(from)?, workspace.movable(&to)?);
-            old.folder.rename(old.name, &new.folder, new.name)
+        let (from, to, presence) = (from.as_ref().to_owned(), to.as_ref().to_owned(), self.enter().await?);
+        self.perform(Some(presence), move |workspace| {
+            let (old, new) = (workspace.movable(&from).map_err(at(&from))?, workspace.movable(&to).map_err(at(&to))?);
+            old.folder.rename(old.name, &new.folder, new.name).map_err(at(&from))
         })
         .await
     }
@@ -180,9 +191,9 @@ impl<'a> Files<'a> {
         self.remove(path.as_ref(), Dir::remove_dir).await
     }
 
-    /// Removes a folder with all that is in it.
+    /// Removes a folder with all that is in it. Folders nested more than 128 deep need a command, such as `rm -r`.
     pub async fn remove_dir_all(&self, path: impl AsRef<Path>) -> Result<()> {
-        self.remove(path.as_ref(), Dir::remove_dir_all).await
+        self.remove(path.as_ref(), workspace::remove_tree).await
     }
 
     async fn remove(&self, path: &Path, remove: fn(&Dir, OsString) -> io::Result<()>) -> Result<()> {

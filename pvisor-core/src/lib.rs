@@ -67,7 +67,10 @@ mod view;
 
 pub use bundle::{self, AttemptId, Bundle, Dimension, Effect, EffectState, Evidence, Level, Limit, Outcome, RunId};
 pub use cap_std;
+#[doc(no_inline)]
+pub use futures::Stream;
 pub use serde_json;
+pub use tokio;
 
 pub use attempt::Attempt;
 pub use command::{Child, ChildInput, ChildOutput, Command, Exit, Output, Signal, Stdio};

@@ -90,8 +90,9 @@ impl Parts {
         }
 
         let sealed = boundary.seal().await?;
-        let mut evidence = admission::compose(&sealed.evidence, &claims, &self.policy, &self.env)?;
-        if self.network.is_none() && self.context.get_network_ceiling().is_some_and(|stated| !stated.is_closed()) {
+        let ceiling = self.context.get_network_ceiling();
+        let mut evidence = admission::compose(&sealed.evidence, &claims, &self.policy, ceiling, &self.env)?;
+        if self.network.is_none() && ceiling.is_some_and(|stated| !stated.is_closed()) {
             let words = "no driver serves the network that the policy states, so a failed connection leaves no Effect";
             admission::qualify(&mut evidence, Dimension::Network, words);
         }

@@ -36,6 +36,8 @@ pub struct Run {
     policy: Policy,
     /// The policy that this Run may not go beyond.
     inherited: Option<Policy>,
+    /// What the original of a replay forbade or limited. It binds a replay that starts from the original's changes.
+    replayed: Option<Policy>,
     mandate: Mandate,
     env: Env,
     host_home: Option<PathBuf>,
@@ -68,6 +70,7 @@ impl Run {
             earlier: None,
             policy: Policy::new(),
             inherited: None,
+            replayed: None,
             mandate: Mandate::default(),
             env: Env::new(),
             host_home: None,
@@ -101,6 +104,9 @@ impl Run {
     /// Drivers and variables are the host's to give again: a filesystem driver that starts from the parent's stage
     /// (`OverlayFs::fork`; any other starts afresh), and a network driver for [`Policy::get_network`], if any. So is the
     /// [`governor`](Self::governor), which it must have if the parent had one.
+    ///
+    /// Its network may reach as far as the parent's [ceiling](Policy::get_network_ceiling). A fork of a replay is no
+    /// replay, and carries no receipts of the original's external actions.
     pub fn fork(parent: &Bundle, bundle_dir: impl Into<PathBuf>) -> Result<Self> {
         let mut run = Self::inheriting(parent, bundle_dir.into())?;
         run.identity.retry_of = None;
@@ -108,8 +114,27 @@ impl Run {
     }
 
     /// A further Attempt of a Run that was interrupted. It inherits as a [`fork`](Self::fork) does.
+    ///
+    /// The replay of a Bundle is refused, since its retry would perform the original's external actions again. Start
+    /// another with `Prefix::run`.
     pub fn retry(earlier: &Bundle, bundle_dir: impl Into<PathBuf>) -> Result<Self> {
+        if earlier.manifest().identity.parent.as_ref().is_some_and(|parent| parent.relation == Relation::Replay) {
+            return Err(Error::refused(
+                "it would retry a replay, without the receipts of the original's external actions",
+                "start another replay with `Prefix::run`",
+            ));
+        }
         Ok(Self { earlier: Some(earlier.clone()), ..Self::inheriting(earlier, bundle_dir.into())? })
+    }
+
+    /// A new Run that replays another, whose [`Policy::restrictions`] are its policy.
+    ///
+    /// It repeats no external action, whichever database or key it uses: one that has a receipt in `precedent` gets
+    /// that receipt, as many times as the other Run performed it.
+    #[doc(hidden)]
+    pub fn replay(identity: Identity, restrictions: Policy, precedent: Precedent, bundle_dir: PathBuf) -> Self {
+        let (replayed, mandate) = (Some(restrictions.clone()), Mandate::replaying(precedent));
+        Self { identity, policy: restrictions, replayed, mandate, ..Self::builder(bundle_dir) }
     }
 
     /// A new Run to which a live Attempt hands a part of its task.
@@ -120,6 +145,7 @@ impl Run {
         let mut policy = parent.parts().policy.clone();
         // The host may have changed the network since the parent started.
         policy.network = parent.parts().network.as_ref().map(|driver| driver.policy());
+        policy.network_ceiling = None;
         let (inherited, mandate) = (Some(policy.clone()), Mandate::delegated(parent.gate()));
         let run = Self { policy, inherited, mandate, ..Self::builder(bundle_dir) };
         run.parent(Lineage::new(parent.run_id(), parent.id(), Relation::Subagent))
@@ -148,19 +174,6 @@ impl Run {
     pub fn governor(mut self, governor: impl Governor) -> Self {
         self.mandate.governor = Some(Arc::new(governor));
         self
-    }
-
-    /// Keeps the Run from repeating another's external actions, whichever database or key it uses: an action
-    /// that has a receipt there gets that receipt, as many times as the other Run performed it.
-    #[doc(hidden)]
-    pub fn precedent(self, precedent: Precedent) -> Self {
-        Self { mandate: self.mandate.precedent(precedent), ..self }
-    }
-
-    /// Sets the task, the agent and the lineage at once.
-    #[doc(hidden)]
-    pub fn identity(self, identity: Identity) -> Self {
-        Self { identity, ..self }
     }
 
     /// States the task, in the host's words.
@@ -194,7 +207,8 @@ impl Run {
 
     /// Changes the policy that the Run has so far, as in `Run::fork(..)?.narrow(|policy| policy.hide("keys"))`.
     ///
-    /// A fork, a retry or a delegate is refused if the result allows more than it inherits.
+    /// A fork, a retry or a delegate is refused if the result allows more than it inherits. So is a replay that starts
+    /// from its original's changes, if it drops something that the original forbade or limited.
     pub fn narrow(self, change: impl FnOnce(Policy) -> Policy) -> Self {
         Self { policy: change(self.policy), ..self }
     }
@@ -305,23 +319,32 @@ impl Run {
         if self.sinks.iter().map(|sink| sink.name()).collect::<BTreeSet<_>>().len() < self.sinks.len() {
             return Err(Error::refused("two of its capture sinks have the same name", "give each destination once"));
         }
-        let kin =
-            [self.identity.parent.as_ref().map(|parent| parent.run_id), self.earlier.as_ref().map(Bundle::run_id)];
-        match self.filesystem.as_ref().and_then(|driver| driver.parent()) {
-            Some(parent) if !kin.contains(&Some(parent)) => Err(Error::refused(
-                format!("its files start from the changes of Run {parent}, whose policy it would not inherit"),
+        Ok(())
+    }
+
+    /// Holds a Run that starts from another Attempt's staged changes to that Attempt's policy and governor.
+    fn inherit_stage(&mut self) -> Result<()> {
+        let Some(parent) = self.filesystem.as_ref().and_then(|driver| driver.parent()) else { return Ok(()) };
+        // A retry has inherited from its Run's parent too, through the earlier Attempt.
+        let retried = self.earlier.as_ref().map(|earlier| earlier.manifest().attempt_id);
+        if ![self.identity.parent.as_ref().map(|lineage| lineage.attempt_id), retried].contains(&Some(parent)) {
+            return Err(Error::refused(
+                format!("its files start from the changes of Attempt {parent}, whose policy it would not inherit"),
                 "start it with `Run::fork` or `Run::retry` of that Bundle",
-            )),
-            _ => Ok(()),
+            ));
         }
+        self.mandate.inherit_stage();
+        if let Some(original) = &self.replayed {
+            admission::check_replay(&self.policy, original)?;
+            self.policy.inherit_rules(original);
+        }
+        Ok(())
     }
 
     /// Checks the request, then takes the Bundle's folder.
     fn claim(mut self) -> Result<(Self, View, Recorder, FolderClaim)> {
         self.check_parts()?;
-        if self.filesystem.as_ref().is_some_and(|driver| driver.parent().is_some()) {
-            self.mandate.inherit_stage();
-        }
+        self.inherit_stage()?;
         let (abilities, network) = (self.executor.abilities(), self.network.as_ref().map(|driver| driver.policy()));
         self.network_ceiling = admission::settle_network(&mut self.policy, self.inherited.as_ref(), network)?;
         admission::check_request(&self.policy, &abilities)?;

@@ -75,7 +75,7 @@ impl Session {
     }
 
     /// The limit that ended the Run.
-    pub(crate) fn exceeded(&self) -> Option<Limit> {
+    fn exceeded(&self) -> Option<Limit> {
         match self.parts.context.outcome() {
             Some(Outcome::LimitExceeded(limit)) => Some(limit),
             _ => None,

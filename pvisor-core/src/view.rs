@@ -35,6 +35,8 @@ pub(crate) struct View {
     pub(crate) roots: Vec<PathBuf>,
     /// In order of path, then of rank, so the last that applies to a path governs it.
     paths: Vec<(PathBuf, Access)>,
+    /// What the policy itself hides or makes read-only, whether or not the host shows it.
+    exceptions: Vec<(PathBuf, Access)>,
     links: Links,
     files: Vec<(PathBuf, Vec<u8>)>,
     home: PathBuf,
@@ -60,6 +62,7 @@ impl View {
         let mut view = Self {
             roots,
             paths: Vec::new(),
+            exceptions: Vec::new(),
             links,
             files: Vec::new(),
             home,
@@ -176,6 +179,7 @@ impl View {
                 }
                 self.paths.retain(|(shown, _)| !shown.starts_with(&real));
             }
+            self.exceptions.push((real.clone(), access));
             if self.shows(&real) {
                 self.add(real, access);
             } else if access == Access::ReadOnly {
@@ -227,11 +231,18 @@ impl View {
         self.paths.iter().filter(|(_, access)| !access.only_shows()).filter_map(within).collect()
     }
 
-    /// Leaves out the host's system folders, with the guards that only they needed.
+    /// Leaves out the host's system folders, with the guards that only they needed. The policy's own stay, since the
+    /// executor's system may have any of those paths.
     pub(crate) fn leave_out_system(&mut self) {
         self.links.forget(SYSTEM);
         for (path, access) in std::mem::take(&mut self.paths) {
             if access != Access::System && (!access.guards() || self.shows(&path)) {
+                self.add(path, access);
+            }
+        }
+        self.exceptions.sort_by(|(one, _), (other, _)| one.cmp(other));
+        for (path, access) in self.exceptions.clone() {
+            if self.access(&path) != Some(Access::Hidden) {
                 self.add(path, access);
             }
         }

@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use async_trait::async_trait;
-use bundle::{Bundle, RunId};
+use bundle::{AttemptId, Bundle};
 use pvisor_core::driver::{BoxError, CheckpointId, Context, FsDriver, StageRequest, Staging};
 
 use crate::{Backend, Result, Stage, git, live::Session};
@@ -135,9 +135,9 @@ impl FsDriver for OverlayFs {
         Ok(self.all_roots()?)
     }
 
-    fn parent(&self) -> Option<RunId> {
+    fn parent(&self) -> Option<AttemptId> {
         match &self.origin {
-            Origin::Fork(parent, _) if !self.detached => Some(parent.run_id()),
+            Origin::Fork(parent, _) if !self.detached => Some(parent.manifest().attempt_id),
             _ => None,
         }
     }

@@ -32,6 +32,8 @@ use crate::{
 #[derive(Clone, Debug, PartialEq, Serialize)]
 #[non_exhaustive]
 pub struct Review {
+    /// The version of its JSON, which is 1.
+    pub version: u32,
     /// The workspace.
     #[serde(serialize_with = "serialize_path")]
     pub workspace: PathBuf,
@@ -120,6 +122,7 @@ impl Stage {
         let changes = outline.rows.iter().map(|row| self.describe(row, sources)).collect::<Result<_>>()?;
         let repositories = outline.repositories.iter().map(|(top, items)| Repository::of(top, items, sources));
         Ok(Review {
+            version: 1,
             repositories: repositories.collect::<Result<_>>()?,
             workspace: self.named_root(0).unwrap_or(self.setup.root(0)).to_owned(),
             backend: self.roots[0].backend,

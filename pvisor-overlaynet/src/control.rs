@@ -98,11 +98,12 @@ impl Record for PolicyChanged {
 /// The host's handle on an [`OverlayNet`](crate::OverlayNet) that a Run has taken. Clones share it.
 ///
 /// A Run that states a network in its [`Policy`](pvisor_core::policy::Policy), or inherits one as a fork, a retry or
-/// a delegate does, has that network as its ceiling. Any other Run has none. To start closed and open later, as a
-/// replay does, state the open policy:
+/// a delegate does, has that network as its ceiling. One that requires enforced model calls stays closed. Any other Run
+/// has no ceiling. To start closed and open later, as a replay does, state the open policy. `narrow` keeps the rest of
+/// the policy that a replay has from its original:
 ///
 /// ```
-/// use pvisor_core::{Outcome, Run, policy::Policy};
+/// use pvisor_core::{Outcome, Run};
 /// use pvisor_overlaynet::{Error, NetworkPolicy, OverlayNet};
 ///
 /// # #[tokio::main] async fn main() -> Result<(), Box<dyn std::error::Error>> {
@@ -111,7 +112,8 @@ impl Record for PolicyChanged {
 /// let open = NetworkPolicy::deny_all().allow("crates.io:443")?;
 /// let network = OverlayNet::new(NetworkPolicy::deny_all());
 /// let control = network.control();
-/// let attempt = Run::builder(bundle_dir).policy(Policy::new().network(open.clone())).network(network).start().await?;
+/// let run = Run::builder(bundle_dir).narrow(|policy| policy.network(open.clone()));
+/// let attempt = run.network(network).start().await?;
 ///
 /// control.update(|_| Ok(open)).await?;
 /// let wider = control.update(|policy| policy.allow("pypi.org:443")).await;
@@ -139,7 +141,8 @@ impl Control {
     ///
     /// # Errors
     /// [`Error::Rule`] if `change` fails, [`Error::Widens`] if the result passes the Run's ceiling, [`Error::Expose`]
-    /// or [`Error::Listen`] if a port cannot be opened, and [`Error::Bundle`] if the journal cannot be written.
+    /// or [`Error::Listen`] if a port cannot be opened, [`Error::Ended`] if the Attempt has ended and is yet to be
+    /// finished, and [`Error::Bundle`] if the journal cannot be written.
     pub async fn update(
         &self,
         change: impl FnOnce(NetworkPolicy) -> Result<NetworkPolicy, NetworkRuleError>,
@@ -152,6 +155,9 @@ impl Control {
             self.0.set(changed.policy);
             return Ok(());
         };
+        if session.ledger.context().outcome().is_some() {
+            return Err(Error::Ended);
+        }
         let ports = Ports::open(&session, &changed.policy).await?;
         session.ledger.context().recorder().record(&changed)?;
         self.0.set(changed.policy);

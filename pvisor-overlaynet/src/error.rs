@@ -61,6 +61,9 @@ pub enum Error {
     /// The driver already serves a boundary.
     #[error("this OverlayNet already serves a boundary; make one for each Attempt")]
     InUse,
+    /// The Attempt has ended by itself, so its network changes no more.
+    #[error("the Attempt has ended, so its network policy cannot change")]
+    Ended,
     /// The Bundle could not be written or read.
     #[error(transparent)]
     Bundle(#[from] bundle::Error),

@@ -123,7 +123,8 @@ impl Supervisor {
         let spawned = tokio::select! {
             spawned = live.boundary.spawn(launch) => spawned,
             () = until(deadline.and_then(|deadline| deadline.checked_add(PATIENCE))) => {
-                live.boundary.shut_down().await.and(Err(Error::Ended))
+                session.cut_short(Outcome::Interrupted).await;
+                Err(Error::Ended)
             }
         };
         let process = match spawned {
@@ -211,9 +212,9 @@ impl Supervisor {
 
     async fn end_boundary(&mut self) {
         self.give_up = None;
-        if let Ok(live) = self.session.live() {
-            let cleanup = live.boundary.shut_down().await;
-            tracing::warn!(?cleanup, "a command outlasted its kill, so its boundary was ended");
+        if self.session.live().is_ok() {
+            tracing::warn!("a command outlasted its kill, so its boundary is ended");
+            self.session.cut_short(Outcome::Interrupted).await;
         }
     }
 

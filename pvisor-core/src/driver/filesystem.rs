@@ -3,7 +3,7 @@
 use std::{fmt, path::PathBuf};
 
 use async_trait::async_trait;
-use bundle::RunId;
+use bundle::AttemptId;
 use serde::{Deserialize, Serialize};
 
 use super::{Abilities, BoxError, Context};
@@ -17,11 +17,11 @@ pub trait FsDriver: Send + Sync + 'static {
     /// The folders to stage, as the host spelt them, with the workspace first. This changes nothing.
     fn roots(&self) -> Result<Vec<PathBuf>, BoxError>;
 
-    /// The Run whose staged changes it starts from, if any.
+    /// The Attempt whose staged changes it starts from, if any.
     ///
-    /// Those changes were made under that Run's policy and governor. So admission refuses a Run that neither descends
-    /// from it nor retries it.
-    fn parent(&self) -> Option<RunId> {
+    /// Those changes were made under that Attempt's policy and governor. So admission refuses a Run that neither
+    /// descends from that very Attempt nor retries it.
+    fn parent(&self) -> Option<AttemptId> {
         None
     }
 

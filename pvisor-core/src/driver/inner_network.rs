@@ -65,10 +65,32 @@ pub trait Interceptor: Send + Sync {
 /// One attempt to leave.
 #[non_exhaustive]
 pub enum Intercepted {
-    /// A TCP connection to this destination, whose client waits in `connect`.
-    Connection(SocketAddr, Box<dyn Handshake>),
-    /// A UDP datagram to this destination, whose sender has had an error.
-    Datagram(SocketAddr),
+    /// A TCP connection, whose client waits in `connect`.
+    #[non_exhaustive]
+    Connection {
+        /// Where the client connects to.
+        destination: SocketAddr,
+        /// What accepts or refuses it.
+        handshake: Box<dyn Handshake>,
+    },
+    /// A UDP datagram, whose sender has had an error.
+    #[non_exhaustive]
+    Datagram {
+        /// Where it was sent to.
+        destination: SocketAddr,
+    },
+}
+
+impl Intercepted {
+    /// Makes [`Intercepted::Connection`].
+    pub fn connection(destination: SocketAddr, handshake: impl Handshake + 'static) -> Self {
+        Self::Connection { destination, handshake: Box::new(handshake) }
+    }
+
+    /// Makes [`Intercepted::Datagram`].
+    pub fn datagram(destination: SocketAddr) -> Self {
+        Self::Datagram { destination }
+    }
 }
 
 /// A connection that is not yet made. Dropping it gives the client "connection refused".

@@ -3,7 +3,7 @@
 use std::{path::PathBuf, sync::Arc};
 
 use async_trait::async_trait;
-use bundle::{BoxError, RunId};
+use bundle::{AttemptId, BoxError};
 
 use super::{
     Abilities, Attached, Context, FsDriver, InnerNetwork, ModelDriver, NetDriver, Service, ServiceDriver, StageRequest,
@@ -22,7 +22,7 @@ macro_rules! forward {
                 D::roots(self)
             }
 
-            fn parent(&self) -> Option<RunId> {
+            fn parent(&self) -> Option<AttemptId> {
                 D::parent(self)
             }
 

@@ -3,7 +3,7 @@
 //! The kernel holds commands to the mounts. The host may be root, and is in another mount namespace, so it is not.
 
 use std::{
-    ffi::OsString,
+    ffi::{OsStr, OsString},
     io::{self, ErrorKind, Read, Seek, SeekFrom, Write},
     path::{Path, PathBuf},
 };
@@ -54,6 +54,29 @@ fn describe(name: OsString, found: &Metadata) -> FileInfo {
         _ => FileKind::Special,
     };
     FileInfo { name, kind, bytes: found.len(), mode: found.mode() & 0o7777 }
+}
+
+/// Removes a folder with its contents, or a link. cap-std's own recurses as deep as a command chose to nest.
+pub(super) fn remove_tree(folder: &Dir, name: OsString) -> io::Result<()> {
+    if folder.symlink_metadata(&name)?.is_symlink() { folder.remove_file(name) } else { remove_folder(folder, &name, 0) }
+}
+
+fn remove_folder(parent: &Dir, name: &OsStr, depth: usize) -> io::Result<()> {
+    const DEEPEST: usize = 128;
+    if depth > DEEPEST {
+        return Err(io::Error::other(format!("its folders are nested more than {DEEPEST} deep; use `rm -r`")));
+    }
+    let folder = parent.open_dir_nofollow(name)?;
+    // Listed first, so that each level holds only one descriptor.
+    let names = folder.entries()?.map(|entry| Ok(entry?.file_name())).collect::<io::Result<Vec<_>>>()?;
+    for name in names {
+        if folder.symlink_metadata(&name)?.is_dir() {
+            remove_folder(&folder, &name, depth + 1)?;
+        } else {
+            folder.remove_file(name)?;
+        }
+    }
+    parent.remove_dir(name)
 }
 
 impl Place {

@@ -70,8 +70,10 @@ impl Mandate {
         Self { governor: gate.governor.clone(), parents, precedent: gate.precedent.clone(), ..Self::default() }
     }
 
-    pub(crate) fn precedent(self, precedent: Precedent) -> Self {
-        Self { replays_governed: precedent.was_governed(), precedent: Drawn::new(precedent).map(Arc::new), ..self }
+    /// Of a replay of the Run that left this precedent.
+    pub(crate) fn replaying(precedent: Precedent) -> Self {
+        let replays_governed = precedent.was_governed();
+        Self { replays_governed, precedent: Drawn::new(precedent).map(Arc::new), ..Self::default() }
     }
 
     /// Notes that it starts from its parent's staged changes, which a plain apply of its own would write unasked.

@@ -141,11 +141,11 @@ impl Oversight {
 }
 
 impl Session {
-    /// Follows the breaker until it, or a limit, has ended the Run.
+    /// Follows the breaker until the Attempt has ended.
     pub(crate) async fn watch_breaker(self: Arc<Self>) {
         let oversight = &self.parts.oversight;
         let mut heard = Instant::now();
-        while oversight.stopped().is_none() && self.exceeded().is_none() {
+        while self.parts.context.outcome().is_none() {
             sleep(BEAT).await;
             // A host that was itself suspended gives the governor time to answer.
             let mut deaf = (heard + DEAFNESS).max(Instant::now() + DEAFNESS / 2);
@@ -171,6 +171,13 @@ impl Session {
             }
         }
         oversight.sign_off().await;
+    }
+
+    /// Waits while the breaker has paused the Attempt.
+    pub(crate) async fn wait_out_pause(&self) {
+        while self.parts.oversight.gate.state() == RunState::Paused && self.parts.context.outcome().is_none() {
+            sleep(BEAT).await;
+        }
     }
 
     /// Pauses the Run for this reason, or without one lets it go on.

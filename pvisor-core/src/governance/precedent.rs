@@ -8,7 +8,7 @@ use serde_json::Value;
 
 use super::mandate::Governed;
 
-/// The receipts in a Run's journal, for `Run::precedent`.
+/// The receipts in a Run's journal, for `Run::replay`.
 #[derive(Clone, Debug, Default)]
 pub struct Precedent {
     was_governed: bool,

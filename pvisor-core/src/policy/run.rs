@@ -43,6 +43,9 @@ pub struct Policy {
     /// The network driver's policy, filled in when the Run starts.
     pub(crate) network: Option<NetworkPolicy>,
     // A field that is added later must be left out at its default, or the digests of all policies change.
+    /// How far that driver could be opened, where that is not `network`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(crate) network_ceiling: Option<NetworkPolicy>,
     #[serde(skip_serializing_if = "Rules::is_empty")]
     pub(super) rules: Rules,
     /// The rules of the Runs that this one descends from. An action must pass each set.
@@ -78,7 +81,7 @@ impl Policy {
     /// no cgroup and no weaker boundary. Its rules stay.
     #[doc(hidden)]
     pub fn restrictions(mut self) -> Self {
-        (self.read, self.write_through, self.network, self.limits.cgroup) = Default::default();
+        (self.read, self.write_through, self.network, self.network_ceiling, self.limits.cgroup) = Default::default();
         self.require.retain(|dimension, _| !ENFORCED_BY_DEFAULT.contains(dimension));
         self
     }
@@ -128,7 +131,7 @@ impl Policy {
     /// A driver that reaches further is refused. So is a Run that states an open network and has no driver, unless it
     /// merely inherits that network.
     pub fn network(self, network: NetworkPolicy) -> Self {
-        Self { network: Some(network), ..self }
+        Self { network: Some(network), network_ceiling: None, ..self }
     }
 
     /// Adds a rule on commands, connections, models, tools or applies.
@@ -212,6 +215,14 @@ impl Policy {
         self.network.as_ref()
     }
 
+    /// The widest network of a Run that takes or inherits this policy.
+    ///
+    /// It is [`get_network`](Self::get_network), except in the recorded policy of an Attempt whose driver started
+    /// narrower than its ceiling.
+    pub fn get_network_ceiling(&self) -> Option<&NetworkPolicy> {
+        self.network_ceiling.as_ref().or(self.network.as_ref())
+    }
+
     pub(crate) fn requirements(&self) -> BTreeMap<Dimension, Level> {
         let defaults = ENFORCED_BY_DEFAULT.map(|dimension| (dimension, Level::Enforced));
         defaults.into_iter().chain(self.require.clone()).collect()
@@ -240,7 +251,7 @@ impl Policy {
             return Some(format!("it accepts weaker Evidence for {dimension}"));
         }
         let closed = NetworkPolicy::deny_all();
-        let network = self.network.as_ref().filter(|ours| !ours.is_within(parent.network.as_ref().unwrap_or(&closed)));
-        network.map(|_| "its network reaches further".to_owned())
+        let theirs = parent.get_network_ceiling().unwrap_or(&closed);
+        self.get_network_ceiling().filter(|ours| !ours.is_within(theirs)).map(|_| "its network reaches further".to_owned())
     }
 }

@@ -1,23 +1,21 @@
 //! What a Run makes of drivers and executors that are not ours.
 
 use std::{
-    path::PathBuf,
     sync::{Arc, Mutex},
     time::Duration,
 };
 
 use bundle::Claim;
 use pvisor_core::{
-    Dimension, Error, Level, Outcome, Result, Run, RunId,
+    Dimension, Error, Level, Outcome, Result, Run,
     driver::{
-        Abilities, Ability, Attached, BoxError, Context, FsDriver, InnerNetwork, ModelDriver, Service, ServiceDriver,
-        StageRequest, Staging, async_trait,
+        Abilities, Ability, Attached, BoxError, Context, InnerNetwork, ModelDriver, NetDriver, Service, ServiceDriver, async_trait,
     },
     executor::{Access, Boundary, Executor, Launch, Namespaces, Plan, Process, ResourceUsage, Sealed},
     policy::{Limits, NetworkPolicy, Policy},
 };
 
-use crate::fixture::{Plain, Site, works};
+use crate::fixture::{Site, eventually, refused, works};
 
 /// Makes one claim or none, and keeps the context that it was given.
 #[derive(Default)]
@@ -57,9 +55,15 @@ impl ModelDriver for Claiming {
     }
 }
 
-async fn refused(run: Run, cause: &str) {
-    let error = run.start().await.unwrap_err();
-    assert!(matches!(error, Error::Refused { .. }) && error.to_string().contains(cause), "{error}");
+#[async_trait]
+impl NetDriver for Claiming {
+    fn policy(&self) -> NetworkPolicy {
+        NetworkPolicy::deny_all()
+    }
+
+    async fn attach(&self, context: Context, network: Arc<dyn InnerNetwork>) -> Result<Attached, BoxError> {
+        ServiceDriver::attach(self, context, network).await
+    }
 }
 
 #[tokio::test]
@@ -93,31 +97,45 @@ async fn a_driver_learns_its_ceiling_and_the_end() {
     assert_eq!(context().get_network_ceiling(), Some(&NetworkPolicy::deny_all()));
 }
 
-struct Descending(Plain, RunId);
-
-#[async_trait]
-impl FsDriver for Descending {
-    fn roots(&self) -> Result<Vec<PathBuf>, BoxError> {
-        self.0.roots()
-    }
-
-    fn parent(&self) -> Option<RunId> {
-        Some(self.1)
-    }
-
-    async fn prepare(&self, context: Context, request: StageRequest) -> Result<Box<dyn Staging>, BoxError> {
-        self.0.prepare(context, request).await
+#[tokio::test]
+async fn model_calls_are_enforced_only_if_the_network_cannot_be_opened() {
+    let (site, network) = (Site::new(), Arc::new(claiming(Dimension::Network, Level::Enforced)));
+    let run = |policy| site.run().policy(policy).network(network.clone()).model(claiming(Dimension::Model, Level::Enforced));
+    let open = Policy::new().network(NetworkPolicy::deny_all().allow("a.test").unwrap());
+    let strict = |policy: Policy| policy.require(Dimension::Model, Level::Enforced);
+    refused(run(strict(open.clone())), "model must be enforced").await;
+    for (policy, level) in [
+        (open, Level::Mediated),
+        (Policy::new(), Level::Mediated),
+        (Policy::new().network(NetworkPolicy::deny_all()), Level::Enforced),
+        (strict(Policy::new()), Level::Enforced),
+    ] {
+        let attempt = run(policy).start().await.unwrap();
+        let context = network.1.lock().unwrap().take().unwrap();
+        assert_eq!(context.get_network_ceiling().is_some_and(NetworkPolicy::is_closed), level == Level::Enforced);
+        assert_eq!(attempt.evidence().level(Dimension::Model), Some(level));
+        let folder = attempt.bundle_dir().to_owned();
+        drop((attempt, context));
+        let mut recovered = None;
+        eventually("the recovery", || {
+            recovered = Run::recover(&folder).ok();
+            recovered.is_some()
+        })
+        .await;
+        assert_eq!(recovered.unwrap().evidence().level(Dimension::Model), Some(level));
     }
 }
 
 #[tokio::test]
-async fn only_a_fork_or_a_retry_starts_from_a_runs_changes() {
+async fn only_a_fork_or_a_retry_of_that_very_attempt_starts_from_its_changes() {
     let site = Site::new();
-    let parent = site.start().await.finish(Outcome::Interrupted).await.unwrap();
-    let driver = || Box::new(Descending(Plain(vec![site.workspace.clone()]), parent.run_id()));
-    refused(Run::builder(site.bundle()).filesystem(driver()), "whose policy it would not inherit").await;
-    for run in [Run::fork(&parent, site.bundle()), Run::retry(&parent, site.bundle())] {
-        run.unwrap().filesystem(driver()).start().await.unwrap();
+    let interrupt = async |run: Run| run.start().await.unwrap().finish(Outcome::Interrupted).await.unwrap();
+    let first = interrupt(site.run()).await;
+    let second = interrupt(Run::retry(&first, site.bundle()).unwrap().filesystem(site.forked(&first))).await;
+    let fork = interrupt(Run::fork(&first, site.bundle()).unwrap().filesystem(site.forked(&first))).await;
+    interrupt(Run::retry(&fork, site.bundle()).unwrap().filesystem(site.forked(&first))).await;
+    for run in [Ok(Run::builder(site.bundle())), Run::fork(&first, site.bundle()), Run::retry(&first, site.bundle())] {
+        refused(run.unwrap().filesystem(site.forked(&second)), "whose policy it would not inherit").await;
     }
 }
 
@@ -183,6 +201,14 @@ async fn what_an_executor_does_not_declare_is_refused() {
         refused(site.run().policy(policy).executor(executor), &format!("{ability:?}")).await;
     }
     assert!(!site.top.join("bundles").exists());
+}
+
+#[tokio::test]
+async fn what_the_policy_guards_is_guarded_in_an_executors_own_system() {
+    let site = Site::new();
+    for policy in [Policy::new().hide("/etc/app.key"), Policy::new().hide("/usr"), Policy::new().read_only("/etc")] {
+        refused(site.run().policy(policy).executor(Remote(Abilities::new().with(Ability::OwnSystem))), "GuardPaths").await;
+    }
 }
 
 #[tokio::test]

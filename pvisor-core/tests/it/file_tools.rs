@@ -27,6 +27,7 @@ async fn the_policy_holds_by_every_spelling_of_a_path() {
     assert_eq!(kind(files.write("into/case", "x").await), ErrorKind::PermissionDenied);
     assert_eq!(kind(files.create_dir_all("into/new").await), ErrorKind::PermissionDenied);
     assert_eq!(kind(files.remove_file("into/case").await), ErrorKind::PermissionDenied);
+    assert_eq!(files.rename("file", ".env").await.unwrap_err().to_string(), ".env: the policy hides it");
     files.remove_file("relative").await.unwrap();
 }
 
@@ -67,4 +68,18 @@ async fn a_read_does_not_spoil_the_next_commands_credit() {
     attempt.command("touch").arg("new").tool_call("shell").status().await.unwrap();
     let credited: Vec<Credited> = attempt.finish(Outcome::Succeeded).await.unwrap().records().unwrap();
     assert_eq!(credited, [Credited(Some("shell".into()))]);
+}
+
+#[tokio::test]
+async fn a_tree_is_removed_to_a_bounded_depth_and_not_through_links() {
+    let site = Site::new();
+    site.write(&format!("workspace/lower/{}leaf", "d/".repeat(40)), "");
+    let attempt = site.start().await;
+    works(&attempt, &format!("mkdir -p deep/{}; ln -s deep link; ln -s ../deep lower/link", "d/".repeat(200))).await;
+    let files = attempt.files().unwrap();
+    files.remove_dir_all("lower").await.unwrap();
+    files.remove_dir_all("link").await.unwrap();
+    assert_eq!(kind(files.remove_dir_all("file").await), ErrorKind::NotADirectory);
+    assert!(files.remove_dir_all("deep").await.unwrap_err().to_string().contains("nested more than 128 deep"));
+    assert_eq!(works(&attempt, "ls . deep").await, ".:\ndeep\nfile\n\ndeep:\nd\n");
 }

@@ -4,7 +4,7 @@ use std::{
 };
 
 use pvisor_core::{
-    Attempt, Output, Run,
+    Attempt, AttemptId, Error, Output, Run,
     driver::{
         Abilities, Ability, Backing, BoxError, CheckpointId, Context, FsDriver, StageRequest, StagedRoot, Staging,
         async_trait,
@@ -47,6 +47,10 @@ impl Site {
         Run::builder(self.bundle()).filesystem(Plain(vec![self.workspace.clone()]))
     }
 
+    pub(crate) fn forked(&self, parent: &bundle::Bundle) -> Forked {
+        Forked(Plain(vec![self.workspace.clone()]), parent.manifest().attempt_id)
+    }
+
     pub(crate) async fn start(&self) -> Attempt {
         self.run().start().await.unwrap()
     }
@@ -57,6 +61,11 @@ impl Drop for Site {
         let top = pvisor_core::cap_std::fs::Dir::open_ambient_dir(&self.top, pvisor_core::cap_std::ambient_authority());
         let _ = bundle::internal::folder::clear(&top.unwrap());
     }
+}
+
+pub(crate) async fn refused(run: Run, cause: &str) {
+    let error = run.start().await.unwrap_err();
+    assert!(matches!(error, Error::Refused { .. }) && error.to_string().contains(cause), "{error}");
 }
 
 pub(crate) async fn sh(attempt: &Attempt, script: &str) -> Output {
@@ -116,6 +125,24 @@ impl FsDriver for Plain {
 
     async fn prepare(&self, context: Context, request: StageRequest) -> Result<Box<dyn Staging>, BoxError> {
         Ok(Box::new(PlainStage { context, roots: request.roots }))
+    }
+}
+
+/// It claims to start from this Attempt's staged changes.
+pub(crate) struct Forked(Plain, AttemptId);
+
+#[async_trait]
+impl FsDriver for Forked {
+    fn roots(&self) -> Result<Vec<PathBuf>, BoxError> {
+        self.0.roots()
+    }
+
+    fn parent(&self) -> Option<AttemptId> {
+        Some(self.1)
+    }
+
+    async fn prepare(&self, context: Context, request: StageRequest) -> Result<Box<dyn Staging>, BoxError> {
+        self.0.prepare(context, request).await
     }
 }
 

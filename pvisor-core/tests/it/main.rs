@@ -11,6 +11,7 @@ mod isolation;
 mod landlocked;
 mod lifecycle;
 mod limits;
+mod losses;
 #[cfg(feature = "governance")]
 mod oversight;
 #[cfg(feature = "policy-file")]

@@ -9,7 +9,7 @@ use std::{
 };
 
 use pvisor_core::{
-    Attempt, Error, Limit, Outcome, Run,
+    Attempt, Error, Level, Limit, Outcome, Run,
     driver::async_trait,
     executor::Landlocked,
     governance::{
@@ -26,6 +26,7 @@ use crate::{
         database::{Database, role},
         events, found, next_request, tool,
     },
+    losses::fickle,
 };
 
 fn asking() -> Policy {
@@ -148,6 +149,32 @@ async fn a_pause_holds_every_process_and_action_until_the_reset() {
         drop(count);
         assert_eq!(attempt.finish(Outcome::Failed).await.unwrap().outcome(), Outcome::Failed);
     }
+}
+
+#[tokio::test]
+async fn a_pause_holds_a_file_tool() {
+    let (site, database) = (Site::new(), Database::sqlite());
+    let authority = database.open().await;
+    let attempt = site.run().governor(authority.clone()).start().await.unwrap();
+    authority.trip(TripScope::Tenant, TripMode::Pause, "").await.unwrap();
+    reaches(&authority, &attempt, RunState::Paused).await;
+    let files = attempt.files_for("call_1").unwrap();
+    let (written, ()) = tokio::join!(files.write("later", ""), async {
+        tokio::time::sleep(Duration::from_millis(300)).await;
+        assert!(!files.exists("later").await.unwrap());
+        authority.reset(TripScope::Tenant, "").await.unwrap();
+    });
+    written.unwrap();
+}
+
+#[tokio::test]
+async fn the_governor_hears_that_a_boundary_was_lost() {
+    let (site, database) = (Site::new(), Database::sqlite());
+    let authority = database.open().await;
+    let mut attempt = site.run().governor(authority.clone()).model(fickle(vec![Level::Enforced])).start().await.unwrap();
+    let start = attempt.checkpoint().await.unwrap();
+    attempt.rewind(start).await.unwrap_err();
+    reaches(&authority, &attempt, RunState::Ended).await;
 }
 
 #[tokio::test]

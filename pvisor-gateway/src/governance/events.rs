@@ -21,6 +21,9 @@ use super::{
 /// Other processes write to the chain too, so it is polled.
 const POLL: Duration = Duration::from_millis(100);
 
+/// An idle stream has its token checked once in this many polls.
+const IDLE_POLLS: u32 = 10;
+
 pub(super) async fn follow(Extension(caller): Extension<Caller>, headers: HeaderMap) -> Result<Response, Problem> {
     let authority = caller.acting_as(READERS)?.clone();
     let end = authority.head().await?.seq;
@@ -41,14 +44,19 @@ pub(super) async fn follow(Extension(caller): Extension<Caller>, headers: Header
 
 /// The stream ends when its token is revoked or has expired, and when the database fails. A client resumes where it was.
 async fn next_page(authority: &Authority, token: &str, after: u64) -> Option<Vec<AuditEntry>> {
+    let mut polls = 0;
     loop {
         let page = authority
             .audit(after, 256)
             .await
             .inspect_err(|cause| tracing::error!(%cause, "the events broke off"))
             .ok()?;
+        polls = (polls + 1) % IDLE_POLLS;
+        if !page.is_empty() || polls == 0 {
+            authority.authenticate(token).await.ok()??;
+        }
         if !page.is_empty() {
-            return authority.authenticate(token).await.ok()?.map(|_| page);
+            return Some(page);
         }
         tokio::time::sleep(POLL).await;
     }

@@ -107,7 +107,7 @@ impl Prefix {
     }
 
     /// The identity of a replay: the original's task and agent, with the original and N as its lineage.
-    pub fn identity(&self) -> Identity {
+    fn identity(&self) -> Identity {
         let mut identity = self.record.identity.clone();
         if let Some(parent) = &mut identity.parent {
             parent.step = Some(self.step());
@@ -125,15 +125,15 @@ impl Prefix {
         self.record.restrictions.clone().unwrap_or_default()
     }
 
-    /// A new Run with that [`identity`](Self::identity) and [`policy`](Self::policy), still without drivers.
-    /// It has no network unless it is given a network driver; see [`after_prefix`](super::ReplayBuilder::after_prefix).
+    /// A new Run with that [`policy`](Self::policy), the original's task and agent, and the original and N as its
+    /// lineage. Add to the policy with [`Run::narrow`]: one that starts from the original's files is refused if it
+    /// drops a restriction, and the original's rules stay in force there.
+    ///
+    /// It has no drivers yet, and so no network; see [`after_prefix`](super::ReplayBuilder::after_prefix).
     ///
     /// An external action that has a receipt in the original's journal gets that receipt, and is not performed.
     pub fn run(&self, bundle_dir: impl Into<PathBuf>) -> Run {
-        Run::builder(bundle_dir)
-            .identity(self.identity())
-            .policy(self.policy())
-            .precedent(self.record.precedent.clone())
+        Run::replay(self.identity(), self.policy(), self.record.precedent.clone(), bundle_dir.into())
     }
 }
 

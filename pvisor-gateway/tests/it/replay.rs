@@ -45,6 +45,13 @@ fn conversation() -> Vec<Message> {
     vec![user("Work."), first, result("a", "ran one"), second, result("b", "ran two"), last]
 }
 
+/// What a replay of this prefix records of itself.
+async fn identity(prefix: &Prefix) -> bundle::Identity {
+    let folder = tempfile::tempdir().unwrap();
+    let attempt = prefix.run(folder.path().join("bundle")).start().await.unwrap();
+    attempt.finish(bundle::Outcome::Succeeded).await.unwrap().manifest().identity.clone()
+}
+
 fn echo(command: &str) -> String {
     format!("ran {command}")
 }

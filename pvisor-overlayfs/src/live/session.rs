@@ -1,7 +1,7 @@
 //! One Attempt's stage, from its start to its seal.
 
 use std::{
-    collections::BTreeMap,
+    collections::{BTreeMap, BTreeSet},
     path::PathBuf,
     sync::{Arc, Mutex, PoisonError},
 };
@@ -72,10 +72,11 @@ impl Session {
             roots.find_map(|(root, folder)| Some(Key::new(root, RelPath::below(folder, path)?)))
         };
         let inherited = inheritance.iter().flat_map(|inheritance| inheritance.protected.iter().cloned());
+        let protected: BTreeSet<Key> = request.protected.iter().filter_map(locate).chain(inherited).collect();
         let setup = Setup {
             version: VERSION,
             roots: roots.collect(),
-            protected: request.protected.iter().filter_map(locate).chain(inherited).collect(),
+            protected: protected.into_iter().collect(),
             since: inheritance.as_ref().map_or(began, |inheritance| inheritance.since),
             parent: inheritance.as_ref().map(|inheritance| inheritance.parent),
         };

@@ -108,8 +108,10 @@ fn a_parents_files_go_without_its_policy_only_if_the_fork_is_detached() {
     let files = OverlayFs::fork_at(&parent, checkpoint);
     for stranger in [Run::builder(site.next_bundle()), Run::fork(&other, site.next_bundle()).unwrap()] {
         let refusal = site.runtime.block_on(stranger.filesystem(files.clone()).start()).unwrap_err();
-        assert!(refusal.to_string().contains(&parent.run_id().to_string()), "{refusal}");
+        assert!(refusal.to_string().contains(&parent.manifest().attempt_id.to_string()), "{refusal}");
     }
+    let fork = site.fork(&parent, None).finish();
+    assert_eq!(crate::format::record(&fork, "stage.opened")["protected"], json!([{"root": 0, "path": ".env"}]));
 
     let detached = site.start_with(files.detached(true));
     assert_eq!(detached.sh("cat .env f; echo mine > .env"), "secret\nparent\n");

@@ -64,14 +64,14 @@ fn the_keys_of_the_reviews_json_are_the_specified_ones() {
     let review = json(site.run("echo a > f; mkdir out; echo o > out/o; git add f; git commit -qm f")).unwrap();
     assert_keys(
         &review,
-        "workspace backend backend_reason checked dropped changes repositories ignored connections external",
+        "version workspace backend backend_reason checked dropped changes repositories ignored connections external",
     );
     let change = json!({
         "path": "f", "kind": "added", "from": null, "conflict": false, "conflict_kind": null, "mergeable": false,
         "flag": null, "before": null, "after": {"kind": "file", "mode": 0o644, "bytes": 2, "target": null},
         "binary": false, "lines": {"added": 1, "removed": 0}, "tool_call_id": null,
     });
-    assert_eq!(review["changes"], json!([change]));
+    assert_eq!((&review["version"], &review["changes"]), (&json!(1), &json!([change])));
     assert_keys(&review["repositories"][0], "path commits refs index files deleted");
     assert_keys(&review["repositories"][0]["commits"][0], "id subject");
     assert_keys(&review["repositories"][0]["refs"][0], "name old new");

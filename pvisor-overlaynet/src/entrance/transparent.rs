@@ -54,12 +54,12 @@ impl Transparent {
         let _taking = lock(&self.taking);
         for _ in 0..MOST_AT_ONCE {
             match self.interceptor.take()? {
-                Some(Intercepted::Connection(to, handshake)) => {
+                Some(Intercepted::Connection { destination: to, handshake, .. }) => {
                     if let Ok(connection) = Connection::outbound(session, to.ip().into(), to.port()) {
                         tokio::spawn(serve(connection, handshake));
                     }
                 }
-                Some(Intercepted::Datagram(to)) => {
+                Some(Intercepted::Datagram { destination: to, .. }) => {
                     let host = lock(&session.names).host(to.ip()).to_string();
                     let (rule, origin) = ("UDP is not carried".to_owned(), session.ledger.context().origin());
                     session.ledger.count(Miss {

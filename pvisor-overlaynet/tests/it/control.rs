@@ -1,12 +1,12 @@
 //! Rules that change, and how far they may.
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
 use bundle::Outcome;
 use pvisor_core::{
     Run,
     driver::{Context, HostLoopback, NetDriver},
-    policy::Policy,
+    policy::{Limits, Policy},
 };
 use pvisor_overlaynet::{Control, Error, NetworkPolicy, OverlayNet, PolicyChanged};
 use tokio::net::TcpStream;
@@ -120,4 +120,35 @@ async fn a_change_while_no_boundary_runs_is_held_to_the_ceiling_and_recorded() {
     let changes = recorder.seal(Outcome::Succeeded).unwrap().records::<PolicyChanged>().unwrap();
     let changes = Vec::from_iter(changes.into_iter().map(|change| change.policy));
     assert_eq!(changes, [allowing(&["a.test:80"]), allowing(&["a.test:443"])]);
+}
+
+#[tokio::test]
+async fn the_ceiling_is_recorded_and_a_retry_inherits_it() {
+    let (folder, stated) = (tempfile::tempdir().unwrap(), allowing(&["a.test"]));
+    let mut run = Run::builder(folder.path().join("first")).policy(Policy::new().network(stated.clone()));
+    for next in ["second", "third"] {
+        let driver = OverlayNet::new(NetworkPolicy::deny_all());
+        let (control, attempt) = (driver.control(), run.network(driver).start().await.unwrap());
+        let delegate = Run::delegate(&attempt, folder.path().join("delegate"));
+        assert!(delegate.network(OverlayNet::new(stated.clone())).start().await.is_err());
+        control.update(|_| Ok(stated.clone())).await.unwrap();
+        assert!(is_refused(&control, allowing(&["b.test"])).await);
+        let bundle = attempt.finish(Outcome::Interrupted).await.unwrap();
+        let policy = Policy::from_bundle(&bundle).unwrap();
+        assert_eq!(policy.get_network(), Some(&NetworkPolicy::deny_all()));
+        assert_eq!(policy.get_network_ceiling(), Some(&stated));
+        run = Run::retry(&bundle, folder.path().join(next)).unwrap();
+    }
+    let attempt = run.network(OverlayNet::new(stated)).start().await.unwrap();
+    let policy = Policy::from_bundle(&attempt.finish(Outcome::Succeeded).await.unwrap()).unwrap();
+    assert_eq!(pvisor_core::serde_json::json!(policy).get("network_ceiling"), None);
+}
+
+#[tokio::test]
+async fn no_port_is_exposed_after_a_limit_has_ended_the_run() {
+    let brief = Policy::new().limits(Limits::new().time(Duration::from_millis(50)));
+    let inside = Inside::of(OverlayNet::new(NetworkPolicy::deny_all()), |run| run.policy(brief)).await;
+    inside.attempt.ended().await;
+    assert!(matches!(inside.control.update(|policy| policy.expose(8080, 0)).await, Err(Error::Ended)));
+    assert_eq!(inside.control.exposed(8080), None);
 }

@@ -140,13 +140,13 @@ impl Interceptor for Queue {
                     if let Entry::Vacant(free) = lock(&self.0.held).entry(ends) {
                         free.insert(None);
                         let held = Held { queue: Arc::clone(&self.0), packet: Some(packet), ends };
-                        return Ok(Some(Intercepted::Connection(ends.1, Box::new(held))));
+                        return Ok(Some(Intercepted::connection(ends.1, held)));
                     }
                     // The client has sent it again, and the first still waits.
                     self.0.decide(packet, None)?;
                 }
                 Some(Notice::Queued(packet, None)) => self.0.decide(packet, Some(REFUSED))?,
-                Some(Notice::Logged((_, destination))) => return Ok(Some(Intercepted::Datagram(destination))),
+                Some(Notice::Logged((_, destination))) => return Ok(Some(Intercepted::datagram(destination))),
                 None => {}
             }
         }

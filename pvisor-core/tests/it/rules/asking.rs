@@ -2,16 +2,15 @@
 
 use std::{
     collections::HashMap,
-    path::PathBuf,
     sync::{Arc, Mutex},
     time::Duration,
 };
 
-use bundle::{BoxError, EffectState, Identity, Lineage, Relation, RunId, Timestamp};
+use bundle::{BoxError, Bundle, EffectState, Identity, Lineage, Relation, Timestamp};
 use pvisor_core::{
     Dimension, Outcome, Run,
     conformance::{self, Operator},
-    driver::{Context, FsDriver, StageRequest, Staging, async_trait},
+    driver::async_trait,
     governance::{
         Action, ActionKind, ActionRequest, Cause, Decided, Decision, Gate, Governor, Precedent, Tripwire, ask_with,
     },
@@ -20,7 +19,7 @@ use pvisor_core::{
 use serde_json::json;
 use tokio::sync::{mpsc, oneshot};
 
-use crate::fixture::{Plain, Site};
+use crate::fixture::{Site, refused};
 
 fn asking() -> Policy {
     Policy::new().rule(ActionRule::ask(ActionKind::Tool, "deploy"))
@@ -129,38 +128,46 @@ async fn a_governor_without_a_breaker_refuses_a_run_with_a_tripwire() {
     assert!(refusal.contains("keeps no breaker"), "{refusal}");
 }
 
-/// It claims to start from this Run's staged changes.
-struct Forked(Plain, RunId);
-
-#[async_trait]
-impl FsDriver for Forked {
-    fn roots(&self) -> Result<Vec<PathBuf>, BoxError> {
-        self.0.roots()
-    }
-
-    fn parent(&self) -> Option<RunId> {
-        Some(self.1)
-    }
-
-    async fn prepare(&self, context: Context, request: StageRequest) -> Result<Box<dyn Staging>, BoxError> {
-        self.0.prepare(context, request).await
-    }
+/// What `Prefix::run` gives.
+fn replay(site: &Site, original: &Bundle) -> Run {
+    let mut precedent = Precedent::default();
+    original.events().unwrap().for_each(|event| precedent.note(&event.unwrap()).unwrap());
+    let lineage = Lineage::new(original.run_id(), original.manifest().attempt_id, Relation::Replay);
+    let restrictions = Policy::from_bundle(original).unwrap().restrictions();
+    Run::replay(Identity::new().parent(lineage), restrictions, precedent, site.bundle())
 }
 
 #[tokio::test]
 async fn a_replay_needs_a_governor_if_it_starts_from_a_governed_runs_changes() {
     let (site, governor) = (Site::new(), || Always(Decision::allow("")));
     let original = site.run().governor(governor()).start().await.unwrap().finish(Outcome::Succeeded).await.unwrap();
-    let mut precedent = Precedent::default();
-    original.events().unwrap().for_each(|event| precedent.note(&event.unwrap()).unwrap());
-    let lineage = || Lineage::new(original.run_id(), original.manifest().attempt_id, Relation::Replay);
-    let replay =
-        || Run::builder(site.bundle()).identity(Identity::new().parent(lineage())).precedent(precedent.clone());
-    let forked = || replay().filesystem(Forked(Plain(vec![site.workspace.clone()]), original.run_id()));
-    let refusal = forked().start().await.unwrap_err().to_string();
-    assert!(refusal.contains("had a governor"), "{refusal}");
+    let forked = || replay(&site, &original).filesystem(site.forked(&original));
+    refused(forked(), "had a governor").await;
     forked().governor(governor()).start().await.unwrap();
-    replay().start().await.unwrap();
+    replay(&site, &original).start().await.unwrap();
+}
+
+#[tokio::test]
+async fn a_replay_that_starts_from_its_originals_changes_keeps_its_restrictions() {
+    let (site, hiding) = (Site::new(), || Policy::new().hide("file"));
+    let run = site.run().policy(hiding().rule(ActionRule::never(ActionKind::Tool, "deploy")));
+    let original = run.start().await.unwrap().finish(Outcome::Succeeded).await.unwrap();
+    let forked = |policy| replay(&site, &original).filesystem(site.forked(&original)).policy(policy);
+    refused(forked(Policy::new()), "does not hide file").await;
+    let attempt = forked(hiding().read(site.write("shown", ""))).start().await.unwrap();
+    assert_eq!(attempt.gate().check(deploy()).await.unwrap_err().reason(), "never tool deploy");
+
+    let afresh = replay(&site, &original).policy(Policy::new()).start().await.unwrap();
+    afresh.gate().check(deploy()).await.unwrap();
+}
+
+#[tokio::test]
+async fn a_replay_is_not_retried() {
+    let site = Site::new();
+    let original = site.start().await.finish(Outcome::Succeeded).await.unwrap();
+    let replayed = replay(&site, &original).start().await.unwrap().finish(Outcome::Interrupted).await.unwrap();
+    let refusal = Run::retry(&replayed, site.bundle()).unwrap_err().to_string();
+    assert!(refusal.contains("Prefix::run"), "{refusal}");
 }
 
 #[tokio::test]

@@ -85,7 +85,7 @@ async fn in_its_own_api_a_prefix_is_what_the_agent_sent_next() {
     assert_eq!(prefix.messages(Api::Anthropic).unwrap(), json!({"messages": request["messages"]}));
     assert!(!prefix.messages(Api::Gemini).unwrap().to_string().contains("signed"));
     assert_eq!(prefix.warnings(), [Warning::ProviderParts(1)]);
-    let parent = prefix.identity().parent.unwrap();
+    let parent = identity(&prefix).await.parent.unwrap();
     assert_eq!((parent.run_id, parent.relation, parent.step), (bundle.run_id(), Relation::Replay, Some(1)));
 }
 
@@ -167,8 +167,8 @@ async fn words_that_lead_up_to_a_call_are_one_reply_with_it() {
     let said = [user("Go."), model("Let me look."), call("a", "one"), result("a", "ran one"), thought, model("Done.")];
     let conversation = Conversation::new(said).step_ids([2, 3, 4, 5]);
     let original = Original::from_trajectory([conversation], ImportedParent::new("file", 0, None)).unwrap();
-    let step_id = |step| original.prefix(step).unwrap().identity().imported_parent.unwrap().step_id;
-    assert_eq!((original.steps(), [1, 2].map(step_id)), (2, [Some(3), Some(5)]));
+    let step_id = async |step| identity(&original.prefix(step).unwrap()).await.imported_parent.unwrap().step_id;
+    assert_eq!((original.steps(), [step_id(1).await, step_id(2).await]), (2, [Some(3), Some(5)]));
     let replay = Replay::new(&original.whole());
     let answers = agent(&serving(&replay).await, (Api::Anthropic, true), "Go.", echo).await;
     assert!(answers[0].text.contains("look") && answers[1].text.contains("Done."), "{answers:?}");

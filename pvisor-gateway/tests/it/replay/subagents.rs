@@ -78,8 +78,9 @@ async fn subagents_are_served_and_their_steps_are_numbered_where_they_were_start
         assert_eq!(observations(&replay), [Equal, Equal, Final, Final]);
         assert_eq!(original.prefix(2).unwrap().transcript().unwrap(), subagent()[..3]);
     }
-    let step_id = |step| imported.prefix(step).unwrap().identity().imported_parent.unwrap().step_id;
-    assert_eq!([0, 1, 3, 4].map(step_id), [None, Some(2), Some(2), Some(3)]);
+    for (step, step_id) in [(0, None), (1, Some(2)), (3, Some(2)), (4, Some(3))] {
+        assert_eq!(identity(&imported.prefix(step).unwrap()).await.imported_parent.unwrap().step_id, step_id);
+    }
 
     let orphan = Original::from_trajectory([Conversation::new(subagent()).subagent_of(0, None)], Default::default());
     assert!(matches!(orphan, Err(ReplayError::NoSuchParent { conversation: 0, .. })));

@@ -1,5 +1,7 @@
 //! The audit chain as server-sent events.
 
+use std::time::Duration;
+
 use pvisor_core::governance::{
     Action,
     authority::{AuditEntry, AuditEvent, Authority, TokenRole},
@@ -78,4 +80,12 @@ async fn a_stream_ends_with_its_token_and_refuses_a_place_that_the_chain_does_no
     let mut events = office.follow(&viewer, None).await;
     office.authority.revoke_tokens("viewer").await.unwrap();
     assert_eq!(events.next().await, None);
+}
+
+#[tokio::test]
+async fn an_idle_stream_ends_when_its_token_expires() {
+    let office = Office::new().await;
+    let brief = office.authority.token_lifetime(Duration::from_secs(4));
+    let mut events = office.follow(&brief.issue_token("viewer", TokenRole::Viewer).await.unwrap(), None).await;
+    assert_eq!(soon(events.next()).await, None);
 }
