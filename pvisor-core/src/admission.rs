@@ -68,7 +68,8 @@ pub(crate) fn settle_network(
     let inherited = parent.map(|_| inherited.cloned().unwrap_or_else(NetworkPolicy::deny_all));
     // To open the network would take the Attempt below what it requires.
     let stays_closed = policy.requirements().get(&Dimension::Model) == Some(&Level::Enforced);
-    let ceiling = stated.or(inherited).or_else(|| policy.network.clone().filter(|real| stays_closed && real.is_closed()));
+    let ceiling =
+        stated.or(inherited).or_else(|| policy.network.clone().filter(|real| stays_closed && real.is_closed()));
     if policy.network.is_some() && policy.network != ceiling {
         policy.network_ceiling.clone_from(&ceiling);
     }
@@ -144,7 +145,8 @@ pub(crate) fn compose(
     if has_route && evidence.get(Dimension::Model).is_some() {
         evidence.add(Dimension::Model, way_round_the_gateway());
     } else if can_open && evidence.get(Dimension::Model).is_some() {
-        let note = "the network starts closed and the host can open it; a policy that states a closed one rules that out";
+        let note =
+            "the network starts closed and the host can open it; a policy that states a closed one rules that out";
         evidence.add(Dimension::Model, way_round_the_gateway().note(note));
     }
     Ok(evidence)

@@ -58,7 +58,11 @@ fn describe(name: OsString, found: &Metadata) -> FileInfo {
 
 /// Removes a folder with its contents, or a link. cap-std's own recurses as deep as a command chose to nest.
 pub(super) fn remove_tree(folder: &Dir, name: OsString) -> io::Result<()> {
-    if folder.symlink_metadata(&name)?.is_symlink() { folder.remove_file(name) } else { remove_folder(folder, &name, 0) }
+    if folder.symlink_metadata(&name)?.is_symlink() {
+        folder.remove_file(name)
+    } else {
+        remove_folder(folder, &name, 0)
+    }
 }
 
 fn remove_folder(parent: &Dir, name: &OsStr, depth: usize) -> io::Result<()> {

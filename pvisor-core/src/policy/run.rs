@@ -252,6 +252,8 @@ impl Policy {
         }
         let closed = NetworkPolicy::deny_all();
         let theirs = parent.get_network_ceiling().unwrap_or(&closed);
-        self.get_network_ceiling().filter(|ours| !ours.is_within(theirs)).map(|_| "its network reaches further".to_owned())
+        self.get_network_ceiling()
+            .filter(|ours| !ours.is_within(theirs))
+            .map(|_| "its network reaches further".to_owned())
     }
 }

@@ -9,7 +9,8 @@ use bundle::Claim;
 use pvisor_core::{
     Dimension, Error, Level, Outcome, Result, Run,
     driver::{
-        Abilities, Ability, Attached, BoxError, Context, InnerNetwork, ModelDriver, NetDriver, Service, ServiceDriver, async_trait,
+        Abilities, Ability, Attached, BoxError, Context, InnerNetwork, ModelDriver, NetDriver, Service, ServiceDriver,
+        async_trait,
     },
     executor::{Access, Boundary, Executor, Launch, Namespaces, Plan, Process, ResourceUsage, Sealed},
     policy::{Limits, NetworkPolicy, Policy},
@@ -100,7 +101,8 @@ async fn a_driver_learns_its_ceiling_and_the_end() {
 #[tokio::test]
 async fn model_calls_are_enforced_only_if_the_network_cannot_be_opened() {
     let (site, network) = (Site::new(), Arc::new(claiming(Dimension::Network, Level::Enforced)));
-    let run = |policy| site.run().policy(policy).network(network.clone()).model(claiming(Dimension::Model, Level::Enforced));
+    let run =
+        |policy| site.run().policy(policy).network(network.clone()).model(claiming(Dimension::Model, Level::Enforced));
     let open = Policy::new().network(NetworkPolicy::deny_all().allow("a.test").unwrap());
     let strict = |policy: Policy| policy.require(Dimension::Model, Level::Enforced);
     refused(run(strict(open.clone())), "model must be enforced").await;
@@ -207,7 +209,8 @@ async fn what_an_executor_does_not_declare_is_refused() {
 async fn what_the_policy_guards_is_guarded_in_an_executors_own_system() {
     let site = Site::new();
     for policy in [Policy::new().hide("/etc/app.key"), Policy::new().hide("/usr"), Policy::new().read_only("/etc")] {
-        refused(site.run().policy(policy).executor(Remote(Abilities::new().with(Ability::OwnSystem))), "GuardPaths").await;
+        refused(site.run().policy(policy).executor(Remote(Abilities::new().with(Ability::OwnSystem))), "GuardPaths")
+            .await;
     }
 }
 

@@ -171,7 +171,8 @@ async fn a_pause_holds_a_file_tool() {
 async fn the_governor_hears_that_a_boundary_was_lost() {
     let (site, database) = (Site::new(), Database::sqlite());
     let authority = database.open().await;
-    let mut attempt = site.run().governor(authority.clone()).model(fickle(vec![Level::Enforced])).start().await.unwrap();
+    let mut attempt =
+        site.run().governor(authority.clone()).model(fickle(vec![Level::Enforced])).start().await.unwrap();
     let start = attempt.checkpoint().await.unwrap();
     attempt.rewind(start).await.unwrap_err();
     reaches(&authority, &attempt, RunState::Ended).await;
