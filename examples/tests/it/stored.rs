@@ -3,7 +3,9 @@
 //! Each module writes its part of a set, and checks it. The governance database's is in `pvisor-core`'s tests.
 
 mod bundles;
+mod crashes;
 mod dataset;
+mod exchanges;
 mod flags;
 mod policy;
 mod runs;
@@ -40,6 +42,10 @@ checks!(
     bundles::a_fork_keeps_its_lineage_and_its_files,
     bundles::a_run_is_replayed_as_it_was_before,
     bundles::an_unsealed_bundle_is_recovered_and_retried,
+    crashes::a_stage_that_was_gathered_after_a_crash_is_applied,
+    crashes::an_interrupted_apply_is_taken_back_or_finished,
+    crashes::a_dropped_stage_stays_dropped,
+    exchanges::every_api_keeps_its_stream_and_its_steps,
     dataset::every_snapshot_and_revision_has_its_rows,
     dataset::a_dataset_takes_more_and_is_rebuilt,
     policy::a_policy_file_keeps_its_digest,
@@ -63,6 +69,8 @@ async fn a_fresh_set_passes_the_same_checks() {
     let dataset = dataset::open_or_create(&site.at("set/dataset")).await;
     Box::pin(runs::write(&site, &dataset)).await;
     Box::pin(dataset::write(&site, &dataset)).await;
+    Box::pin(crashes::write(&site)).await;
+    Box::pin(exchanges::write(&site)).await;
     policy::write(&site);
     flags::write(&site);
 

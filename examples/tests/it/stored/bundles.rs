@@ -38,7 +38,7 @@ fn through_its_type(event: &Event) -> Option<Value> {
 }
 
 /// Verifies a Bundle, checks that its types lose nothing of what it holds, and gives its kinds of event.
-fn read_whole(bundle: &Bundle) -> BTreeSet<String> {
+pub(super) fn read_whole(bundle: &Bundle) -> BTreeSet<String> {
     assert_eq!(bundle.verify().unwrap().faults(), []);
     let events: Vec<_> = bundle.events().unwrap().map(Result::unwrap).collect();
     assert_eq!(events.len() as u64, bundle.manifest().events);
@@ -51,14 +51,14 @@ fn read_whole(bundle: &Bundle) -> BTreeSet<String> {
     events.into_iter().map(|event| event.kind).collect()
 }
 
-fn open(set: &Set, name: &str) -> Bundle {
+pub(super) fn open(set: &Set, name: &str) -> Bundle {
     let bundle = Bundle::open(set.at(name)).unwrap();
     read_whole(&bundle);
     bundle
 }
 
 /// Every name, kind, executable bit, link target and byte.
-fn tree(folder: &Path) -> String {
+pub(super) fn tree(folder: &Path) -> String {
     let list = "find . -printf '%p %y %l\\n' | sort; find . -type f -perm -100; find . -type f | sort | xargs cksum";
     shell(folder, list)
 }

@@ -77,7 +77,7 @@ pub(super) async fn write(site: &Set, dataset: &Dataset) {
     site.write("set/dataset-rows.json", format!("{{\n{}\n}}\n", lines.join(",\n")));
 }
 
-async fn rows(tables: &Tables, sql: &str) -> Value {
+pub(super) async fn rows(tables: &Tables, sql: &str) -> Value {
     let mut writer = WriterBuilder::new().with_explicit_nulls(true).build::<_, JsonArray>(Vec::new());
     tables.sql(sql).collect().await.unwrap().iter().for_each(|batch| writer.write(batch).unwrap());
     writer.finish().unwrap();

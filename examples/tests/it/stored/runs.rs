@@ -173,7 +173,7 @@ async fn govern(attempt: &Attempt, governor: &Authority) {
     until(async || changes() == 2).await;
 }
 
-async fn until(is_so: impl AsyncFn() -> bool) {
+pub(super) async fn until(is_so: impl AsyncFn() -> bool) {
     let waiting = async {
         while !is_so().await {
             tokio::time::sleep(Duration::from_millis(10)).await;

@@ -53,6 +53,9 @@ pub(super) async fn a_newer_bundle_is_refused(set: Set) {
         let result = read(&with_newer(&set, &format!("finished/{name}")));
         assert!(matches!(result, Err(bundle::Error::NewerVersion { found: 99, .. })), "{name}: {result:?}");
     }
+    let newer = with_newer(&set, "dropped/state/attachments.json");
+    let result = Bundle::open(newer.at("dropped")).and_then(|bundle| bundle.verify());
+    assert!(matches!(result, Err(bundle::Error::NewerVersion { found: 99, .. })), "{result:?}");
     let newer = with_newer(&set, "unsealed/events.jsonl");
     let journal = newer.read("unsealed/events.jsonl");
     assert!(matches!(Bundle::recover(newer.at("unsealed")), Err(bundle::Error::NewerVersion { found: 99, .. })));
