@@ -14,6 +14,7 @@ mod namespaces;
 mod network;
 mod pause;
 mod privileges;
+mod procfs;
 #[path = "../init/protocol.rs"]
 mod protocol;
 #[allow(unsafe_code)]

@@ -1,26 +1,27 @@
-//! Describing a Run and starting an Attempt of it.
+//! Describing a Run.
+
+mod start;
 
 use std::{
-    collections::BTreeSet,
     ffi::{OsStr, OsString},
     path::{Path, PathBuf},
     sync::Arc,
     time::Duration,
 };
 
-use bundle::{Bundle, EventSink, Identity, Lineage, Recorder, Relation};
+use bundle::{Bundle, EventSink, Identity, Lineage, Relation};
+
+pub(crate) use start::erase;
 
 use crate::{
-    Attempt, Error, Result, admission,
-    capture::Capture,
-    driver::{Ability, Context, FsDriver, ModelDriver, NetDriver, ServiceDriver, StageRequest},
-    error::blocking,
+    Attempt, Error, Result,
+    driver::{FsDriver, ModelDriver, NetDriver, ServiceDriver},
     executor::{Executor, Namespaces},
     governance::{Governor, Mandate, Precedent},
     linux,
-    live::{Parts, SCRATCH},
+    live::SCRATCH,
     policy::{NetworkPolicy, Policy},
-    view::{Env, TOOLCHAIN_VARIABLES, View},
+    view::{Env, TOOLCHAIN_VARIABLES},
 };
 
 /// One task given to an agent, before it starts: its Bundle's folder, its policy and its drivers.
@@ -288,146 +289,4 @@ impl Run {
     pub fn checkpoint_tool_calls(self) -> Self {
         Self { checkpoint_tool_calls: true, ..self }
     }
-
-    /// Builds the boundary and admits the Run. After an error no Bundle, process or mount is left.
-    pub async fn start(self) -> Result<Attempt> {
-        let (run, view, recorder, mut claim) = blocking(move || self.claim()).await?;
-        let (sinks, grace) = (run.sinks.clone(), run.capture_grace);
-        match run.assemble(view, recorder.clone(), claim.created.clone()).await {
-            Ok(mut attempt) => {
-                claim.recorder = None;
-                attempt.captures =
-                    sinks.into_iter().map(|sink| Capture::start(recorder.clone(), sink, grace)).collect();
-                Ok(attempt)
-            }
-            Err(cause) => {
-                let erased = blocking(move || {
-                    drop(claim);
-                    Ok(())
-                });
-                erased.await.and(Err(cause))
-            }
-        }
-    }
-
-    /// Refuses drivers and sinks that do not go together.
-    fn check_parts(&self) -> Result<()> {
-        if let Some(slot) = self.doubled {
-            let remedy = "give it one; `Run::service` takes any number of further drivers";
-            return Err(Error::refused(format!("it was given two {slot} drivers"), remedy));
-        }
-        if self.sinks.iter().map(|sink| sink.name()).collect::<BTreeSet<_>>().len() < self.sinks.len() {
-            return Err(Error::refused("two of its capture sinks have the same name", "give each destination once"));
-        }
-        Ok(())
-    }
-
-    /// Holds a Run that starts from another Attempt's staged changes to that Attempt's policy and governor.
-    fn inherit_stage(&mut self) -> Result<()> {
-        let Some(parent) = self.filesystem.as_ref().and_then(|driver| driver.parent()) else { return Ok(()) };
-        // A retry has inherited from its Run's parent too, through the earlier Attempt.
-        let retried = self.earlier.as_ref().map(|earlier| earlier.manifest().attempt_id);
-        if ![self.identity.parent.as_ref().map(|lineage| lineage.attempt_id), retried].contains(&Some(parent)) {
-            return Err(Error::refused(
-                format!("its files start from the changes of Attempt {parent}, whose policy it would not inherit"),
-                "start it with `Run::fork` or `Run::retry` of that Bundle",
-            ));
-        }
-        self.mandate.inherit_stage();
-        if let Some(original) = &self.replayed {
-            admission::check_replay(&self.policy, original)?;
-            self.policy.inherit_rules(original);
-        }
-        Ok(())
-    }
-
-    /// Checks the request, then takes the Bundle's folder.
-    fn claim(mut self) -> Result<(Self, View, Recorder, FolderClaim)> {
-        self.check_parts()?;
-        self.inherit_stage()?;
-        let (abilities, network) = (self.executor.abilities(), self.network.as_ref().map(|driver| driver.policy()));
-        self.network_ceiling = admission::settle_network(&mut self.policy, self.inherited.as_ref(), network)?;
-        admission::check_request(&self.policy, &abilities)?;
-        if let Some(parent) = &self.inherited {
-            self.policy.inherit_rules(parent);
-        }
-        if self.checkpoint_tool_calls && self.filesystem.is_none() {
-            return Err(Error::NoStage);
-        }
-        let roots = self.filesystem.as_ref().map(|driver| driver.roots()).transpose();
-        let roots = roots.map_err(Error::driver("filesystem"))?.unwrap_or_default();
-        let mut view = View::resolve(&self.policy, &roots, &self.env, Some(&self.folder))?;
-        if let Some(home) = &self.host_home {
-            view.lend_git_identity(home);
-        }
-        if abilities.has(Ability::OwnSystem) {
-            view.leave_out_system();
-        }
-        if abilities.has(Ability::PrivateNetwork) {
-            let mut files = self.network.as_ref().map(|driver| driver.files()).unwrap_or_default();
-            files.drain(..).for_each(|(path, contents)| view.replace_file(&path, contents));
-        }
-        let missing = self.folder.ancestors().take_while(|folder| !folder.as_os_str().is_empty() && !folder.exists());
-        let created = missing.map(Path::to_owned).collect();
-        let recorder = match &self.earlier {
-            Some(earlier) => Recorder::retry(&self.folder, earlier)?,
-            None => Recorder::create(&self.folder, self.identity.clone())?,
-        };
-        Ok((self, view, recorder.clone(), FolderClaim { recorder: Some(recorder), created }))
-    }
-
-    async fn assemble(self, view: View, recorder: Recorder, created: Vec<PathBuf>) -> Result<Attempt> {
-        recorder.record(&self.policy)?;
-        let context = self.network_ceiling.into_iter().fold(Context::new(recorder), Context::network_ceiling);
-        let oversight = self.mandate.oversee(&self.policy, &context, &self.identity)?;
-        let context = context.governed(oversight.gate.clone());
-        let staging = match &self.filesystem {
-            Some(driver) => {
-                let request = StageRequest { roots: view.roots.clone(), protected: view.protected() };
-                Some(driver.prepare(context.clone(), request).await.map_err(Error::driver("filesystem"))?)
-            }
-            None => None,
-        };
-        let Self { executor, network, model, services, policy, env, checkpoint_tool_calls, .. } = self;
-        Attempt::begin(
-            Parts {
-                context,
-                oversight,
-                executor,
-                staging,
-                network,
-                model,
-                services,
-                view,
-                policy,
-                env,
-                checkpoint_tool_calls,
-            },
-            created,
-        )
-        .await
-    }
-}
-
-/// Erases the Bundle of a Run that fails to start, or whose start is cancelled.
-struct FolderClaim {
-    recorder: Option<Recorder>,
-    /// The folders that were created for it.
-    created: Vec<PathBuf>,
-}
-
-impl Drop for FolderClaim {
-    fn drop(&mut self) {
-        if let Some(Err(cause)) = self.recorder.take().map(|recorder| erase(recorder, &self.created)) {
-            tracing::warn!(%cause, "the folder of a Run that never started was left behind");
-        }
-    }
-}
-
-/// Removes the Bundle of an Attempt that is not to be kept, with the folders that were created for it.
-pub(crate) fn erase(recorder: Recorder, created: &[PathBuf]) -> Result<()> {
-    recorder.discard()?;
-    // A parent that another Run has moved into meanwhile stays.
-    created.iter().take_while(|folder| std::fs::remove_dir(folder).is_ok()).for_each(drop);
-    Ok(())
 }

@@ -96,10 +96,15 @@ impl InnerNetwork for OpenPorts {
 /// A boundary that shares the host's namespaces.
 struct Shared {
     running: Running,
+    folders: Arc<Folders>,
+    ports: Arc<OpenPorts>,
+}
+
+/// The host's folders that commands get.
+struct Folders {
     plan: Plan,
     /// Each staged root's real path, and the folder that stands in for it.
     copies: Vec<(PathBuf, PathBuf)>,
-    ports: Arc<OpenPorts>,
 }
 
 /// Refuses what Landlock cannot hold, and returns the staged roots with their copies.
@@ -140,24 +145,7 @@ fn admit(plan: &Plan) -> Result<Vec<(PathBuf, PathBuf)>> {
     copies.collect()
 }
 
-impl Shared {
-    fn launch(plan: Plan) -> Result<Self> {
-        let copies = admit(&plan)?;
-        let running = Running::new(Init::start(false, &plan.scratch)?);
-        running.remains().scratch = Some(plan.scratch.clone());
-        for folder in ["home", "tmp"] {
-            std::fs::create_dir_all(plan.scratch.join(folder))
-                .map_err(Error::during("making a home and a temporary folder"))?;
-        }
-        let mut script = Script::new("leaving the host's directory", None);
-        call!(script, SYS_chdir, "/");
-        running.remains().meter = Some(Meter::install(&plan, running.init.pid, false, &mut script)?);
-        running.init.run(script)?;
-        // The watcher stays outside the Landlock domain, where commands cannot signal it.
-        running.init.order(protocol::WATCH, &[]).map_err(Error::during("starting the boundary"))?;
-        Ok(Self { running, plan, copies, ports: Arc::default() })
-    }
-
+impl Folders {
     fn ruleset(&self, ports: &[u16]) -> Result<OwnedFd> {
         let mut rules = Rules::on_everything(ports)?;
         let hidden = self.plan.paths.iter().filter(|(_, access)| access.hides());
@@ -203,6 +191,25 @@ impl Shared {
             }
         }
         Ok(())
+    }
+}
+
+impl Shared {
+    fn launch(plan: Plan) -> Result<Self> {
+        let copies = admit(&plan)?;
+        let running = Running::new(Init::start(false, &plan.scratch)?);
+        running.remains().scratch = Some(plan.scratch.clone());
+        for folder in ["home", "tmp"] {
+            std::fs::create_dir_all(plan.scratch.join(folder))
+                .map_err(Error::during("making a home and a temporary folder"))?;
+        }
+        let mut script = Script::new("leaving the host's directory", None);
+        call!(script, SYS_chdir, "/");
+        running.remains().meter = Some(Meter::install(&plan, running.init.pid, false, &mut script)?);
+        running.init.run(script)?;
+        // The watcher stays outside the Landlock domain, where commands cannot signal it.
+        running.init.order(protocol::WATCH, &[]).map_err(Error::during("starting the boundary"))?;
+        Ok(Self { running, folders: Arc::new(Folders { plan, copies }), ports: Arc::default() })
     }
 
     fn evidence(&self, ports: &[u16]) -> Evidence {
@@ -254,12 +261,14 @@ impl Boundary for Shared {
 
     async fn seal(&mut self) -> Result<Sealed> {
         let ports = lock(&self.ports.0).clone();
-        let (home, tmp) = (self.plan.scratch.join("home"), self.plan.scratch.join("tmp"));
-        self.furnish(&home).map_err(Error::during("furnishing the private home"))?;
-        let ruleset = self.ruleset(&ports)?;
+        let [home, tmp] = ["home", "tmp"].map(|name| self.folders.plan.scratch.join(name));
         let filter = Filter::shared(landlock::abi() >= landlock::SOCKET_FILES, !ports.is_empty());
-        let init = Arc::clone(&self.running.init);
+        let (init, folders, allowed) = (Arc::clone(&self.running.init), Arc::clone(&self.folders), ports.clone());
         blocking(move || {
+            folders
+                .furnish(&folders.plan.scratch.join("home"))
+                .map_err(Error::during("furnishing the private home"))?;
+            let ruleset = folders.ruleset(&allowed)?;
             let mut script = Script::new("sealing the boundary", None);
             privileges::drop_all(&mut script, Some(ruleset.as_fd()), filter.into(), None);
             init.run(script).map(drop)
@@ -267,7 +276,7 @@ impl Boundary for Shared {
         .await?;
         self.running.sealed = true;
 
-        let directory = self.copies.first().map_or(&home, |(_, copy)| copy).clone();
+        let directory = self.folders.copies.first().map_or(&home, |(_, copy)| copy).clone();
         let files =
             Dir::open_ambient_dir(&directory, ambient_authority()).map_err(Error::during("opening the workspace"))?;
         Ok(Sealed::new(self.evidence(&ports), directory).files(files).env("HOME", home).env("TMPDIR", tmp))
@@ -275,7 +284,7 @@ impl Boundary for Shared {
 
     async fn spawn(&self, mut launch: Launch) -> Result<Box<dyn Process>> {
         let in_copy = |(real, copy): &(PathBuf, PathBuf)| Some(copy.join(launch.directory.strip_prefix(real).ok()?));
-        if let Some(directory) = self.copies.iter().find_map(in_copy) {
+        if let Some(directory) = self.folders.copies.iter().find_map(in_copy) {
             launch.directory = directory;
         }
         self.running.spawn(launch, rustix::fs::CWD, "/dev/null").await

@@ -1,11 +1,12 @@
 //! Holding a boundary to its limits on memory, processes and processor time.
 
-use std::{fs, io, os::fd::OwnedFd, time::Duration};
+use std::{io, os::fd::OwnedFd, time::Duration};
 
 use bundle::Limit;
 
 use super::{
     cgroup::{Group, Groups},
+    procfs,
     script::{Script, call},
 };
 use crate::{
@@ -186,24 +187,14 @@ fn time_used(group: &Group) -> io::Result<Duration> {
 
 /// Sums over a process and its descendants. Those that have ended count in their parents' times.
 fn sample(top: u32) -> Sample {
-    let numbers =
-        |text: &str| -> Vec<u64> { text.split_whitespace().map(|field| field.parse().unwrap_or(0)).collect() };
     let (mut usage, mut ticks) = (Sample::default(), 0);
-    let mut pending = vec![u64::from(top)];
+    let mut pending = vec![top.cast_signed()];
     while let Some(pid) = pending.pop() {
-        let read = |file: &str| {
-            String::from_utf8_lossy(&fs::read(format!("/proc/{pid}/{file}")).unwrap_or_default()).into_owned()
-        };
-        let stat = read("stat");
-        ticks += numbers(stat.rsplit(')').next().unwrap_or_default()).iter().skip(11).take(4).sum::<u64>();
-        for line in read("status").lines().filter(|line| line.starts_with("RssAnon:") || line.starts_with("RssShmem:"))
-        {
-            usage.memory += numbers(line).iter().sum::<u64>() * 1024;
-        }
-        for task in fs::read_dir(format!("/proc/{pid}/task")).into_iter().flatten().flatten() {
-            usage.tasks += 1;
-            pending.extend(numbers(&fs::read_to_string(task.path().join("children")).unwrap_or_default()));
-        }
+        let Some(stat) = procfs::stat(pid) else { continue };
+        ticks += stat.ticks;
+        usage.tasks += stat.threads;
+        usage.memory += procfs::memory(pid);
+        pending.extend(procfs::children(pid));
     }
     usage.cpu_time = Duration::from_millis(ticks * 1000 / rustix::param::clock_ticks_per_second());
     usage

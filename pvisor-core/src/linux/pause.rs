@@ -11,6 +11,8 @@ use rustix::{
     process::{Pid, PidfdFlags, Signal, pidfd_open, pidfd_send_signal},
 };
 
+use super::procfs::{children, stat};
+
 /// Processes that still appear after this many walks are getting away.
 const WALKS: usize = 64;
 /// How long one pause waits, in all, for parents to stop before their children.
@@ -23,36 +25,12 @@ struct Identity {
     started: u64,
 }
 
-struct Status {
-    identity: Identity,
-    parent: i32,
-    session: i32,
-    is_stopped: bool,
-}
-
-fn status(pid: i32) -> Option<Status> {
-    let stat = fs::read(format!("/proc/{pid}/stat")).ok()?;
-    let fields: Vec<_> = str::from_utf8(stat.rsplit(|byte| *byte == b')').next()?).ok()?.split_whitespace().collect();
-    Some(Status {
-        identity: Identity { pid, started: fields.get(19)?.parse().ok()? },
-        parent: fields[1].parse().ok()?,
-        session: fields[3].parse().ok()?,
-        is_stopped: fields[0] == "T",
-    })
-}
-
-fn children(pid: i32) -> Vec<i32> {
-    let tasks = fs::read_dir(format!("/proc/{pid}/task")).into_iter().flatten().flatten();
-    let lists: Vec<_> = tasks.filter_map(|task| fs::read_to_string(task.path().join("children")).ok()).collect();
-    lists.iter().flat_map(|list| list.split_whitespace()).filter_map(|child| child.parse().ok()).collect()
-}
-
 impl Identity {
     /// A process that has ended needs no signal, and its successor gets none.
     fn signal(self, signal: Signal) -> io::Result<()> {
         let Some(pid) = Pid::from_raw(self.pid) else { return Ok(()) };
-        let sent = pidfd_open(pid, PidfdFlags::empty()).and_then(|pidfd| match status(self.pid) {
-            Some(now) if now.identity == self => pidfd_send_signal(pidfd, signal),
+        let sent = pidfd_open(pid, PidfdFlags::empty()).and_then(|pidfd| match stat(self.pid) {
+            Some(now) if now.started == self.started => pidfd_send_signal(pidfd, signal),
             _ => Ok(()),
         });
         match sent {
@@ -88,7 +66,7 @@ impl Pause {
         let (mut parents, mut changed) = (vec![init], false);
         while let Some(parent) = parents.pop() {
             for pid in children(parent) {
-                let Some(found) = status(pid).filter(|found| found.parent == parent) else {
+                let Some(found) = stat(pid).filter(|found| found.parent == parent) else {
                     changed = true;
                     continue;
                 };
@@ -97,9 +75,10 @@ impl Pause {
                 if found.session == init || found.is_stopped {
                     continue;
                 }
-                found.identity.signal(Signal::STOP)?;
-                if self.held.insert(found.identity) {
-                    self.order.push(found.identity);
+                let process = Identity { pid, started: found.started };
+                process.signal(Signal::STOP)?;
+                if self.held.insert(process) {
+                    self.order.push(process);
                     changed = true;
                     settle(pid, settled);
                 }
@@ -117,7 +96,7 @@ impl Pause {
 
 /// A shell that is still on its way to stopping would see its job stop, and put it in the background.
 fn settle(pid: i32, deadline: Instant) {
-    while Instant::now() < deadline && !children(pid).is_empty() && status(pid).is_some_and(|now| !now.is_stopped) {
+    while Instant::now() < deadline && !children(pid).is_empty() && stat(pid).is_some_and(|now| !now.is_stopped) {
         std::thread::sleep(Duration::from_micros(200));
     }
 }

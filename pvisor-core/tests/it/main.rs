@@ -7,6 +7,7 @@ mod files;
 mod fixture;
 #[cfg(feature = "governance")]
 mod governance;
+mod guest_terminal;
 mod isolation;
 mod landlocked;
 mod lifecycle;
