@@ -88,9 +88,9 @@ pub(crate) struct Arguments {
     /// Refuse model calls beyond this many tokens.
     #[arg(long, value_name = "N", requires = "upstream")]
     budget_tokens: Option<u64>,
-    /// Send the Run's lifecycle and model calls to this Dataset.
+    /// Send the Run's lifecycle and model calls to this Dataset: a folder, or s3://bucket/prefix.
     #[arg(long, value_name = "DATASET")]
-    pub(crate) capture: Option<String>,
+    pub(crate) capture: Option<PathBuf>,
     /// Use the weaker executor, for machines that allow no namespaces.
     #[arg(long)]
     landlocked: bool,

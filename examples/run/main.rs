@@ -7,7 +7,7 @@ use std::{pin::pin, process::ExitCode};
 
 use arguments::Arguments;
 use clap::Parser;
-use examples::{Result, message};
+use examples::{Result, history::location, message};
 use futures::FutureExt;
 use pchronicle_core::Dataset;
 use pvisor_core::{Bundle, Child, Error, Exit, Limit, Outcome, Signal, Stdio};
@@ -32,8 +32,8 @@ async fn run(arguments: Arguments) -> Result<u8> {
     let mut dataset = None;
     // Without its workspace the Run fails below, and should not leave a new Dataset behind.
     let doomed = arguments.workspace.as_ref().is_some_and(|workspace| !workspace.is_dir());
-    if let Some(location) = arguments.capture.as_ref().filter(|_| !doomed) {
-        run = run.capture(dataset.insert(Dataset::open_or_create(location.as_str()).await?).event_sink());
+    if let Some(name) = arguments.capture.as_ref().filter(|_| !doomed) {
+        run = run.capture(dataset.insert(Dataset::open_or_create(location(name)?).await?).event_sink());
     }
     let attempt = run.start().await?;
     let mut command = attempt.command(&arguments.command[0]);

@@ -55,6 +55,9 @@ pub mod json;
 pub mod model;
 pub mod projection;
 
+#[cfg(feature = "dataset")]
+#[doc(no_inline)]
+pub use futures::Stream;
 pub use {bundle, serde_json};
 
 #[cfg(feature = "dataset")]

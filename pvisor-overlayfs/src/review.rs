@@ -33,7 +33,7 @@ use crate::{
 #[non_exhaustive]
 pub struct Review {
     /// The version of its JSON, which is 1.
-    pub version: u32,
+    pub version: u64,
     /// The workspace.
     #[serde(serialize_with = "serialize_path")]
     pub workspace: PathBuf,

@@ -172,6 +172,15 @@ fn a_server_is_reached_only_when_allowed_and_a_fork_keeps_its_parents_network() 
 }
 
 #[test]
+fn a_capture_to_s3_without_keys_names_them_and_starts_nothing() {
+    let (folder, project) = workspace();
+    let mut command = run(&project, &folder.path().join("bundle"));
+    command.env_clear().args(["--capture", "s3://bucket/history", "--", "true"]);
+    assert!(stderr(125, &mut command).contains("AWS_ACCESS_KEY_ID is not set"));
+    assert!(!folder.path().join("bundle").exists());
+}
+
+#[test]
 fn newer_formats_broken_json_and_sql_that_is_not_a_query_are_refused() {
     let (folder, project) = workspace();
     let (bundle, dataset) = (folder.path().join("bundle"), folder.path().join("dataset"));

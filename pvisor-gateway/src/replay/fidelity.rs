@@ -105,7 +105,7 @@ pub struct LiveReply {
 #[non_exhaustive]
 pub struct Fidelity {
     /// The version of the report's serialized form.
-    pub version: u32,
+    pub version: u64,
     /// What it comes to.
     pub verdict: ReplayVerdict,
     /// The lowest step whose observation differs.
@@ -120,7 +120,7 @@ pub struct Fidelity {
     pub first_live_reply: Option<LiveReply>,
     /// How many model calls were sent on to the upstream, and have ended.
     pub live_calls: u64,
-    /// How many calls had no place in the record, and did not go live.
+    /// How many calls had no place in the record, whether or not they then went live.
     pub unexpected_calls: u64,
 }
 
