@@ -105,7 +105,7 @@ impl Arguments {
     fn policy(&self, mut policy: Policy) -> Result<Policy> {
         let timeout = self.timeout.map(Duration::try_from_secs_f64).transpose();
         let timeout = timeout.map_err(|cause| format!("--timeout: {cause}"))?;
-        let limits = timeout.into_iter().fold(policy.get_limits().clone(), Limits::time);
+        let limits = timeout.into_iter().fold(Limits::new(), Limits::time);
         let limits = self.memory.into_iter().fold(limits, Limits::memory);
         policy = self.read.iter().fold(policy, Policy::read);
         policy = self.write_through.iter().fold(policy, Policy::write_through);

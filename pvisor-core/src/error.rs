@@ -1,6 +1,10 @@
 //! What can go wrong with a Run.
 
-use std::{ffi::OsString, io, path::PathBuf};
+use std::{
+    ffi::{OsStr, OsString},
+    io,
+    path::PathBuf,
+};
 
 use bundle::{BoxError, Bundle, Limit};
 
@@ -82,7 +86,8 @@ pub enum Error {
     /// A command's program does not exist.
     #[error(
         "the command {program:?} does not exist inside the boundary, whose PATH is {path:?}; \
-         a program outside the system's folders needs `host_toolchains` or `Policy::read`"
+         {}",
+        why_not_found(program)
     )]
     #[non_exhaustive]
     CommandNotFound {
@@ -208,6 +213,13 @@ impl Error {
     /// Names the step in which the boundary failed.
     pub(crate) fn during<E: Into<io::Error>>(step: &str) -> impl FnOnce(E) -> Self {
         move |cause| Self::boundary(step, cause, None)
+    }
+}
+
+fn why_not_found(program: &OsStr) -> &'static str {
+    match program.as_encoded_bytes().contains(&b' ') {
+        true => "it is taken as one name, so give arguments with `arg`, or a whole line to `sh -c`",
+        false => "a program outside the system's folders needs `host_toolchains` or `Policy::read`",
     }
 }
 

@@ -38,3 +38,4 @@ pub use network::{ExposedPort, Host, NetworkDecision, NetworkLimits, NetworkPoli
 pub use rulebook::{Rulebook, Ruling};
 pub use rules::{ActionRule, Verdict};
 pub use run::Policy;
+pub(crate) use run::check_plain;

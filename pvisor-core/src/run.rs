@@ -26,8 +26,8 @@ use crate::{
 
 /// One task given to an agent, before it starts: its Bundle's folder, its policy and its drivers.
 ///
-/// Variables, services and captures add up. A second filesystem, network or model driver refuses the Run. Any other
-/// setting replaces the one before.
+/// Variables, services and captures add up. A second policy, or a second filesystem, network or model driver, refuses
+/// the Run. Any other setting replaces the one before.
 #[must_use]
 pub struct Run {
     folder: PathBuf,
@@ -35,6 +35,10 @@ pub struct Run {
     /// The Attempt that this one retries.
     earlier: Option<Bundle>,
     policy: Policy,
+    /// Whether the host has set or changed it.
+    has_own_policy: bool,
+    /// Whether the host has then put another in its place.
+    has_lost_policy: bool,
     /// The policy that this Run may not go beyond.
     inherited: Option<Policy>,
     /// What the original of a replay forbade or limited. It binds a replay that starts from the original's changes.
@@ -70,6 +74,8 @@ impl Run {
             identity: Identity::new(),
             earlier: None,
             policy: Policy::new(),
+            has_own_policy: false,
+            has_lost_policy: false,
             inherited: None,
             replayed: None,
             mandate: Mandate::default(),
@@ -202,8 +208,10 @@ impl Run {
     }
 
     /// Sets what the Run may see, change and consume. To add to an inherited policy, use [`narrow`](Self::narrow).
+    ///
+    /// After an earlier call of either, it refuses the Run, which would lose that call's restrictions.
     pub fn policy(self, policy: Policy) -> Self {
-        Self { policy, ..self }
+        Self { policy, has_own_policy: true, has_lost_policy: self.has_own_policy, ..self }
     }
 
     /// Changes the policy that the Run has so far, as in `Run::fork(..)?.narrow(|policy| policy.hide("keys"))`.
@@ -211,7 +219,7 @@ impl Run {
     /// A fork, a retry or a delegate is refused if the result allows more than it inherits. So is a replay that starts
     /// from its original's changes, if it drops something that the original forbade or limited.
     pub fn narrow(self, change: impl FnOnce(Policy) -> Policy) -> Self {
-        Self { policy: change(self.policy), ..self }
+        Self { policy: change(self.policy), has_own_policy: true, ..self }
     }
 
     /// Sets a variable for every command. Toolchains on a `PATH` that is set here become visible.

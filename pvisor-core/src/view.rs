@@ -16,7 +16,7 @@ use crate::{
     Error, Result,
     driver::StagedRoot,
     executor::{Access, Plan},
-    policy::{Limits, Policy},
+    policy::{Limits, Policy, check_plain},
 };
 use links::Links;
 pub(crate) use toolchains::TOOLCHAIN_VARIABLES;
@@ -169,6 +169,9 @@ impl View {
                 None if path.is_absolute() => path.clone(),
                 None => return Err(refuse(io::Error::other("it is relative, and the Run has no workspace"))),
             };
+            if full.symlink_metadata().is_err() {
+                check_plain(path).map_err(|cause| refuse(io::Error::other(cause)))?;
+            }
             let real = Links::default().follow_loosely(&full);
             if real.starts_with("/proc") || real.starts_with("/sys") || real == Path::new("/dev") {
                 return Err(refuse(io::Error::other("the boundary has its own")));

@@ -42,6 +42,24 @@ use crate::policy::Verdict;
 /// gate.check(Action::tool("deploy", serde_json::json!({}))).await?;
 /// # Ok(()) }
 /// ```
+///
+/// An `async` closure cannot lend what it captures to its task. To pass questions to a user interface, clone the
+/// channel into each future:
+///
+/// ```
+/// use pvisor_core::governance::{ActionRequest, Decision, ask_with};
+/// use tokio::sync::{mpsc, oneshot};
+///
+/// let (questions, for_the_interface) = mpsc::unbounded_channel::<(ActionRequest, oneshot::Sender<Decision>)>();
+/// let governor = ask_with(move |request| {
+///     let questions = questions.clone();
+///     async move {
+///         let (reply, answer) = oneshot::channel();
+///         questions.send((request, reply)).ok();
+///         answer.await.unwrap_or_else(|_| Decision::deny("nobody answered"))
+///     }
+/// });
+/// ```
 pub fn ask_with<F, A>(ask: F) -> impl Governor
 where
     F: Fn(ActionRequest) -> A + Send + Sync + 'static,

@@ -11,7 +11,7 @@ use std::{
 use serde::Deserialize;
 use toml::{Spanned, Value};
 
-use super::{ActionRule, Limits, NetworkPolicy, Policy, Verdict, matcher::Matcher};
+use super::{ActionRule, Limits, NetworkPolicy, Policy, Verdict, check_plain, matcher::Matcher};
 use crate::governance::{ActionKind, Tripwire};
 use document::{BreakerEntry, Document, LimitsTable, NetworkTable, RuleEntry};
 
@@ -142,16 +142,8 @@ fn build(document: Document, folder: &Path) -> Result<Policy, Fault> {
     Ok(if has_network { policy.network(network) } else { policy })
 }
 
-/// Taken as it stands, `~/.ssh` or `*.pem` would hide nothing, and nobody would notice.
 fn paths(list: &[Spanned<PathBuf>]) -> Result<impl Iterator<Item = &PathBuf>, Fault> {
-    for path in list {
-        let text = path.get_ref().to_string_lossy();
-        if text.is_empty() || text.starts_with(['~', '$']) || text.contains('*') {
-            return Err(at(path)(format!(
-                "`{text}` is not a plain path; `~`, variables and patterns are not expanded"
-            )));
-        }
-    }
+    list.iter().try_for_each(|path| check_plain(path.get_ref()).map_err(at(path)))?;
     Ok(list.iter().map(Spanned::get_ref))
 }
 

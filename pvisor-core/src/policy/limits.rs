@@ -106,6 +106,19 @@ impl Limits {
         self.cgroup.as_deref()
     }
 
+    /// These limits, and those of `earlier` that they leave unset.
+    pub(super) fn or(self, earlier: Self) -> Self {
+        Self {
+            time: self.time.or(earlier.time),
+            memory: self.memory.or(earlier.memory),
+            processes: self.processes.or(earlier.processes),
+            cpu_time: self.cpu_time.or(earlier.cpu_time),
+            cpus: self.cpus.or(earlier.cpus),
+            staged_bytes: self.staged_bytes.or(earlier.staged_bytes),
+            cgroup: self.cgroup.or(earlier.cgroup),
+        }
+    }
+
     /// The name of a limit that is higher here than in `other`.
     pub(crate) fn higher_than(&self, other: &Self) -> Option<&'static str> {
         fn higher<T: PartialOrd>(ours: Option<T>, theirs: Option<T>) -> bool {

@@ -189,7 +189,8 @@ impl Layer {
         let links: HashSet<_> = list("links").filter_map(Value::as_str).collect();
         let each = list("paths").map(|path| {
             let path = path.as_str().filter(|path| is_plain(path));
-            ruling(chapter.decide(action, path.map(|path| chapter.about_path(path, links.contains(path))), now))
+            let named = path.map(|path| chapter.about_path(&action.name, path, links.contains(path)));
+            ruling(chapter.decide(action, named, now))
         });
         each.reduce(Ruling::and).unwrap_or_else(|| ruling(unreadable(action)))
     }
@@ -208,10 +209,27 @@ fn is_plain(path: &str) -> bool {
 }
 
 impl Chapter {
-    /// A link in the place of a folder decides what is found beneath it.
-    fn about_path(&self, path: &str, is_link: bool) -> Vec<usize> {
-        let ((ways, owners), mut named) = (&self.ways, self.names.matches(path));
+    /// A rule that allows must match the path itself. One that restricts is read as widely as it could be meant.
+    fn about_path(&self, workspace: &str, path: &str, is_link: bool) -> Vec<usize> {
+        let mut named = self.names.matches(path);
+        named.extend(self.restricting(path, is_link));
+        if !path.starts_with('/') {
+            // A pattern's leading `/` is the workspace in a `.gitignore`, and the host's root elsewhere.
+            for top in ["", workspace.trim_end_matches('/')] {
+                let rules = self.restricting(&format!("{top}/{path}"), is_link);
+                named.extend(rules.into_iter().filter(|at| self.matchers[*at].rule.pattern.starts_with('/')));
+            }
+        }
+        named
+    }
+
+    /// The rules that restrict a path or a folder above it. A link in the place of a folder decides what is found beneath it.
+    fn restricting(&self, path: &str, is_link: bool) -> Vec<usize> {
+        let folders = path.match_indices('/').map(|(at, _)| &path[..at]).filter(|folder| !folder.is_empty());
+        let mut named: Vec<_> = folders.chain([path]).flat_map(|name| self.names.matches(name)).collect();
+        named.retain(|at| self.matchers[*at].rule.verdict != Verdict::Allow);
         if is_link {
+            let (ways, owners) = &self.ways;
             named.extend(ways.matches(path).into_iter().map(|way| owners[way]));
         }
         named

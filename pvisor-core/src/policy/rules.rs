@@ -29,7 +29,8 @@ impl fmt::Display for Verdict {
 /// A verdict on the actions of one kind whose name matches a pattern.
 ///
 /// The pattern is a glob. For [`ActionKind::Apply`] it is held against each path, where `*` stops at a `/` and
-/// `**` does not. For [`ActionKind::Connection`] it is a [`NetworkRule`](super::NetworkRule). Patterns are checked
+/// `**` does not; an ask or never rule that matches a folder holds for all that is in it.
+/// For [`ActionKind::Connection`] it is a [`NetworkRule`](super::NetworkRule). Patterns are checked
 /// when the policy is put to use, or by [`Rulebook::new`](super::Rulebook::new).
 ///
 /// A rule on commands sees only the line that the host starts, so it is mediation and not enforcement: `git push*`

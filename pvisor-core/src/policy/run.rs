@@ -2,7 +2,7 @@
 
 use std::{
     collections::{BTreeMap, BTreeSet},
-    path::PathBuf,
+    path::{Path, PathBuf},
     time::Duration,
 };
 
@@ -66,6 +66,15 @@ fn absolute(path: impl Into<PathBuf>) -> PathBuf {
     std::path::absolute(&path).unwrap_or(path)
 }
 
+/// Taken as it stands, `~/.ssh` or `*.pem` would hide nothing, and nobody would notice.
+pub(crate) fn check_plain(path: &Path) -> Result<(), String> {
+    let text = path.to_string_lossy();
+    if text.is_empty() || text.starts_with(['~', '$']) || text.contains('*') {
+        return Err(format!("`{text}` is not a plain path; `~`, variables and patterns are not expanded"));
+    }
+    Ok(())
+}
+
 impl Policy {
     /// The default policy.
     pub fn new() -> Self {
@@ -99,20 +108,22 @@ impl Policy {
     }
 
     /// Hides a file or folder, whatever else would show it. A relative path is in the workspace.
+    ///
+    /// It need not exist. It is no pattern: `*.pem`, `~/.ssh` or `$HOME` refuses the Run, unless a file has that very name.
     pub fn hide(mut self, path: impl Into<PathBuf>) -> Self {
         self.hide.insert(path.into());
         self
     }
 
-    /// Keeps the Run from changing a file or folder that it otherwise could. A relative path is in the workspace.
+    /// Keeps the Run from changing a file or folder that it otherwise could. The path is read as in [`hide`](Self::hide).
     pub fn read_only(mut self, path: impl Into<PathBuf>) -> Self {
         self.read_only.insert(path.into());
         self
     }
 
-    /// Sets what the Run may consume.
+    /// Sets each limit that `limits` has. Any other stays as it is.
     pub fn limits(self, limits: Limits) -> Self {
-        Self { limits, ..self }
+        Self { limits: limits.or(self.limits), ..self }
     }
 
     /// Sets the weakest Evidence with which the Run is admitted. Use it to demand more than the default, or to accept less.
@@ -201,7 +212,7 @@ impl Policy {
 
     /// The paths that the Run changes directly.
     #[doc(hidden)]
-    pub fn written_through(&self) -> impl Iterator<Item = &std::path::Path> {
+    pub fn written_through(&self) -> impl Iterator<Item = &Path> {
         self.write_through.iter().map(PathBuf::as_path)
     }
 

@@ -39,8 +39,12 @@ impl Run {
         }
     }
 
-    /// Refuses drivers and sinks that do not go together.
+    /// Refuses policies, drivers and sinks that do not go together.
     fn check_parts(&self) -> Result<()> {
+        if self.has_lost_policy {
+            let cause = "it was given a second policy, which would drop the restrictions of the first";
+            return Err(Error::refused(cause, "call `Run::policy` once and first, and add to it with `Run::narrow`"));
+        }
         if let Some(slot) = self.doubled {
             let remedy = "give it one; `Run::service` takes any number of further drivers";
             return Err(Error::refused(format!("it was given two {slot} drivers"), remedy));

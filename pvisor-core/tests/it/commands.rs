@@ -195,6 +195,8 @@ async fn a_command_that_cannot_start_says_why() {
     let attempt = site.start().await;
     let error = attempt.command("no-such-program").status().await.unwrap_err();
     assert!(matches!(&error, Error::CommandNotFound { program, .. } if program == "no-such-program"), "{error}");
+    let error = attempt.command("ls -la").status().await.unwrap_err();
+    assert!(error.to_string().contains("give arguments with `arg`"), "{error}");
     let error = attempt.command("./file").status().await.unwrap_err();
     assert!(
         matches!(&error, Error::Spawn { cause, .. } if cause.kind() == std::io::ErrorKind::PermissionDenied),

@@ -85,6 +85,13 @@ async fn further_drivers_add_up_and_can_only_weaken_the_evidence() {
 }
 
 #[tokio::test]
+async fn a_later_policy_cannot_drop_what_the_host_has_forbidden() {
+    let site = Site::new();
+    refused(site.run().policy(Policy::new().hide("file")).policy(Policy::new()), "a second policy").await;
+    refused(site.run().narrow(|policy| policy.hide("file")).policy(Policy::new()), "a second policy").await;
+}
+
+#[tokio::test]
 async fn a_driver_learns_its_ceiling_and_the_end() {
     let (site, driver) = (Site::new(), Arc::new(Claiming::default()));
     let context = || driver.1.lock().unwrap().take().unwrap();

@@ -193,6 +193,20 @@ async fn the_home_stays_writable_when_a_folder_above_it_is_shown() {
 }
 
 #[tokio::test]
+async fn a_pattern_in_place_of_a_path_refuses_the_run_unless_a_file_has_that_name() {
+    let site = Site::new();
+    for pattern in ["*.env", ".env*", "~/.ssh", "$HOME/.ssh"] {
+        for policy in [Policy::new().hide(pattern), Policy::new().read_only(pattern)] {
+            let error = site.run().policy(policy).start().await.unwrap_err();
+            assert!(matches!(error, Error::PolicyPath { .. }) && error.to_string().contains("not expanded"), "{error}");
+        }
+    }
+    std::fs::write(site.workspace.join("$id.env"), "secret").unwrap();
+    let attempt = site.run().policy(Policy::new().hide("$id.env")).start().await.unwrap();
+    works(&attempt, "! grep secret '$id.env'").await;
+}
+
+#[tokio::test]
 async fn a_policy_path_that_cannot_be_used_is_named() {
     let site = Site::new();
     let missing = site.top.join("missing");

@@ -122,3 +122,11 @@ async fn a_rewind_does_not_give_processor_time_back() {
     attempt.rewind(start).await.unwrap();
     assert!(attempt.evidence().to_string().contains("processor time of 9"), "{}", attempt.evidence());
 }
+
+#[test]
+fn later_limits_keep_the_ones_that_they_do_not_set() {
+    let minute = Duration::from_secs(60);
+    let all = Limits::new().time(minute).memory(1).processes(2).cpu_time(minute).cpus(0.5).staged_bytes(3).cgroup("c");
+    let policy = Policy::new().limits(all.clone()).limits(Limits::new().memory(4));
+    assert_eq!(policy.get_limits(), &all.memory(4));
+}

@@ -129,6 +129,23 @@ fn connections_match_as_network_rules_and_applies_by_their_strictest_path() {
 }
 
 #[test]
+fn a_rule_that_restricts_applies_holds_however_its_folder_is_spelt() {
+    let apply = |rule, path| {
+        verdict(&policy([rule]), &Action::apply("/home/work".as_ref(), &[path], &[""; 0], Digest::of(b"")))
+    };
+    for pattern in ["ci", "c*", "ci/*", "**/ci", "/ci", "/ci/**", "/home/work/ci", "/home/work/ci/**"] {
+        let verdicts =
+            ["ci/jobs/x.yml", "src/ci.rs"].map(|path| apply(ActionRule::never(ActionKind::Apply, pattern), path));
+        assert_eq!(verdicts, [Never, Allow], "{pattern}");
+    }
+    assert_eq!(apply(ActionRule::ask(ActionKind::Apply, "/srv/data"), "/srv/data/x"), Ask);
+    assert_eq!(apply(ActionRule::never(ActionKind::Apply, "**/home"), "x"), Allow, "that is above the workspace");
+    for pattern in ["*", "ci", "/ci/**"] {
+        assert_eq!(apply(ActionRule::allow(ActionKind::Apply, pattern), "ci/x.yml"), Never, "{pattern}");
+    }
+}
+
+#[test]
 fn a_link_on_the_way_to_a_restricted_path_is_restricted_too() {
     let policy = policy([
         ActionRule::never(ActionKind::Apply, ".github/workflows/**"),
