@@ -23,7 +23,8 @@ const PATIENCE: Duration = Duration::from_secs(240);
 
 /// Limits on what may be spent. There are none until they are set.
 ///
-/// Clones share what is spent, so one budget can cover several Gateways.
+/// Clones share what is spent, so one budget can cover several Gateways. That holds for a clone with other limits too:
+/// for a budget of each Run's own, start each from [`new`](Self::new).
 #[derive(Clone, Debug)]
 pub struct Budget {
     tokens: Option<u64>,

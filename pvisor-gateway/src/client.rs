@@ -19,12 +19,22 @@ use crate::{
 impl Gateway {
     /// Sends any request that is not streamed, such as one to `/v1/messages`, and gives the reply's JSON.
     ///
-    /// Its tool calls are decided, and it fails, as in [`chat`](Self::chat).
+    /// Its tool calls are decided, and it fails, as in [`chat`](Self::chat). A request for a stream is an
+    /// [`Error::InvalidSetting`], and is not sent.
     pub async fn post(&self, path: &str, request: &Value) -> Result<Value> {
+        if !path.starts_with('/') {
+            return Err(Error::setting("the path", "it must start with `/`, as `/v1/messages` does"));
+        }
+        if request["stream"] == true || path.contains("alt=sse") {
+            let cause = "`post` reads one JSON reply; for a stream, call the Gateway as a `Service` or on a port";
+            return Err(Error::setting("the request", cause));
+        }
         serde_json::from_slice(&self.call_path(path, request, ToolFailures::default()).await?).map_err(Error::reply)
     }
 
     pub(crate) async fn call_path(&self, path: &str, body: &Value, failures: ToolFailures) -> Result<Bytes> {
+        // A script, a replay and a refusal answer at once. A loop of them would keep the Run's timer from its turn.
+        tokio::task::yield_now().await;
         let mut request = Request::post(path)
             .header(header::AUTHORIZATION, format!("Bearer {}", self.token()))
             .header(header::CONTENT_TYPE, "application/json")

@@ -112,3 +112,25 @@ async fn a_run_that_reaches_its_time_limit_cancels_its_model_calls_and_refuses_l
     assert_eq!(bundle.outcome(), Outcome::LimitExceeded(Limit::Time));
     assert!(bundle.records::<Exchange>().unwrap().iter().map(|exchange| exchange.ending).eq([Ending::Incomplete]));
 }
+
+#[tokio::test]
+async fn a_loop_whose_calls_never_wait_leaves_other_tasks_their_turn() {
+    let gateway = Gateway::new(always("Again."));
+    let other = tokio::spawn(async {});
+    gateway.chat("m", &[], &[]).await.unwrap();
+    assert!(other.is_finished());
+}
+
+#[tokio::test]
+async fn a_post_whose_reply_could_not_be_read_is_not_sent() {
+    let gateway = Gateway::new(always("x"));
+    for (path, request, why) in [
+        (CHAT, json!({"model": "m", "stream": true}), "for a stream"),
+        ("/v1beta/models/m:streamGenerateContent?alt=sse", json!({}), "for a stream"),
+        ("v1/messages", json!({"model": "m"}), "must start with `/`"),
+    ] {
+        let error = gateway.post(path, &request).await.unwrap_err();
+        assert!(matches!(error, Error::InvalidSetting { .. }) && error.to_string().contains(why), "{error}");
+    }
+    assert_eq!(gateway.spent().calls, 0);
+}
