@@ -126,6 +126,8 @@ pub trait SourceFormat: Send + Sync + 'static {
 
     /// For a format that is not JSON: whether a Source that opens with this text is in it.
     /// Read it with [`Input::next_line`].
+    ///
+    /// In a folder, an ingest opens only files with the extensions of JSON. Give it any others by name, with `paths`.
     fn detect_text(&self, _opening: &str) -> Detection {
         Detection::No
     }

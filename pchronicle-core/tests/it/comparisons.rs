@@ -159,3 +159,19 @@ async fn a_subagent_of_unknown_cost_makes_the_whole_cost_unknown() {
     let page = snapshot.trajectory_page(&found.tasks[0].candidate.passed[0], PageOptions::new()).await.unwrap();
     assert!(page.contains("18 with 1 subagent") && !page.contains("$3.00 with"));
 }
+
+#[tokio::test]
+async fn a_try_that_passes_against_its_reward_is_noted() {
+    let it = Fixture::memory().await;
+    let mut half: Value = serde_json::from_str(&tries("new", "a", "p", None)).unwrap();
+    half["extra"] = json!({"task_id": "a", "outcome": "succeeded", "reward": 0.5});
+    it.write("a.jsonl", format!("{}{half}\n", tries("old", "a", "p", None)));
+    let snapshot = it.ingest().await.snapshot;
+    let side = |model: &str| Side::new(model, &snapshot).model(model);
+    let usual = side("old").compare(side("new")).await.unwrap();
+    assert_eq!(changes(&usual), json!([["a", "same"]]));
+    assert!(usual.markdown().contains("Passed by the outcome: 1 try with a reward below 1"));
+    let strict = side("old").compare(side("new").success("reward >= 1")).await.unwrap();
+    assert_eq!(changes(&strict), json!([["a", "broke"]]));
+    assert!(!strict.markdown().contains("Passed by the outcome"));
+}

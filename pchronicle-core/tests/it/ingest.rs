@@ -112,6 +112,7 @@ async fn bad_files_are_named_and_the_good_ones_go_in(it: Fixture) {
             report.set_aside.iter().map(|source| (source.path.rsplit('/').next().unwrap(), source.obstacle)).collect();
         assert_eq!((report.added, &found[..]), (added, &expected[..]));
         assert_eq!(report.ignored, [notes.to_str().unwrap()]);
+        assert!(report.to_string().contains("3 set aside, 1 not opened; "), "{report}");
     }
     let named = "SELECT count(*) FROM sources JOIN diagnostics USING (source_id) WHERE status = 'set_aside' AND severity = 'error'";
     assert_eq!(it.rows(named).await, json!([[3]]));
@@ -125,7 +126,8 @@ async fn bad_files_are_named_and_the_good_ones_go_in(it: Fixture) {
 async fn a_broken_line_is_reported_and_a_half_written_one_waits(it: Fixture) {
     let (start, last) = (format!("{}\n{{\"broken\": ]\n{}\n", atif("a", 1), atif("b", 1)), atif("c", 1).to_string());
     it.write("log.jsonl", format!("{start}{}", &last[..100]));
-    assert_eq!(it.ingest().await.partial.len(), 1);
+    let report = it.ingest().await;
+    assert!(report.partial.len() == 1 && report.to_string().contains(", 1 read in part; "), "{report}");
     assert_eq!(it.rows("SELECT session_id FROM runs ORDER BY 1").await, json!([["a"], ["b"]]));
     it.write("log.jsonl", format!("{start}{last}\n"));
     it.ingest().await;

@@ -197,6 +197,11 @@ async fn parameters_are_values_and_never_sql() {
     for wrong in [query().bind("a"), query().bind("a").bind("b").bind_named("below", 1)] {
         assert!(matches!(wrong.collect().await, Err(Error::Invalid { what: "parameters", .. })));
     }
+    let error = snapshot.sql("SELECT 1 FROM runs WHERE task = ?").bind("a").collect().await.unwrap_err().to_string();
+    assert!(error.contains("write $1, $2 or $name in place of ?"), "{error}");
+    let error =
+        snapshot.sql("SELECT 1 FROM runs WHERE reward > $1").bind("high").collect().await.unwrap_err().to_string();
+    assert!(error.contains("'high'") && !error.contains("Optimizer"), "{error}");
     let as_text = snapshot
         .sql("SELECT count(*) FROM runs WHERE prompt_tokens < $1 AND started_at > $2")
         .bind("10")

@@ -146,9 +146,13 @@ impl SetAside {
 /// One line: the counts, then the Snapshot.
 impl std::fmt::Display for IngestReport {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        let Self { added, updated, unchanged, set_aside, .. } = self;
+        let Self { added, updated, unchanged, set_aside, partial, erased, ignored, .. } = self;
         let info = self.snapshot.info();
-        write!(f, "{added} added, {updated} updated, {unchanged} unchanged, {} set aside; ", set_aside.len())?;
-        write!(f, "{} runs in Snapshot {}", info.runs, info.id)
+        write!(f, "{added} added, {updated} updated, {unchanged} unchanged, {} set aside", set_aside.len())?;
+        let others = [(partial.len(), "read in part"), (erased.len(), "erased"), (ignored.len(), "not opened")];
+        for (count, what) in others.into_iter().filter(|(count, _)| *count > 0) {
+            write!(f, ", {count} {what}")?;
+        }
+        write!(f, "; {} runs in Snapshot {}", info.runs, info.id)
     }
 }

@@ -43,7 +43,6 @@ fn pages(beside: &Path, linked: &[Linked], meter: &Meter) -> Result<()> {
     let mut written = HashMap::new();
     for Linked { tables, options, folder, runs } in linked.iter().filter(|it| !it.runs.is_empty()) {
         let (pages, folder) = (Pages::new(tables, options, meter)?, beside.join(folder));
-        fs::create_dir_all(&folder).map_err(|error| Error::storage(folder.display(), error))?;
         for run_key in runs {
             let (file, html) = (folder.join(page_name(run_key)), pages.html(run_key, meter)?);
             let digest = Digest::of(html.as_bytes());
@@ -62,7 +61,9 @@ fn pages(beside: &Path, linked: &[Linked], meter: &Meter) -> Result<()> {
 fn write(file: &Path, text: &str) -> Result<()> {
     let write = || -> io::Result<()> {
         let file = std::path::absolute(file)?;
-        let mut draft = tempfile::NamedTempFile::new_in(file.parent().unwrap_or(&file))?;
+        let folder = file.parent().unwrap_or(&file);
+        fs::create_dir_all(folder)?;
+        let mut draft = tempfile::NamedTempFile::new_in(folder)?;
         draft.write_all(text.as_bytes())?;
         Ok(draft.persist(file).map(drop)?)
     };
@@ -81,5 +82,13 @@ mod tests {
         std::os::unix::fs::symlink(&target, &page).unwrap();
         write(&page, "new").unwrap();
         assert_eq!([page, target].map(|file| fs::read_to_string(file).unwrap()), ["new", "kept"]);
+    }
+
+    #[test]
+    fn a_page_makes_its_folder() {
+        let folder = tempfile::tempdir().unwrap();
+        let page = folder.path().join("reports/today/page.html");
+        write(&page, "new").unwrap();
+        assert_eq!(fs::read_to_string(page).unwrap(), "new");
     }
 }

@@ -82,6 +82,7 @@ pub trait Report: sealed::Sealed {
     fn jsonl(&self) -> String;
 
     /// Writes [`html`](Self::html) to a file and, as [`write_pages`](Self::write_pages) does, the pages that it links to.
+    /// Missing folders are made.
     fn write_html(&self, file: impl AsRef<Path>) -> Job<()>
     where
         Self: Sized;

@@ -75,4 +75,9 @@ impl Judge {
     pub(super) fn of(&self, run: &RunInfo) -> Option<bool> {
         self.0.as_ref().map_or_else(|| succeeded(run), |verdicts| verdicts.get(&run.run_key).copied())
     }
+
+    /// Whether the usual rule passes a run for its outcome, where its reward alone would fail it.
+    pub(super) fn overrules_reward(&self, run: &RunInfo) -> bool {
+        self.0.is_none() && succeeded(run) == Some(true) && run.reward.is_some_and(|reward| reward < 1.0)
+    }
 }

@@ -23,7 +23,11 @@ pub(super) fn classify(error: DataFusionError) -> Error {
         let suggestion = elsewhere.map(|column| column.flat_name()).or_else(|| closest(&field.name, &known));
         return Error::UnknownColumn { name: field.flat_name(), suggestion, known };
     }
-    Error::Sql { cause: cause(error) }
+    match error {
+        // Which rule met a wrong value says nothing about the query.
+        DataFusionError::Context(step, inner) if step.starts_with("Optimizer rule") => classify(*inner),
+        error => Error::Sql { cause: cause(error) },
+    }
 }
 
 /// The known name that `name` is most likely a misspelling, or a part, of.

@@ -3,6 +3,8 @@
 //! The session has no way to reach a file in the first place. These checks come before planning
 //! so that the error names the real cause, and the plan is checked once more afterwards.
 
+use std::ops::ControlFlow;
+
 use datafusion::config::Dialect;
 use datafusion::execution::SessionState;
 use datafusion::execution::context::SQLOptions;
@@ -28,6 +30,7 @@ pub(super) async fn plan(state: &SessionState, sql: &str) -> Result<LogicalPlan>
     })?;
     check_statement(&statement)?;
     check_tables(state, &statement)?;
+    check_parameters(&statement)?;
     super::using::qualify(&mut statement);
     let plan = state.statement_to_plan(statement).await.map_err(classify)?;
     let reading = SQLOptions::new().with_allow_ddl(false).with_allow_dml(false).with_allow_statements(false);
@@ -62,6 +65,17 @@ fn check_statement(statement: &Statement) -> Result<()> {
 fn writes(body: &ast::SetExpr) -> bool {
     use ast::SetExpr::{Delete, Insert, Merge, Update};
     matches!(body, Insert(_) | Update(_) | Delete(_) | Merge(_))
+}
+
+fn check_parameters(statement: &Statement) -> Result<()> {
+    let Statement::Statement(statement) = statement else { return Ok(()) };
+    let found = ast::visit_expressions(statement, |expression| match expression {
+        ast::Expr::Value(ast::ValueWithSpan { value: ast::Value::Placeholder(name), .. }) if name.starts_with('?') => {
+            ControlFlow::Break(Error::invalid("parameters", format!("write $1, $2 or $name in place of {name}")))
+        }
+        _ => ControlFlow::Continue(()),
+    });
+    found.break_value().map_or(Ok(()), Err)
 }
 
 fn check_tables(state: &SessionState, statement: &Statement) -> Result<()> {

@@ -103,6 +103,9 @@ impl Query {
     /// which [`Timestamp`](bundle::Timestamp) reads. JSON columns stay text, and a float that is not
     /// finite is null.
     ///
+    /// As with any input of serde's, an `Option` field that no column is named for is `None`. To catch a misspelt one,
+    /// put `#[serde(deny_unknown_fields)]` on the struct.
+    ///
     /// ```
     /// # #[tokio::main] async fn main() -> pchronicle_core::Result<()> {
     /// # use pchronicle_core::{Dataset, Location};

@@ -165,7 +165,7 @@ pub struct Comparison {
     pub cost_usd: Option<Measure>,
     /// The tokens of a try, likewise.
     pub tokens: Option<Measure>,
-    /// For people: what was left out, and why.
+    /// For people: what was left out or is in doubt, and why.
     #[serde(skip)]
     notes: Vec<String>,
     #[serde(skip)]
