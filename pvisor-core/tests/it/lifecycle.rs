@@ -104,7 +104,8 @@ async fn a_fork_inherits_the_policy_and_may_only_narrow_it() {
     let wider = [
         Policy::new(),
         policy.clone().read(&site.top),
-        policy.clone().limits(Limits::new()),
+        Policy::new().hide("file"),
+        policy.clone().limits(Limits::new().time(Duration::from_secs(1001))),
         policy.clone().require(Dimension::Network, Level::Declared),
     ];
     for wider in wider {
