@@ -117,11 +117,15 @@ impl std::fmt::Debug for ChildOutput {
 }
 
 fn read(fd: &Receiver, buffer: &mut [u8]) -> io::Result<usize> {
-    match rustix::io::read(fd, buffer) {
-        // This is how a terminal says that its other side is closed.
-        Err(Errno::IO) => Ok(0),
-        other => Ok(other?),
+    // `EIO` is how a terminal says that its other side is closed. If that side writes and closes during a read, the
+    // error overtakes the last bytes, so only a second one is the end.
+    for _ in 0..2 {
+        match rustix::io::read(fd, &mut *buffer) {
+            Err(Errno::IO) => {}
+            other => return Ok(other?),
+        }
     }
+    Ok(0)
 }
 
 impl ChildOutput {
