@@ -163,6 +163,9 @@ impl Command {
 
     /// Starts the command.
     ///
+    /// A hostile command can hold back the report of its own start. Only a [`timeout`](Self::timeout) or the Run's
+    /// time limit bounds that wait.
+    ///
     /// # Errors
     ///
     /// [`Error::CommandNotFound`], [`Error::Directory`], [`Error::Spawn`] and a rule's [`Error::Denied`] concern this

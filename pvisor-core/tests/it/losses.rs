@@ -106,8 +106,10 @@ async fn a_command_that_cannot_be_killed_or_started_interrupts_the_attempt() {
     let site = Site::new();
     let unkillable = async {
         let attempt = site.start().await;
-        let child =
-            attempt.command("sh").args(["-c", "kill -STOP $PPID; touch stopped; sleep 999"]).spawn().await.unwrap();
+        // Stopped any sooner, the keeper might never report the start.
+        let script = "until [ -e started ]; do sleep 0.01; done; kill -STOP $PPID; touch stopped; sleep 999";
+        let child = attempt.command("sh").args(["-c", script]).spawn().await.unwrap();
+        attempt.files().unwrap().write("started", "").await.unwrap();
         eventually("the stop", || attempt.files().unwrap().dir().unwrap().exists("stopped")).await;
         child.kill().await;
         assert_interrupted(attempt).await;
