@@ -73,6 +73,10 @@ impl Browser {
 
     /// Any method of the protocol.
     pub(crate) fn call(&mut self, method: &str, parameters: Value) -> Value {
+        self.try_call(method, parameters).unwrap_or_else(|error| panic!("{method}: {error}"))
+    }
+
+    fn try_call(&mut self, method: &str, parameters: Value) -> Result<Value, Value> {
         self.send(method, parameters);
         let id = self.calls;
         loop {
@@ -81,8 +85,8 @@ impl Browser {
                 panic!("Chromium did not answer {method}: {cause}\n{log}")
             });
             if message["id"] == id {
-                assert!(message["error"].is_null(), "{method}: {message}");
-                return message["result"].take();
+                let error = message["error"].take();
+                return if error.is_null() { Ok(message["result"].take()) } else { Err(error) };
             }
             let event = &message["params"];
             match message["method"].as_str().unwrap_or_default() {
@@ -114,15 +118,20 @@ impl Browser {
 
     /// The value of a JavaScript expression, as JSON.
     pub(crate) fn evaluate(&mut self, expression: &str) -> Value {
-        let mut answer = self
-            .call("Runtime.evaluate", json!({"expression": expression, "returnByValue": true, "awaitPromise": true}));
+        self.try_evaluate(expression).unwrap_or_else(|error| panic!("{expression}: {error}"))
+    }
+
+    fn try_evaluate(&mut self, expression: &str) -> Result<Value, Value> {
+        let parameters = json!({"expression": expression, "returnByValue": true, "awaitPromise": true});
+        let mut answer = self.try_call("Runtime.evaluate", parameters)?;
         assert!(answer["exceptionDetails"].is_null(), "{expression}: {answer}");
-        answer["result"]["value"].take()
+        Ok(answer["result"]["value"].take())
     }
 
     pub(crate) fn wait_until(&mut self, condition: &str) {
         let begun = Instant::now();
-        while self.evaluate(&format!("Boolean({condition})")) != true {
+        // The protocol answers with an error while a link replaces the page. One that lasts is reported by `text`.
+        while self.try_evaluate(&format!("Boolean({condition})")) != Ok(json!(true)) {
             assert!(
                 begun.elapsed() < PATIENCE,
                 "never true: {condition}\n{}\n{:?}",
