@@ -13,6 +13,12 @@ use serde_json::{Value, json};
 use tempfile::TempDir;
 
 const PATIENCE: Duration = Duration::from_secs(90);
+/// What Chromium answers to a question that comes while a link replaces the page.
+const BETWEEN_PAGES: [&str; 3] = [
+    "Inspected target navigated or closed",
+    "Execution context was destroyed.",
+    "Cannot find default execution context",
+];
 
 /// One tab. No name resolves in it, so it reaches files and 127.0.0.1 only.
 pub(crate) struct Browser {
@@ -130,8 +136,12 @@ impl Browser {
 
     pub(crate) fn wait_until(&mut self, condition: &str) {
         let begun = Instant::now();
-        // The protocol answers with an error while a link replaces the page. One that lasts is reported by `text`.
-        while self.try_evaluate(&format!("Boolean({condition})")) != Ok(json!(true)) {
+        loop {
+            match self.try_evaluate(&format!("Boolean({condition})")) {
+                Ok(Value::Bool(true)) => return,
+                Ok(_) => {}
+                Err(error) => assert!(BETWEEN_PAGES.iter().any(|it| error["message"] == *it), "{condition}: {error}"),
+            }
             assert!(
                 begun.elapsed() < PATIENCE,
                 "never true: {condition}\n{}\n{:?}",
