@@ -1,5 +1,11 @@
 //! Agents that we did not write, from `run --upstream --capture` to `query`.
 
+pub(crate) mod desk;
+pub(crate) mod model;
+pub(crate) mod play;
+mod totals;
+pub(crate) mod wire;
+
 use std::{
     fs,
     path::{Path, PathBuf},
