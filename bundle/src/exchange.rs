@@ -158,6 +158,9 @@ pub struct Exchange {
     /// The output cap that the Gateway put into the request to keep its budget.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub imposed_cap: Option<u64>,
+    /// The client's `User-Agent` header.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub user_agent: Option<String>,
     /// The client's name for its session.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub session: Option<String>,
@@ -173,6 +176,12 @@ pub struct Exchange {
     /// Set if a replay answered from its record: the step that it served, or 0 for a call that is no step.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub replayed: Option<u64>,
+    /// The number of a complete reply within an Attempt that takes checkpoints at turns, from 1. File changes name it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub turn: Option<u64>,
+    /// The checkpoint that holds the files as they were when the request came, if no tool call was running.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub checkpoint: Option<u64>,
     /// What was said, unless only metadata is recorded.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub dialogue: Option<Dialogue>,
@@ -206,14 +215,22 @@ impl Exchange {
             cost_usd: None,
             estimated_tokens: None,
             imposed_cap: None,
+            user_agent: None,
             session: None,
             agent: None,
             parent_agent: None,
             retry: None,
             replayed: None,
+            turn: None,
+            checkpoint: None,
             dialogue: None,
             wire: None,
         }
+    }
+
+    /// The id of the reply's tool call at this position, where the API gives none. File changes and Datasets share it.
+    pub fn tool_call_id(&self, index: usize) -> Option<String> {
+        Some(format!("turn-{}-call-{index}-{:06x}", self.turn?, self.started_at.unix_micros() & 0xff_ffff))
     }
 }
 

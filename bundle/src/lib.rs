@@ -25,6 +25,7 @@
 //! | Read what an Attempt did | [`Bundle::effects`], [`Bundle::evidence`], [`Bundle::artifacts`], [`exchange`] | |
 //! | Check, list or clean up Bundles | [`Bundle::verify`], [`Bundle::list`], [`Retention`] | |
 //! | Speak to a model in no provider's shape | [`transcript`] | |
+//! | Read a coding agent's prompts, tool results and scripts | [`harness`] | |
 //! | Send captured events somewhere | [`EventSink`], [`conformance::event_sink`] | |
 //! | Record from a driver | [`Recorder`], [`Record`], [`Attachment`] | |
 //! | Move a Bundle as one file | `archive`, `BundleCodec` | `archive` |
@@ -42,6 +43,7 @@ mod error;
 mod event;
 mod evidence;
 pub mod exchange;
+pub mod harness;
 mod id;
 #[doc(hidden)]
 pub mod internal;

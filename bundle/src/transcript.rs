@@ -43,6 +43,9 @@ pub enum Part {
         name: String,
         /// The arguments as the model wrote them, which need not be valid JSON.
         arguments: String,
+        /// The group of tools that the name is in, where the API has groups.
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        namespace: Option<String>,
     },
     /// What a tool returned.
     #[non_exhaustive]
@@ -92,7 +95,16 @@ impl Part {
 
     /// A request to run a tool. `arguments` is text, or a JSON value.
     pub fn tool_call(id: impl Into<String>, name: impl Into<String>, arguments: impl ToString) -> Self {
-        Self::ToolCall { id: id.into(), name: name.into(), arguments: arguments.to_string() }
+        Self::ToolCall { id: id.into(), name: name.into(), arguments: arguments.to_string(), namespace: None }
+    }
+
+    /// Puts a tool call into a group of tools. Any other part stays as it is.
+    #[must_use]
+    pub fn in_namespace(mut self, name: Option<String>) -> Self {
+        if let Self::ToolCall { namespace, .. } = &mut self {
+            *namespace = name;
+        }
+        self
     }
 
     /// The answer to a tool call.
@@ -153,7 +165,9 @@ impl Message {
     /// The tool calls among the parts, in order.
     pub fn tool_calls(&self) -> impl Iterator<Item = ToolCall<'_>> {
         self.parts.iter().filter_map(|part| match part {
-            Part::ToolCall { id, name, arguments } => Some(ToolCall { id, name, arguments }),
+            Part::ToolCall { id, name, arguments, namespace } => {
+                Some(ToolCall { id, name, arguments, namespace: namespace.as_deref() })
+            }
             _ => None,
         })
     }
@@ -169,6 +183,8 @@ pub struct ToolCall<'a> {
     pub name: &'a str,
     /// The arguments as the model wrote them, which need not be valid JSON.
     pub arguments: &'a str,
+    /// The group of tools that the name is in, where the API has groups.
+    pub namespace: Option<&'a str>,
 }
 
 impl<'a> ToolCall<'a> {

@@ -3,5 +3,6 @@
 mod catalog;
 mod delivery;
 mod fixture;
+mod harness;
 mod recording;
 mod verification;
