@@ -1,11 +1,16 @@
 //! The command line, and the Run that it describes.
 
-use std::{ffi::OsString, path::PathBuf, time::Duration};
+use std::{
+    ffi::OsString,
+    path::{Path, PathBuf},
+    time::Duration,
+};
 
 use clap::Parser;
-use examples::Result;
+use examples::{Result, message};
 use pvisor_core::{
     Dimension, Level, Run,
+    agent::Profile,
     executor::Landlocked,
     policy::{Limits, Policy},
 };
@@ -43,6 +48,15 @@ pub(crate) struct Arguments {
     /// Put each action to the governor at this URL, with the token in PVISOR_GOVERNOR_TOKEN.
     #[arg(long, value_name = "URL")]
     governor: Option<String>,
+    /// Set the boundary up for claude-code, codex, gemini-cli, opencode, aider or mini-swe-agent.
+    #[arg(long, value_name = "PROFILE", group = "profile")]
+    agent: Option<Profile>,
+    /// Do so with a profile of your own, in JSON.
+    #[arg(long, value_name = "FILE", group = "profile")]
+    agent_file: Option<PathBuf>,
+    /// Bring your own instructions and settings for the agent, without their credentials.
+    #[arg(long, requires = "profile")]
+    user_settings: bool,
     /// Say what the Run is for, to approvers and in its Bundle.
     #[arg(long, value_name = "TEXT")]
     task: Option<String>,
@@ -138,6 +152,23 @@ impl Arguments {
         Ok(replay.into_iter().fold(gateway, GatewayBuilder::replay).build()?)
     }
 
+    /// The agent's profile, or else a hint if the command seems to want one.
+    fn profile(&self) -> Result<Option<Profile>> {
+        let read = |path: &PathBuf| -> Result<Profile> { Ok(serde_json::from_slice(&std::fs::read(path)?)?) };
+        let own = self.agent_file.as_ref().map(|path| read(path).map_err(|it| format!("{}: {it}", path.display())));
+        let Some(mut profile) = own.transpose()?.or(self.agent.clone()) else {
+            if let Some(name) = Profile::for_command(&self.command).as_ref().map(Profile::name) {
+                message(format_args!("hint: without `--agent {name}`, this agent may fail or do nothing"));
+            }
+            return Ok(None);
+        };
+        let program = Path::new(&self.command[0]);
+        if program.is_absolute() && program.file_name() == profile.get_program().file_name() {
+            profile = profile.program(program);
+        }
+        Ok(Some(if self.user_settings { profile.with_user_settings()? } else { profile }))
+    }
+
     /// A new Run, a fork or a replay, with its workspace and the policy that it starts from.
     fn origin(&self) -> Result<(Run, Policy, Option<Prefix>)> {
         let parent = self.from.as_ref().map(Run::recover).transpose()?;
@@ -176,6 +207,12 @@ impl Arguments {
                 Some((name, value)) => run.env(name, value),
                 None => run.inherit_env(variable),
             };
+        }
+        if let Some(profile) = self.profile()? {
+            if self.upstream.is_none() && prefix.is_none() && network.is_closed() {
+                message("warning: the agent has no model to call; give it one with --upstream");
+            }
+            run = run.profile(profile);
         }
         // Also when nothing is allowed, since it is the driver that records what was denied.
         let has_driver = !(self.landlocked && network.is_closed());

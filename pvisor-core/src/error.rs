@@ -47,6 +47,15 @@ pub enum Error {
         /// What is wrong with it.
         cause: io::Error,
     },
+    /// One of the user's instructions or settings for an agent cannot be copied.
+    #[error("the user's {path} cannot come along: {cause}")]
+    #[non_exhaustive]
+    UserSettings {
+        /// The file or folder.
+        path: PathBuf,
+        /// Its kind is [`io::ErrorKind::InvalidData`] for a settings file that cannot be parsed.
+        cause: io::Error,
+    },
     /// Admission refused the Run.
     #[error("the Run is refused: {cause}; {remedy}")]
     #[non_exhaustive]
@@ -219,7 +228,7 @@ impl Error {
 fn why_not_found(program: &OsStr) -> &'static str {
     match program.as_encoded_bytes().contains(&b' ') {
         true => "it is taken as one name, so give arguments with `arg`, or a whole line to `sh -c`",
-        false => "a program outside the system's folders needs `host_toolchains` or `Policy::read`",
+        false => "a program outside the system's folders needs `host_toolchains`, an agent `profile` or `Policy::read`",
     }
 }
 

@@ -42,12 +42,14 @@
 //! # Ok(()) }
 //! ```
 //!
+//! - [`agent`]: profiles with which Claude Code, Codex and other agent programs run inside.
 //! - [`policy`]: what a Run may see, change and consume.
 //! - [`governance`]: rules on single actions, approvals, the breaker and the audit chain.
 //! - [`driver`] and [`executor`]: the traits to implement, which [`conformance`] checks.
 //! - [`probe`]: what this machine can enforce. [`Run::recover`]: finishing after a crash.
 
 mod admission;
+pub mod agent;
 mod attempt;
 mod capture;
 mod command;

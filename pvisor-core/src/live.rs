@@ -1,12 +1,17 @@
 //! A boundary with its drivers attached.
 
-use std::{ffi::OsString, path::PathBuf, time::Duration};
+use std::{
+    ffi::{OsStr, OsString},
+    path::{Path, PathBuf},
+    time::Duration,
+};
 
 use bundle::{BoxError, Dimension, Evidence};
 
 use crate::{
     Error, Result,
     admission::{self, DriverClaims},
+    agent::{Profile, Setup},
     driver::{Abilities, Ability, Attached, Context, ModelDriver, NetDriver, Service, ServiceDriver, Staging},
     executor::{Boundary, Executor},
     files::Workspace,
@@ -18,8 +23,8 @@ use crate::{
 /// The folder of a Bundle that an executor may use while the boundary runs.
 pub(crate) const SCRATCH: &str = "scratch";
 
-const DEFAULT_ENV: [(&str, &str); 2] =
-    [("PATH", "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"), ("LANG", "C.UTF-8")];
+pub(crate) const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
+const DEFAULT_ENV: [(&str, &str); 2] = [("PATH", DEFAULT_PATH), ("LANG", "C.UTF-8")];
 
 /// All that it takes to start an Attempt's boundary, and to start it again after a rewind.
 pub(crate) struct Parts {
@@ -33,6 +38,7 @@ pub(crate) struct Parts {
     pub(crate) view: View,
     pub(crate) policy: Policy,
     pub(crate) env: Env,
+    pub(crate) agent_setup: Option<Setup>,
     pub(crate) checkpoint_tool_calls: bool,
 }
 
@@ -103,11 +109,31 @@ impl Parts {
         }
         self.oversight.attest(&mut evidence, &self.context, self.network.is_some(), self.model.is_some())?;
         admission::check_evidence(&self.policy, &evidence)?;
-        env.extend(self.env.clone().into_iter().chain(sealed.env));
+        let own: Env = self.env.clone().into_iter().chain(sealed.env).collect();
+        let home = home_in(&own).to_owned();
+        self.agent_setup.iter().for_each(|setup| setup.set_variables(&mut env, &home, &sealed.directory));
+        env.extend(own);
+        self.agent_setup.iter().for_each(|setup| setup.lead_path(&mut env, &home));
         let names = vec![sealed.directory.clone(), self.view.directory().to_owned()];
         let workspace = sealed.files.map(|dir| Workspace::new(dir, names, self.view.guards_in_directory()));
         Ok((Live { boundary, services, directory: sealed.directory, env }, workspace, evidence))
     }
+
+    /// Gives a command what the agent's profile has for it, or logs that it starts a known agent without one.
+    pub(crate) fn adapt_to_agent(&self, argv: &mut Vec<OsString>, live: &Live) {
+        match &self.agent_setup {
+            Some(setup) => setup.adapt(argv, home_in(&live.env)),
+            None => {
+                if let Some(profile) = Profile::for_command(argv.get(..1).unwrap_or_default()) {
+                    tracing::warn!(agent = profile.name(), "an agent starts without its `Run::profile`, and may fail");
+                }
+            }
+        }
+    }
+}
+
+fn home_in(env: &Env) -> &Path {
+    env.get(OsStr::new("HOME")).map_or(Path::new("/"), Path::new)
 }
 
 impl Live {

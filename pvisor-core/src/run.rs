@@ -15,6 +15,7 @@ pub(crate) use start::erase;
 
 use crate::{
     Attempt, Error, Result,
+    agent::{Profile, Setup},
     driver::{FsDriver, ModelDriver, NetDriver, ServiceDriver},
     executor::{Executor, Namespaces},
     governance::{Governor, Mandate, Precedent},
@@ -46,6 +47,11 @@ pub struct Run {
     mandate: Mandate,
     env: Env,
     host_home: Option<PathBuf>,
+    profile: Option<Profile>,
+    /// The profile, once the start has found its program.
+    agent_setup: Option<Setup>,
+    /// Whether the host has named the agent, which a profile otherwise does.
+    has_own_agent_name: bool,
     executor: Box<dyn Executor>,
     filesystem: Option<Box<dyn FsDriver>>,
     network: Option<Box<dyn NetDriver>>,
@@ -81,6 +87,9 @@ impl Run {
             mandate: Mandate::default(),
             env: Env::new(),
             host_home: None,
+            profile: None,
+            agent_setup: None,
+            has_own_agent_name: false,
             executor: Box::new(Namespaces::new()),
             filesystem: None,
             network: None,
@@ -200,7 +209,23 @@ impl Run {
 
     /// Names the agent.
     pub fn agent(self, agent: impl Into<String>) -> Self {
-        Self { identity: self.identity.agent(agent), ..self }
+        Self { identity: self.identity.agent(agent), has_own_agent_name: true, ..self }
+    }
+
+    /// Sets the boundary up for an agent's program, which then runs with the command line that works outside.
+    ///
+    /// It names the agent, unless [`agent`](Self::agent) does. If the Run has no `PATH` yet, it also does what
+    /// [`host_toolchains`](Self::host_toolchains) does, and keeps the variables that were set. A fork needs it again.
+    pub fn profile(mut self, profile: Profile) -> Self {
+        if !self.env.contains_key(OsStr::new("PATH")) {
+            let own = self.env.clone();
+            self = self.host_toolchains();
+            self.env.extend(own);
+        }
+        if !self.has_own_agent_name {
+            self.identity.agent = Some(profile.name().to_owned());
+        }
+        Self { profile: Some(profile), ..self }
     }
 
     fn parent(self, parent: Lineage) -> Self {

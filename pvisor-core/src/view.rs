@@ -1,6 +1,7 @@
 //! Working out what of the host a Run sees.
 
 mod git_identity;
+mod installation;
 mod key_stores;
 mod links;
 mod toolchains;
@@ -18,6 +19,7 @@ use crate::{
     executor::{Access, Plan},
     policy::{Limits, Policy, check_plain},
 };
+pub(crate) use installation::Program;
 use links::Links;
 pub(crate) use toolchains::TOOLCHAIN_VARIABLES;
 
@@ -48,11 +50,17 @@ pub(crate) struct View {
 impl View {
     /// The default policy, with nothing staged.
     pub(crate) fn bare() -> Result<Self> {
-        Self::resolve(&Policy::new(), &[], &Env::new(), None)
+        Self::resolve(&Policy::new(), &[], &Env::new(), None, None)
     }
 
     /// Checks all that can be checked before anything is created. `roots` and `bundle` are as the host spelt them.
-    pub(crate) fn resolve(policy: &Policy, roots: &[PathBuf], env: &Env, bundle: Option<&Path>) -> Result<Self> {
+    pub(crate) fn resolve(
+        policy: &Policy,
+        roots: &[PathBuf],
+        env: &Env,
+        program: Option<Program<'_>>,
+        bundle: Option<&Path>,
+    ) -> Result<Self> {
         let mut links = Links::default();
         let roots = resolve_roots(roots, &mut links)?;
         let account_home = account_home();
@@ -88,7 +96,11 @@ impl View {
             }
             view.add(real, Access::WriteThrough);
         }
-        for folder in toolchains::find(env, &view.home, &view.roots, &mut view.links) {
+        let mut installed = toolchains::find(env, &view.home, &view.roots, &mut view.links);
+        if let Some(program) = program {
+            installed.extend(installation::find(program, &view.home, &view.roots, &mut view.links));
+        }
+        for folder in installed {
             let wanted = match view.access(&folder) {
                 None => true,
                 // It is shown already, and needs a layer only if the host could write there.
@@ -257,6 +269,17 @@ impl View {
         if !self.is_staged(&settings) && self.access(&settings).is_none_or(|access| access == Access::System) {
             self.files.extend(git_identity::settings(real_home).map(|contents| (settings, contents.into_bytes())));
         }
+    }
+
+    /// Writes a file at an absolute path or one within the home, and says whether it could: not where the host's own
+    /// files are shown or staged.
+    pub(crate) fn add_private_file(&mut self, path: &Path, contents: Vec<u8>) -> bool {
+        let path = self.links.follow_known(&self.home.join(path));
+        let is_private = !self.is_staged(&path) && self.access(&path).is_none_or(|access| access == Access::System);
+        if is_private {
+            self.files.push((path, contents));
+        }
+        is_private
     }
 
     /// Replaces a file, at the end of any links that lead to it.

@@ -101,7 +101,7 @@ impl Supervisor {
     pub(super) async fn start(
         session: &Arc<Session>,
         live: &Live,
-        launch: Launch,
+        mut launch: Launch,
         tool_call_id: Option<String>,
         timeout: Option<Duration>,
     ) -> Result<Handle> {
@@ -120,6 +120,7 @@ impl Supervisor {
         let presence = session.enter(Some(command.clone()), tool_call_id).await?;
         let (inbox, started) = (presence.inbox(), Instant::now());
         let deadline = timeout.and_then(|timeout| started.checked_add(timeout));
+        session.parts.adapt_to_agent(&mut launch.argv, live);
         let spawned = tokio::select! {
             spawned = live.boundary.spawn(launch) => spawned,
             () = until(deadline.and_then(|deadline| deadline.checked_add(PATIENCE))) => {

@@ -72,7 +72,8 @@ pub struct Plan {
     pub paths: Vec<(PathBuf, Access)>,
     /// Symbolic links of the host that lead to those paths.
     pub links: Vec<Link>,
-    /// Files to replace, with their contents. Those outside the home describe a private network, and need one.
+    /// Files to replace, with their contents. Those outside the home describe a private network, and need one,
+    /// or lie in `/run/pvisor` and need real paths. One that starts with `#!` is executable.
     pub files: Vec<(PathBuf, Vec<u8>)>,
     /// Where the private home goes.
     pub home: PathBuf,
@@ -83,6 +84,11 @@ pub struct Plan {
 }
 
 impl Plan {
+    /// The mode of one of the [`files`](#structfield.files).
+    pub fn mode_of(contents: &[u8]) -> u32 {
+        if contents.starts_with(b"#!") { 0o755 } else { 0o644 }
+    }
+
     /// The boundary of the default policy around these roots, for using an executor without a Run.
     pub fn new(staged: Vec<StagedRoot>, scratch: impl Into<PathBuf>) -> Result<Self> {
         Ok(View::bare()?.plan(staged, scratch.into()))

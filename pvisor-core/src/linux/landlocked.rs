@@ -172,7 +172,8 @@ impl Folders {
             if let Ok(within) = path.strip_prefix(&self.plan.home) {
                 let file = home.join(within);
                 std::fs::create_dir_all(file.parent().unwrap_or(home))?;
-                std::fs::write(file, contents)?;
+                std::fs::write(&file, contents)?;
+                rustix::fs::chmod(file, Plan::mode_of(contents).into())?;
             }
         }
         for (path, _) in self.plan.paths.iter().filter(|(_, access)| *access == Access::Toolchain) {

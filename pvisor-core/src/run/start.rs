@@ -2,6 +2,7 @@
 
 use std::{
     collections::BTreeSet,
+    ffi::OsStr,
     path::{Path, PathBuf},
 };
 
@@ -10,10 +11,11 @@ use bundle::Recorder;
 use super::Run;
 use crate::{
     Attempt, Error, Result, admission,
+    agent::Setup,
     capture::Capture,
     driver::{Ability, Context, StageRequest},
     error::blocking,
-    live::Parts,
+    live::{DEFAULT_PATH, Parts},
     view::View,
 };
 
@@ -89,7 +91,13 @@ impl Run {
         }
         let roots = self.filesystem.as_ref().map(|driver| driver.roots()).transpose();
         let roots = roots.map_err(Error::driver("filesystem"))?.unwrap_or_default();
-        let mut view = View::resolve(&self.policy, &roots, &self.env, Some(&self.folder))?;
+        let path = self.env.get(OsStr::new("PATH")).map_or(OsStr::new(DEFAULT_PATH), |path| path);
+        self.agent_setup = self.profile.take().map(|profile| Setup::new(profile, path, &abilities)).transpose()?;
+        let program = self.agent_setup.as_ref().and_then(Setup::program);
+        let mut view = View::resolve(&self.policy, &roots, &self.env, program, Some(&self.folder))?;
+        if let Some(setup) = &mut self.agent_setup {
+            setup.add_files(&mut view)?;
+        }
         if let Some(home) = &self.host_home {
             view.lend_git_identity(home);
         }
@@ -121,7 +129,7 @@ impl Run {
             }
             None => None,
         };
-        let Self { executor, network, model, services, policy, env, checkpoint_tool_calls, .. } = self;
+        let Self { executor, network, model, services, policy, env, agent_setup, checkpoint_tool_calls, .. } = self;
         Attempt::begin(
             Parts {
                 context,
@@ -134,6 +142,7 @@ impl Run {
                 view,
                 policy,
                 env,
+                agent_setup,
                 checkpoint_tool_calls,
             },
             created,

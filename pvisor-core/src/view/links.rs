@@ -58,6 +58,14 @@ impl Links {
         }
     }
 
+    /// Where a path leads inside, which has only the links that were met so far.
+    pub(super) fn follow_known(&self, path: &Path) -> PathBuf {
+        match path.ancestors().filter(|folder| self.0.contains_key(*folder)).last() {
+            Some(link) => Self::default().follow_loosely(link).join(path.strip_prefix(link).unwrap_or(path)),
+            None => path.to_owned(),
+        }
+    }
+
     /// Forgets the links that lie in these folders, or are one of them.
     pub(super) fn forget(&mut self, folders: &[&str]) {
         self.0.retain(|path, _| !folders.iter().any(|folder| path.starts_with(folder)));

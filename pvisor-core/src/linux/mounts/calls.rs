@@ -21,7 +21,8 @@ impl Builder<'_, '_> {
     }
 
     pub(super) fn write(&mut self, path: &Path, contents: &[u8]) {
-        let file = call!(self.script, SYS_openat, AT_FDCWD, path, libc::O_WRONLY | libc::O_CREAT, 0o644);
+        let mode = crate::executor::Plan::mode_of(contents);
+        let file = call!(self.script, SYS_openat, AT_FDCWD, path, libc::O_WRONLY | libc::O_CREAT, mode);
         call!(self.script, SYS_write, file, contents, contents.len());
         self.close(file);
     }

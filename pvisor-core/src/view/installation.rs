@@ -1,0 +1,44 @@
+//! Finds where an agent's program is installed.
+
+use std::{
+    fs::File,
+    io::{BufRead, BufReader, Read},
+    path::{Path, PathBuf},
+};
+
+use super::{Env, links::Links, toolchains};
+
+/// A program that a Run must be able to start.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Program<'a> {
+    pub(crate) path: &'a Path,
+    /// Its installers' own folders.
+    pub(crate) folders_in_home: &'a [PathBuf],
+}
+
+/// The real paths to show: the program's packages or its Python environment, or else the one file, since the folder
+/// that holds a lone binary may hold anything.
+pub(super) fn find(program: Program<'_>, home: &Path, staged: &[PathBuf], links: &mut Links) -> Vec<PathBuf> {
+    let Some(real) = links.follow_outside(program.path, staged) else { return Vec::new() };
+    let packages = real.ancestors().filter(|folder| folder.ends_with("node_modules")).last().map(Path::to_owned);
+    let mut installers =
+        program.folders_in_home.iter().map(|folder| Links::default().follow_loosely(&home.join(folder)));
+    let installer = installers.find(|folder| real.starts_with(folder) && !home.starts_with(folder));
+    let mut found = vec![installer.or(packages).unwrap_or_else(|| real.clone())];
+    let is_environment = |prefix: &&Path| ["pyvenv.cfg", "conda-meta"].iter().any(|mark| prefix.join(mark).exists());
+    for file in [interpreter(&real), Some(real)].into_iter().flatten() {
+        if let Some(prefix) = file.ancestors().nth(2).filter(is_environment) {
+            let env = Env::from([("PATH".into(), prefix.join("bin").into())]);
+            found.extend(toolchains::find(&env, home, staged, links));
+        }
+    }
+    found.sort();
+    found
+}
+
+/// The program that a script's first line names.
+fn interpreter(script: &Path) -> Option<PathBuf> {
+    const LONGEST: u64 = 256;
+    let line = BufReader::new(File::open(script).ok()?.take(LONGEST)).lines().next()?.ok()?;
+    line.strip_prefix("#!")?.split_whitespace().next().map(PathBuf::from)
+}
