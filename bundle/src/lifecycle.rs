@@ -219,6 +219,53 @@ impl Record for Scored {
     const KIND: &'static str = "attempt.scored";
 }
 
+/// What kept the agent from going on.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum StopCause {
+    /// The budget did not cover its next model call, or cut its last reply short.
+    BudgetSpent,
+    /// It may not call the model that it asked for.
+    ModelDenied,
+    /// Its tool calls were denied too often, or it did not go on after a denial.
+    ToolDenied,
+    /// A reply broke off, and no retry got a whole one.
+    StreamCut,
+    /// The breaker ended the Run.
+    Breaker,
+    /// A cause that a later release recorded.
+    #[serde(other)]
+    Unknown,
+}
+
+impl fmt::Display for StopCause {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.serialize(f)
+    }
+}
+
+/// Why the agent was stopped before it had finished. The Attempt is then `failed`, or `cancelled` by the breaker.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Stop {
+    /// The kind of cause.
+    pub cause: StopCause,
+    /// The budget, the rule or the error, in words. It may quote the agent or the provider.
+    pub reason: String,
+}
+
+impl Stop {
+    /// A stop for this reason, of which the first 1,000 characters are kept.
+    pub fn new(cause: StopCause, reason: &str) -> Self {
+        Self { cause, reason: format!("{reason:.1000}") }
+    }
+}
+
+impl Record for Stop {
+    const KIND: &'static str = "attempt.stopped";
+}
+
 /// The last event of every sealed journal.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
@@ -286,6 +333,14 @@ impl Outcome {
     /// Whether this outcome ends the Run, and not only the Attempt.
     pub fn is_terminal(self) -> bool {
         self != Self::Interrupted
+    }
+
+    /// Its name in a review and in a Dataset, where a failure goes by the cause of its stop, if it has one.
+    pub fn name(self, stop: Option<&Stop>) -> String {
+        match stop {
+            Some(Stop { cause, .. }) if self == Self::Failed && *cause != StopCause::Unknown => cause.to_string(),
+            _ => self.to_string(),
+        }
     }
 }
 

@@ -3,8 +3,9 @@
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    AttemptId, Digest, Event, Evidence, Identity, Outcome, Record, Result, RunId, Timestamp, journal::Tip,
-    lifecycle::Finished,
+    AttemptId, Digest, Event, Evidence, Identity, Outcome, Record, Result, RunId, Timestamp,
+    journal::Tip,
+    lifecycle::{Finished, Stop},
 };
 
 /// What `manifest.json` says. All of it follows from the journal, and `verify` checks that it does.
@@ -23,6 +24,9 @@ pub struct Manifest {
     pub finished_at: Timestamp,
     /// How it ended.
     pub outcome: Outcome,
+    /// What stopped the agent, if a budget, a denial, a cut reply or the breaker did.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub stop: Option<Stop>,
     /// Whether the outcome is the Run's result.
     pub terminal: bool,
     /// What was installed. It is empty if the Attempt was never admitted.
@@ -51,6 +55,7 @@ pub(crate) struct Summary {
     pub(crate) started_at: Timestamp,
     pub(crate) evidence: Evidence,
     pub(crate) canonical_events: u64,
+    pub(crate) stop: Option<Stop>,
     pub(crate) finished: Option<(Timestamp, Finished)>,
 }
 
@@ -64,6 +69,7 @@ impl Summary {
             started_at,
             evidence: Evidence::default(),
             canonical_events: 1,
+            stop: None,
             finished: None,
         }
     }
@@ -77,6 +83,9 @@ impl Summary {
         summary.canonical_events += u64::from(event.is_canonical());
         if let Some(evidence) = event.record()? {
             summary.evidence = evidence;
+        }
+        if let Some(stop) = event.record()? {
+            summary.stop = Some(stop);
         }
         if let Some(finished) = event.record()? {
             summary.finished = Some((event.timestamp, finished));
@@ -93,6 +102,7 @@ impl Summary {
             started_at: self.started_at,
             finished_at,
             outcome: finished.outcome,
+            stop: self.stop.clone(),
             terminal: finished.terminal,
             evidence: self.evidence.clone(),
             events: tip.events,

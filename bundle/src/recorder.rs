@@ -17,7 +17,7 @@ use crate::{
     internal::{folder, lock},
     journal::{Tip, Writer},
     layout::{BLOBS, JOURNAL, Layout, MANIFEST, UNSEALED},
-    lifecycle::{Finished, Started},
+    lifecycle::{Finished, Started, Stop},
     manifest::Summary,
     run_record::{self, Decision},
 };
@@ -144,7 +144,9 @@ impl Recorder {
 
     /// Appends a record to the journal, and returns its `seq`.
     pub fn record<R: Record + Serialize>(&self, record: &R) -> Result<u64> {
-        if [Identity::KIND, Started::KIND, Finished::KIND, Evidence::KIND, Artifact::KIND].contains(&R::KIND) {
+        if [Identity::KIND, Started::KIND, Stop::KIND, Finished::KIND, Evidence::KIND, Artifact::KIND]
+            .contains(&R::KIND)
+        {
             let cause = "only the recorder's own methods write this kind".to_owned();
             return Err(Error::InvalidRecord { kind: R::KIND.to_owned(), cause });
         }
@@ -161,6 +163,13 @@ impl Recorder {
         self.append(evidence)?;
         self.state().summary.evidence = evidence.clone();
         self.append(&Started { evidence: evidence.without_notes() }).map(drop)
+    }
+
+    /// Records what stopped the agent, for the manifest too. Call it just before [`seal`](Self::seal).
+    pub fn stop(&self, stop: &Stop) -> Result<()> {
+        self.append(stop)?;
+        self.state().summary.stop = Some(stop.clone());
+        Ok(())
     }
 
     /// Stores an Artifact, in bounded memory.

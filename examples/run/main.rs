@@ -55,6 +55,8 @@ async fn run(arguments: Arguments) -> Result<u8> {
     };
     let bundle = attempt.finish(if exit.success() { Outcome::Succeeded } else { Outcome::Failed }).await?;
     let status = exit.code().or(exit.signal().map(|signal| 128 + signal)).unwrap_or(1) as u8;
+    // Some agents exit with 0 when they are stopped.
+    let status = status.max(bundle.manifest().stop.is_some().into());
     conclude(&bundle, dataset, arguments.replay.conclude(replay.as_ref(), &bundle, status)?).await
 }
 
@@ -110,9 +112,14 @@ async fn conclude(bundle: &Bundle, dataset: Option<Dataset>, status: u8) -> Resu
             Err(error) => message(format_args!("warning: {error}; `ingest` the Bundle to catch up")),
         }
     }
-    if bundle.outcome() == Outcome::Cancelled {
-        message("the Run was ended by the breaker");
-        return Ok(137);
+    if let Some(stop) = &bundle.manifest().stop {
+        // It may quote the agent, so it is printed with escapes.
+        let reason = format!("{:?}", stop.reason);
+        if bundle.outcome() == Outcome::Cancelled {
+            message(format_args!("the Run was ended by the breaker: {reason}"));
+            return Ok(137);
+        }
+        message(format_args!("the Run was cut short: {} ({reason})", stop.cause));
     }
     let Outcome::LimitExceeded(limit) = bundle.outcome() else { return Ok(status) };
     message(format_args!("the Run was ended by its {limit} limit"));

@@ -10,7 +10,7 @@ use std::{
 
 use bundle::{
     Artifact, AttemptId, Bundle, Dimension, Evidence, Level, Outcome, Recorder, RunId,
-    lifecycle::{Scored, Step},
+    lifecycle::{Scored, Step, Stop, StopCause},
 };
 use tokio::task::JoinSet;
 
@@ -218,6 +218,8 @@ impl Attempt {
     /// Ends every process, records the staged changes, and seals the Bundle.
     ///
     /// If the Attempt has an [`outcome`](Self::outcome) of its own, that stands, whatever is given here.
+    /// If a budget, a denial or a cut reply stopped the agent, [`Manifest::stop`](bundle::Manifest::stop) says so.
+    /// Where that agent was a command, the Attempt has failed, even if `Succeeded` is given.
     ///
     /// # Errors
     ///
@@ -227,8 +229,7 @@ impl Attempt {
         let session = Arc::clone(&self.session);
         self.watchdog.shutdown().await;
         session.enforce_limits().await;
-        let outcome = session.parts.oversight.stopped().map_or(outcome, |_| Outcome::Cancelled);
-        let outcome = session.parts.context.end(outcome);
+        let (outcome, stop) = self.end(outcome);
         self.files = None;
         let mut ended = session.stop().await;
         if let Ok(staging) = session.staging() {
@@ -239,6 +240,9 @@ impl Attempt {
         if session.parts.context.has_connected() && self.evidence.level(Dimension::Model) == Some(Level::Enforced) {
             self.evidence.add(Dimension::Model, admission::way_round_the_gateway());
             ended = ended.and(self.recorder().admit(&self.evidence).map_err(Error::from));
+        }
+        if let Some(Err(cause)) = stop.map(|stop| self.recorder().stop(&stop)) {
+            tracing::warn!(%cause, "what stopped the agent is missing from the journal");
         }
         let outcome = if ended.is_ok() { outcome } else { Outcome::Interrupted };
         let recorder = self.recorder().clone();
@@ -255,6 +259,18 @@ impl Attempt {
             Ok(()) => Ok(bundle),
             Err(cause) => Err(Error::Finish { bundle: Box::new(bundle), cause: Box::new(cause) }),
         }
+    }
+
+    /// Ends the Attempt, and gives the outcome that stands, with what stopped the agent.
+    fn end(&self, given: Outcome) -> (Outcome, Option<Stop>) {
+        let Parts { context, oversight, .. } = self.parts();
+        let (wanted, stop) = match (oversight.stopped(), context.stop_behind(given)) {
+            (Some(trip), _) => (Outcome::Cancelled, Some(Stop::new(StopCause::Breaker, trip.reason()))),
+            (None, Some(stop)) => (Outcome::Failed, Some(stop)),
+            (None, None) => (given, None),
+        };
+        let outcome = context.end(wanted);
+        (outcome, stop.filter(|_| outcome == wanted))
     }
 
     /// Ends every process and removes the Bundle with all that was staged, as if the Attempt had never started.

@@ -11,7 +11,7 @@ mod text;
 
 use std::path::{Path, PathBuf};
 
-use bundle::{Connection, Effect};
+use bundle::{Connection, Effect, lifecycle::Stop};
 use serde::{Serialize, Serializer};
 
 pub use change::{Change, ChangeKind, Entry, EntryKind, Lines};
@@ -37,6 +37,10 @@ pub struct Review {
     /// The workspace.
     #[serde(serialize_with = "serialize_path")]
     pub workspace: PathBuf,
+    /// How the Attempt ended, by its [name](bundle::Outcome::name), such as `succeeded` or `budget_spent`.
+    pub outcome: String,
+    /// What stopped the agent before it had finished, if anything did.
+    pub stop: Option<Stop>,
     /// What held its changes, unless the Attempt never started. [`Stage::roots`] has it for every root.
     pub backend: Option<Backend>,
     /// Why that was not the overlay.
@@ -121,8 +125,11 @@ impl Stage {
     fn summarize(&self, outline: &Outline<'_>, ignored: Vec<Ignored>, sources: &mut Sources<'_>) -> Result<Review> {
         let changes = outline.rows.iter().map(|row| self.describe(row, sources)).collect::<Result<_>>()?;
         let repositories = outline.repositories.iter().map(|(top, items)| Repository::of(top, items, sources));
+        let manifest = self.bundle.manifest();
         Ok(Review {
             version: 1,
+            outcome: manifest.outcome.name(manifest.stop.as_ref()),
+            stop: manifest.stop.clone(),
             repositories: repositories.collect::<Result<_>>()?,
             workspace: self.named_root(0).unwrap_or(self.setup.root(0)).to_owned(),
             backend: self.roots[0].backend,

@@ -3,7 +3,7 @@
 use bundle::{
     AttemptId, Event, Identity, Record, RunId,
     exchange::Exchange,
-    lifecycle::{self, Finished, ImportedParent, Scored, Started},
+    lifecycle::{self, Finished, ImportedParent, Scored, Started, Stop},
 };
 
 use super::{
@@ -21,6 +21,7 @@ pub(super) struct Attempt {
     retry_of: Option<AttemptId>,
     /// How many of its parent's replies it begins with.
     parent_replies: Option<u64>,
+    stop: Option<Stop>,
     turns: Turns,
     host_steps: Vec<HostStep>,
 }
@@ -29,7 +30,15 @@ impl Attempt {
     pub(super) fn new(run_id: RunId, id: AttemptId) -> Self {
         let mut run = Run { run_id: Some(run_id.to_string()), attempt_id: Some(id.to_string()), ..Run::default() };
         run.links.names.push(id.to_string());
-        Self { id, run, retry_of: None, parent_replies: None, turns: Turns::default(), host_steps: Vec::new() }
+        Self {
+            id,
+            run,
+            retry_of: None,
+            parent_replies: None,
+            stop: None,
+            turns: Turns::default(),
+            host_steps: Vec::new(),
+        }
     }
 
     pub(super) fn retry_of(&self) -> Option<AttemptId> {
@@ -46,8 +55,11 @@ impl Attempt {
             run.evidence = Some(Json::of(&evidence));
         } else if let Some(Scored { reward, .. }) = event.record()? {
             run.reward = Some(reward);
+        } else if let Some(stop) = event.record::<Stop>()? {
+            run.extra.keep_some("stop", Some(&stop));
+            self.stop = Some(stop);
         } else if let Some(Finished { outcome, unrecorded, .. }) = event.record()? {
-            run.outcome = Some(outcome.to_string());
+            run.outcome = Some(outcome.name(self.stop.as_ref()));
             run.finished_at = Some(event.timestamp);
             run.extra.keep_some("unrecorded_events", (unrecorded > 0).then_some(unrecorded));
         } else if event.kind == Identity::KIND {

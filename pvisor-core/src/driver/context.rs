@@ -5,7 +5,7 @@ use std::{
     sync::{Arc, Mutex},
 };
 
-use bundle::{Outcome, Recorder, internal::lock};
+use bundle::{Outcome, Recorder, internal::lock, lifecycle::Stop};
 use tokio::sync::watch;
 
 use super::activity::Activity;
@@ -25,6 +25,8 @@ pub struct Context {
     /// Those that a driver has taken the gate for.
     guarded: Arc<Mutex<BTreeSet<ActionKind>>>,
     outcome: watch::Sender<Option<Outcome>>,
+    /// What has stopped the agent for now, and whether that agent is a command.
+    stop: Arc<Mutex<Option<(Stop, bool)>>>,
     pub(super) activity: Arc<Mutex<Activity>>,
 }
 
@@ -38,6 +40,7 @@ impl Context {
             duties: &[],
             guarded: Arc::default(),
             outcome: watch::Sender::new(None),
+            stop: Arc::default(),
             activity: Arc::default(),
         }
     }
@@ -100,6 +103,25 @@ impl Context {
             let ended = outcome.wait_for(Option::is_some).await;
             ended.ok().and_then(|outcome| *outcome).unwrap_or(Outcome::Interrupted)
         }
+    }
+
+    /// Says that the agent cannot go on, as when its budget is spent. That ends nothing, and the latest stop stands.
+    ///
+    /// If it still stands when the Attempt finishes, it is recorded as the cause of a failure. A command may exit
+    /// with 0 all the same, so with `is_inside` it also turns a success into a failure.
+    pub fn set_stop(&self, stop: Stop, is_inside: bool) {
+        *lock(&self.stop) = Some((stop, is_inside));
+    }
+
+    /// Says that the agent has gone on after all.
+    pub fn clear_stop(&self) {
+        *lock(&self.stop) = None;
+    }
+
+    /// The stop that explains or overrules the outcome that the host gives.
+    pub(crate) fn stop_behind(&self, outcome: Outcome) -> Option<Stop> {
+        let (stop, is_inside) = lock(&self.stop).clone()?;
+        (outcome == Outcome::Failed || (outcome == Outcome::Succeeded && is_inside)).then_some(stop)
     }
 
     /// Ends the Attempt, unless it has ended. It returns the outcome that stands.

@@ -114,7 +114,7 @@ impl Stage {
         let facts = [
             ("Workspace", Some(printable::path(&review.workspace))),
             ("Agent", shown(&manifest.identity.agent)),
-            ("Outcome", Some(manifest.outcome.to_string())),
+            ("Outcome", Some(review.ending())),
             ("Started", Some(format!("{:.19} UTC", manifest.started_at.to_string()))),
             (
                 "Took",

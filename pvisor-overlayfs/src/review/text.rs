@@ -87,6 +87,14 @@ impl Change {
 }
 
 impl Review {
+    /// The outcome, and the reason of a stop, with escapes.
+    pub(super) fn ending(&self) -> String {
+        match &self.stop {
+            Some(stop) => format!("{} ({})", self.outcome, printable::text(&stop.reason)),
+            None => self.outcome.clone(),
+        }
+    }
+
     pub(super) fn headline(&self) -> String {
         if self.dropped {
             return "the stage was dropped".to_owned();
@@ -112,6 +120,9 @@ impl Review {
 impl fmt::Display for Review {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         writeln!(f, "{}: {}", printable::path(&self.workspace), self.headline())?;
+        if self.stop.is_some() || self.outcome.ends_with("_limit_exceeded") {
+            writeln!(f, "the Run was cut short: {}", self.ending())?;
+        }
         let titles: Vec<String> = self.changes.iter().map(Change::title).collect();
         let width = titles.iter().map(|title| title.chars().count()).filter(|&width| width <= 48).max().unwrap_or(0);
         for (change, title) in self.changes.iter().zip(titles) {
