@@ -64,7 +64,8 @@ fn the_keys_of_the_reviews_json_are_the_specified_ones() {
     let review = json(site.run("echo a > f; mkdir out; echo o > out/o; git add f; git commit -qm f")).unwrap();
     assert_keys(
         &review,
-        "version workspace backend backend_reason checked dropped changes repositories ignored connections external",
+        "version workspace outcome stop backend backend_reason checked dropped changes repositories ignored \
+         connections external",
     );
     let change = json!({
         "path": "f", "kind": "added", "from": null, "conflict": false, "conflict_kind": null, "mergeable": false,
