@@ -69,12 +69,13 @@ mod service;
 #[doc(no_inline)]
 pub use bundle::{BoxError, async_trait};
 
+pub use crate::git_config::git_setting;
 pub use abilities::{Abilities, Ability};
 pub use activity::{Effects, Origin};
 pub(crate) use activity::{Inbox, Presence};
 pub use context::Context;
 #[doc(hidden)]
 pub use filesystem::AtCheckpoint;
-pub use filesystem::{Backing, CheckpointId, FsDriver, StageRequest, StagedRoot, Staging};
+pub use filesystem::{Backing, CheckpointId, EnclosingRepository, FsDriver, StageRequest, StagedRoot, Staging};
 pub use inner_network::{Handshake, HostLoopback, InnerNetwork, Intercepted, Interceptor};
 pub use service::{Attached, ModelDriver, NetDriver, Service, ServiceDriver};

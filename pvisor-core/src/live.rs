@@ -113,6 +113,7 @@ impl Parts {
         let home = home_in(&own).to_owned();
         self.agent_setup.iter().for_each(|setup| setup.set_variables(&mut env, &home, &sealed.directory));
         env.extend(own);
+        self.view.relocate(&mut env, &home);
         self.agent_setup.iter().for_each(|setup| setup.lead_path(&mut env, &home));
         let names = vec![sealed.directory.clone(), self.view.directory().to_owned()];
         let workspace = sealed.files.map(|dir| Workspace::new(dir, names, self.view.guards_in_directory()));

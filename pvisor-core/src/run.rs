@@ -46,7 +46,8 @@ pub struct Run {
     replayed: Option<Policy>,
     mandate: Mandate,
     env: Env,
-    host_home: Option<PathBuf>,
+    /// The variables of the user whose tools it gets. Commands have only those in `env`.
+    user: Option<Env>,
     profile: Option<Profile>,
     /// The profile, once the start has found its program.
     agent_setup: Option<Setup>,
@@ -86,7 +87,7 @@ impl Run {
             replayed: None,
             mandate: Mandate::default(),
             env: Env::new(),
-            host_home: None,
+            user: None,
             profile: None,
             agent_setup: None,
             has_own_agent_name: false,
@@ -263,13 +264,22 @@ impl Run {
 
     /// Lets commands use the programs that the host does.
     ///
-    /// It passes on `PATH`, `HOME` and the variables that locate Rust, Python, Go and Java. Each
-    /// toolchain on that `PATH` is shown under a private layer, without its registry tokens, and git gets
-    /// the host's name and email address.
+    /// It passes on `PATH`, `HOME` and the variables that locate Rust, Python, Go and Java. Each toolchain on that
+    /// `PATH` is shown under a private layer, without its registry tokens, and so are the Pythons of uv and the like.
+    /// Git gets the user's settings without their credentials, and tools trust the authorities that they do outside.
     pub fn host_toolchains(self) -> Self {
-        let mut run = TOOLCHAIN_VARIABLES.iter().fold(self, Self::inherit_env);
-        run.host_home = run.env.get(OsStr::new("HOME")).map(PathBuf::from);
-        run
+        self.toolchains_of(std::env::vars_os())
+    }
+
+    /// Like [`host_toolchains`](Self::host_toolchains), for a user with these variables in place of this process's.
+    pub fn toolchains_of(
+        mut self,
+        variables: impl IntoIterator<Item = (impl Into<OsString>, impl Into<OsString>)>,
+    ) -> Self {
+        let user: Env = variables.into_iter().map(|(name, value)| (name.into(), value.into())).collect();
+        let passed = TOOLCHAIN_VARIABLES.iter().filter_map(|name| user.get_key_value(OsStr::new(name)));
+        self.env.extend(passed.map(|(name, value)| (name.clone(), value.clone())));
+        Self { user: Some(user), ..self }
     }
 
     /// Replaces the default executor, [`Namespaces`].

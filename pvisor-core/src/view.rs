@@ -1,9 +1,12 @@
 //! Working out what of the host a Run sees.
 
-mod git_identity;
+mod certificates;
+pub(crate) mod git;
+mod host;
 mod installation;
 mod key_stores;
 mod links;
+mod pythons;
 mod toolchains;
 
 use std::{
@@ -19,6 +22,8 @@ use crate::{
     executor::{Access, Plan},
     policy::{Limits, Policy, check_plain},
 };
+pub use certificates::host_certificates;
+use host::User;
 pub(crate) use installation::Program;
 use links::Links;
 pub(crate) use toolchains::TOOLCHAIN_VARIABLES;
@@ -44,20 +49,26 @@ pub(crate) struct View {
     home: PathBuf,
     /// Whether the host's real home is known, and so where its key stores are.
     pub(crate) knows_home: bool,
+    /// Whether the executor puts staged roots, and files outside the home, at their real paths.
+    pub(crate) has_real_paths: bool,
+    /// The contents of the user's global ignore file.
+    pub(crate) global_ignores: Vec<u8>,
     limits: Limits,
 }
 
 impl View {
     /// The default policy, with nothing staged.
     pub(crate) fn bare() -> Result<Self> {
-        Self::resolve(&Policy::new(), &[], &Env::new(), None, None)
+        Self::resolve(&Policy::new(), &[], &Env::new(), None, None, None)
     }
 
     /// Checks all that can be checked before anything is created. `roots` and `bundle` are as the host spelt them.
+    /// `user` has the variables of the user whose tools the Run gets.
     pub(crate) fn resolve(
         policy: &Policy,
         roots: &[PathBuf],
         env: &Env,
+        user: Option<&Env>,
         program: Option<Program<'_>>,
         bundle: Option<&Path>,
     ) -> Result<Self> {
@@ -75,6 +86,8 @@ impl View {
             files: Vec::new(),
             home,
             knows_home: real_home.is_some(),
+            has_real_paths: true,
+            global_ignores: Vec::new(),
             limits: policy.limits.clone(),
         };
 
@@ -113,6 +126,7 @@ impl View {
                 view.add(folder, Access::Toolchain);
             }
         }
+        user.into_iter().for_each(|user| view.add_pythons(User(user)));
         for store in key_stores::find(real_home.iter().chain(&account_home), env) {
             let named = view.paths.iter().any(|(path, _)| *path == store);
             if !named && view.shows(&store) {
@@ -263,12 +277,10 @@ impl View {
         }
     }
 
-    /// Gives the private home the host's name and address for commits, and none of its other git settings.
-    pub(crate) fn lend_git_identity(&mut self, real_home: &Path) {
-        let settings = self.home.join(".gitconfig");
-        if !self.is_staged(&settings) && self.access(&settings).is_none_or(|access| access == Access::System) {
-            self.files.extend(git_identity::settings(real_home).map(|contents| (settings, contents.into_bytes())));
-        }
+    /// Lends the user's certificate authorities and git settings, and adds the variables for them that `env` lacks.
+    pub(crate) fn lend_settings(&mut self, user: &Env, env: &mut Env) {
+        self.lend_authorities(User(user), env);
+        self.global_ignores = self.lend_git_settings(User(user), env);
     }
 
     /// Writes a file at an absolute path or one within the home, and says whether it could: not where the host's own

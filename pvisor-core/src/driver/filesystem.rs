@@ -17,6 +17,15 @@ pub trait FsDriver: Send + Sync + 'static {
     /// The folders to stage, as the host spelt them, with the workspace first. This changes nothing.
     fn roots(&self) -> Result<Vec<PathBuf>, BoxError>;
 
+    /// The git repository whose work tree has the first of its `roots` as a subfolder, if it can stage the git folder.
+    ///
+    /// The Run adds that folder to the roots unless it would show too much, as when the work tree is the home. Once it
+    /// is among them, commands also see the `.gitignore` and `.gitattributes` files above the workspace.
+    fn enclosing_repository(&self, roots: &[PathBuf]) -> Option<EnclosingRepository> {
+        let _ = roots;
+        None
+    }
+
     /// The Attempt whose staged changes it starts from, if any.
     ///
     /// Those changes were made under that Attempt's policy and governor. So admission refuses a Run that neither
@@ -29,22 +38,41 @@ pub trait FsDriver: Send + Sync + 'static {
     async fn prepare(&self, context: Context, request: StageRequest) -> Result<Box<dyn Staging>, BoxError>;
 }
 
+/// A git repository of whose work tree a workspace is only a part. Its paths are absolute and have no links in them.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct EnclosingRepository {
+    /// The top of the work tree.
+    pub work_tree: PathBuf,
+    /// The folder with its objects and refs.
+    pub git_folder: PathBuf,
+}
+
+impl EnclosingRepository {
+    /// The repository with these folders.
+    pub fn new(work_tree: impl Into<PathBuf>, git_folder: impl Into<PathBuf>) -> Self {
+        Self { work_tree: work_tree.into(), git_folder: git_folder.into() }
+    }
+}
+
 /// What a Run asks its [`FsDriver`] to stage.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct StageRequest {
-    /// The driver's roots in their order, as absolute paths without links. Each is a folder, and
-    /// none holds another or the Bundle.
+    /// The driver's roots in their order, and then any git folder that the Run took on, as absolute paths without
+    /// links. Each is a folder, and none holds another or the Bundle.
     pub roots: Vec<PathBuf>,
     /// Absolute paths within the roots that the policy hides or makes read-only. The executor guards
     /// them; a change that gets there all the same, by a rename of a parent, must never be applied.
     pub protected: Vec<PathBuf>,
+    /// The contents of the user's global ignore file, which git obeys in the workspace.
+    pub global_ignores: Vec<u8>,
 }
 
 impl StageRequest {
     /// A request with nothing protected.
     pub fn new(roots: Vec<PathBuf>) -> Self {
-        Self { roots, protected: Vec::new() }
+        Self { roots, protected: Vec::new(), global_ignores: Vec::new() }
     }
 }
 

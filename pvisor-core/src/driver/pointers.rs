@@ -6,8 +6,8 @@ use async_trait::async_trait;
 use bundle::{AttemptId, BoxError};
 
 use super::{
-    Abilities, Attached, Context, FsDriver, InnerNetwork, ModelDriver, NetDriver, Service, ServiceDriver, StageRequest,
-    Staging,
+    Abilities, Attached, Context, EnclosingRepository, FsDriver, InnerNetwork, ModelDriver, NetDriver, Service,
+    ServiceDriver, StageRequest, Staging,
 };
 use crate::{
     executor::{Boundary, Executor, Plan},
@@ -20,6 +20,10 @@ macro_rules! forward {
         impl<D: FsDriver + ?Sized> FsDriver for $pointer<D> {
             fn roots(&self) -> Result<Vec<PathBuf>, BoxError> {
                 D::roots(self)
+            }
+
+            fn enclosing_repository(&self, roots: &[PathBuf]) -> Option<EnclosingRepository> {
+                D::enclosing_repository(self, roots)
             }
 
             fn parent(&self) -> Option<AttemptId> {

@@ -16,7 +16,7 @@ use crate::{
     driver::{Ability, Context, StageRequest},
     error::blocking,
     live::{DEFAULT_PATH, Parts},
-    view::View,
+    view::{View, git::folders},
 };
 
 impl Run {
@@ -76,6 +76,20 @@ impl Run {
         Ok(())
     }
 
+    /// Adds the git folder of the repository around the workspace to `roots`, and returns the top of its work tree.
+    fn take_on_repository(&self, roots: &mut Vec<PathBuf>) -> Option<PathBuf> {
+        let repository = self.filesystem.as_ref()?.enclosing_repository(roots)?;
+        if !roots.iter().any(|root| root.canonicalize().is_ok_and(|root| root == repository.git_folder)) {
+            let user = self.user.as_ref().unwrap_or(&self.env);
+            if let Some(cause) = folders::objection(&repository, roots.first()?, &self.policy, user, &self.folder) {
+                tracing::warn!(repository = ?repository.work_tree, cause, "git will not find the repository around the workspace");
+                return None;
+            }
+            roots.push(repository.git_folder);
+        }
+        Some(repository.work_tree)
+    }
+
     /// Checks the request, then takes the Bundle's folder.
     fn claim(mut self) -> Result<(Self, View, Recorder, FolderClaim)> {
         self.check_parts()?;
@@ -90,16 +104,22 @@ impl Run {
             return Err(Error::NoStage);
         }
         let roots = self.filesystem.as_ref().map(|driver| driver.roots()).transpose();
-        let roots = roots.map_err(Error::driver("filesystem"))?.unwrap_or_default();
+        let mut roots = roots.map_err(Error::driver("filesystem"))?.unwrap_or_default();
+        let work_tree = if abilities.has(Ability::RealPaths) { self.take_on_repository(&mut roots) } else { None };
         let path = self.env.get(OsStr::new("PATH")).map_or(OsStr::new(DEFAULT_PATH), |path| path);
         self.agent_setup = self.profile.take().map(|profile| Setup::new(profile, path, &abilities)).transpose()?;
         let program = self.agent_setup.as_ref().and_then(Setup::program);
-        let mut view = View::resolve(&self.policy, &roots, &self.env, program, Some(&self.folder))?;
+        let mut view = View::resolve(&self.policy, &roots, &self.env, self.user.as_ref(), program, Some(&self.folder))?;
+        view.has_real_paths = abilities.has(Ability::RealPaths);
         if let Some(setup) = &mut self.agent_setup {
             setup.add_files(&mut view)?;
         }
-        if let Some(home) = &self.host_home {
-            view.lend_git_identity(home);
+        if view.has_real_paths {
+            work_tree.iter().for_each(|top| view.lend_rules_above(top));
+            view.cover_git_credentials();
+        }
+        if let Some(user) = self.user.take() {
+            view.lend_settings(&user, &mut self.env);
         }
         if abilities.has(Ability::OwnSystem) {
             view.leave_out_system();
@@ -124,7 +144,8 @@ impl Run {
         let context = context.governed(oversight.gate.clone());
         let staging = match &self.filesystem {
             Some(driver) => {
-                let request = StageRequest { roots: view.roots.clone(), protected: view.protected() };
+                let (protected, global_ignores) = (view.protected(), view.global_ignores.clone());
+                let request = StageRequest { roots: view.roots.clone(), protected, global_ignores };
                 Some(driver.prepare(context.clone(), request).await.map_err(Error::driver("filesystem"))?)
             }
             None => None,

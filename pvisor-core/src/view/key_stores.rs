@@ -77,3 +77,8 @@ pub(super) fn find<'a>(homes: impl Iterator<Item = &'a PathBuf>, env: &Env) -> V
         .filter(|store| store.is_file() || store.is_dir())
         .collect()
 }
+
+/// Whether a path is named as a key store or lies in one, in whichever home.
+pub(super) fn is_in_one(path: &Path) -> bool {
+    path.ancestors().any(|above| IN_HOME.iter().chain(IN_SYSTEM).any(|store| above.ends_with(store)))
+}

@@ -66,6 +66,11 @@ impl Links {
         }
     }
 
+    /// Where the links are.
+    pub(super) fn places(&self) -> impl Iterator<Item = &Path> {
+        self.0.keys().map(PathBuf::as_path)
+    }
+
     /// Forgets the links that lie in these folders, or are one of them.
     pub(super) fn forget(&mut self, folders: &[&str]) {
         self.0.retain(|path, _| !folders.iter().any(|folder| path.starts_with(folder)));

@@ -22,6 +22,17 @@ pub(crate) const TOOLCHAIN_VARIABLES: &[&str] = &[
     "PYENV_VERSION",
     "GOROOT",
     "JAVA_HOME",
+    "VIRTUAL_ENV",
+    "CONDA_PREFIX",
+    "UV_PYTHON_INSTALL_DIR",
+    // Git reads these in place of its settings.
+    "EMAIL",
+    "GIT_AUTHOR_EMAIL",
+    "GIT_AUTHOR_NAME",
+    "GIT_COMMITTER_EMAIL",
+    "GIT_COMMITTER_NAME",
+    "GIT_CONFIG_NOSYSTEM",
+    "GIT_LFS_SKIP_SMUDGE",
 ];
 
 const SYSTEM_PROGRAMS: &[&str] = &["/bin", "/sbin", "/usr/bin", "/usr/sbin", "/usr/local/bin", "/usr/local/sbin"];
@@ -96,8 +107,8 @@ pub(super) fn find(env: &Env, home: &Path, staged: &[PathBuf], links: &mut Links
 }
 
 /// The folder of the Python that a virtual environment was made from.
-fn base_interpreter(environment: &Path) -> Option<PathBuf> {
-    let settings = std::fs::read_to_string(environment.join("pyvenv.cfg")).ok()?;
+pub(super) fn base_interpreter(environment: &Path) -> Option<PathBuf> {
+    let settings = String::from_utf8(super::host::read(&environment.join("pyvenv.cfg"))?).ok()?;
     let mut pairs = settings.lines().filter_map(|line| line.split_once('='));
     pairs.find(|(key, _)| key.trim() == "home").map(|(_, folder)| PathBuf::from(folder.trim()))
 }

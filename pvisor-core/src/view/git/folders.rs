@@ -1,0 +1,98 @@
+//! Decides what a Run sees of a repository beyond its workspace.
+
+use std::path::{Path, PathBuf};
+
+use super::rules;
+use crate::{
+    driver::EnclosingRepository,
+    git_config::{self, Setting},
+    policy::Policy,
+    view::{
+        Env, View, account_home,
+        host::{User, read},
+        links::Links,
+    },
+};
+
+/// The files above the workspace that change what git does in it.
+const RULE_FILES: &[&str] = &[".git", ".gitattributes", ".gitignore", ".gitmodules", ".lfsconfig", ".mailmap"];
+
+/// Why the repository around the workspace is not to be staged. Through its history, a Run can read all that it tracks.
+pub(crate) fn objection(
+    repository: &EnclosingRepository,
+    workspace: &Path,
+    policy: &Policy,
+    user: &Env,
+    bundle: &Path,
+) -> Option<&'static str> {
+    let EnclosingRepository { work_tree, git_folder } = repository;
+    let real = |path: &Path| Links::default().follow_loosely(path);
+    let workspace = real(workspace);
+    let overlaps = |path: &Path, folder: &Path| path.starts_with(folder) || folder.starts_with(path);
+    let mut homes = User(user).home().map(PathBuf::from).into_iter().chain(account_home());
+    let mut hidden =
+        policy.hide.iter().map(|path| real(&workspace.join(path))).filter(|it| !it.starts_with(&workspace));
+    let ceilings = User(user).variable("GIT_CEILING_DIRECTORIES").unwrap_or_default();
+    let mut ceilings = std::env::split_paths(ceilings).filter(|it| it.is_absolute()).map(|it| real(&it));
+    if homes.any(|home| real(&home).starts_with(work_tree)) {
+        Some("it holds the whole home")
+    } else if hidden.any(|path| overlaps(&path, work_tree) || overlaps(&path, git_folder)) {
+        Some("the policy hides a part of it")
+    } else if policy.write_through.iter().any(|path| overlaps(&real(path), git_folder)) {
+        Some("the policy writes through to it")
+    } else if real(bundle).starts_with(git_folder) {
+        Some("the Bundle lies in its git folder")
+    } else if ceilings.any(|it| it.starts_with(work_tree) && workspace.starts_with(&it) && it != workspace) {
+        Some("GIT_CEILING_DIRECTORIES rules it out")
+    } else {
+        None
+    }
+}
+
+impl View {
+    /// Copies git's own files from the folders between the top of the work tree and the workspace.
+    pub(crate) fn lend_rules_above(&mut self, work_tree: &Path) {
+        let workspace = self.directory().to_owned();
+        let folders = workspace.ancestors().skip(1).take_while(|folder| folder.starts_with(work_tree));
+        for file in folders.flat_map(|folder| RULE_FILES.iter().map(|name| folder.join(name))) {
+            // Git follows no link to one of them either.
+            let is_file = file.symlink_metadata().is_ok_and(|found| found.is_file());
+            if is_file && self.is_vacant(&file) && !self.policy_hides(&file) {
+                self.files.extend(read(&file).map(|contents| (file, contents)));
+            }
+        }
+    }
+
+    /// Covers each settings file that holds a credential in a git folder that is a root of its own.
+    pub(crate) fn cover_git_credentials(&mut self) {
+        let is_git_folder = |root: &&PathBuf| root.join("HEAD").is_file() && root.join("objects").is_dir();
+        let mut pending: Vec<PathBuf> = self.roots.iter().skip(1).filter(is_git_folder).cloned().collect();
+        while let Some(folder) = pending.pop() {
+            for file in ["config", "config.worktree"].map(|name| folder.join(name)) {
+                let is_file = file.symlink_metadata().is_ok_and(|found| found.is_file())
+                    && self.access(&file).is_none_or(|it| !it.hides());
+                let Some(settings) = is_file.then(|| git_config::parse(&read(&file)?).ok()).flatten() else { continue };
+                let clean: Vec<Setting> = settings.iter().cloned().filter_map(without_credential).collect();
+                if clean != settings {
+                    self.files.push((file, git_config::write(&clean)));
+                }
+            }
+            // The name of a submodule can have slashes.
+            let is_repository = folder.join("HEAD").is_file();
+            for entry in std::fs::read_dir(&folder).into_iter().flatten().flatten() {
+                let holds_more = !is_repository || entry.file_name() == "modules" || entry.file_name() == "worktrees";
+                if holds_more && entry.file_type().is_ok_and(|kind| kind.is_dir()) {
+                    pending.push(entry.path());
+                }
+            }
+        }
+    }
+}
+
+fn without_credential(mut setting: Setting) -> Option<Setting> {
+    setting.value = rules::without_login(setting.text()).or(setting.value);
+    // A branch's name or a path may well look random.
+    let is_plain =
+        matches!(&*setting.section, "branch" | "extensions") || matches!(&*setting.key, "fetch" | "worktree");
+    (is_plain || !rules::is_credential(&setting)).then_some(setting)
+}
