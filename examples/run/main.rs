@@ -10,7 +10,7 @@ use clap::Parser;
 use examples::{Result, history::location, message};
 use futures::FutureExt;
 use pchronicle_core::Dataset;
-use pvisor_core::{Bundle, Child, Error, Exit, Limit, Outcome, Signal, Stdio};
+use pvisor_core::{Bundle, Child, Error, Exit, Limit, Outcome, Signal};
 use rustix::process::{Resource, getrlimit, setrlimit};
 use tokio::signal::unix::{SignalKind, signal};
 
@@ -37,7 +37,7 @@ async fn run(arguments: Arguments) -> Result<u8> {
     }
     let attempt = run.start().await?;
     let mut command = attempt.command(&arguments.command[0]);
-    command.args(&arguments.command[1..]).stdin(Stdio::inherit()).stdout(Stdio::inherit()).stderr(Stdio::inherit());
+    command.args(&arguments.command[1..]).inherit_terminal();
     let exit = match supervise(command.spawn(), replay::overdue(replay.as_ref())).await? {
         Ok(Some(exit)) => exit,
         Ok(None) => return conclude(&attempt.finish(Outcome::Interrupted).await?, dataset, 130).await,
@@ -68,7 +68,6 @@ async fn supervise(
 ) -> Result<Result<Option<Exit>, Error>> {
     let (mut interrupt, mut quit) = (signal(SignalKind::interrupt())?, signal(SignalKind::quit())?);
     let (mut terminate, mut hangup) = (signal(SignalKind::terminate())?, signal(SignalKind::hangup())?);
-    let mut resize = signal(SignalKind::window_change())?;
     Ok(async {
         let mut overdue = pin!(overdue.fuse());
         let mut child = tokio::select! {
@@ -89,7 +88,6 @@ async fn supervise(
                 _ = quit.recv() => Signal::Quit,
                 _ = terminate.recv() => Signal::Terminate,
                 _ = hangup.recv() => Signal::Hangup,
-                _ = resize.recv() => Signal::WindowChange,
             };
             child.signal(received);
         }

@@ -2,7 +2,10 @@
 
 use crate::{
     channel::Request,
-    protocol::{COMMAND, COMMAND_WORDS, EXITED, EXITED_LINGERING, KILL_ALL, NO_DIRECTORY, NO_EXEC, NO_FORK, STARTED},
+    job::{self, Job},
+    protocol::{
+        COMMAND, COMMAND_WORDS, EXITED, EXITED_LINGERING, KILL_ALL, NO_DIRECTORY, NO_EXEC, NO_FORK, STARTED, STOPPED,
+    },
     sys::{self, Children, Memory},
 };
 
@@ -17,7 +20,9 @@ pub(crate) fn refuse(socket: usize, error: isize) {
 
 pub(crate) fn keep(socket: usize, children: &Children) -> ! {
     sys::adopt_orphans();
-    let Some(request) = Request::receive(socket).filter(|request| request.kind == COMMAND) else { sys::exit(1) };
+    let Some(mut request) = Request::receive(socket).filter(|request| request.kind == COMMAND) else { sys::exit(1) };
+    let mut job = request.fds().get(4).map(|&host| Job::new(host));
+    let timeout = request.body.words()[COMMAND_WORDS - 1];
     let command = match start(request) {
         Ok(command) => command,
         Err((what, error)) => {
@@ -27,6 +32,8 @@ pub(crate) fn keep(socket: usize, children: &Children) -> ! {
     };
     report(socket, STARTED, 0);
 
+    // The host holds the timeout too, unless it is stopped.
+    let timer = if timeout == 0 { None } else { sys::timer(timeout) };
     let (mut status, mut reported) = (None, false);
     loop {
         let running = status.is_none();
@@ -36,9 +43,11 @@ pub(crate) fn keep(socket: usize, children: &Children) -> ! {
             }
         };
         let mut closed = false;
-        if children.poll(socket, sys::POLLIN) {
+        let look = job.as_ref().filter(|_| running).map(|_| job::LOOK_MILLIS);
+        let woken = children.poll(socket, sys::POLLIN, timer.filter(|_| running), look);
+        if woken.is_ready || woken.has_expired {
             let mut order = [KILL_ALL];
-            closed = sys::read(socket, &mut order) <= 0;
+            closed = !woken.has_expired && sys::read(socket, &mut order) <= 0;
             // Once the command is collected, its number may be another's.
             if running {
                 sys::kill(-command, if order == [KILL_ALL] { sys::SIGKILL } else { order[0].into() });
@@ -48,6 +57,9 @@ pub(crate) fn keep(socket: usize, children: &Children) -> ! {
             }
         }
         let lingering = children.reap(&mut ended);
+        if status.is_none() && job.as_mut().is_some_and(|job| job.update(command)) {
+            report(socket, STOPPED, 0);
+        }
         if let Some(status) = status.filter(|_| !reported) {
             report(socket, if lingering { EXITED_LINGERING } else { EXITED }, status);
             reported = true;
@@ -60,7 +72,8 @@ pub(crate) fn keep(socket: usize, children: &Children) -> ! {
 
 /// Starts the command, and returns its pid, or what failed and how.
 fn start(mut request: Request) -> Result<isize, (i32, isize)> {
-    let &[stdin, stdout, stderr] = request.fds() else { sys::exit(1) };
+    let &[stdin, stdout, stderr, ..] = request.fds() else { sys::exit(1) };
+    let job_terminal = request.fds().get(3).copied();
     let &mut [terminal, paths, arguments, variables, ..] = request.body.words() else { sys::exit(1) };
 
     // The child's verdict, the directory, the paths, and two lists that each end in a null pointer.
@@ -83,18 +96,26 @@ fn start(mut request: Request) -> Result<isize, (i32, isize)> {
         sys::duplicate(from, to);
         sys::close(from);
     }
+    if let Some(terminal) = job_terminal {
+        sys::new_session();
+        sys::take_terminal(terminal);
+    }
     let command = sys::fork(sys::CLONE_VFORK);
     if command == 0 {
-        sys::new_session();
         sys::die_with_parent();
-        if terminal != 0 {
-            sys::take_stdin_as_terminal();
+        if let Some(terminal) = job_terminal {
+            sys::enter_foreground(terminal);
+        } else {
+            sys::new_session();
+            if terminal != 0 {
+                sys::take_terminal(0);
+            }
         }
         sys::mask_signals(0);
         table.words()[0] = execute(&mut table, argv, envp) as usize;
         sys::exit(127);
     }
-    (0..3).for_each(sys::close);
+    (0..3).chain(job_terminal).for_each(sys::close);
     match table.words()[0] as isize {
         _ if command < 0 => Err((NO_FORK, command)),
         0 => Ok(command),

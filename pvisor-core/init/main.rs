@@ -2,12 +2,14 @@
 //!
 //! It has no policy of its own. The host sends it the system calls that build the boundary, the
 //! last of which give up its privileges, and then has it fork a keeper for each command. It exits
-//! when the host's end of the socket closes, however the host ended, and that ends the boundary.
+//! when the host's end of the socket closes, however the host ended, or when the Run's time is up,
+//! and that ends the boundary.
 
 #![no_std]
 #![no_main]
 
 mod channel;
+mod job;
 mod keeper;
 mod protocol;
 mod runtime;
@@ -19,6 +21,8 @@ use sys::Children;
 
 /// The host starts the init with its socket as stdin.
 const HOST: usize = 0;
+/// Where the timer of the Run's time limit is kept. A keeper puts its command's stderr there.
+const TIMER: usize = 2;
 
 extern "C" fn main() -> ! {
     sys::reset_signals();
@@ -27,10 +31,14 @@ extern "C" fn main() -> ! {
     sys::duplicate(HOST, 1);
     sys::duplicate(HOST, 2);
     let children = Children::watch();
+    let mut timer = None;
     loop {
-        let host_spoke = children.poll(HOST, sys::POLLIN);
+        let woken = children.poll(HOST, sys::POLLIN, timer, None);
+        if woken.has_expired {
+            sys::exit(0);
+        }
         children.reap(|_, _| ());
-        if !host_spoke {
+        if !woken.is_ready {
             continue;
         }
         let Some(mut request) = Request::receive(HOST) else { sys::exit(0) };
@@ -41,10 +49,14 @@ extern "C" fn main() -> ! {
                 error @ ..0 => keeper::refuse(socket, error),
                 _ => {}
             },
+            (protocol::TIMER, &[given]) => {
+                sys::duplicate(given, TIMER);
+                timer = Some(TIMER);
+            }
             (protocol::WATCH, _) => match sys::fork(0) {
                 0 => sys::adopt_orphans(),
                 ..0 => sys::exit(1),
-                init => watch(init, &children),
+                init => watch(init, &children, timer),
             },
             _ => sys::exit(1),
         }
@@ -53,11 +65,12 @@ extern "C" fn main() -> ! {
 }
 
 /// Without a PID namespace, nothing ends the boundary's processes unless this does.
-fn watch(init: isize, children: &Children) -> ! {
+fn watch(init: isize, children: &Children, timer: Option<usize>) -> ! {
     sys::adopt_orphans();
     let mut over = false;
     while !over {
-        over = children.poll(HOST, sys::POLLRDHUP);
+        let woken = children.poll(HOST, sys::POLLRDHUP, timer, None);
+        over = woken.is_ready || woken.has_expired;
         children.reap(|pid, _| over |= pid == init);
     }
     children.kill_all(|_, _| ());

@@ -14,12 +14,16 @@ pub(crate) const SCRIPT: u64 = 1;
 pub(crate) const KEEP: u64 = 2;
 /// Fork. The child goes on as the init, and the parent kills all that is left once it or the host is gone.
 pub(crate) const WATCH: u64 = 3;
-/// To a keeper: start a command on the three attached descriptors.
+/// To a keeper: start a command on the three attached descriptors. With two more, it is the foreground job of the
+/// first, a terminal, and stands still while the second, the host's `stat` file in /proc, says that the host does.
 ///
-/// The body is [`COMMAND_WORDS`] words (whether stdin is its terminal, and the numbers of paths to
-/// try, arguments and variables), then C strings: the directory, the paths, the arguments, the variables.
+/// The body is [`COMMAND_WORDS`] words (whether stdin is its terminal, the numbers of paths to try, arguments and
+/// variables, and its timeout in milliseconds or zero), then C strings: the directory, the paths, the arguments,
+/// the variables.
 pub(crate) const COMMAND: u64 = 4;
-pub(crate) const COMMAND_WORDS: usize = 4;
+pub(crate) const COMMAND_WORDS: usize = 5;
+/// End the boundary when the attached timer expires.
+pub(crate) const TIMER: u64 = 5;
 
 /// A call is its number, its flags, a tag byte per argument, and six arguments.
 pub(crate) const CALL_WORDS: usize = 9;
@@ -49,6 +53,8 @@ pub(crate) const NO_EXEC: i32 = 4;
 pub(crate) const EXITED: i32 = 5;
 /// The command exited and left processes behind. The keeper closes its socket when they are gone.
 pub(crate) const EXITED_LINGERING: i32 = 6;
+/// The command, a terminal's job, has stopped.
+pub(crate) const STOPPED: i32 = 7;
 
 // An order to a keeper is one byte: a signal for the command's process group, or one of these.
 /// Kill the command and all that it started. Closing the socket does the same.

@@ -17,6 +17,7 @@ numbers! {
     SIGACTION: 13, 134;
     SIGPROCMASK: 14, 135;
     IOCTL: 16, 29;
+    PREAD: 17, 67;
     SENDMSG: 46, 211;
     RECVMSG: 47, 212;
     CLONE: 56, 220;
@@ -24,11 +25,16 @@ numbers! {
     WAIT4: 61, 260;
     KILL: 62, 129;
     CHDIR: 80, 49;
+    SETPGID: 109, 154;
+    GETPID: 39, 172;
     SETSID: 112, 157;
     PRCTL: 157, 167;
     EXIT_GROUP: 231, 94;
+    WAITID: 247, 95;
     OPENAT: 257, 56;
     PPOLL: 271, 73;
+    TIMERFD_CREATE: 283, 85;
+    TIMERFD_SETTIME: 286, 86;
     SIGNALFD: 289, 74;
     DUP3: 292, 24;
 }
@@ -36,6 +42,8 @@ const CLOSE_RANGE: usize = 436;
 
 pub(crate) const SIGKILL: usize = 9;
 const SIGCHLD: usize = 17;
+pub(crate) const SIGCONT: usize = 18;
+pub(crate) const SIGSTOP: usize = 19;
 pub(crate) const POLLIN: u16 = 1;
 pub(crate) const POLLRDHUP: u16 = 0x2000;
 pub(crate) const CLONE_VFORK: usize = 0x4000;
@@ -87,7 +95,7 @@ plain! {
     duplicate(from: usize, to: usize) = DUP3 [from, to];
     kill(pid: isize, signal: usize) = KILL [pid as usize, signal];
     new_session() = SETSID [];
-    take_stdin_as_terminal() = IOCTL [0, TIOCSCTTY];
+    take_terminal(fd: usize) = IOCTL [fd, TIOCSCTTY];
     die_with_parent() = PRCTL [PR_SET_PDEATHSIG, SIGKILL];
     adopt_orphans() = PRCTL [PR_SET_CHILD_SUBREAPER, 1];
 }
@@ -107,6 +115,50 @@ pub(crate) fn fork(flags: usize) -> isize {
 pub(crate) fn read(fd: usize, buffer: &mut [u8]) -> isize {
     // SAFETY: the buffer is writable for its length.
     unsafe { call(READ, [fd, buffer.as_mut_ptr() as usize, buffer.len()]) }
+}
+
+pub(crate) fn read_start(fd: usize, buffer: &mut [u8]) {
+    // SAFETY: the buffer is writable for its length.
+    unsafe { call(PREAD, [fd, buffer.as_mut_ptr() as usize, buffer.len(), 0]) };
+}
+
+/// Starts a process group, and makes it the foreground job of a terminal.
+pub(crate) fn enter_foreground(terminal: usize) {
+    const TIOCSPGRP: usize = 0x5410;
+    // SAFETY: the only address is that of the group's number, which is read.
+    unsafe {
+        call(SETPGID, [0, 0]);
+        let group = call(GETPID, []) as i32;
+        call(IOCTL, [terminal, TIOCSPGRP, &raw const group as usize]);
+    }
+}
+
+/// Whether a child has stopped or gone on, if it has done either since the last call.
+pub(crate) fn has_stopped(child: isize) -> Option<bool> {
+    const BY_PID: usize = 1;
+    const NOHANG_STOPPED_CONTINUED: usize = 1 | 2 | 8;
+    const CLD_STOPPED: i32 = 5;
+    let mut info = [0i32; 32];
+    // SAFETY: the buffer is as large as a `siginfo_t`.
+    unsafe { call(WAITID, [BY_PID, child as usize, info.as_mut_ptr() as usize, NOHANG_STOPPED_CONTINUED]) };
+    let [signal, _, code, ..] = info;
+    (signal != 0).then_some(code == CLD_STOPPED)
+}
+
+fn timespec(millis: usize) -> [usize; 2] {
+    [millis / 1000, millis % 1000 * 1_000_000]
+}
+
+/// A descriptor that becomes readable after this long.
+pub(crate) fn timer(millis: usize) -> Option<usize> {
+    const MONOTONIC: usize = 1;
+    let setting = [[0; 2], timespec(millis)];
+    // SAFETY: the setting is laid out as an `itimerspec`.
+    unsafe {
+        let timer = usize::try_from(call(TIMERFD_CREATE, [MONOTONIC, CLOEXEC])).ok()?;
+        call(TIMERFD_SETTIME, [timer, 0, setting.as_ptr() as usize]);
+        Some(timer)
+    }
 }
 
 pub(crate) fn write<T: Copy>(fd: usize, values: &[T]) -> isize {
@@ -174,6 +226,12 @@ impl Drop for Memory {
     }
 }
 
+/// What ended a wait, if it was not a child.
+pub(crate) struct Woken {
+    pub(crate) is_ready: bool,
+    pub(crate) has_expired: bool,
+}
+
 /// Tells when a child of the calling process has ended. It still does after a fork.
 pub(crate) struct Children(usize);
 
@@ -191,17 +249,20 @@ impl Children {
         self.0
     }
 
-    /// Waits for a child or for `events` on `fd`, and returns whether `fd` is ready.
-    pub(crate) fn poll(&self, fd: usize, events: u16) -> bool {
+    /// Waits for a child, for `events` on `fd` or for a timer, and at most `millis`.
+    pub(crate) fn poll(&self, fd: usize, events: u16, timer: Option<usize>, millis: Option<usize>) -> Woken {
         #[repr(C)]
         struct Poll(u32, u16, u16);
-        let mut polls = [Poll(fd as u32, events, 0), Poll(self.0 as u32, POLLIN, 0)];
-        // SAFETY: these are two `pollfd` structures.
-        unsafe { call(PPOLL, [polls.as_mut_ptr() as usize, 2]) };
+        let timer = timer.map_or(u32::MAX, |timer| timer as u32);
+        let mut polls = [Poll(fd as u32, events, 0), Poll(self.0 as u32, POLLIN, 0), Poll(timer, POLLIN, 0)];
+        let mut most = millis.map(timespec);
+        let most = most.as_mut().map_or(0, |most| most.as_mut_ptr() as usize);
+        // SAFETY: these are three `pollfd` structures, and a writable `timespec` or none.
+        unsafe { call(PPOLL, [polls.as_mut_ptr() as usize, 3, most]) };
         if polls[1].2 != 0 {
             read(self.0, &mut [0; 128]);
         }
-        polls[0].2 != 0
+        Woken { is_ready: polls[0].2 != 0, has_expired: polls[2].2 != 0 }
     }
 
     fn wait(&self, flags: usize, ended: &mut impl FnMut(isize, i32)) -> isize {

@@ -2,6 +2,8 @@
 
 mod child;
 mod exit;
+mod host_terminal;
+mod relay;
 mod stdio;
 mod streams;
 mod supervisor;
@@ -20,6 +22,7 @@ pub use stdio::Stdio;
 pub use streams::{ChildInput, ChildOutput};
 
 use crate::{Error, Result, executor::Launch, session::Session};
+use host_terminal::HostTerminal;
 use stdio::Wiring;
 use streams::Keep;
 pub(crate) use streams::OpenStreams;
@@ -38,6 +41,7 @@ pub struct Command {
     directory: PathBuf,
     stdio: [Stdio; 3],
     terminal: Option<(u16, u16)>,
+    inherits_terminal: bool,
     timeout: Option<Duration>,
     output_limit: usize,
     output_tail: usize,
@@ -60,6 +64,7 @@ impl Command {
             directory: PathBuf::new(),
             stdio: [Stdio::null(), Stdio::piped(), Stdio::piped()],
             terminal: None,
+            inherits_terminal: false,
             timeout: None,
             output_limit: 8 << 20,
             output_tail: 0,
@@ -135,6 +140,21 @@ impl Command {
         self
     }
 
+    /// Runs the command as a shell would: with the host's three streams, and as a job of the host's terminal, if
+    /// the host has one. A stream can be set to something else afterwards.
+    ///
+    /// The command gets `/dev/tty`, the window's size, the keys, and the host's `TERM` and `COLORTERM`, through a
+    /// pseudo-terminal of its own. When it stops, as at Ctrl-Z, the Attempt's other processes and **the host's process
+    /// group** stop too, until the shell continues them. By the time that [`Child::wait`] returns, all output is
+    /// shown and the terminal has its modes back.
+    ///
+    /// If the terminal is not its input, or the host's output is a pipe, the command has the keyboard only while it
+    /// asks for input. At other times Ctrl-C is a signal for the host, to pass on with [`Child::signal`].
+    pub fn inherit_terminal(&mut self) -> &mut Self {
+        (self.terminal, self.inherits_terminal) = (None, true);
+        self.stdin(Stdio::inherit()).stdout(Stdio::inherit()).stderr(Stdio::inherit())
+    }
+
     /// Kills the command and all that it started, if it has not exited after this long. The Attempt goes on.
     pub fn timeout(&mut self, timeout: Duration) -> &mut Self {
         self.timeout = Some(timeout);
@@ -177,6 +197,12 @@ impl Command {
         if self.terminal.is_some() && !self.clear_env {
             env.entry("TERM".into()).or_insert_with(|| "xterm-256color".into());
         }
+        let host_terminal = (self.inherits_terminal && self.terminal.is_none()).then(HostTerminal::open).flatten();
+        for name in ["TERM", "COLORTERM"].into_iter().filter(|_| host_terminal.is_some() && !self.clear_env) {
+            if let Some(value) = std::env::var_os(name) {
+                env.entry(name.into()).or_insert(value);
+            }
+        }
         for (name, value) in &self.env {
             match value {
                 Some(value) => env.insert(name.clone(), value.clone()),
@@ -194,16 +220,23 @@ impl Command {
             Some(size) => Wiring::terminal(live.boundary.open_terminal().await?, size, &keep),
             None => Wiring::streams(&self.stdio, &keep),
         };
-        let Wiring { theirs, ours } = wiring.map_err(|cause| Error::Spawn { program: self.argv[0].clone(), cause })?;
+        let failed = |cause| Error::Spawn { program: self.argv[0].clone(), cause };
+        let mut wiring = wiring.map_err(failed)?;
+        let (relay, job_terminal) = match host_terminal {
+            Some(host) => Some(wiring.relay(host, live.boundary.open_terminal().await?).map_err(failed)?).unzip(),
+            None => (None, None),
+        };
+        let Wiring { theirs, ours } = wiring;
         let launch = Launch {
             argv: self.argv.clone(),
             env: env.into_iter().collect(),
             directory,
             stdio: theirs,
             terminal: self.terminal.is_some(),
+            job_terminal,
+            timeout: self.timeout,
         };
-        let supervisor =
-            Supervisor::start(&self.session, &live, launch, self.tool_call_id.clone(), self.timeout).await?;
+        let supervisor = Supervisor::start(&self.session, &live, launch, self.tool_call_id.clone(), relay).await?;
         Ok(Child::new(Arc::clone(&self.session), supervisor, ours))
     }
 

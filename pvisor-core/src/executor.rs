@@ -94,6 +94,12 @@ pub trait Boundary: Send + Sync {
         Err(Error::unsupported("terminals"))
     }
 
+    /// Has every process end after this long, even if the host is stopped by then.
+    ///
+    /// It is called once, if the plan limits time. A host that is running holds that limit itself, and the default
+    /// does nothing.
+    fn end_after(&self, _time: Duration) {}
+
     /// What it has consumed. It is asked after each command, and many times a second while the Run has limits.
     ///
     /// If it fails, the Attempt ends as interrupted. After [`shut_down`](Self::shut_down) it must not fail.
@@ -123,6 +129,12 @@ pub trait Process: Send + Sync {
     ///
     /// An error means that the boundary was lost, through no fault of the command's. The Attempt ends as interrupted.
     async fn wait(&self) -> Result<ExitStatus>;
+
+    /// Waits, beside [`wait`](Self::wait), until a command with a [`Launch::job_terminal`] is stopped, other than by
+    /// a pause. It may be cancelled and called again. The default never returns.
+    async fn stopped(&self) {
+        std::future::pending().await
+    }
 
     /// After [`wait`](Self::wait): whether the command left processes behind.
     fn lingers(&self) -> bool;

@@ -22,6 +22,8 @@ mod renames;
 mod running;
 mod script;
 mod seccomp;
+#[allow(unsafe_code)]
+mod suspend;
 mod terminal;
 
 pub(crate) use cgroup::remove_abandoned as remove_abandoned_cgroups;
@@ -29,3 +31,4 @@ pub(crate) use landlock::abi as landlock_abi;
 pub use landlocked::Landlocked;
 pub use namespaces::Namespaces;
 pub(crate) use running::remove_scratch;
+pub(crate) use suspend::stop_host;

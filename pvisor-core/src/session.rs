@@ -55,6 +55,9 @@ impl Session {
     }
 
     pub(crate) fn set_live(&self, live: Live) {
+        if let Some(deadline) = self.deadline {
+            live.boundary.end_after(deadline.saturating_duration_since(Instant::now()));
+        }
         self.state().live = Some(Arc::new(live));
     }
 

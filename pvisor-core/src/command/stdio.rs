@@ -7,7 +7,11 @@ use rustix::{
     termios::{Winsize, tcsetwinsize},
 };
 
-use super::streams::{ChildInput, ChildOutput, Keep};
+use super::{
+    host_terminal::{HostTerminal, is_host_terminal},
+    relay::Relay,
+    streams::{ChildInput, ChildOutput, Keep},
+};
 use crate::executor::Terminal;
 
 /// Where one of a command's streams leads.
@@ -33,7 +37,8 @@ impl Stdio {
         Self(Kind::Piped)
     }
 
-    /// To the host's own stream. The command gets the same access to it as the host has.
+    /// To the host's own stream. The command gets the same access to it as the host has. For a terminal, see
+    /// [`Command::inherit_terminal`](crate::Command::inherit_terminal).
     pub fn inherit() -> Self {
         Self(Kind::Inherit)
     }
@@ -98,6 +103,19 @@ impl Wiring {
             }
         };
         Ok(Self { theirs: [connect(0)?, connect(1)?, connect(2)?], ours })
+    }
+
+    /// Puts a pseudo-terminal in the place of each stream that is the host's terminal, and relays between the two.
+    pub(super) fn relay(
+        &mut self,
+        host: HostTerminal,
+        Terminal { controller, device }: Terminal,
+    ) -> io::Result<(Relay, OwnedFd)> {
+        let is_stdin = self.theirs[0].as_ref().is_some_and(is_host_terminal);
+        for stream in self.theirs.iter_mut().flatten().filter(|stream| is_host_terminal(stream)) {
+            *stream = device.try_clone()?;
+        }
+        Ok((Relay::new(host, controller, is_stdin)?, device))
     }
 
     pub(super) fn terminal(

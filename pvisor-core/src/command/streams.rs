@@ -3,7 +3,7 @@
 use std::{
     collections::VecDeque,
     io,
-    os::fd::OwnedFd,
+    os::fd::{AsFd, BorrowedFd, OwnedFd},
     pin::Pin,
     sync::{Arc, Mutex, Weak},
     task::{Context, Poll, Waker, ready},
@@ -22,6 +22,28 @@ const CHUNK: usize = 16 << 10;
 fn non_blocking(fd: OwnedFd) -> io::Result<OwnedFd> {
     rustix::io::ioctl_fionbio(&fd, true)?;
     Ok(fd)
+}
+
+/// A terminal that is both read and written.
+pub(super) struct Duplex {
+    pub(super) reader: Receiver,
+    pub(super) writer: Sender,
+}
+
+impl Duplex {
+    pub(super) fn new(fd: OwnedFd) -> io::Result<Self> {
+        let fd = non_blocking(fd)?;
+        Ok(Self {
+            reader: Receiver::from_owned_fd_unchecked(fd.try_clone()?)?,
+            writer: Sender::from_owned_fd_unchecked(fd)?,
+        })
+    }
+}
+
+impl AsFd for Duplex {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.reader.as_fd()
+    }
 }
 
 /// A command's input. Dropping it closes a pipe; on a terminal, type Ctrl-D.

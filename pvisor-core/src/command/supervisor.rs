@@ -5,17 +5,22 @@ use std::{
 };
 
 use bundle::{Dimension, Effect, EffectState, Outcome, Record};
+use rustix::process::Signal as HostSignal;
 use serde::Serialize;
 use tokio::{
     sync::{mpsc, oneshot},
     time::{Instant, sleep_until},
 };
 
-use super::{Exit, Signal};
+use super::{
+    Exit, Signal,
+    relay::{Event, Relay},
+};
 use crate::{
     Error, Result,
     driver::{Inbox, Origin, Presence},
     executor::{Launch, Process},
+    linux::stop_host,
     live::Live,
     session::Session,
 };
@@ -59,6 +64,8 @@ impl Record for Starting<'_> {
 pub(super) struct Supervisor {
     session: Arc<Session>,
     process: Box<dyn Process>,
+    /// The link to the host's terminal, if the command inherits that.
+    relay: Option<Relay>,
     presence: Presence,
     inbox: Inbox,
     orders: mpsc::UnboundedReceiver<Order>,
@@ -97,13 +104,20 @@ async fn until(deadline: Option<Instant>) {
     }
 }
 
+async fn relayed(relay: &mut Option<Relay>) -> Event {
+    match relay {
+        Some(relay) => relay.next().await,
+        None => std::future::pending().await,
+    }
+}
+
 impl Supervisor {
     pub(super) async fn start(
         session: &Arc<Session>,
         live: &Live,
         mut launch: Launch,
         tool_call_id: Option<String>,
-        timeout: Option<Duration>,
+        relay: Option<Relay>,
     ) -> Result<Handle> {
         let context = &session.parts.context;
         let command = command_line(&launch.argv);
@@ -119,7 +133,7 @@ impl Supervisor {
         context.recorder().record(&Starting { command: &command, directory, tool_call_id: tool_call_id.as_deref() })?;
         let presence = session.enter(Some(command.clone()), tool_call_id).await?;
         let (inbox, started) = (presence.inbox(), Instant::now());
-        let deadline = timeout.and_then(|timeout| started.checked_add(timeout));
+        let deadline = launch.timeout.and_then(|timeout| started.checked_add(timeout));
         session.parts.adapt_to_agent(&mut launch.argv, live);
         let spawned = tokio::select! {
             spawned = live.boundary.spawn(launch) => spawned,
@@ -140,6 +154,7 @@ impl Supervisor {
         let supervisor = Self {
             session: Arc::clone(session),
             process,
+            relay,
             presence,
             inbox,
             orders,
@@ -165,8 +180,20 @@ impl Supervisor {
                     self.kill();
                 }
                 () = until(self.give_up) => self.end_boundary().await,
+                () = self.process.stopped(), if self.relay.is_some() => self.suspend(HostSignal::TSTP).await,
+                event = relayed(&mut self.relay) => match event {
+                    Event::Resized { rows, columns } => self.process.resize(rows, columns),
+                    Event::NeedsForeground => self.suspend(HostSignal::TTIN).await,
+                    Event::Closed => self.relay = None,
+                },
             }
         };
+        // While the host was stopped, the executor held the timeout.
+        let was_killed = status.as_ref().is_ok_and(|status| status.signal() == Some(libc::SIGKILL));
+        timed_out |= was_killed && deadline.is_some_and(|deadline| Instant::now() >= deadline);
+        if let Some(relay) = &mut self.relay {
+            relay.finish().await;
+        }
         let exit = match status {
             Ok(status) => self.conclude(status, timed_out).await,
             Err(cause) => return drop(result.send(self.lose(cause).await)),
@@ -181,11 +208,32 @@ impl Supervisor {
         loop {
             tokio::select! {
                 biased;
-                () = self.process.gone() => return,
+                () = self.process.gone() => break,
                 order = self.orders.recv(), if self.listening => self.obey(order),
                 () = until(self.give_up) => self.end_boundary().await,
+                _ = relayed(&mut self.relay) => self.relay = None,
             }
         }
+        if let Some(relay) = &mut self.relay {
+            relay.finish().await;
+        }
+    }
+
+    /// Stops the host along with the command, and continues the command once the shell has continued the host.
+    async fn suspend(&mut self, signal: HostSignal) {
+        let (Some(relay), Ok(live)) = (&mut self.relay, self.session.live()) else { return };
+        relay.suspend().await;
+        // A stopped host samples no limit and heeds no breaker, so nothing may run meanwhile.
+        match live.boundary.set_paused(true).await {
+            Ok(()) => stop_host(signal),
+            Err(cause) => tracing::warn!(%cause, "the host does not stop with its command"),
+        }
+        relay.resume();
+        if let Err(cause) = live.boundary.set_paused(false).await {
+            tracing::warn!(%cause, "a boundary that cannot be resumed is ended");
+            self.session.cut_short(Outcome::Interrupted).await;
+        }
+        self.process.signal(Signal::Continue);
     }
 
     fn obey(&mut self, order: Option<Order>) {

@@ -1,6 +1,6 @@
 //! A boundary and its commands, as data.
 
-use std::{ffi::OsString, os::fd::OwnedFd, path::PathBuf};
+use std::{ffi::OsString, os::fd::OwnedFd, path::PathBuf, time::Duration};
 
 use crate::{
     Result,
@@ -133,11 +133,17 @@ pub struct Launch {
     pub stdio: [Option<OwnedFd>; 3],
     /// Whether stdin is a terminal that it should take control of.
     pub terminal: bool,
+    /// A terminal whose foreground job it should be, whatever its streams are. That overrides `terminal`, and
+    /// lets Ctrl-Z stop it. See [`Process::stopped`](super::Process::stopped).
+    pub job_terminal: Option<OwnedFd>,
+    /// When to kill it, with all that it started. The Run does that itself, unless the host is stopped.
+    pub timeout: Option<Duration>,
 }
 
 impl Launch {
     /// A command with an empty environment, no input and no output.
     pub fn new(argv: Vec<OsString>, directory: impl Into<PathBuf>) -> Self {
-        Self { argv, env: Vec::new(), directory: directory.into(), stdio: Default::default(), terminal: false }
+        let (directory, stdio) = (directory.into(), Default::default());
+        Self { argv, env: Vec::new(), directory, stdio, terminal: false, job_terminal: None, timeout: None }
     }
 }

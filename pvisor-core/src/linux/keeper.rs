@@ -2,20 +2,26 @@
 
 use std::{
     ffi::{OsStr, OsString},
-    io,
+    fs::File,
+    io::{self, IoSliceMut},
+    mem::MaybeUninit,
     os::{
         fd::{AsFd, OwnedFd},
         unix::{ffi::OsStrExt, process::ExitStatusExt},
     },
     process::ExitStatus,
-    sync::OnceLock,
+    sync::{Arc, Mutex, OnceLock},
+    time::Duration,
 };
 
 use async_trait::async_trait;
-use tokio::{io::Interest, net::UnixStream};
+use bundle::internal::lock;
+use rustix::net::{RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, recvmsg, sockopt::set_socket_passcred};
+use tokio::{io::Interest, net::UnixStream, sync::Notify};
 
 use super::{
     init::{self, Init},
+    pause::Pause,
     protocol,
 };
 use crate::{
@@ -23,15 +29,23 @@ use crate::{
     executor::{Launch, Process},
 };
 
+/// How much later than the host a process of the boundary acts on a time limit, which it does for a stopped host.
+pub(super) const HOST_FIRST: Duration = Duration::from_millis(100);
+
 #[derive(Debug)]
 struct Keeper {
     socket: UnixStream,
     /// How the command exited, and whether it left processes behind.
     exit: OnceLock<(ExitStatus, bool)>,
+    /// Its number on the host, which only the keeper of a terminal's job tells.
+    pid: OnceLock<i32>,
+    pause: Arc<Mutex<Pause>>,
+    stops: Notify,
 }
 
 pub(super) async fn spawn(
     init: &Init,
+    pause: &Arc<Mutex<Pause>>,
     launch: Launch,
     open_null: impl Fn() -> io::Result<OwnedFd>,
 ) -> Result<Box<dyn Process>> {
@@ -44,14 +58,25 @@ pub(super) async fn spawn(
     let frame = init::frame(protocol::COMMAND, &encode(&launch, &program, &path).map_err(failed)?);
 
     let [stdin, stdout, stderr] = launch.stdio.map(|given| given.map_or_else(&open_null, Ok).map_err(failed));
-    let stdio = [stdin?, stdout?, stderr?];
+    let mut fds = vec![stdin?, stdout?, stderr?];
     let (ours, theirs) = std::os::unix::net::UnixStream::pair().map_err(failed)?;
     ours.set_nonblocking(true).map_err(failed)?;
+    if let Some(terminal) = launch.job_terminal {
+        fds.extend([terminal, File::open("/proc/self/stat").map_err(failed)?.into()]);
+        set_socket_passcred(&ours, true).map_err(|cause| failed(cause.into()))?;
+    }
     // The request waits in the socket before the keeper exists, which saves it a sleep.
-    let mut sent = init::send(ours.as_fd(), &frame, &stdio.each_ref().map(AsFd::as_fd)).map_err(failed)?;
+    let mut sent =
+        init::send(ours.as_fd(), &frame, &fds.iter().map(AsFd::as_fd).collect::<Vec<_>>()).map_err(failed)?;
     init.order(protocol::KEEP, &[theirs.as_fd()]).map_err(failed)?;
-    drop((theirs, stdio));
-    let keeper = Keeper { socket: UnixStream::from_std(ours).map_err(failed)?, exit: OnceLock::new() };
+    drop((theirs, fds));
+    let keeper = Keeper {
+        socket: UnixStream::from_std(ours).map_err(failed)?,
+        exit: OnceLock::new(),
+        pid: OnceLock::new(),
+        pause: Arc::clone(pause),
+        stops: Notify::new(),
+    };
     while sent < frame.len() {
         let more = || init::send(keeper.socket.as_fd(), &frame[sent..], &[]);
         sent += keeper.socket.async_io(Interest::WRITABLE, more).await.map_err(failed)?;
@@ -76,8 +101,9 @@ fn encode(launch: &Launch, program: &OsStr, path: &OsStr) -> io::Result<Vec<u8>>
         name if name.contains(&b'/') => vec![program.to_owned()],
         _ => std::env::split_paths(path).map(|folder| folder.join(program).into()).collect(),
     };
+    let timeout = launch.timeout.and_then(|most| most.saturating_add(HOST_FIRST).as_millis().try_into().ok());
     let counts: [usize; protocol::COMMAND_WORDS] =
-        [launch.terminal.into(), candidates.len(), launch.argv.len(), launch.env.len()];
+        [launch.terminal.into(), candidates.len(), launch.argv.len(), launch.env.len(), timeout.unwrap_or(0)];
     let mut body: Vec<u8> = counts.iter().flat_map(|count| count.to_ne_bytes()).collect();
     let mut push = |text: &OsStr, end: u8| {
         if text.as_bytes().contains(&0) {
@@ -108,7 +134,20 @@ impl Keeper {
     /// The next report, or `None` when the keeper is gone. A report is one write, so it arrives whole.
     async fn report(&self) -> Option<(i32, i32)> {
         let mut report = [[0; 4]; 2];
-        let receive = || Ok(rustix::io::read(&self.socket, report.as_flattened_mut())?);
+        let receive = || {
+            let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmCredentials(1))];
+            let mut sender = RecvAncillaryBuffer::new(&mut space);
+            let buffer = IoSliceMut::new(report.as_flattened_mut());
+            let read = recvmsg(&self.socket, &mut [buffer], &mut sender, RecvFlags::empty())?.bytes;
+            // At the end of the stream there is no sender.
+            if read > 0
+                && let Some(RecvAncillaryMessage::ScmCredentials(sender)) = sender.drain().next()
+                && self.pid.set(sender.pid.as_raw_pid()).is_ok()
+            {
+                lock(&self.pause).spare(sender.pid.as_raw_pid());
+            }
+            Ok(read)
+        };
         let read = self.socket.async_io(Interest::READABLE, receive).await.ok()?;
         (read == 8).then(|| report.map(i32::from_ne_bytes).into())
     }
@@ -120,13 +159,28 @@ impl Process for Keeper {
         if let Some((status, _)) = self.exit.get() {
             return Ok(*status);
         }
-        let exit = match self.report().await {
+        let mut report = self.report().await;
+        while let Some((protocol::STOPPED, _)) = report {
+            self.stops.notify_one();
+            report = self.report().await;
+        }
+        let exit = match report {
             Some((protocol::EXITED, status)) => (ExitStatus::from_raw(status), false),
             Some((protocol::EXITED_LINGERING, status)) => (ExitStatus::from_raw(status), true),
             // The kernel kills a command when its keeper dies.
             _ => (ExitStatus::from_raw(libc::SIGKILL), false),
         };
         Ok(self.exit.get_or_init(|| exit).0)
+    }
+
+    async fn stopped(&self) {
+        loop {
+            self.stops.notified().await;
+            // The keeper cannot tell a pause from any other stop, and the command may have gone on since.
+            if self.pid.get().is_some_and(|&keeper| lock(&self.pause).has_stopped_child(keeper)) {
+                return;
+            }
+        }
     }
 
     fn lingers(&self) -> bool {

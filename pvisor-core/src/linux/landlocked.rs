@@ -6,6 +6,7 @@ use std::{
     os::fd::{AsFd, OwnedFd},
     path::{Path, PathBuf},
     sync::{Arc, Mutex},
+    time::Duration,
 };
 
 use async_trait::async_trait;
@@ -14,7 +15,6 @@ use cap_std::{ambient_authority, fs::Dir};
 use tokio::net::{TcpListener, TcpStream, UdpSocket};
 
 use super::{
-    init::Init,
     landlock::{self, Rules},
     meter::Meter,
     privileges, protocol,
@@ -98,6 +98,8 @@ struct Shared {
     running: Running,
     folders: Arc<Folders>,
     ports: Arc<OpenPorts>,
+    /// The first terminal. It is opened before the rules are made, so that commands can open it as `/dev/stderr`.
+    terminal: Mutex<Option<Terminal>>,
 }
 
 /// The host's folders that commands get.
@@ -146,7 +148,7 @@ fn admit(plan: &Plan) -> Result<Vec<(PathBuf, PathBuf)>> {
 }
 
 impl Folders {
-    fn ruleset(&self, ports: &[u16]) -> Result<OwnedFd> {
+    fn ruleset(&self, ports: &[u16], terminal: Option<&Terminal>) -> Result<OwnedFd> {
         let mut rules = Rules::on_everything(ports)?;
         let hidden = self.plan.paths.iter().filter(|(_, access)| access.hides());
         let hidden: Vec<PathBuf> = hidden.map(|(path, _)| path.clone()).collect();
@@ -163,6 +165,9 @@ impl Folders {
         }
         // Only a terminal: a file would be open by its path to commands that do not inherit it.
         rules.allow_host_output(false);
+        if let Some(terminal) = terminal {
+            rules.allow(&terminal.device, true)?;
+        }
         rules.into_fd()
     }
 
@@ -198,7 +203,7 @@ impl Folders {
 impl Shared {
     fn launch(plan: Plan) -> Result<Self> {
         let copies = admit(&plan)?;
-        let running = Running::new(Init::start(false, &plan.scratch)?);
+        let running = Running::start(&plan, false)?;
         running.remains().scratch = Some(plan.scratch.clone());
         for folder in ["home", "tmp"] {
             std::fs::create_dir_all(plan.scratch.join(folder))
@@ -210,7 +215,12 @@ impl Shared {
         running.init.run(script)?;
         // The watcher stays outside the Landlock domain, where commands cannot signal it.
         running.init.order(protocol::WATCH, &[]).map_err(Error::during("starting the boundary"))?;
-        Ok(Self { running, folders: Arc::new(Folders { plan, copies }), ports: Arc::default() })
+        Ok(Self {
+            running,
+            folders: Arc::new(Folders { plan, copies }),
+            ports: Arc::default(),
+            terminal: Mutex::default(),
+        })
     }
 
     fn evidence(&self, ports: &[u16]) -> Evidence {
@@ -265,16 +275,19 @@ impl Boundary for Shared {
         let [home, tmp] = ["home", "tmp"].map(|name| self.folders.plan.scratch.join(name));
         let filter = Filter::shared(landlock::abi() >= landlock::SOCKET_FILES, !ports.is_empty());
         let (init, folders, allowed) = (Arc::clone(&self.running.init), Arc::clone(&self.folders), ports.clone());
-        blocking(move || {
+        let terminal = blocking(move || {
             folders
                 .furnish(&folders.plan.scratch.join("home"))
                 .map_err(Error::during("furnishing the private home"))?;
-            let ruleset = folders.ruleset(&allowed)?;
+            let is_wanted = [rustix::stdio::stdout(), rustix::stdio::stderr()].into_iter().any(rustix::termios::isatty);
+            let terminal = is_wanted.then(|| terminal::open(rustix::fs::CWD, "/dev/ptmx").ok()).flatten();
+            let ruleset = folders.ruleset(&allowed, terminal.as_ref())?;
             let mut script = Script::new("sealing the boundary", None);
             privileges::drop_all(&mut script, Some(ruleset.as_fd()), filter.into(), None);
-            init.run(script).map(drop)
+            init.run(script).map(|_| terminal)
         })
         .await?;
+        self.terminal = Mutex::new(terminal);
         self.running.sealed = true;
 
         let directory = self.folders.copies.first().map_or(&home, |(_, copy)| copy).clone();
@@ -292,7 +305,14 @@ impl Boundary for Shared {
     }
 
     async fn open_terminal(&self) -> Result<Terminal> {
-        terminal::open(rustix::fs::CWD, "/dev/ptmx").map_err(Error::during("opening a terminal"))
+        let first = lock(&self.terminal).take();
+        first
+            .map_or_else(|| terminal::open(rustix::fs::CWD, "/dev/ptmx"), Ok)
+            .map_err(Error::during("opening a terminal"))
+    }
+
+    fn end_after(&self, time: Duration) {
+        self.running.end_after(time);
     }
 
     async fn usage(&self) -> Result<ResourceUsage> {

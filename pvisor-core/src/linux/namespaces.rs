@@ -4,6 +4,7 @@ use std::{
     os::fd::{AsFd, OwnedFd},
     path::{Path, PathBuf},
     sync::Arc,
+    time::Duration,
 };
 
 use async_trait::async_trait;
@@ -12,7 +13,6 @@ use cap_std::fs::Dir;
 use rustix::fs::{Mode, OFlags, ResolveFlags, openat2};
 
 use super::{
-    init::Init,
     landlock::{self, Rules},
     meter::Meter,
     mounts::{self, Tree},
@@ -64,7 +64,7 @@ struct Namespaced {
 
 impl Namespaced {
     fn launch(plan: Plan) -> Result<Self> {
-        let running = Running::new(Init::start(true, &plan.scratch)?);
+        let running = Running::start(&plan, true)?;
         let mut script = Script::new("naming the boundary", Some(super::clone::NO_NAMESPACES));
         // Programs look their own host name up, and this one always resolves.
         call!(script, SYS_sethostname, "localhost", 9);
@@ -199,6 +199,10 @@ impl Boundary for Namespaced {
 
     async fn open_terminal(&self) -> Result<Terminal> {
         terminal::open(&self.root, "dev/pts/ptmx").map_err(Error::during("opening a terminal"))
+    }
+
+    fn end_after(&self, time: Duration) {
+        self.running.end_after(time);
     }
 
     async fn usage(&self) -> Result<ResourceUsage> {

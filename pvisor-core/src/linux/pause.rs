@@ -46,9 +46,24 @@ pub(super) struct Pause {
     /// Parents come before their children.
     order: Vec<Identity>,
     held: HashSet<Identity>,
+    /// The keepers that lead a terminal's session, and so are not in the init's.
+    keepers: HashSet<Identity>,
 }
 
 impl Pause {
+    pub(super) fn spare(&mut self, keeper: i32) {
+        self.keepers.retain(|keeper| stat(keeper.pid).is_some());
+        self.keepers.extend(stat(keeper).map(|found| Identity { pid: keeper, started: found.started }));
+    }
+
+    /// Whether a child of this keeper is stopped, and not by a pause.
+    pub(super) fn has_stopped_child(&self, keeper: i32) -> bool {
+        children(keeper).into_iter().any(|pid| {
+            stat(pid)
+                .is_some_and(|found| found.is_stopped && !self.held.contains(&Identity { pid, started: found.started }))
+        })
+    }
+
     /// Stops all that descends from the init, but for the keepers, which must still be able to kill.
     pub(super) fn hold(&mut self, init: i32) -> io::Result<()> {
         fs::read(format!("/proc/{init}/task/{init}/children"))?;
@@ -71,11 +86,11 @@ impl Pause {
                     continue;
                 };
                 parents.push(pid);
-                // Each command starts a session, and no process can return to the init's.
-                if found.session == init || found.is_stopped {
+                let process = Identity { pid, started: found.started };
+                // No command is in the init's session, and no process can return to it.
+                if found.session == init || self.keepers.contains(&process) || found.is_stopped {
                     continue;
                 }
-                let process = Identity { pid, started: found.started };
                 process.signal(Signal::STOP)?;
                 if self.held.insert(process) {
                     self.order.push(process);
@@ -89,8 +104,8 @@ impl Pause {
 
     /// Children go on first, so that no shell ever sees its job stopped.
     pub(super) fn release(&mut self) -> io::Result<()> {
-        let Self { order, .. } = std::mem::take(self);
-        order.into_iter().rev().try_for_each(|process| process.signal(Signal::CONT))
+        self.held.clear();
+        std::mem::take(&mut self.order).into_iter().rev().try_for_each(|process| process.signal(Signal::CONT))
     }
 }
 

@@ -1,21 +1,25 @@
 //! What the boundaries of both executors have in common: an init, and what must be cleaned up after it.
 
 use std::{
-    os::fd::BorrowedFd,
+    os::fd::{AsFd, BorrowedFd, OwnedFd},
     path::PathBuf,
     sync::{Arc, Mutex, MutexGuard},
     thread::JoinHandle,
+    time::Duration,
 };
 
 use bundle::internal::lock;
-use rustix::fs::{Mode, OFlags, openat};
+use rustix::{
+    fs::{Mode, OFlags, openat},
+    time::{Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags, timerfd_create, timerfd_settime},
+};
 
-use super::{init::Init, keeper, meter::Meter, pause::Pause};
+use super::{init::Init, keeper, meter::Meter, pause::Pause, protocol};
 use crate::{
     Error, Result,
     driver::{Abilities, Ability},
     error::blocking,
-    executor::{Launch, Process, ResourceUsage},
+    executor::{Launch, Plan, Process, ResourceUsage},
 };
 
 #[derive(Debug)]
@@ -23,6 +27,9 @@ pub(super) struct Running {
     pub(super) init: Arc<Init>,
     pub(super) sealed: bool,
     remains: Arc<Mutex<Remains>>,
+    pause: Arc<Mutex<Pause>>,
+    /// The init ends the boundary when this expires.
+    timer: Option<OwnedFd>,
 }
 
 /// What can go only once the processes have.
@@ -31,7 +38,6 @@ pub(super) struct Remains {
     pub(super) meter: Option<Meter>,
     pub(super) thread: Option<JoinHandle<()>>,
     pub(super) scratch: Option<PathBuf>,
-    pause: Pause,
     /// The init is being collected, so its number may soon be another's.
     ending: bool,
     ended: bool,
@@ -67,8 +73,25 @@ pub(crate) fn remove_scratch(scratch: &std::path::Path) -> Result<()> {
 }
 
 impl Running {
-    pub(super) fn new(init: Init) -> Self {
-        Self { init: Arc::new(init), sealed: false, remains: Arc::default() }
+    pub(super) fn start(plan: &Plan, in_namespaces: bool) -> Result<Self> {
+        let init = Arc::new(Init::start(in_namespaces, &plan.scratch)?);
+        let timer = plan.limits.time.map(|_| {
+            let timer = timerfd_create(TimerfdClockId::Monotonic, TimerfdFlags::CLOEXEC)?;
+            init.order(protocol::TIMER, &[timer.as_fd()]).map(|()| timer)
+        });
+        let timer = timer.transpose().map_err(Error::during("setting the time limit"))?;
+        Ok(Self { init, sealed: false, remains: Arc::default(), pause: Arc::default(), timer })
+    }
+
+    pub(super) fn end_after(&self, time: Duration) {
+        // A time that does not fit is never reached.
+        let (Some(timer), Ok(it_value)) = (&self.timer, time.saturating_add(keeper::HOST_FIRST).try_into()) else {
+            return;
+        };
+        let setting = Itimerspec { it_interval: Default::default(), it_value };
+        if let Err(cause) = timerfd_settime(timer, TimerfdTimerFlags::empty(), &setting) {
+            tracing::warn!(%cause, "the time limit holds only while the host runs");
+        }
     }
 
     pub(super) fn remains(&self) -> MutexGuard<'_, Remains> {
@@ -85,7 +108,7 @@ impl Running {
             return Err(Error::refused("the boundary still has its privileges", "seal it before any command"));
         }
         let open_null = || Ok(openat(root, null, OFlags::RDWR | OFlags::CLOEXEC, Mode::empty())?);
-        keeper::spawn(&self.init, launch, open_null).await
+        keeper::spawn(&self.init, &self.pause, launch, open_null).await
     }
 
     pub(super) fn usage(&self) -> ResourceUsage {
@@ -94,12 +117,13 @@ impl Running {
 
     pub(super) async fn set_paused(&self, paused: bool) -> Result<()> {
         let (init, remains) = (Arc::clone(&self.init), Arc::clone(&self.remains));
-        blocking(move || match &mut *lock(&remains) {
+        let pause = Arc::clone(&self.pause);
+        blocking(move || match &*lock(&remains) {
             Remains { ending: true, .. } => Ok(()),
-            Remains { pause, .. } if paused => {
-                pause.hold(init.pid.cast_signed()).map_err(Error::during("pausing the boundary's processes"))
+            _ if paused => {
+                lock(&pause).hold(init.pid.cast_signed()).map_err(Error::during("pausing the boundary's processes"))
             }
-            Remains { pause, .. } => pause.release().map_err(Error::during("resuming the boundary's processes")),
+            _ => lock(&pause).release().map_err(Error::during("resuming the boundary's processes")),
         })
         .await
     }

@@ -8,6 +8,7 @@ mod fixture;
 #[cfg(feature = "governance")]
 mod governance;
 mod guest_terminal;
+mod host_terminal;
 mod isolation;
 mod landlocked;
 mod lifecycle;
