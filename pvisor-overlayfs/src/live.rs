@@ -6,6 +6,7 @@ mod copy;
 mod layer;
 mod listing;
 mod overlay;
+mod owners;
 mod session;
 
 pub(crate) use capture::Capture;

@@ -3,9 +3,8 @@
 use std::path::{Path, PathBuf};
 
 use rustix::{
-    fs::{self, Access, AtFlags, FileType, Mode},
+    fs::{self, FileType, Mode},
     io::Errno,
-    process,
 };
 
 use super::layer::{Modes, Source, Touched};
@@ -14,37 +13,12 @@ use crate::{
     error::During,
     node::{self, Meta, Node},
     path::{Key, RelPath},
-    printable,
     tree::Tree,
 };
 
 /// The kernel's scratch folder for an upper layer.
 pub(super) fn work(upper: &Path) -> PathBuf {
     upper.with_extension("work")
-}
-
-/// Why the overlay would mount over `root` and then fail the Attempt. Where it does not mount at all,
-/// the executor says so.
-///
-/// The boundary knows one user and one group, and the overlay cannot copy up a file of another. Only
-/// the top of the root is looked at, since the start must not grow with the workspace.
-pub(super) fn obstacle(root: &Path) -> Result<Option<String>> {
-    const LOOKED_AT: usize = 24;
-    let (mut host, top) = (Tree::observe(root)?, RelPath::default());
-    let mut paths = vec![top.clone()];
-    host.scan(&top, |name, _| {
-        paths.push(top.join(name));
-        paths.len() < LOOKED_AT
-    })?;
-    let us = (process::geteuid().as_raw(), process::getegid().as_raw());
-    for path in paths {
-        if host.stat(&path)?.is_some_and(|meta| meta.owner != us && meta.kind != FileType::Symlink)
-            && fs::accessat(host.parent(&path)?, path.name(), Access::WRITE_OK, AtFlags::empty()).is_ok()
-        {
-            return Ok(Some(format!("{} belongs to another user or group", printable::path(&host.at(&path)))));
-        }
-    }
-    Ok(None)
 }
 
 pub(super) fn build(upper: &Path, source: &Source<'_>) -> Result<()> {

@@ -15,7 +15,7 @@ use super::{
     Capture,
     layer::{Layer, Source},
     listing::Scanner,
-    overlay,
+    overlay, owners,
 };
 use crate::{
     Backend, Error, Result, clock,
@@ -119,7 +119,7 @@ impl Inner {
             Some(Backend::Copy) => Some("the host asked for a copy".to_owned()),
             _ if !abilities.has(Ability::Overlay) => Some("the executor cannot mount an overlay here".to_owned()),
             Some(Backend::Overlay) => None,
-            None => overlay::obstacle(self.capture.setup.root(root))?,
+            None => owners::obstacle(self.capture.setup.root(root))?,
         };
         match reason {
             Some(cause) if self.required == Some(Backend::Overlay) => Err(Error::OverlayUnavailable { cause }),

@@ -33,6 +33,7 @@ mod git;
 mod governed;
 #[cfg(feature = "html")]
 mod html;
+mod owners;
 mod property;
 mod review;
 mod roots;
