@@ -1,4 +1,4 @@
-//! Compiles the boundary's init, which the library embeds.
+//! Compiles the boundary's init and its preloaded library, which the library embeds.
 
 use std::{env, ffi::OsString, path::PathBuf, process::Command};
 
@@ -9,6 +9,16 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
         return Err(format!("pvisor-core needs Linux on x86_64 or aarch64, and the target is {os} on {arch}").into());
     }
 
+    compile("init/main.rs", "init", &["-Crelocation-model=static", "-Clink-args=-static"])?;
+    compile(
+        "init/preload.rs",
+        "preload",
+        &["--crate-type=cdylib", "-Ctarget-feature=-crt-static", "-Clink-args=-Wl,-Bsymbolic"],
+    )
+}
+
+/// Compiles a program that uses neither `std` nor a C library, as the file `name` of the output folder.
+fn compile(source: &str, name: &str, options: &[&str]) -> Result<(), Box<dyn std::error::Error>> {
     let rustc = env::var_os("RUSTC").ok_or("Cargo did not set RUSTC")?;
     // Under `cargo clippy` the wrapper is the linter, which then covers the init too.
     let mut command = match env::var_os("RUSTC_WORKSPACE_WRAPPER").filter(|wrapper| !wrapper.is_empty()) {
@@ -22,11 +32,13 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
         }
         None => Command::new(rustc),
     };
-    command.args(["init/main.rs", "--crate-name=pvisor_init", "--edition=2024", "--target"]).arg(env::var("TARGET")?);
-    for option in ["panic=abort", "opt-level=s", "lto", "strip=symbols", "relocation-model=static"] {
+    command
+        .args([source, &format!("--crate-name=pvisor_{name}"), "--edition=2024", "--target"])
+        .arg(env::var("TARGET")?);
+    for option in ["panic=abort", "opt-level=s", "lto", "strip=symbols"] {
         command.args(["-C", option]);
     }
-    command.args(["-C", "link-args=-nostartfiles -nostdlib -static"]);
+    command.args(["-C", "link-args=-nostartfiles -nostdlib"]).args(options);
     if env::var("CARGO_CFG_TARGET_ENV")? == "musl" {
         command.args(["-C", "link-self-contained=no"]);
     }
@@ -35,10 +47,10 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
         option.push(linker);
         command.arg("-C").arg(option);
     }
-    let output = command.arg("-o").arg(PathBuf::from(env::var("OUT_DIR")?).join("init")).output()?;
+    let output = command.arg("-o").arg(PathBuf::from(env::var("OUT_DIR")?).join(name)).output()?;
     if !output.status.success() {
         eprintln!("{}", String::from_utf8_lossy(&output.stderr));
-        return Err("compiling the boundary's init failed".into());
+        return Err(format!("compiling {source} failed").into());
     }
     Ok(())
 }

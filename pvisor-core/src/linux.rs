@@ -8,6 +8,10 @@ mod keeper;
 #[allow(unsafe_code)]
 mod landlock;
 mod landlocked;
+#[path = "../init/mark.rs"]
+mod mark;
+#[allow(unsafe_code)]
+mod memory;
 mod meter;
 mod mounts;
 mod namespaces;

@@ -6,7 +6,7 @@ use bundle::Limit;
 
 use super::{
     cgroup::{Group, Groups},
-    procfs,
+    memory, procfs,
     script::{Script, call},
 };
 use crate::{
@@ -37,7 +37,8 @@ pub(super) struct Meter {
 /// What the boundary's processes use, as far as /proc shows.
 #[derive(Default)]
 struct Sample {
-    memory: u64,
+    /// Each with its parent.
+    processes: Vec<(i32, i32)>,
     tasks: u64,
     cpu_time: Duration,
 }
@@ -134,11 +135,7 @@ impl Meter {
         };
         let memory = self.limits.memory.is_some_and(|most| match self.memory {
             Some(group) => counted(group, "memory.oom_control", "memory.events", "oom_kill "),
-            None => {
-                let filesystems = self.in_memory.iter().filter_map(|folder| rustix::fs::fstatvfs(folder).ok());
-                sample.memory + filesystems.map(|found| (found.f_blocks - found.f_bfree) * found.f_frsize).sum::<u64>()
-                    > most
-            }
+            None => memory::exceeds(most, &sample.processes, &self.in_memory),
         });
         let processes = self.limits.processes.is_some_and(|most| match self.processes {
             Some(group) => counted(group, "pids.events", "pids.events", "max "),
@@ -193,7 +190,7 @@ fn sample(top: u32) -> Sample {
         let Some(stat) = procfs::stat(pid) else { continue };
         ticks += stat.ticks;
         usage.tasks += stat.threads;
-        usage.memory += procfs::memory(pid);
+        usage.processes.push((pid, stat.parent));
         pending.extend(procfs::children(pid));
     }
     usage.cpu_time = Duration::from_millis(ticks * 1000 / rustix::param::clock_ticks_per_second());

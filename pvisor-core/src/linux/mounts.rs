@@ -33,6 +33,11 @@ const DEVICES: &[&str] = &["null", "zero", "full", "random", "urandom", "tty"];
 /// Working files of the set-up lie in the folder that /proc covers last of all.
 const BACKSTAGE: &str = "proc";
 
+/// The library that keeps signals from failing a rename. AddressSanitizer refuses to start after a preloaded library,
+/// unless that has its name.
+const PRELOADED: &str = "pvisor-renames-before-libasan.so";
+const PRELOAD: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/preload"));
+
 /// The parts of /proc that belong to the machine, and that the user id 0 can change or read without any capability.
 const PROC_READ_ONLY: &[&str] =
     &["sys", "sysrq-trigger", "irq", "bus", "fs", "acpi", "scsi", "driver", "dynamic_debug"];
@@ -88,6 +93,8 @@ pub(super) struct Tree {
 struct Builder<'s, 'fd> {
     script: &'s mut Script<'fd>,
     made: HashSet<PathBuf>,
+    /// Whether a staged root is an overlay, whose renames need help.
+    has_overlay: bool,
     built: Built,
 }
 
@@ -119,7 +126,8 @@ pub(super) fn build(script: &mut Script<'_>, plan: &Plan) -> Built {
     nodes.extend(plan.files.iter().map(|(path, contents)| (&**path, Node::File(contents))));
     nodes.sort_by_key(|(path, node)| (*path, node.rank()));
 
-    let mut builder = Builder { script, made: HashSet::new(), built: Built::default() };
+    let has_overlay = plan.staged.iter().any(|root| matches!(root.backing, Backing::Overlay { .. }));
+    let mut builder = Builder { script, made: HashSet::new(), has_overlay, built: Built::default() };
     builder.begin();
     let mut above: Vec<(&Path, Node<'_>)> = Vec::new();
     let mut covers = Vec::new();
@@ -310,9 +318,11 @@ impl Builder<'_, '_> {
                 if path.is_dir() && (access != Access::System || path == Path::new("/etc")) =>
             {
                 let (upper, work) = (backstage("upper"), backstage("work"));
+                let beneath =
+                    if self.has_overlay && access == Access::System { self.preload() } else { Path::new("proc/empty") };
                 self.script.lenient = true;
                 let overlay = if access != Access::Toolchain {
-                    self.overlay(&[path, Path::new("proc/empty")], None, path)
+                    self.overlay(&[path, beneath], None, path)
                 } else {
                     self.folder(&upper);
                     self.folder(&work);
@@ -336,6 +346,15 @@ impl Builder<'_, '_> {
             }
             Node::Host(access @ (Access::KeyStore | Access::Hidden)) => self.cover(path, access, stays_bare),
         }
+    }
+
+    /// Makes a layer for beneath /etc, which has programs load our library unless the host preloads its own.
+    fn preload(&mut self) -> &'static Path {
+        let layer = Path::new("proc/etc");
+        self.folder(layer);
+        self.write(&layer.join(PRELOADED), PRELOAD);
+        self.write(&layer.join("ld.so.preload"), format!("/etc/{PRELOADED}\n").as_bytes());
+        layer
     }
 
     /// Hides a file or a folder. Only the staged view knows which it is, and whether it exists.

@@ -2,7 +2,10 @@
 
 use std::os::fd::BorrowedFd;
 
-use super::script::{Arg, Call, Script, call};
+use super::{
+    renames,
+    script::{Arg, Call, Script, call},
+};
 
 /// Adds the calls that drop every capability for good, and then install Landlock and seccomp.
 ///
@@ -36,8 +39,7 @@ pub(super) fn drop_all<'fd>(
     }
     script.step("installing seccomp", Some("the kernel needs CONFIG_SECCOMP_FILTER"));
     let listener = listen.map(|filter| {
-        let flags = libc::SECCOMP_FILTER_FLAG_NEW_LISTENER | libc::SECCOMP_FILTER_FLAG_WAIT_KILLABLE_RECV;
-        let listener = call!(script, SYS_seccomp, libc::SECCOMP_SET_MODE_FILTER, flags, filter);
+        let listener = call!(script, SYS_seccomp, libc::SECCOMP_SET_MODE_FILTER, renames::listener_flags(), filter);
         script.optional(listener);
         script.send_back(listener)
     });

@@ -26,16 +26,6 @@ pub(super) fn stat(pid: i32) -> Option<Stat> {
     })
 }
 
-/// Its resident bytes that no file on a disk backs.
-pub(super) fn memory(pid: i32) -> u64 {
-    let status = fs::read(format!("/proc/{pid}/status")).unwrap_or_default();
-    let kibibytes = |line: &str| {
-        let size = line.strip_prefix("RssAnon:").or_else(|| line.strip_prefix("RssShmem:"))?;
-        size.split_whitespace().next()?.parse::<u64>().ok()
-    };
-    String::from_utf8_lossy(&status).lines().filter_map(kibibytes).sum::<u64>() * 1024
-}
-
 pub(super) fn children(pid: i32) -> Vec<i32> {
     let tasks = fs::read_dir(format!("/proc/{pid}/task")).into_iter().flatten().flatten();
     let lists: Vec<_> = tasks.filter_map(|task| fs::read_to_string(task.path().join("children")).ok()).collect();

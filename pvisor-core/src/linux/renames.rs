@@ -35,6 +35,15 @@ pub(super) struct Overlay {
     pub(super) mounts: Vec<PathBuf>,
 }
 
+/// The flags that make a listener. From Linux 5.19 on, a rename that is being served can be deaf to signals.
+pub(super) fn listener_flags() -> libc::c_ulong {
+    let flags = libc::SECCOMP_FILTER_FLAG_NEW_LISTENER | libc::SECCOMP_FILTER_FLAG_WAIT_KILLABLE_RECV;
+    // SAFETY: without a filter the call installs nothing. It fails on the flags if it does not know them.
+    unsafe { libc::syscall(libc::SYS_seccomp, libc::SECCOMP_SET_MODE_FILTER, flags, 0usize) };
+    let is_known = io::Error::last_os_error().raw_os_error() != Some(libc::EINVAL);
+    if is_known { flags } else { libc::SECCOMP_FILTER_FLAG_NEW_LISTENER }
+}
+
 /// Serves a boundary's renames until it has no process left.
 pub(super) fn serve(listener: &OwnedFd, root: &OwnedFd, overlays: &[Overlay]) {
     const SYNC_WAKE_UP: libc::c_ulong = 1;

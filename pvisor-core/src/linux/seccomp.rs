@@ -7,7 +7,9 @@ use std::ffi::c_long;
 
 use libc::{BPF_ABS, BPF_ALU, BPF_AND, BPF_JEQ, BPF_JGE, BPF_JMP, BPF_JSET, BPF_LD, BPF_RET, BPF_W};
 
-use super::script::Arg;
+use rustix::process::{getegid, geteuid, getgroups};
+
+use super::{mark::UNASKED_RENAME, script::Arg};
 
 const ARCH: u32 = if cfg!(target_arch = "x86_64") { 0xC000_003E } else { 0xC000_00B7 };
 
@@ -51,6 +53,16 @@ pub(super) const RENAME: Option<c_long> = Some(libc::SYS_rename);
 #[cfg(not(target_arch = "x86_64"))]
 pub(super) const RENAME: Option<c_long> = None;
 pub(super) const RENAMEAT: c_long = if cfg!(target_arch = "x86_64") { 264 } else { 38 };
+
+/// The calls that change an owner, each with the place of the user among its arguments. The group follows it.
+const CHOWN: &[(c_long, u32)] = &[
+    #[cfg(target_arch = "x86_64")]
+    (libc::SYS_chown, 1),
+    #[cfg(target_arch = "x86_64")]
+    (libc::SYS_lchown, 1),
+    (libc::SYS_fchown, 1),
+    (libc::SYS_fchownat, 2),
+];
 
 const ALLOW: u32 = libc::SECCOMP_RET_ALLOW;
 
@@ -114,9 +126,37 @@ impl Filter {
         calls.iter().for_each(|&call| self.rule(call, &[verdict(action)]));
     }
 
+    /// Lets a change of owner that the host's user could make succeed, without making it.
+    ///
+    /// Commands have one user, one group and no capabilities, and owners are not staged. But `tar`, `cp -a` and
+    /// `rsync -a` restore owners wherever they expect to be allowed to, and fail if they are not.
+    fn skip_chown(&mut self) {
+        const SKIP: u32 = fail(0);
+        const UNCHANGED: u32 = u32::MAX;
+        /// How a group appears that the boundary does not know.
+        const NOGROUP: u32 = 65534;
+        /// A jump reaches no further.
+        const MOST_GROUPS: usize = 100;
+        let foreign = verdict(if geteuid().is_root() { SKIP } else { fail(libc::EPERM) });
+        let mut groups: Vec<u32> = getgroups().unwrap_or_default().iter().map(|group| group.as_raw()).collect();
+        groups.retain(|group| *group != getegid().as_raw());
+        groups.truncate(MOST_GROUPS);
+        groups.extend((!groups.is_empty()).then_some(NOGROUP));
+        let verdicts = [(getegid().as_raw(), ALLOW), (UNCHANGED, ALLOW)]
+            .into_iter()
+            .chain(groups.into_iter().map(|group| (group, SKIP)));
+        let by_group: Vec<_> = verdicts.flat_map(|(group, action)| when_equal(group.cast_signed(), action)).collect();
+        for &(call, user) in CHOWN {
+            let is_ours =
+                [(BPF_JMP | BPF_JEQ, 2, 0, geteuid().as_raw()), (BPF_JMP | BPF_JEQ, 1, 0, UNCHANGED), foreign];
+            self.rule(call, &[&[argument(user)], &is_ours[..], &[argument(user + 1)], &by_group, &[foreign]].concat());
+        }
+    }
+
     /// For a boundary with namespaces. Other socket families, such as vsock, are not confined by them.
     pub(super) fn namespaced() -> Self {
         let mut filter = Self::base();
+        filter.skip_chown();
         let families =
             [libc::AF_UNIX, libc::AF_INET, libc::AF_INET6, libc::AF_NETLINK].map(|family| when_equal(family, ALLOW));
         filter.rule(
@@ -130,6 +170,10 @@ impl Filter {
     pub(super) fn shared(unix: bool, tcp: bool) -> Self {
         const TYPE_MASK: u32 = 0xf;
         let mut filter = Self::base();
+        // Without namespaces an ordinary user's groups are still there.
+        if geteuid().is_root() {
+            filter.skip_chown();
+        }
         let refuse = verdict(fail(libc::EACCES));
         let only_streams = |then: &[Instruction]| {
             let stream = when(BPF_JEQ, libc::SOCK_STREAM.cast_unsigned(), then);
@@ -161,10 +205,15 @@ impl Filter {
         filter
     }
 
-    /// Also stops each rename until the host has looked at it.
+    /// Also stops each rename until the host has looked at it, but for the preloaded library's first try.
     pub(super) fn notifying_renames(mut self) -> Self {
-        let calls: Vec<c_long> = RENAME.into_iter().chain([RENAMEAT, libc::SYS_renameat2]).collect();
+        let calls: Vec<c_long> = RENAME.into_iter().chain([RENAMEAT]).collect();
         self.all(&calls, libc::SECCOMP_RET_USER_NOTIF);
+        let unasked = when_equal(UNASKED_RENAME.cast_signed(), ALLOW);
+        self.rule(
+            libc::SYS_renameat2,
+            &[&[argument(5)], &unasked[..], &[verdict(libc::SECCOMP_RET_USER_NOTIF)]].concat(),
+        );
         self
     }
 }

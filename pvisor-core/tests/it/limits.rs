@@ -130,3 +130,38 @@ fn later_limits_keep_the_ones_that_they_do_not_set() {
     let policy = Policy::new().limits(all.clone()).limits(Limits::new().memory(4));
     assert_eq!(policy.get_limits(), &all.memory(4));
 }
+
+#[tokio::test]
+async fn without_a_cgroup_shared_memory_counts_once() {
+    let site = Site::new();
+    // It fills 40 MB of one kind, and three children then read all of it, or write it.
+    let source = site.write(
+        "workspace/main.c",
+        r#"#include <fcntl.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <sys/wait.h>
+#include <unistd.h>
+int main(int count, char **words) {
+    const int size = 40 << 20, is_shared = !strcmp(words[1], "shared"), writes = !strcmp(words[1], "written");
+    int file = strcmp(words[1], "file") ? -1 : open("/dev/shm/file", O_RDWR | O_CREAT, 0600);
+    if (file >= 0 && (ftruncate(file, size) || unlink("/dev/shm/file"))) return 1;
+    int flags = file >= 0 ? MAP_SHARED : MAP_ANONYMOUS | (is_shared ? MAP_SHARED : MAP_PRIVATE);
+    volatile char *memory = memset(mmap(0, size, PROT_READ | PROT_WRITE, flags, file, 0), 1, size);
+    for (int child = 0; child < 3; child++) {
+        if (strcmp(words[1], "vforked") ? fork() : vfork()) continue;
+        for (int at = 0; at < size; at += 4096) if (memory[at] && writes) memory[at] = 2;
+        usleep(writes ? 60000000 : 300000);
+        _exit(0);
+    }
+    while (wait(0) > 0) {}
+}"#,
+    );
+    assert!(std::process::Command::new("cc").arg(source).current_dir(&site.workspace).status().unwrap().success());
+    let limits = Limits::new().memory(64 << 20).cgroup(site.top.join("no/such/cgroup"));
+    let attempt = site.run().policy(Policy::new().limits(limits)).start().await.unwrap();
+    for kind in ["forked", "vforked", "shared", "file"] {
+        works(&attempt, &format!("./a.out {kind}")).await;
+    }
+    assert_eq!(sh(&attempt, "./a.out written").await.status.limit(), Some(Limit::Memory));
+}

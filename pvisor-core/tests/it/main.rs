@@ -19,4 +19,5 @@ mod oversight;
 #[cfg(feature = "policy-file")]
 mod policy_file;
 mod programs;
+mod renames;
 mod rules;
