@@ -22,7 +22,7 @@ pub type Result<T = (), E = BoxError> = std::result::Result<T, E>;
 
 /// The model server at `url`, with the key in `PVISOR_UPSTREAM_KEY` if that is set.
 pub fn upstream(url: &str) -> Result<HttpUpstream> {
-    let upstream = HttpUpstream::new(url)?;
+    let upstream = trusting(url, HttpUpstream::new(url)?, HttpUpstream::trust);
     Ok(match env::var("PVISOR_UPSTREAM_KEY") {
         Ok(key) if !key.is_empty() => upstream.key(key),
         _ => upstream,
@@ -32,7 +32,13 @@ pub fn upstream(url: &str) -> Result<HttpUpstream> {
 /// The governance routes at `url`, with the runner's token in `PVISOR_GOVERNOR_TOKEN`.
 pub fn governor(url: &str) -> Result<RemoteGovernor> {
     let token = env::var("PVISOR_GOVERNOR_TOKEN").map_err(|cause| format!("PVISOR_GOVERNOR_TOKEN: {cause}"))?;
-    Ok(RemoteGovernor::new(url, token)?)
+    Ok(trusting(url, RemoteGovernor::new(url, token)?, RemoteGovernor::trust))
+}
+
+/// Makes a client trust the authorities that the user's own tools do. Like them, it passes over one that it cannot use.
+fn trusting<C: Clone, E>(url: &str, client: C, trust: impl Fn(C, &[u8]) -> Result<C, E>) -> C {
+    let authorities = if url.starts_with("http:") { Vec::new() } else { pvisor_core::host_certificates() };
+    authorities.iter().fold(client, |client, pem| trust(client.clone(), pem).unwrap_or(client))
 }
 
 /// Writes a result to stdout. A reader that has gone away, as `head` does, is no error.
