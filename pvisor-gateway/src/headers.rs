@@ -1,5 +1,6 @@
-//! Which headers pass, and where credentials can be.
+//! Decides which headers pass, and reads the credentials and the labels among them.
 
+use bundle::exchange::Exchange;
 use http::{HeaderMap, HeaderName, HeaderValue, Uri, header};
 
 const CREDENTIALS: [&str; 4] = ["authorization", "x-api-key", "x-goog-api-key", "api-key"];
@@ -68,4 +69,28 @@ pub(crate) fn for_client(headers: &mut HeaderMap) {
 pub(crate) fn label(headers: &HeaderMap, names: &[&str]) -> Option<String> {
     let text = names.iter().find_map(|name| headers.get(*name)?.to_str().ok())?;
     Some(text[..text.len().min(256)].to_owned())
+}
+
+/// Notes what a client says of itself: its program, its session, the subagent that calls, and which retry this is.
+pub(crate) fn read_labels(headers: &HeaderMap, exchange: &mut Exchange) {
+    let label = |names: &[&str]| label(headers, names);
+    let session = label(&["x-claude-code-session-id", "session_id", "session-id"]);
+    let (session, agent, parent) = if let Some(parent) = label(&["x-parent-session-id"]) {
+        // opencode gives a subagent a session of its own.
+        (Some(parent), label(&["x-session-id"]), None)
+    } else if let Some(thread) = label(&["thread-id"]).filter(|_| headers.contains_key("x-openai-subagent")) {
+        // Codex names its main thread as it does the session.
+        let parent = label(&["x-codex-parent-thread-id"]).filter(|parent| Some(parent) != session.as_ref());
+        let thread = Some(thread).filter(|thread| Some(thread) != session.as_ref());
+        (session, thread, parent)
+    } else {
+        let session = session.or_else(|| label(&["x-session-id"]));
+        (session, label(&["x-claude-code-agent-id"]), label(&["x-claude-code-parent-agent-id"]))
+    };
+    exchange.session = label(&["x-pvisor-session"]).or(session);
+    exchange.agent = label(&["x-pvisor-agent"]).or(agent);
+    exchange.parent_agent = label(&["x-pvisor-parent-agent"]).or(parent);
+    exchange.user_agent = label(&["user-agent"]);
+    exchange.retry =
+        label(&["x-stainless-retry-count"]).and_then(|count| count.parse().ok()).filter(|&count| count > 0);
 }

@@ -47,7 +47,8 @@ struct Plan<'a> {
 
 impl Gateway {
     pub(crate) async fn handle(&self, request: http::Request<Body>, caller: Caller) -> Response<Body> {
-        let (head, body) = request.into_parts();
+        let (mut head, body) = request.into_parts();
+        Endpoint::complete_path(&mut head);
         let (endpoint, mut body) = (Endpoint::of(&head), Some(body));
         let api = endpoint.api;
         let response = match self.admit(&head, &endpoint, caller) {
@@ -74,12 +75,7 @@ impl Gateway {
         let mut line = format!("{} {}", head.method, headers::target(&head.uri));
         line.truncate(line.floor_char_boundary(2048));
         let mut exchange = Exchange::new(endpoint.api, endpoint.operation, line);
-        let label = |names| headers::label(&head.headers, names);
-        exchange.session = label(&["x-pvisor-session", "x-claude-code-session-id", "session_id", "session-id"]);
-        exchange.agent = label(&["x-pvisor-agent", "x-claude-code-agent-id"]);
-        exchange.parent_agent = label(&["x-pvisor-parent-agent", "x-claude-code-parent-agent-id"]);
-        exchange.retry =
-            label(&["x-stainless-retry-count"]).and_then(|count| count.parse().ok()).filter(|&count| count > 0);
+        headers::read_labels(&head.headers, &mut exchange);
         self.session().begin(self, exchange, caller)
     }
 

@@ -14,6 +14,22 @@ pub(crate) struct Endpoint {
 }
 
 impl Endpoint {
+    /// Clients disagree on whether a base URL ends in the API's version, so a path may have none, or two.
+    pub(crate) fn complete_path(request: &mut Parts) {
+        let Some(target) = request.uri.path_and_query().map(|target| target.as_str()) else { return };
+        let is_gemini = || request.headers.contains_key("x-goog-api-key") || request.uri.path().contains(':');
+        let mut segments = request.uri.path().split('/').skip(1);
+        let completed = match (segments.next(), segments.next()) {
+            (Some("v1"), Some("v1" | "v1beta")) => target["/v1".len()..].to_owned(),
+            (Some("models"), _) if is_gemini() => format!("/v1beta{target}"),
+            (Some("chat" | "embeddings" | "messages" | "models" | "responses"), _) => format!("/v1{target}"),
+            _ => return,
+        };
+        if let Ok(uri) = completed.parse() {
+            request.uri = uri;
+        }
+    }
+
     /// An unknown path gets the API that its caller seems to speak, for the shape of the refusal.
     pub(crate) fn of(request: &Parts) -> Self {
         use Operation::*;

@@ -33,18 +33,39 @@ pub(super) fn message(item: Json<'_>) -> Message {
             let thought = |part| if let Part::Text { text, .. } = part { Part::reasoning(text) } else { part };
             content(summary).into_iter().chain(content(body)).map(thought).chain(signature(sealed)).collect()
         }
+        // Codex lists its tools here for some models, and not in `tools`.
+        "additional_tools" => return Message::new(Role::System, vec![other(item)]),
+        "agent_message" => return Message::new(Role::User, content(body).into_iter().map(unsealed).collect()),
+        "tool_search_output" if call_id.exists() => {
+            return Message::new(Role::Tool, vec![Part::tool_result(call_id.text(), item.get("tools").raw())]);
+        }
         kind if kind.ends_with("_call_output") => {
             return Message::new(Role::Tool, tool_result(call_id.or(item.get("id")), output, None));
         }
         // Whatever has a `call_id` is for the client to run: functions, custom tools, shells, patches.
         kind if kind.ends_with("_call") && call_id.exists() => {
             let name = name.name().unwrap_or_else(|| kind.trim_end_matches("_call").to_owned());
-            vec![Part::tool_call(call_id.text(), name, arguments.or(input).or(action).or(operation).spelling())]
+            let [namespace, actions] = item.pick(["namespace", "actions"]);
+            let arguments = match actions.items().is_empty() {
+                true => arguments.or(input).or(action).or(operation).spelling(),
+                // An object, so that a rule can name what is in the list.
+                false if action.exists() => {
+                    format!(r#"{{"actions":[{},{}}}"#, action.raw(), &actions.raw()[1..]).into()
+                }
+                false => format!(r#"{{"actions":{}}}"#, actions.raw()).into(),
+            };
+            vec![Part::tool_call(call_id.text(), name, arguments).in_namespace(namespace.name())]
         }
         kind if kind.ends_with("_response") => return Message::new(Role::User, vec![other(item)]),
         _ => vec![other(item)],
     };
     Message::new(Role::Assistant, parts)
+}
+
+/// One agent's message to another is called encrypted also where the provider has left it as plain words.
+fn unsealed(part: Part) -> Part {
+    let Part::Other { data, .. } = &part else { return part };
+    data["encrypted_content"].as_str().filter(|text| text.contains(' ')).map(Part::text).unwrap_or(part)
 }
 
 pub(super) fn reply(draft: &mut Draft, response: Json<'_>) -> serde_json::Result<()> {

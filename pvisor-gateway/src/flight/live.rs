@@ -161,8 +161,9 @@ impl Live {
         }
 
         let Self { mut exchange, origin, request, content_type, .. } = self;
-        let Exchange { request: line, model, session: label, agent, parent_agent, error, .. } = &mut exchange;
-        for text in [model, label, agent, parent_agent].into_iter().flatten().chain([line]) {
+        let Exchange { request: line, model, session: label, agent, parent_agent, user_agent, error, .. } =
+            &mut exchange;
+        for text in [model, label, agent, parent_agent, user_agent].into_iter().flatten().chain([line]) {
             gateway.mask.text(text);
         }
         if let Some(text) = error {

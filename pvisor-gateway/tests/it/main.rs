@@ -2,6 +2,7 @@
 
 mod budgets;
 mod chatting;
+mod clients;
 mod driver;
 mod folding;
 #[cfg(feature = "governance")]
