@@ -15,6 +15,34 @@ pub(super) enum Pattern {
     Destination(NetworkRule),
 }
 
+/// What a rule's conditions are held against.
+#[derive(Clone, Copy)]
+pub(super) enum Arguments<'a> {
+    /// An object, or null.
+    Named(&'a Value),
+    /// The text that `apply_patch` takes in the place of an object.
+    Patch(&'a str),
+    Unreadable,
+}
+
+impl<'a> Arguments<'a> {
+    pub(super) fn of(name: &str, arguments: &'a Value) -> Self {
+        match arguments {
+            Value::Object(_) | Value::Null => Self::Named(arguments),
+            Value::String(text) if name == "apply_patch" && text.trim_start().starts_with("*** Begin Patch") => {
+                Self::Patch(text)
+            }
+            _ => Self::Unreadable,
+        }
+    }
+}
+
+/// The files that a patch adds, changes, deletes or moves something to.
+fn files(patch: &str) -> impl Iterator<Item = &str> {
+    let headings = patch.lines().filter_map(|line| line.trim().strip_prefix("*** ")?.split_once(':'));
+    headings.filter(|(verb, _)| verb.ends_with(" File") || *verb == "Move to").map(|(_, file)| file.trim())
+}
+
 #[derive(Debug)]
 enum Test {
     Like(GlobSet),
@@ -80,13 +108,27 @@ impl Matcher {
         starts.filter(|start| !start.is_empty() && !start.ends_with("**")).filter_map(|start| glob(start, true).ok())
     }
 
+    pub(super) fn restricts(&self) -> bool {
+        self.rule.verdict != Verdict::Allow
+    }
+
+    pub(super) fn has_conditions(&self) -> bool {
+        !self.tests.is_empty()
+    }
+
     /// Whatever is in doubt matches a rule that restricts, and no rule that allows.
-    pub(super) fn accepts(&self, arguments: &Value) -> bool {
-        let restricts = self.rule.verdict != Verdict::Allow;
-        if !arguments.is_object() && !arguments.is_null() {
-            return restricts || self.tests.is_empty();
-        }
-        self.tests.iter().all(|(name, test)| test.holds(arguments, Some(name), restricts))
+    pub(super) fn accepts(&self, arguments: Arguments<'_>) -> bool {
+        let restricts = self.restricts();
+        self.tests.iter().all(|(name, test)| match arguments {
+            Arguments::Named(arguments) => test.holds(arguments, Some(name), restricts),
+            Arguments::Patch(text) if name == "input" => test.holds_for(text, restricts),
+            // Agents have many names for these two, so a rule that restricts may use any.
+            Arguments::Patch(text) if restricts => files(text).chain([text]).any(|it| test.holds_for(it, true)),
+            Arguments::Patch(text) => {
+                name == "path" && files(text).next().is_some() && files(text).all(|it| test.holds_for(it, false))
+            }
+            Arguments::Unreadable => restricts,
+        })
     }
 }
 

@@ -5,14 +5,14 @@ use std::{
     time::Duration,
 };
 
-use bundle::{Digest, Timestamp};
+use bundle::{Digest, Timestamp, harness::Script};
 use globset::GlobSet;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use super::{
     Host, NetworkRule, Policy,
-    matcher::{Matcher, Pattern},
+    matcher::{Arguments, Matcher, Pattern},
     rules::{Rules, Verdict},
 };
 use crate::governance::{Action, ActionKind, GovernanceError, Result, Tripwire};
@@ -182,6 +182,10 @@ impl Layer {
         let Some(chapter) = self.chapters.get(&action.kind) else {
             return ruling((Verdict::Allow, format!("default allow {}", action.kind), false));
         };
+        if let Some(script) = script(action) {
+            let each = chapter.decide_script(&script, now).into_iter().map(ruling);
+            return each.reduce(Ruling::and).unwrap_or_else(|| ruling(unreadable(action)));
+        }
         if action.kind != ActionKind::Apply {
             return ruling(chapter.decide(action, chapter.named(action.kind, &action.name), now));
         }
@@ -196,11 +200,22 @@ impl Layer {
     }
 }
 
+const COMPUTED_ARGUMENTS: &str =
+    "the script computes a call's arguments, so they cannot be checked: use literal arguments";
+const HIDDEN_CALLS: &str = "the script's calls cannot be checked: write each as `tools.NAME(…)` with literal arguments, \
+                            and use no computed member such as `a[b]`, `this`, `eval`, `globalThis` or prototype";
+
 /// A verdict, its rule, and whether that demands another approver.
 type Finding = (Verdict, String, bool);
 
 fn unreadable(action: &Action) -> Finding {
     (Verdict::Never, format!("the {} does not say what it is to", action.kind), false)
+}
+
+/// The script that an action runs, if it may call other tools.
+fn script(action: &Action) -> Option<Script> {
+    let source = action.arguments.as_str().filter(|_| action.kind == ActionKind::Tool)?;
+    Script::of(&action.name, source).filter(|script| !script.calls.is_empty() || !script.is_complete)
 }
 
 /// Whether it is the one spelling of a path. `src/../.git/config` must not pass for something in `src`.
@@ -253,7 +268,46 @@ impl Chapter {
 
     fn decide(&self, action: &Action, named: Option<Vec<usize>>, now: Timestamp) -> Finding {
         let Some(named) = named else { return unreadable(action) };
-        let matching = named.into_iter().map(|at| &self.matchers[at]).filter(|one| one.accepts(&action.arguments));
+        self.weigh(action.kind, named, Arguments::of(&action.name, &action.arguments), now)
+    }
+
+    /// Each call in a script is decided as if the model had made it alone. What restricts `exec` restricts them all.
+    fn decide_script(&self, script: &Script, now: Timestamp) -> Vec<Finding> {
+        let weigh = |named, arguments| self.weigh(ActionKind::Tool, named, arguments, now);
+        let advise = |(verdict, rule, other): Finding, advice| match verdict {
+            Verdict::Allow => (verdict, rule, other),
+            _ => (verdict, format!("{rule}; {advice}"), other),
+        };
+        let restricting = |name| self.names.matches(name).into_iter().filter(|at| self.matchers[*at].restricts());
+        let mut findings = Vec::new();
+        for call in &script.calls {
+            let name = call.function_name.as_str();
+            // A script spells a tool of a namespace as `namespace__name`.
+            let bare = name.rsplit_once("__").map_or(name, |(_, bare)| bare);
+            let mut named = self.names.matches(name);
+            named.extend(restricting(bare).chain(restricting(Script::TOOL)));
+            findings.push(match &call.arguments {
+                Some(arguments) => weigh(named, Arguments::of(name, arguments)),
+                None if named.iter().any(|at| self.matchers[*at].has_conditions()) => {
+                    advise(weigh(named, Arguments::Unreadable), COMPUTED_ARGUMENTS)
+                }
+                None => weigh(named, Arguments::Unreadable),
+            });
+        }
+        if !script.is_complete {
+            // It may call a tool that any rule names, or one that only `*` does.
+            let rules = || self.matchers.iter().enumerate();
+            let for_all = || rules().filter(|(_, one)| one.rule.pattern == "*").map(|(at, _)| at);
+            let restricted = rules().filter(|(_, one)| one.restricts()).map(|(at, _)| at).chain(for_all());
+            for named in [restricted.collect(), for_all().collect()] {
+                findings.push(advise(weigh(named, Arguments::Unreadable), HIDDEN_CALLS));
+            }
+        }
+        findings
+    }
+
+    fn weigh(&self, kind: ActionKind, named: Vec<usize>, arguments: Arguments<'_>, now: Timestamp) -> Finding {
+        let matching = named.into_iter().map(|at| &self.matchers[at]).filter(|one| one.accepts(arguments));
         let (live, expired): (Vec<_>, Vec<_>) =
             matching.map(|one| &one.rule).partition(|rule| rule.expires.is_none_or(|end| now < end));
         if let Some(rule) = live.iter().min_by_key(|rule| std::cmp::Reverse(rule.verdict)) {
@@ -264,7 +318,7 @@ impl Chapter {
                 (Verdict::Ask, format!("expired: {grant}"), grant.other_approver)
             }
             Some(grant) => (Verdict::Never, format!("expired: {grant}"), false),
-            None => (self.otherwise, format!("default {} {}", self.otherwise, action.kind), false),
+            None => (self.otherwise, format!("default {} {kind}", self.otherwise), false),
         }
     }
 }

@@ -1,6 +1,7 @@
 //! Rules on single actions, with no governor behind them.
 
 mod asking;
+mod scripts;
 
 use std::time::Duration;
 
