@@ -52,7 +52,7 @@ impl std::fmt::Debug for Attempt {
 impl Attempt {
     pub(crate) async fn begin(parts: Parts, created: Vec<PathBuf>) -> Result<Self> {
         let mut attempt = Self {
-            session: Arc::new(Session::new(parts)),
+            session: Session::new(parts),
             files: None,
             directory: PathBuf::new(),
             evidence: Evidence::default(),
@@ -207,7 +207,7 @@ impl Attempt {
         let stopped = session.stop().await;
         let rewound = staging.rewind(checkpoint).await.map_err(Error::driver("filesystem"));
         if rewound.is_ok() {
-            session.parts.context.take_writer();
+            session.parts.context.forget_attributions();
         }
         let noted = session.stand_at(|| rewound.is_ok().then_some(checkpoint));
         self.start_boundary(Some(self.evidence.clone())).await?;
@@ -233,7 +233,7 @@ impl Attempt {
         self.files = None;
         let mut ended = session.stop().await;
         if let Ok(staging) = session.staging() {
-            let finished = staging.finish(session.parts.context.take_writer().as_deref()).await;
+            let finished = staging.finish_with(session.parts.context.take_attributions().0).await;
             ended = ended.and(finished.map_err(Error::driver("filesystem")));
         }
         // A driver may have let out more than its ceiling or its claims gave away.

@@ -60,11 +60,14 @@
 
 mod abilities;
 mod activity;
+mod attribution;
+mod background;
 mod context;
 mod filesystem;
 mod inner_network;
 mod pointers;
 mod service;
+mod turns;
 
 #[doc(no_inline)]
 pub use bundle::{BoxError, async_trait};
@@ -73,9 +76,13 @@ pub use crate::git_config::git_setting;
 pub use abilities::{Abilities, Ability};
 pub use activity::{Effects, Origin};
 pub(crate) use activity::{Inbox, Presence};
+pub use attribution::{Attribution, Attributions, Turn, TurnCall};
+pub use background::ProcessActivity;
 pub use context::Context;
 #[doc(hidden)]
 pub use filesystem::AtCheckpoint;
 pub use filesystem::{Backing, CheckpointId, EnclosingRepository, FsDriver, StageRequest, StagedRoot, Staging};
 pub use inner_network::{Handshake, HostLoopback, InnerNetwork, Intercepted, Interceptor};
 pub use service::{Attached, ModelDriver, NetDriver, Service, ServiceDriver};
+pub(crate) use turns::Checkpointer;
+pub use turns::Turns;

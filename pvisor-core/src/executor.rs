@@ -43,7 +43,7 @@ use cap_std::fs::Dir;
 pub use crate::linux::{Landlocked, Namespaces};
 use crate::{
     Error, Result, Signal,
-    driver::{Abilities, InnerNetwork},
+    driver::{Abilities, InnerNetwork, ProcessActivity},
 };
 pub use plan::{Access, Launch, Link, Plan};
 
@@ -110,6 +110,13 @@ pub trait Boundary: Send + Sync {
     /// It is called before each checkpoint. The default does nothing.
     async fn sync(&self) -> Result<()> {
         Ok(())
+    }
+
+    /// The processes of its commands, parents first. It is asked before each checkpoint while a command lives.
+    ///
+    /// Without a list, which is the default, a change names only a tool call that says it writes that file.
+    async fn processes(&self) -> Option<Vec<ProcessActivity>> {
+        None
     }
 
     /// Makes every process of every command stand still, or go on. A command can still be killed meanwhile.

@@ -18,6 +18,7 @@ mod namespaces;
 mod network;
 mod pause;
 mod privileges;
+mod processes;
 mod procfs;
 #[path = "../init/protocol.rs"]
 mod protocol;

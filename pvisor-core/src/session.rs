@@ -6,12 +6,12 @@ use std::{
 };
 
 use bundle::{Limit, Outcome, internal::lock};
-use tokio::{task::JoinSet, time::Instant};
+use tokio::{sync::oneshot, task::JoinSet, time::Instant};
 
 use crate::{
     Error, Result,
     command::OpenStreams,
-    driver::{AtCheckpoint, CheckpointId, Presence, Staging},
+    driver::{AtCheckpoint, CheckpointId, Checkpointer, Presence, Staging},
     live::{Live, Parts},
     policy::Limits,
 };
@@ -37,9 +37,9 @@ struct State {
 }
 
 impl Session {
-    pub(crate) fn new(parts: Parts) -> Self {
+    pub(crate) fn new(parts: Parts) -> Arc<Self> {
         let deadline = parts.policy.limits.time.and_then(|most| Instant::now().checked_add(most));
-        Self {
+        let session = Arc::new(Self {
             parts,
             state: Mutex::default(),
             deadline,
@@ -47,7 +47,11 @@ impl Session {
             checkpointing: Default::default(),
             at_checkpoint: Mutex::default(),
             streams: OpenStreams::default(),
+        });
+        if session.staging().is_ok_and(Staging::checkpoints_turns) {
+            session.parts.context.checkpoint_turns_with(Arc::<Self>::downgrade(&session));
         }
+        session
     }
 
     fn state(&self) -> MutexGuard<'_, State> {
@@ -111,6 +115,7 @@ impl Session {
         drop(self.file_work.write().await);
         let State { live, mut tasks } = std::mem::take(&mut *self.state());
         let Some(live) = live else { return Ok(()) };
+        self.observe_processes(Some(&live), false).await;
         let ended = live.boundary.shut_down().await;
         // A pipe stays open only if a command passed it out through a socket that the policy let it reach.
         if tokio::time::timeout(STRAGGLERS, async { while tasks.join_next().await.is_some() {} }).await.is_err() {
@@ -133,8 +138,11 @@ impl Session {
     /// Notes that a command, or with `None` a file tool, may change files until the guard is dropped.
     pub(crate) async fn enter(&self, command: Option<String>, tool_call_id: Option<String>) -> Result<Presence> {
         let alone = self.checkpointing.lock().await;
+        if self.parts.context.end_orphaned_turns() {
+            self.checkpoint_turn(&alone, false).await;
+        }
         if self.parts.checkpoint_tool_calls && self.parts.context.has_other_writer(tool_call_id.as_deref()) {
-            self.checkpoint_under(&alone).await?;
+            self.checkpoint_under(&alone, false).await?;
         }
         let presence = self.parts.context.enter(command, tool_call_id);
         self.stand_at(|| None)?;
@@ -152,22 +160,48 @@ impl Session {
     }
 
     pub(crate) async fn checkpoint(&self) -> Result<CheckpointId> {
-        self.checkpoint_under(&self.checkpointing.lock().await).await
+        Ok(self.checkpoint_under(&self.checkpointing.lock().await, false).await?.0)
     }
 
-    async fn checkpoint_under(&self, _alone: &tokio::sync::MutexGuard<'_, ()>) -> Result<CheckpointId> {
-        let (staging, idle) = (self.staging()?, self.parts.context.idle_since());
-        if let Ok(live) = self.live() {
+    /// Nobody asked for this checkpoint, so its failure stops nothing. It is given if no tool call was running.
+    async fn checkpoint_turn(&self, alone: &tokio::sync::MutexGuard<'_, ()>, is_request: bool) -> Option<CheckpointId> {
+        if !self.staging().is_ok_and(Staging::checkpoints_turns) {
+            self.parts.context.restore_attributions(&self.parts.context.take_attributions().0);
+            return None;
+        }
+        let taken = self.checkpoint_under(alone, is_request).await;
+        let (id, is_at_rest) = taken.inspect_err(|cause| tracing::warn!(%cause, "a turn has no checkpoint")).ok()?;
+        is_at_rest.then_some(id)
+    }
+
+    /// `is_request` says that an agent inside is asking its model. Also gives whether no model's tool call was running.
+    async fn checkpoint_under(
+        &self,
+        _alone: &tokio::sync::MutexGuard<'_, ()>,
+        is_request: bool,
+    ) -> Result<(CheckpointId, bool)> {
+        let (staging, idle, live) = (self.staging()?, self.parts.context.idle_since(), self.live().ok());
+        if let Some(live) = &live {
             live.boundary.sync().await?;
         }
-        let writer = self.parts.context.take_writer();
-        let id = staging.checkpoint(writer.as_deref()).await.map_err(|cause| {
-            // Those changes now go into the next checkpoint, which must not credit them to another call.
-            drop(self.parts.context.enter(None, writer));
+        self.observe_processes(live.as_deref(), is_request).await;
+        let (attributions, is_at_rest) = self.parts.context.take_attributions();
+        let id = staging.checkpoint_with(attributions.clone()).await.map_err(|cause| {
+            self.parts.context.restore_attributions(&attributions);
             Error::driver("filesystem")(cause)
         })?;
         self.stand_at(|| Some(id).filter(|_| idle.is_some() && self.parts.context.idle_since() == idle))?;
-        Ok(id)
+        Ok((id, is_at_rest))
+    }
+
+    /// Looks at what still runs, since that may have written beside the tool call that is about to be credited.
+    async fn observe_processes(&self, live: Option<&Live>, is_request: bool) {
+        let commands = self.parts.context.running_commands();
+        let processes = match live.filter(|_| commands > 0 && self.parts.staging.is_some()) {
+            Some(live) => live.boundary.processes().await,
+            None => None,
+        };
+        self.parts.context.observe(processes.as_deref(), commands, is_request);
     }
 
     /// Records which checkpoint holds the files as they are. It is asked under a lock, so records cannot cross.
@@ -222,5 +256,19 @@ impl Session {
             let deadline = self.deadline.filter(|deadline| *deadline > began);
             tokio::time::sleep_until(deadline.map_or(next, |deadline| deadline.min(next))).await;
         }
+    }
+}
+
+impl Checkpointer for Session {
+    fn begin(self: Arc<Self>, is_inside: bool, done: oneshot::Sender<CheckpointId>) {
+        let session = Arc::clone(&self);
+        self.spawn(async move {
+            let alone = session.checkpointing.lock().await;
+            if session.live().is_ok()
+                && let Some(id) = session.checkpoint_turn(&alone, is_inside).await
+            {
+                let _ = done.send(id);
+            }
+        });
     }
 }

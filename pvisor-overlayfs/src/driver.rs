@@ -20,6 +20,7 @@ pub struct OverlayFs {
     backend: Option<Backend>,
     git_folder: bool,
     detached: bool,
+    turn_checkpoint_bytes: u64,
 }
 
 #[derive(Clone, Debug)]
@@ -69,7 +70,14 @@ impl OverlayFs {
     }
 
     fn with_origin(origin: Origin) -> Self {
-        Self { origin, further_roots: Vec::new(), backend: None, git_folder: true, detached: false }
+        Self {
+            origin,
+            further_roots: Vec::new(),
+            backend: None,
+            git_folder: true,
+            detached: false,
+            turn_checkpoint_bytes: 4 << 30,
+        }
     }
 
     /// Stages a further folder. Its changes are reviewed and applied with the workspace's.
@@ -99,6 +107,15 @@ impl OverlayFs {
         self
     }
 
+    /// Bounds what the checkpoints at model turns cost, by which a change names its tool call. Zero takes none.
+    ///
+    /// They stop once checkpoints keep so many bytes that later changes have replaced, as a build's output is again and
+    /// again. The default is 4 GiB.
+    pub fn turn_checkpoint_bytes(mut self, bytes: u64) -> Self {
+        self.turn_checkpoint_bytes = bytes;
+        self
+    }
+
     fn all_roots(&self) -> Result<Vec<PathBuf>> {
         let mut roots = match &self.origin {
             Origin::Workspace(workspace) => vec![workspace.clone()],
@@ -125,7 +142,7 @@ impl OverlayFs {
             Origin::Workspace(_) => None,
             Origin::Fork(parent, checkpoint) => Some(Stage::open(parent)?.bequeath(*checkpoint, &request.roots)?),
         };
-        Session::start(context, request, self.backend, inheritance)
+        Session::start(context, request, self.backend, self.turn_checkpoint_bytes, inheritance)
     }
 }
 

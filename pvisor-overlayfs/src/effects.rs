@@ -17,6 +17,9 @@ use crate::{
     survey::{Item, Survey},
 };
 
+/// The member of an Effect's detail that holds the model turn.
+const TURN: &str = "turn";
+
 /// The target of the Effect that stands for a change. All of git's own files share their folder's.
 pub(crate) fn target(setup: &Setup, key: &Key, after: Option<&Node>) -> String {
     let place = Place::of(setup, key).filter(|place| after.is_none_or(|node| place.flag(node).is_none()));
@@ -30,6 +33,7 @@ pub(crate) fn staged(setup: &Setup, state: &State, contents: &Contents) -> Resul
         let target = target(setup, &item.key, item.after.as_ref());
         let mut effect = Effect::new(Dimension::FileWrite, action, target, EffectState::Staged);
         effect.tool_call_id.clone_from(&item.tool_call_id);
+        effect.detail.extend(item.turn.map(|turn| (TURN.to_owned(), turn.into())));
         effect
     };
     let mut effects = Vec::new();
@@ -51,6 +55,9 @@ pub(crate) fn staged(setup: &Setup, state: &State, contents: &Contents) -> Resul
         let effect = effect("modified".to_owned(), item);
         let shared = git.entry(effect.target.clone()).or_insert_with(|| effect.clone());
         shared.tool_call_id.take_if(|call| Some(&*call) != effect.tool_call_id.as_ref());
+        if shared.detail.get(TURN) != effect.detail.get(TURN) {
+            shared.detail.remove(TURN);
+        }
     }
     effects.extend(git.into_values());
     Ok(effects)

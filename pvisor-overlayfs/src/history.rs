@@ -10,7 +10,7 @@ use std::{
 use bundle::internal::folder;
 use cap_fs_ext::{FollowSymlinks, OpenOptionsFollowExt};
 use cap_std::fs::{Dir, OpenOptions};
-use pvisor_core::driver::CheckpointId;
+use pvisor_core::driver::{Attribution, CheckpointId};
 use serde::{Deserialize, Serialize};
 
 use crate::{
@@ -57,6 +57,8 @@ pub(crate) struct Staged {
     pub(crate) node: Option<Node>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(crate) tool_call_id: Option<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) turn: Option<u64>,
     /// The first changed path of the root that is the same file, by a hard link.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(crate) link_of: Option<RelPath>,
@@ -94,6 +96,8 @@ pub(crate) struct Line {
     version: u64,
     pub(crate) occasion: Occasion,
     pub(crate) tool_call_id: Option<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) turn: Option<u64>,
     bases: Vec<(Key, Base)>,
     staged: Vec<(Key, Staged)>,
     reverted: Vec<Key>,
@@ -103,19 +107,28 @@ impl Line {
     /// The line that leads from `state` to `changes`, with these further bases.
     pub(crate) fn new(
         occasion: Occasion,
-        tool_call_id: Option<&str>,
+        attribution: &Attribution,
         state: &State,
         bases: BTreeMap<Key, Base>,
         changes: Changes,
     ) -> Self {
         Self {
-            version: VERSION,
-            occasion,
-            tool_call_id: tool_call_id.map(str::to_owned),
             bases: bases.into_iter().collect(),
             reverted: state.changes.keys().filter(|key| !changes.contains_key(key)).cloned().collect(),
             staged: changes.into_iter().filter(|(key, staged)| state.changes.get(key) != Some(staged)).collect(),
+            ..Self::unchanged(occasion, attribution)
         }
+    }
+
+    pub(crate) fn unchanged(occasion: Occasion, attribution: &Attribution) -> Self {
+        let (tool_call_id, turn) = (attribution.tool_call_id.clone(), attribution.turn);
+        let (bases, staged, reverted) = Default::default();
+        Self { version: VERSION, occasion, tool_call_id, turn, bases, staged, reverted }
+    }
+
+    /// The paths that it changes.
+    pub(crate) fn keys(&self) -> impl Iterator<Item = &Key> {
+        self.staged.iter().map(|(key, _)| key).chain(&self.reverted)
     }
 
     pub(crate) fn advance(self, state: &mut State) {

@@ -8,6 +8,7 @@ mod listing;
 mod overlay;
 mod owners;
 mod session;
+mod unchanged;
 
 pub(crate) use capture::Capture;
 pub(crate) use session::{Inheritance, Session};

@@ -162,6 +162,7 @@ impl Stage {
             binary: matches!(texts, diff::Texts::Binary),
             lines: texts.lines(),
             tool_call_id: item.tool_call_id.clone(),
+            turn: item.turn,
         })
     }
 }

@@ -27,6 +27,7 @@ pub(crate) struct Item {
     pub(crate) base: Base,
     pub(crate) after: Option<Node>,
     pub(crate) tool_call_id: Option<String>,
+    pub(crate) turn: Option<u64>,
     /// What the host has there, or the base if nobody has looked.
     pub(crate) now: Option<Node>,
     pub(crate) meta: Option<Meta>,
@@ -47,6 +48,7 @@ impl Item {
             after,
             now,
             tool_call_id: None,
+            turn: None,
             meta: None,
             conflict: None,
             flag: None,
@@ -58,6 +60,7 @@ impl Item {
     pub(crate) fn all_of(state: &State) -> impl Iterator<Item = Self> {
         state.changes.iter().map(|(key, staged)| Self {
             tool_call_id: staged.tool_call_id.clone(),
+            turn: staged.turn,
             link_of: staged.link_of.clone(),
             ..Self::new(key.clone(), state.base(key).clone(), staged.node.clone())
         })

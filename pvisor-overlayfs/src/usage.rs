@@ -1,9 +1,12 @@
 //! A stage's checkpoints, and what it takes to store them.
 
-use std::collections::HashSet;
+use std::{
+    collections::{BTreeSet, HashSet},
+    path::PathBuf,
+};
 
 use pvisor_core::driver::CheckpointId;
-use serde::Serialize;
+use serde::{Serialize, Serializer};
 
 use crate::{
     Result, Stage,
@@ -11,6 +14,7 @@ use crate::{
     history::{Occasion, State},
     lock::Lock,
     path::RelPath,
+    printable,
     record::STAGE,
     tree::Tree,
 };
@@ -23,6 +27,11 @@ pub struct Checkpoint {
     pub id: CheckpointId,
     /// The tool call that it followed, if only one had run.
     pub tool_call_id: Option<String>,
+    /// The model turn that it followed.
+    pub turn: Option<u64>,
+    /// The paths that changed since the checkpoint before. A folder that came or went stands for all in it.
+    #[serde(serialize_with = "serialize_paths")]
+    pub changed: Vec<PathBuf>,
     /// How many paths differed from the workspace.
     pub changes: usize,
     /// The size of the files among them.
@@ -41,6 +50,10 @@ pub struct DiskUsage {
     pub shared_bytes: u64,
 }
 
+fn serialize_paths<S: Serializer>(paths: &[PathBuf], serializer: S) -> Result<S::Ok, S::Error> {
+    serializer.collect_seq(paths.iter().map(|path| printable::unicode(path)))
+}
+
 fn size(state: &State) -> u64 {
     let blobs = state.changes.values().filter_map(|staged| staged.node.as_ref()?.blob());
     blobs.fold(0, |bytes, blob| bytes.saturating_add(blob.size))
@@ -52,11 +65,21 @@ impl Stage {
         let (mut state, mut checkpoints) = (State::default(), Vec::new());
         for line in self.log.lines(&self.log.bytes()?) {
             let line = line?;
-            let (occasion, tool_call_id) = (line.occasion, line.tool_call_id.clone());
+            let (occasion, tool_call_id, turn) = (line.occasion, line.tool_call_id.clone(), line.turn);
+            let keys: BTreeSet<_> = line.keys().collect();
+            let outermost = keys.iter().filter(|key| !key.ancestors().any(|folder| keys.contains(&folder)));
+            let changed = outermost.map(|key| self.setup.shown(key)).collect();
             line.advance(&mut state);
             if let Occasion::Checkpoint(number) = occasion {
                 let id = CheckpointId::new(number);
-                checkpoints.push(Checkpoint { id, tool_call_id, changes: state.changes.len(), bytes: size(&state) });
+                checkpoints.push(Checkpoint {
+                    id,
+                    tool_call_id,
+                    turn,
+                    changed,
+                    changes: state.changes.len(),
+                    bytes: size(&state),
+                });
             }
         }
         Ok(checkpoints)

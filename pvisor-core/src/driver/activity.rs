@@ -3,7 +3,7 @@
 use std::{
     collections::BTreeMap,
     pin::Pin,
-    sync::{Arc, Mutex, MutexGuard},
+    sync::{Arc, Mutex, MutexGuard, Weak},
     task::Poll,
 };
 
@@ -11,7 +11,7 @@ use bundle::{Effect, internal::lock};
 use futures::Stream;
 use tokio::sync::mpsc;
 
-use super::Context;
+use super::{Attributions, Context, ProcessActivity, attribution::Suspects, turns::Checkpointer};
 
 /// The command behind an action, where that can be known.
 #[derive(Clone, Debug, Default)]
@@ -32,28 +32,12 @@ pub(super) struct Activity {
     /// The Effects of each command whose result is still to come.
     inboxes: BTreeMap<u64, Vec<Effect>>,
     subscribers: Vec<mpsc::UnboundedSender<Effect>>,
-    /// Who could have changed files since the last checkpoint.
-    writers: Writers,
+    pub(super) suspects: Suspects,
+    /// The last actor that began before the last checkpoint.
+    checkpointed: u64,
+    pub(super) checkpointer: Option<Weak<dyn Checkpointer>>,
     /// Whether any connection was let out.
     connected: bool,
-}
-
-#[derive(Debug, Default)]
-enum Writers {
-    #[default]
-    Nobody,
-    One(String),
-    Unknown,
-}
-
-impl Writers {
-    fn add(&mut self, tool_call_id: Option<&str>) {
-        *self = match (&*self, tool_call_id) {
-            (Self::Nobody, Some(call)) => Self::One(call.to_owned()),
-            (Self::One(only), Some(call)) if only == call => return,
-            _ => Self::Unknown,
-        };
-    }
 }
 
 impl Origin {
@@ -123,7 +107,7 @@ impl Context {
         let mut activity = self.activity();
         activity.next_id += 1;
         let actor = Arc::new(Actor { id: activity.next_id, command, tool_call_id });
-        activity.writers.add(actor.tool_call_id.as_deref());
+        activity.suspects.enter(actor.tool_call_id.as_deref());
         activity.live.insert(actor.id, Arc::clone(&actor));
         Presence { activity: Arc::clone(&self.activity), actor }
     }
@@ -134,15 +118,41 @@ impl Context {
         activity.live.is_empty().then_some(activity.next_id)
     }
 
-    /// The one tool call that can have changed files since this was last asked.
-    pub(crate) fn take_writer(&self) -> Option<String> {
+    /// How many commands have a process.
+    pub(crate) fn running_commands(&self) -> usize {
+        self.activity().live.values().filter(|actor| actor.command.is_some()).count()
+    }
+
+    /// Takes a listing of the processes of so many `commands`. `is_request` says that an agent inside is asking its model.
+    pub(crate) fn observe(&self, processes: Option<&[ProcessActivity]>, commands: usize, is_request: bool) {
+        self.activity().suspects.observe(processes, commands, is_request);
+    }
+
+    /// Whom the changes since this was last asked belong to, and whether every tool call of a model has come back.
+    pub(crate) fn take_attributions(&self) -> (Attributions, bool) {
         let activity = &mut *self.activity();
-        let writers = std::mem::take(&mut activity.writers);
-        activity.live.values().for_each(|actor| activity.writers.add(actor.tool_call_id.as_deref()));
-        match writers {
-            Writers::One(call) => Some(call),
-            Writers::Nobody | Writers::Unknown => None,
+        let (is_at_rest, attributions) = (activity.suspects.is_at_rest(), activity.suspects.take());
+        for actor in activity.live.values() {
+            activity.suspects.carry(actor.tool_call_id.as_deref(), actor.command.is_some());
         }
+        activity.checkpointed = activity.next_id;
+        (attributions, is_at_rest)
+    }
+
+    pub(crate) fn restore_attributions(&self, lost: &Attributions) {
+        self.activity().suspects.restore(lost);
+    }
+
+    /// After a rewind, nothing that came before can have changed files.
+    pub(crate) fn forget_attributions(&self) {
+        self.activity().suspects = Suspects::default();
+    }
+
+    /// Ends the turns of agent programs that have exited, and says whether they had any.
+    pub(crate) fn end_orphaned_turns(&self) -> bool {
+        let activity = &mut *self.activity();
+        let orphaned = activity.suspects.turns.values_mut().filter(|turn| turn.is_inside && activity.live.is_empty());
+        orphaned.map(|turn| turn.is_over = true).count() > 0
     }
 
     pub(crate) fn has_connected(&self) -> bool {
@@ -152,12 +162,9 @@ impl Context {
     /// Whether changes wait for a checkpoint that would be credited to nobody once this call has begun.
     pub(crate) fn has_other_writer(&self, tool_call_id: Option<&str>) -> bool {
         let activity = self.activity();
-        activity.live.is_empty()
-            && match &activity.writers {
-                Writers::Nobody => false,
-                Writers::One(call) => Some(call.as_str()) != tool_call_id,
-                Writers::Unknown => tool_call_id.is_some(),
-            }
+        // What began before the last checkpoint and lives on, such as a server, is no reason to wait.
+        let is_done = activity.live.keys().all(|id| *id <= activity.checkpointed);
+        is_done && activity.suspects.has_other_writer(tool_call_id, activity.live.is_empty())
     }
 
     /// Ends the host's streams.

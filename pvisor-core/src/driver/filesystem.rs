@@ -6,7 +6,7 @@ use async_trait::async_trait;
 use bundle::AttemptId;
 use serde::{Deserialize, Serialize};
 
-use super::{Abilities, BoxError, Context};
+use super::{Abilities, Attributions, BoxError, Context};
 
 /// Stages folders of the host, so that an Attempt's changes to them wait for review.
 ///
@@ -89,6 +89,18 @@ pub trait Staging: Send + Sync {
     /// work of `tool_call_id`, if that is given.
     async fn checkpoint(&self, tool_call_id: Option<&str>) -> Result<CheckpointId, BoxError>;
 
+    /// A [`checkpoint`](Self::checkpoint) with all that is known of the changes' causes. A Run calls this one.
+    async fn checkpoint_with(&self, attributions: Attributions) -> Result<CheckpointId, BoxError> {
+        self.checkpoint(attributions.default.tool_call_id.as_deref()).await
+    }
+
+    /// Whether it wants a checkpoint at every model turn. The default is no, since that needs cheap ones.
+    ///
+    /// It is asked at the start, and after a yes before each turn.
+    fn checkpoints_turns(&self) -> bool {
+        false
+    }
+
     /// Goes back to a checkpoint of this Attempt. The boundary has ended, and a new one follows,
     /// also after an error, which must leave the stage as it was.
     async fn rewind(&self, checkpoint: CheckpointId) -> Result<(), BoxError>;
@@ -99,6 +111,11 @@ pub trait Staging: Send + Sync {
     /// Records the final changes as Effects and makes them durable, after the boundary has ended.
     /// `tool_call_id` is as for a checkpoint.
     async fn finish(&self, tool_call_id: Option<&str>) -> Result<(), BoxError>;
+
+    /// A [`finish`](Self::finish) with all that is known of the changes' causes. A Run calls this one.
+    async fn finish_with(&self, attributions: Attributions) -> Result<(), BoxError> {
+        self.finish(attributions.default.tool_call_id.as_deref()).await
+    }
 }
 
 /// One folder of the host, and what stands in for it.

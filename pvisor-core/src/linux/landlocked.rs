@@ -25,7 +25,7 @@ use super::{
 };
 use crate::{
     Error, Result,
-    driver::{Abilities, Backing, HostLoopback, InnerNetwork},
+    driver::{Abilities, Backing, HostLoopback, InnerNetwork, ProcessActivity},
     error::blocking,
     executor::{Access, Boundary, Executor, Launch, Plan, Process, ResourceUsage, Sealed, Terminal},
 };
@@ -317,6 +317,10 @@ impl Boundary for Shared {
 
     async fn usage(&self) -> Result<ResourceUsage> {
         Ok(self.running.usage())
+    }
+
+    async fn processes(&self) -> Option<Vec<ProcessActivity>> {
+        self.running.processes().await
     }
 
     async fn set_paused(&self, paused: bool) -> Result<()> {

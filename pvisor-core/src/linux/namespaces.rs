@@ -25,7 +25,7 @@ use super::{
 };
 use crate::{
     Error, Result,
-    driver::{Abilities, Ability, Backing, InnerNetwork},
+    driver::{Abilities, Ability, Backing, InnerNetwork, ProcessActivity},
     error::blocking,
     executor::{Access, Boundary, Executor, Launch, Plan, Process, ResourceUsage, Sealed, Terminal},
 };
@@ -207,6 +207,10 @@ impl Boundary for Namespaced {
 
     async fn usage(&self) -> Result<ResourceUsage> {
         Ok(self.running.usage())
+    }
+
+    async fn processes(&self) -> Option<Vec<ProcessActivity>> {
+        self.running.processes().await
     }
 
     async fn set_paused(&self, paused: bool) -> Result<()> {

@@ -8,6 +8,8 @@ pub(super) struct Stat {
     pub(super) session: i32,
     /// Its processor time, with that of the children that it has waited for.
     pub(super) ticks: u64,
+    /// The minor page faults of the children that it has waited for.
+    pub(super) child_faults: u64,
     pub(super) threads: u64,
     pub(super) started: u64,
 }
@@ -22,6 +24,7 @@ pub(super) fn stat(pid: i32) -> Option<Stat> {
         parent: fields[1].parse().ok()?,
         session: fields[3].parse().ok()?,
         ticks: fields[11..15].iter().filter_map(|ticks| ticks.parse::<u64>().ok()).sum(),
+        child_faults: fields[8].parse().ok()?,
         threads: fields[17].parse().ok()?,
     })
 }

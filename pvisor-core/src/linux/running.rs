@@ -14,10 +14,10 @@ use rustix::{
     time::{Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags, timerfd_create, timerfd_settime},
 };
 
-use super::{init::Init, keeper, meter::Meter, pause::Pause, protocol};
+use super::{init::Init, keeper, meter::Meter, pause::Pause, processes, protocol};
 use crate::{
     Error, Result,
-    driver::{Abilities, Ability},
+    driver::{Abilities, Ability, ProcessActivity},
     error::blocking,
     executor::{Launch, Plan, Process, ResourceUsage},
 };
@@ -113,6 +113,12 @@ impl Running {
 
     pub(super) fn usage(&self) -> ResourceUsage {
         self.remains().meter.as_ref().map(Meter::usage).unwrap_or_default()
+    }
+
+    pub(super) async fn processes(&self) -> Option<Vec<ProcessActivity>> {
+        let (init, remains) = (Arc::clone(&self.init), Arc::clone(&self.remains));
+        let listed = blocking(move || Ok((!lock(&remains).ending).then(|| processes::list(init.pid.cast_signed()))));
+        listed.await.ok().flatten()
     }
 
     pub(super) async fn set_paused(&self, paused: bool) -> Result<()> {

@@ -10,6 +10,7 @@ use std::{
 
 use bundle::{Attachment, Bundle};
 use cap_std::fs::Dir;
+use pvisor_core::driver::{Attribution, Attributions};
 
 use super::{
     baseline::{Baseline, Hint, Keep},
@@ -23,14 +24,21 @@ use crate::{
     error::During,
     git,
     history::{Base, Changes, LOG, Line, Log, Occasion, Staged, State},
-    node::{self, Blob, Meta, Node, Stamp},
+    node::{self, Blob, Meta, Nanos, Node, Stamp},
     path::{Key, RelPath},
     record::{Journal, STAGE, Setup},
     tree::{self, Tree},
 };
 
-/// A path, what is there, and the earlier path of which that is a hard link.
-type Difference = (Key, Option<Node>, Option<RelPath>);
+/// A path of a layer that differs from its base.
+struct Difference {
+    key: Key,
+    node: Option<Node>,
+    /// The earlier path of which it is a hard link.
+    link_of: Option<RelPath>,
+    /// It changed after the checkpoint began, so nobody knows who changed it.
+    is_late: bool,
+}
 
 /// A stage that is not final yet.
 #[derive(Debug)]
@@ -48,6 +56,10 @@ pub(crate) struct Capture {
     pub(super) pinned: Vec<Vec<(RelPath, File)>>,
     /// Files of the layers that need not be read again while their stamp stands.
     pub(super) known: HashMap<Key, (Stamp, Node)>,
+    /// When the layers were last read into the state, if that went well.
+    pub(super) read_at: Option<Nanos>,
+    /// The size of the contents that only checkpoints hold, since the files have changed again.
+    pub(super) superseded_bytes: u64,
     indexes: git::index::Comparer,
 }
 
@@ -64,6 +76,8 @@ impl Capture {
             listings: setup.roots.iter().map(|_| Arc::default()).collect(),
             pinned: setup.roots.iter().map(|_| Vec::new()).collect(),
             known: HashMap::new(),
+            read_at: None,
+            superseded_bytes: 0,
             indexes: git::index::Comparer::default(),
             setup,
             dir,
@@ -85,28 +99,50 @@ impl Capture {
                     capture.layers.push(Layer::reopen(&capture.path, layers.generation, root, choice.backend)?);
                 }
             }
-            capture.take(Occasion::End, None)?;
+            capture.take(Occasion::End, &Attributions::default())?;
         }
         bundle.attach(capture.attachments()?)?;
         Self::remove_layers(&capture.dir, None).during("tidying", || &capture.path)
     }
 
     /// Logs the state of the layers. With [`Occasion::End`] nothing may write to them any more.
-    pub(super) fn take(&mut self, occasion: Occasion, tool_call_id: Option<&str>) -> Result<()> {
-        let (mut bases, mut changes) = (BTreeMap::new(), Changes::new());
+    pub(super) fn take(&mut self, occasion: Occasion, attributions: &Attributions) -> Result<()> {
         let is_end = occasion == Occasion::End;
+        let began = if is_end { 0 } else { clock::fence(&self.dir).during("touching", || &self.path)? };
+        if let Some(read_at) = self.read_at.take().filter(|_| !is_end)
+            && self.layers.iter().all(|layer| layer.is_unchanged_since(read_at))
+        {
+            self.record(Line::unchanged(occasion, &attributions.default))?;
+            self.read_at = Some(read_at);
+            return Ok(());
+        }
+        let (mut bases, mut changes, unknown) = (BTreeMap::new(), Changes::new(), Attribution::default());
         if self.layers.is_empty() {
             changes = self.state.changes.clone();
         }
+        let by_key: HashMap<_, _> =
+            attributions.by_path.iter().filter_map(|(path, named)| Some((self.locate(path)?, named))).collect();
         for root in 0..self.layers.len() {
-            for (key, node, link_of) in self.read_layer(root, is_end, &mut bases)? {
+            for Difference { key, node, link_of, is_late } in self.read_layer(root, began, is_end, &mut bases)? {
                 let earlier = self.state.changes.get(&key).filter(|was| node::same(was.node.as_ref(), node.as_ref()));
-                let tool_call_id =
-                    earlier.map_or_else(|| tool_call_id.map(str::to_owned), |was| was.tool_call_id.clone());
-                changes.insert(key, Staged { node, tool_call_id, link_of });
+                let now = if is_late { &unknown } else { by_key.get(&key).copied().unwrap_or(&attributions.default) };
+                let (tool_call_id, turn) =
+                    earlier.map_or((&now.tool_call_id, now.turn), |was| (&was.tool_call_id, was.turn));
+                changes.insert(key, Staged { node, tool_call_id: tool_call_id.clone(), turn, link_of });
             }
         }
-        self.record(Line::new(occasion, tool_call_id, &self.state, bases, changes))
+        self.record(Line::new(occasion, &attributions.default, &self.state, bases, changes))?;
+        self.read_at = Some(began);
+        Ok(())
+    }
+
+    /// The key of a path as a command would spell it, which may know a root by the path of its copy.
+    fn locate(&self, path: &std::path::Path) -> Option<Key> {
+        let path = self.setup.root(0).join(path);
+        self.layers.iter().enumerate().find_map(|(root, layer)| {
+            let inside = RelPath::below(&layer.path, &path).or_else(|| RelPath::below(self.setup.root(root), &path));
+            Some(Key::new(root, inside?))
+        })
     }
 
     pub(super) fn record(&mut self, line: Line) -> Result<()> {
@@ -117,14 +153,21 @@ impl Capture {
             self.contents.sync()?;
         }
         self.log.append(&line)?;
+        let superseded = line.keys().filter_map(|key| self.state.changes.get(key)?.node.as_ref()?.blob());
+        self.superseded_bytes = superseded.fold(self.superseded_bytes, |bytes, blob| bytes.saturating_add(blob.size));
         line.advance(&mut self.state);
         Ok(())
     }
 
     /// What one layer has that differs from its base. Bases that are new go to `bases`.
-    fn read_layer(&mut self, root: usize, is_end: bool, bases: &mut BTreeMap<Key, Base>) -> Result<Vec<Difference>> {
+    fn read_layer(
+        &mut self,
+        root: usize,
+        began: Nanos,
+        is_end: bool,
+        bases: &mut BTreeMap<Key, Base>,
+    ) -> Result<Vec<Difference>> {
         let layer = &self.layers[root];
-        let began = if is_end { 0 } else { clock::fence(&self.dir).during("touching", || &self.path)? };
         let mut tree = Tree::open(&layer.path)?;
         let witness: &dyn Witness = match &layer.index {
             Some(index) => index,
@@ -205,7 +248,8 @@ impl Capture {
                 let first =
                     shared.map(|meta| linked.entry(meta.stamp.inode).or_insert_with(|| key.path.clone()).clone());
                 let link_of = first.filter(|first| *first != key.path);
-                differing.push((key, node, link_of));
+                let is_late = !is_end && meta.is_some_and(|meta| meta.stamp.ctime > began);
+                differing.push(Difference { key, node, link_of, is_late });
             }
         }
         Ok(differing)

@@ -5,13 +5,13 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use super::{copy, overlay};
+use super::{copy, overlay, unchanged};
 use crate::{
     Backend, Result,
     contents::Contents,
     error::During,
     history::State,
-    node::{Meta, Node},
+    node::{Meta, Nanos, Node},
     path::{Key, RelPath},
     tree::{self, Tree},
 };
@@ -52,6 +52,12 @@ impl Layer {
         let path = Self::place(stage, generation, root);
         let index = (backend == Backend::Copy).then(|| copy::Index::load(&path)).transpose()?;
         Ok(Self { path, index })
+    }
+
+    /// Whether all in it is surely as it was at `moment`. A name that comes or goes moves its folder's change time.
+    pub(super) fn is_unchanged_since(&self, moment: Nanos) -> bool {
+        let top = cap_std::fs::Dir::open_ambient_dir(&self.path, cap_std::ambient_authority());
+        top.and_then(|top| unchanged::since(&top, moment)).unwrap_or(false)
     }
 
     pub(super) fn touched(&self, layer: &mut Tree, host: &mut Tree) -> Result<Touched> {

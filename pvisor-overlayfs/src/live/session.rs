@@ -3,12 +3,16 @@
 use std::{
     collections::{BTreeMap, BTreeSet},
     path::PathBuf,
-    sync::{Arc, Mutex, PoisonError},
+    sync::{
+        Arc, Mutex, PoisonError,
+        atomic::{AtomicU64, Ordering},
+    },
 };
 
 use async_trait::async_trait;
 use pvisor_core::driver::{
-    Abilities, Ability, Backing, BoxError, CheckpointId, Context, StageRequest, StagedRoot, Staging,
+    Abilities, Ability, Attribution, Attributions, Backing, BoxError, CheckpointId, Context, StageRequest, StagedRoot,
+    Staging,
 };
 
 use super::{
@@ -40,7 +44,12 @@ pub(crate) struct Inheritance {
 }
 
 /// The [`Staging`] of an [`OverlayFs`](crate::OverlayFs).
-pub(crate) struct Session(Arc<Mutex<Inner>>);
+pub(crate) struct Session {
+    inner: Arc<Mutex<Inner>>,
+    /// Turns get checkpoints until these have kept so many bytes that later changes replaced.
+    turn_bytes: u64,
+    superseded_bytes: AtomicU64,
+}
 
 struct Inner {
     context: Context,
@@ -59,6 +68,7 @@ impl Session {
         context: Context,
         request: &StageRequest,
         required: Option<Backend>,
+        turn_bytes: u64,
         inheritance: Option<Inheritance>,
     ) -> Result<Self> {
         let recorder = context.recorder();
@@ -85,23 +95,31 @@ impl Session {
         for (root, pinned) in capture.setup.roots.iter().zip(&mut capture.pinned) {
             *pinned = git::pin(root, &request.roots)?;
         }
-        if let Some(Inheritance { state, stores, .. }) = inheritance {
+        if let Some(Inheritance { mut state, stores, .. }) = inheritance {
+            // The fork numbers turns of its own.
+            state.changes.values_mut().for_each(|staged| staged.turn = None);
             let staged = state.changes.values().filter_map(|staged| staged.node.as_ref());
             for blob in staged.chain(state.bases.values().filter_map(|base| base.node())).filter_map(Node::blob) {
                 stores.iter().try_for_each(|store| capture.contents.share(store, blob))?;
             }
-            capture.record(Line::new(Occasion::Fork, None, &State::default(), state.bases, state.changes))?;
+            capture.record(Line::new(
+                Occasion::Fork,
+                &Attribution::default(),
+                &State::default(),
+                state.bases,
+                state.changes,
+            ))?;
         }
         let (layers, scanners) = (None, Vec::new());
         let inner = Inner { context, capture, required, began, layers, scanners, checkpoints: 0, finished: false };
-        Ok(Self(Arc::new(Mutex::new(inner))))
+        Ok(Self { inner: Arc::new(Mutex::new(inner)), turn_bytes, superseded_bytes: AtomicU64::new(0) })
     }
 
     async fn with<T: Send + 'static>(
         &self,
         work: impl FnOnce(&mut Inner) -> Result<T> + Send + 'static,
     ) -> Result<T, BoxError> {
-        let inner = Arc::clone(&self.0);
+        let inner = Arc::clone(&self.inner);
         let done = tokio::task::spawn_blocking(move || {
             let mut inner = inner.lock().unwrap_or_else(PoisonError::into_inner);
             if inner.finished {
@@ -134,7 +152,7 @@ impl Inner {
             let roots = 0..self.capture.setup.roots.len();
             let choices = roots.map(|root| self.choose(root, &abilities)).collect::<Result<_>>()?;
             if self.layers.is_some() {
-                self.capture.take(Occasion::Switch, None)?;
+                self.capture.take(Occasion::Switch, &Attributions::default())?;
             }
             self.rebuild(choices, self.capture.state.changes.clone(), None)?;
         }
@@ -168,6 +186,7 @@ impl Inner {
         }
         self.capture.layers = built?;
         self.capture.known.clear();
+        self.capture.read_at = None;
         self.layers = Some(record);
         Ok(())
     }
@@ -185,14 +204,20 @@ impl Inner {
             layers.push(Layer::build(&capture.path, record.generation, choice.backend, &source)?);
         }
         if let Some(occasion) = occasion {
-            capture.record(Line::new(occasion, None, &capture.state, BTreeMap::new(), state.changes))?;
+            capture.record(Line::new(
+                occasion,
+                &Attribution::default(),
+                &capture.state,
+                BTreeMap::new(),
+                state.changes,
+            ))?;
         }
         self.context.recorder().record(record)?;
         Ok(layers)
     }
 
-    fn checkpoint(&mut self, tool_call_id: Option<&str>) -> Result<CheckpointId> {
-        self.capture.take(Occasion::Checkpoint(self.checkpoints + 1), tool_call_id)?;
+    fn checkpoint(&mut self, attributions: &Attributions) -> Result<CheckpointId> {
+        self.capture.take(Occasion::Checkpoint(self.checkpoints + 1), attributions)?;
         self.checkpoints += 1;
         Ok(CheckpointId::new(self.checkpoints))
     }
@@ -214,9 +239,9 @@ impl Inner {
         Ok(bytes)
     }
 
-    fn finish(&mut self, tool_call_id: Option<&str>) -> Result<()> {
+    fn finish(&mut self, attributions: &Attributions) -> Result<()> {
         self.scanners.clear();
-        self.capture.take(Occasion::End, tool_call_id)?;
+        self.capture.take(Occasion::End, attributions)?;
         self.finished = true;
         self.capture.pinned.clear();
         let (capture, recorder) = (&self.capture, self.context.recorder());
@@ -244,8 +269,20 @@ impl Staging for Session {
     }
 
     async fn checkpoint(&self, tool_call_id: Option<&str>) -> Result<CheckpointId, BoxError> {
-        let tool_call_id = tool_call_id.map(str::to_owned);
-        self.with(move |inner| inner.checkpoint(tool_call_id.as_deref())).await
+        self.checkpoint_with(Attributions::of_call(tool_call_id)).await
+    }
+
+    async fn checkpoint_with(&self, attributions: Attributions) -> Result<CheckpointId, BoxError> {
+        let taken = self.with(move |inner| Ok((inner.checkpoint(&attributions)?, inner.capture.superseded_bytes)));
+        let (id, bytes) = taken.await?;
+        if self.superseded_bytes.swap(bytes, Ordering::Relaxed) < self.turn_bytes && self.turn_bytes <= bytes {
+            tracing::warn!(bytes, "turns get no more checkpoints, since these keep too much that was replaced");
+        }
+        Ok(id)
+    }
+
+    fn checkpoints_turns(&self) -> bool {
+        self.superseded_bytes.load(Ordering::Relaxed) < self.turn_bytes
     }
 
     async fn rewind(&self, checkpoint: CheckpointId) -> Result<(), BoxError> {
@@ -257,7 +294,10 @@ impl Staging for Session {
     }
 
     async fn finish(&self, tool_call_id: Option<&str>) -> Result<(), BoxError> {
-        let tool_call_id = tool_call_id.map(str::to_owned);
-        self.with(move |inner| inner.finish(tool_call_id.as_deref())).await
+        self.finish_with(Attributions::of_call(tool_call_id)).await
+    }
+
+    async fn finish_with(&self, attributions: Attributions) -> Result<(), BoxError> {
+        self.with(move |inner| inner.finish(&attributions)).await
     }
 }

@@ -57,6 +57,8 @@ pub struct Change {
     pub lines: Option<Lines>,
     /// The tool call that last changed it, where a checkpoint tells.
     pub tool_call_id: Option<String>,
+    /// The model turn during which it last changed: the number of the reply, from 1.
+    pub turn: Option<u64>,
 }
 
 /// One side of a change.

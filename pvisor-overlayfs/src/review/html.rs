@@ -87,12 +87,11 @@ impl Stage {
                 let room = if warnings.is_empty() { budget.min(LINES_PER_FILE) } else { LINES_PER_FILE };
                 let (lines, omitted) = lines(&Texts::of(row, sources)?, room);
                 budget = budget.saturating_sub(lines.len());
-                let call = change.tool_call_id.as_ref().map(|call| format!("by {}", printable::text(call)));
                 files.push(File {
                     title: change.title(),
                     kind: change.kind.to_string(),
                     counts: change.lines.filter(|lines| lines.added + lines.removed > 0),
-                    details: change.details().into_iter().chain(call).collect(),
+                    details: change.details().into_iter().chain(change.attribution()).collect(),
                     open: !warnings.is_empty() || (lines.len() <= OPEN_LINES && budget > LINES_PER_PAGE - 5_000),
                     warnings,
                     lines,

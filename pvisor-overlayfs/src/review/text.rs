@@ -39,6 +39,14 @@ pub(super) fn external(effect: &Effect) -> [String; 3] {
 }
 
 impl Change {
+    /// Such as `by call_2 in turn 3`, with escapes.
+    pub(super) fn attribution(&self) -> Option<String> {
+        let call = self.tool_call_id.as_ref().map(|call| format!("by {}", printable::text(call)));
+        call.into_iter()
+            .chain(self.turn.map(|turn| format!("in turn {turn}")))
+            .reduce(|call, turn| format!("{call} {turn}"))
+    }
+
     pub(super) fn title(&self) -> String {
         let is_folder =
             self.after.as_ref().or(self.before.as_ref()).is_some_and(|entry| entry.kind == EntryKind::Folder);
@@ -129,7 +137,7 @@ impl fmt::Display for Review {
             let lines = change.lines.filter(|lines| lines.added + lines.removed > 0);
             let notes = (lines.map(|lines| format!("+{} -{}", lines.added, lines.removed)).into_iter())
                 .chain(change.details())
-                .chain(change.tool_call_id.as_ref().map(|call| format!("by {}", printable::text(call))))
+                .chain(change.attribution())
                 .chain(change.warnings());
             let line =
                 format!("  {:<9}{title:<width$}  {}", change.kind.to_string(), notes.collect::<Vec<_>>().join("  "));

@@ -70,7 +70,7 @@ fn the_keys_of_the_reviews_json_are_the_specified_ones() {
     let change = json!({
         "path": "f", "kind": "added", "from": null, "conflict": false, "conflict_kind": null, "mergeable": false,
         "flag": null, "before": null, "after": {"kind": "file", "mode": 0o644, "bytes": 2, "target": null},
-        "binary": false, "lines": {"added": 1, "removed": 0}, "tool_call_id": null,
+        "binary": false, "lines": {"added": 1, "removed": 0}, "tool_call_id": null, "turn": null,
     });
     assert_eq!((&review["version"], &review["changes"]), (&json!(1), &json!([change])));
     assert_keys(&review["repositories"][0], "path commits refs index files deleted");
