@@ -8,6 +8,8 @@
 //! | [`Storyline`] | `storyline` | yes |
 //! | [`ClaudeCode`] | `claude-code` | no |
 //! | [`Codex`] | `codex` | no |
+//! | [`GeminiCli`] | `gemini-cli` | no |
+//! | [`Opencode`]; its database needs the feature `sqlite` | `opencode` | no |
 //! | [`AgentEpisodic`] | `agent-episodic` | no |
 //!
 //! [`registry`] holds them all, and tells them apart by content:
@@ -42,19 +44,25 @@ mod codex;
 mod episodic;
 mod facts;
 mod family;
+mod gemini_cli;
 mod leftovers;
 mod log;
 mod media;
 mod openai;
+mod opencode;
 mod schema;
+mod state_folder;
 mod storyline;
+mod tool_definitions;
 
 pub use actf::Actf;
 pub use atif::Atif;
 pub use claude_code::ClaudeCode;
 pub use codex::Codex;
 pub use episodic::AgentEpisodic;
+pub use gemini_cli::GeminiCli;
 pub use openai::{OpenAiMessages, OpenAiRows};
+pub use opencode::Opencode;
 pub use pchronicle_core;
 #[doc(no_inline)]
 pub use pchronicle_core::format::Registry;
@@ -67,6 +75,8 @@ pub fn registry() -> Registry {
         .with(OpenAiRows)
         .with(OpenAiMessages)
         .with(AgentEpisodic)
+        .with(Opencode)
+        .with(GeminiCli)
         .with(Codex)
         .with(ClaudeCode)
         .with(Atif)

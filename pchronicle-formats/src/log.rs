@@ -2,11 +2,13 @@
 
 use std::collections::{BTreeMap, HashMap, VecDeque};
 
+use pchronicle_core::bundle::harness;
 use pchronicle_core::format::{Output, Severity};
 use pchronicle_core::json::{Json, Node};
-use pchronicle_core::model::{Content, Run, Speaker, Step, ToolCall, ToolResult};
+use pchronicle_core::model::{Content, Run, Speaker, Step, Timestamp, ToolCall, ToolResult};
 
 use crate::calls::answer;
+use crate::tool_definitions::ToolDefinitions;
 
 /// The latest steps are always held, however large.
 const ALWAYS_HELD: usize = 8;
@@ -24,6 +26,7 @@ struct Held {
 
 pub(crate) struct Log {
     pub(crate) run: Run,
+    pub(crate) tools: ToolDefinitions,
     held: VecDeque<Held>,
     bytes: usize,
     last_id: i64,
@@ -40,6 +43,7 @@ impl Log {
     pub(crate) fn new(out: &mut Output<'_>) -> Self {
         Self {
             run: out.new_run(),
+            tools: ToolDefinitions::default(),
             lossless: out.is_lossless(),
             shed: 0,
             held: VecDeque::new(),
@@ -54,6 +58,11 @@ impl Log {
     /// The id of the latest step, or 0.
     pub(crate) fn last_id(&self) -> i64 {
         self.last_id
+    }
+
+    /// Whether any step has been handed out.
+    pub(crate) fn has_handed_out(&self) -> bool {
+        self.last_id as usize > self.held.len()
     }
 
     /// Appends a step that was read from `bytes` of text, and returns its id.
@@ -197,6 +206,7 @@ impl Log {
         if !self.early_events.is_empty() {
             self.run.extra.keep("events", Json::array(self.early_events));
         }
+        self.run.agent.tools = self.tools.finish();
         out.end_run(self.run);
     }
 }
@@ -209,9 +219,19 @@ pub(crate) fn append(text: &mut String, piece: &str) {
     text.push_str(piece);
 }
 
-/// Whether text opens with one of these tags, as what a harness sends in the user's name does.
-pub(crate) fn opens_with_tag(text: &str, tags: &[&str]) -> bool {
-    text.trim_start().strip_prefix('<').is_some_and(|rest| tags.iter().any(|tag| rest.starts_with(tag)))
+/// Whether the whole of a message in the user's name is the harness's.
+pub(crate) fn is_by_harness(text: &str) -> bool {
+    !text.trim().is_empty() && harness::prompt(text).is_none()
+}
+
+/// The sum of the counts that are known. It fits the signed counts of writers and tables.
+pub(crate) fn sum_of_counts<const N: usize>(counts: [Option<u64>; N]) -> Option<u64> {
+    counts.into_iter().flatten().reduce(u64::saturating_add).map(|sum| sum.min(i64::MAX as u64))
+}
+
+/// The time from `start` to `end`, unless the clock ran backwards.
+pub(crate) fn millis_between(start: Option<Timestamp>, end: Option<Timestamp>) -> Option<f64> {
+    Some(end?.duration_since(start?)?.as_micros() as f64 / 1e3)
 }
 
 /// ATIF's mark of a step after which the model sees only a summary.

@@ -77,6 +77,7 @@
 pub(crate) mod conformance;
 mod diagnostic;
 mod encoder;
+mod files;
 mod input;
 mod options;
 mod original;
@@ -90,6 +91,7 @@ pub use diagnostic::{Diagnostic, ReadError, ReadErrorKind, Severity};
 #[doc(hidden)]
 pub use encoder::UniqueIds;
 pub use encoder::{Encoder, Loss};
+pub use files::{FileRole, ListedFile, LogStore};
 pub use input::{Input, Place, Record};
 pub use options::{ReadLimits, ReadOptions};
 pub use original::Collector;
@@ -98,6 +100,8 @@ pub use output::{Item, Output};
 pub use registry::{Contents, ReadReport, Registry};
 pub use writer::{Layout, WriteError, Writer};
 
+use std::io;
+use std::path::Path;
 use std::sync::Arc;
 
 use bundle::BoxError;
@@ -130,6 +134,16 @@ pub trait SourceFormat: Send + Sync + 'static {
     /// In a folder, an ingest opens only files with the extensions of JSON. Give it any others by name, with `paths`.
     fn detect_text(&self, _opening: &str) -> Detection {
         Detection::No
+    }
+
+    /// Marks the files that this format knows by their places, among all that an ingest found under `root`.
+    /// This is how a program's settings and credentials are told from its logs.
+    fn survey(&self, _root: &str, _files: &mut [ListedFile<'_>]) {}
+
+    /// Opens the file as a database of this format's logs, or gives `None` if it is not one. It is asked
+    /// about each file that is named outright, and each that is marked as a [`FileRole::Store`].
+    fn open_store(&self, _path: &Path) -> io::Result<Option<Box<dyn LogStore>>> {
+        Ok(None)
     }
 
     /// The key of a root object whose array holds the records. The array is then streamed, and
@@ -176,6 +190,14 @@ macro_rules! forward {
 
             fn detect_text(&self, opening: &str) -> Detection {
                 (**self).detect_text(opening)
+            }
+
+            fn survey(&self, root: &str, files: &mut [ListedFile<'_>]) {
+                (**self).survey(root, files);
+            }
+
+            fn open_store(&self, path: &Path) -> io::Result<Option<Box<dyn LogStore>>> {
+                (**self).open_store(path)
             }
 
             fn wrapper_key(&self) -> Option<&'static str> {

@@ -1,33 +1,28 @@
 //! From the lines of one session or subagent to its steps.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 
+use pchronicle_core::bundle::Digest;
+use pchronicle_core::bundle::harness::Harness;
 use pchronicle_core::format::Output;
 use pchronicle_core::json::{Json, Kind, Node};
-use pchronicle_core::model::{Content, Link, Relation, Speaker, Step, StepIdentity, Target, ToolCall, ToolResult};
+use pchronicle_core::model::{
+    Content, Link, Relation, Speaker, Step, StepIdentity, Target, Timestamp, ToolCall, ToolResult,
+};
 
-use super::Line;
 use super::sessions::{Memory, name};
+use super::{Line, usage};
 use crate::calls::made_up_id;
-use crate::log::{Log, append, opens_with_tag};
+use crate::log::{Log, append, is_by_harness, millis_between};
 use crate::media::content_of;
-
-/// What the harness wraps around text that it sends in the user's name.
-const HARNESS_TAGS: [&str; 9] = [
-    "command-",
-    "local-command-",
-    "system-reminder",
-    "bash-input",
-    "bash-stdout",
-    "bash-stderr",
-    "task-notification",
-    "user-prompt-submit-hook",
-    "ide_",
-];
 
 /// Whether a record other than a message makes a step.
 pub(super) fn is_step(line: &Line<'_>) -> bool {
-    line.kind == Some("system") && line.record.get("subtype").as_str() == Some("compact_boundary")
+    match line.kind {
+        Some("system") => line.record.get("subtype").as_str() == Some("compact_boundary"),
+        Some("attachment") => line.record.get("attachment").get("type").as_str() == Some("queued_command"),
+        _ => false,
+    }
 }
 
 /// One model reply, which is spread over a line for each of its blocks.
@@ -40,12 +35,33 @@ pub(super) struct Conversation {
     pub(super) log: Log,
     pub(super) agent: Option<String>,
     pub(super) is_inline: bool,
+    /// When each call that has no result yet began.
+    pub(super) started: HashMap<String, Timestamp>,
+    /// The calls that started a subagent and have not said which.
+    delegations: BTreeMap<String, Link>,
     replies: HashMap<u64, Reply>,
 }
 
 impl Conversation {
     pub(super) fn new(log: Log) -> Self {
-        Self { log, agent: None, is_inline: false, replies: HashMap::new() }
+        Self {
+            log,
+            agent: None,
+            is_inline: false,
+            started: HashMap::new(),
+            delegations: BTreeMap::new(),
+            replies: HashMap::new(),
+        }
+    }
+
+    pub(super) fn finish(mut self, out: &mut Output<'_>) {
+        self.log.run.links.children.extend(self.delegations.into_values());
+        self.log.finish(out);
+    }
+
+    /// The name of a subagent by its prompt, which is all that its parent knows of it until it answers.
+    fn name_by_prompt(&self, prompt: &str) -> Option<String> {
+        Some(name(self.log.run.session_id.as_ref()?, Some(&Digest::of(prompt.as_bytes()).to_string())))
     }
 
     /// `copied` says that another run of this file has the same line.
@@ -53,6 +69,7 @@ impl Conversation {
         match line.kind {
             Some("assistant") => self.reply(line, copied, memory, out),
             Some("user") => self.user(line, copied, out),
+            Some("attachment") => self.queued(line, copied, out),
             _ => {
                 let mut step = step(line, Speaker::System, copied, out);
                 step.message = line.record.get("content").into();
@@ -68,7 +85,7 @@ impl Conversation {
     pub(super) fn repeat(&mut self, line: &Line<'_>, memory: &Memory, out: &mut Output<'_>) {
         let reply = line.message.get("id").scalar().and_then(|id| self.replies.get(&memory.hash(id)));
         if let Some(step) = reply.and_then(|reply| self.log.step(reply.step, 0)) {
-            usage(step, line.message.get("usage"), out);
+            usage::read(step, line.message.get("usage"), out);
         }
     }
 
@@ -85,15 +102,29 @@ impl Conversation {
             return;
         }
         let message = if content.kind() == Kind::Array { content_of(&said) } else { content.into() };
-        let tagged =
-            |text: &str| opens_with_tag(text, &HARNESS_TAGS) || text.starts_with("[Request interrupted by user");
-        // An editor puts its context in a block before what the person typed.
-        let last_text = said.iter().rev().find_map(|block| block.get("text").as_str()).unwrap_or(&message.text);
-        let by_harness =
-            line.flag("isMeta") || line.flag("isCompactSummary") || (tagged(&message.text) && tagged(last_text));
+        let by_harness = line.flag("isMeta") || line.flag("isCompactSummary") || is_by_harness(&message.text);
+        self.say(message, by_harness, line, copied, out);
+    }
+
+    /// What arrives while a tool runs is logged only as an attachment. A finished background task arrives so too.
+    fn queued(&mut self, line: &Line<'_>, copied: bool, out: &mut Output<'_>) {
+        let [prompt, mode, is_meta, origin] =
+            line.record.get("attachment").pick(["prompt", "commandMode", "isMeta", "origin"]);
+        let message = Content::from(prompt);
+        let by_harness = mode.as_str().is_some_and(|mode| mode != "prompt")
+            || origin.get("kind").as_str().is_some_and(|kind| kind != "human")
+            || is_meta.as_bool() == Some(true)
+            || is_by_harness(&message.text);
+        self.say(message, by_harness, line, copied, out);
+    }
+
+    fn say(&mut self, message: Content, by_harness: bool, line: &Line<'_>, copied: bool, out: &mut Output<'_>) {
         let mut step = step(line, if by_harness { Speaker::System } else { Speaker::User }, copied, out);
         if by_harness {
             step.extra.keep("role", Json::of("user"));
+        }
+        if self.agent.is_some() && self.log.last_id() == 0 {
+            self.log.run.links.names.extend(self.name_by_prompt(&message.text));
         }
         let opening = &message.text[..message.text.floor_char_boundary(16)];
         step.identity = line.uuid.map(|uuid| StepIdentity::of(&[uuid, opening]));
@@ -110,10 +141,13 @@ impl Conversation {
             result.extra.keep_node("toolUseResult", line.tool_use_result);
         }
         let mut step_id = None;
-        if !agent.or(duration).or(total_duration).is_null()
-            && let Some((step, call)) = id.scalar().and_then(|id| self.log.call(id, 0))
-        {
-            (step_id, call.duration_ms) = (Some(step), duration.or(total_duration).as_f64());
+        if let Some((step, call)) = id.scalar().and_then(|id| self.log.call(id, 0)) {
+            let measured = millis_between(self.started.remove(&call.tool_call_id), out.time(line.time));
+            (step_id, call.duration_ms) =
+                (Some(step), duration.or(total_duration).as_f64().or(measured).or(call.duration_ms));
+            self.delegations.remove(&call.tool_call_id);
+            let status = || Harness::ClaudeCode.tool_status(&call.function_name, &result.content.text);
+            result.is_error = result.is_error.or_else(|| status().is_error);
         }
         if let (Some(agent), Some(session)) = (agent.scalar(), &self.log.run.session_id) {
             let link = Link::new(Target::Name(name(session, Some(agent))), Relation::Subagent);
@@ -143,13 +177,18 @@ impl Conversation {
                 step.model_name = out.text(model).filter(|_| !synthetic);
                 step.identity = id.or(line.uuid).map(|id| StepIdentity::of(&["claude-reply", id]));
                 step.extra.keep_node("message_id", line.message.get("id"));
+                let [effort, agent_type] = line.record.pick(["effort", "attributionAgent"]);
+                step.reasoning_effort = (!effort.is_blank()).then(|| effort.to_json());
+                if !agent_type.is_blank() {
+                    self.log.run.extra.set("agent_type", agent_type);
+                }
                 let step_id = self.log.push(step, line.record.size(), out);
                 self.replies.extend(key.map(|key| (key, Reply { step: step_id, request })));
                 step_id
             }
         };
         let Some(step) = self.log.step(step_id, 0) else { return };
-        usage(step, used, out);
+        usage::read(step, used, out);
         // Early versions logged a price.
         if let Some((_, cost)) = line.others.iter().find(|(key, _)| *key == "costUSD") {
             step.usage.cost_usd = out.number(*cost);
@@ -167,11 +206,11 @@ impl Conversation {
         }
         append(&mut step.message.text, content.as_str().unwrap_or_default());
         for block in content.items() {
-            self.block(step_id, block, memory, out);
+            self.block(step_id, block, line, memory, out);
         }
     }
 
-    fn block(&mut self, step_id: i64, block: Node<'_>, memory: &mut Memory, out: &mut Output<'_>) {
+    fn block(&mut self, step_id: i64, block: Node<'_>, line: &Line<'_>, memory: &mut Memory, out: &mut Output<'_>) {
         let [kind, text, thinking, id, name, input] = block.pick(["type", "text", "thinking", "id", "name", "input"]);
         let is_known = id.scalar().and_then(|id| self.log.call(id, 0)).is_some_and(|(step, _)| step == step_id);
         let Some(step) = self.log.step(step_id, 0) else { return };
@@ -185,7 +224,15 @@ impl Conversation {
                 if let (Some("Task" | "Agent"), Some(prompt)) = (name.as_str(), input.get("prompt").as_str()) {
                     let link = Link::new(Target::Index(self.log.run.index), Relation::Subagent)
                         .at(Some(step_id), Some(id.clone()));
+                    if let Some(name) = self.name_by_prompt(prompt) {
+                        let link =
+                            Link::new(Target::Name(name), Relation::Subagent).at(Some(step_id), Some(id.clone()));
+                        self.delegations.insert(id.clone(), link);
+                    }
                     memory.tasks.entry(memory.hash(prompt)).or_default().push_back(link);
+                }
+                if let Some(time) = out.time(line.time) {
+                    self.started.entry(id.clone()).or_insert(time);
                 }
                 let arguments = if input.exists() { input.to_json() } else { Json::EMPTY_OBJECT };
                 self.log.add_call(step_id, ToolCall::new(id, out.text(name).unwrap_or_default(), arguments));
@@ -215,28 +262,4 @@ fn step(line: &Line<'_>, source: Speaker, copied: bool, out: &mut Output<'_>) ->
         step.extra.keep_node(key, *value);
     }
     step
-}
-
-/// Every line of a reply repeats its usage, and the output count may grow: the largest counts, once.
-fn usage(step: &mut Step, node: Node<'_>, out: &mut Output<'_>) {
-    if step.llm_call_count == Some(0) {
-        return;
-    }
-    let keys = ["input_tokens", "cache_creation_input_tokens", "cache_read_input_tokens", "output_tokens"];
-    let nodes = node.pick(keys);
-    let [input, written, read, output] = nodes.map(|count| out.count(count));
-    let prompt = [input, written, read].into_iter().flatten().reduce(u64::saturating_add);
-    // Writers and tables have signed counts.
-    let prompt = prompt.map(|sum| sum.min(i64::MAX as u64));
-    if prompt > step.usage.prompt_tokens {
-        (step.usage.prompt_tokens, step.usage.cached_tokens) = (prompt, read);
-        let stop = std::mem::take(&mut step.metrics).get("stop_reason");
-        step.metrics.keep_node(keys[0], nodes[0]);
-        step.metrics.keep_node(keys[1], nodes[1]);
-        if out.is_lossless() {
-            node.split(keys, |key, value| step.metrics.keep_node(key, value));
-        }
-        step.metrics.keep_some("stop_reason", stop);
-    }
-    step.usage.completion_tokens = step.usage.completion_tokens.max(output);
 }

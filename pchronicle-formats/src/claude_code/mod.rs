@@ -1,10 +1,16 @@
 //! Claude Code's session logs.
 
+mod bookkeeping;
 mod conversation;
+mod files;
 mod sessions;
+mod usage;
 
-use pchronicle_core::format::{Detection, Input, Output, ReadError, Record, SourceFormat};
+use pchronicle_core::bundle::harness::Harness;
+use pchronicle_core::format::{Detection, Input, ListedFile, Output, ReadError, Record, SourceFormat};
 use pchronicle_core::json::{Kind, Node};
+
+use bookkeeping::is_bookkeeping;
 
 /// Claude Code session logs, with subagents in all three layouts: read only. Its name is `claude-code`.
 #[derive(Debug, Clone, Copy, Default)]
@@ -20,7 +26,15 @@ impl ClaudeCode {
 
 impl SourceFormat for ClaudeCode {
     fn name(&self) -> &'static str {
-        "claude-code"
+        Harness::ClaudeCode.name()
+    }
+
+    fn version(&self) -> u32 {
+        1
+    }
+
+    fn survey(&self, root: &str, files: &mut [ListedFile<'_>]) {
+        files::survey(root, files);
     }
 
     fn detect(&self, record: &Record<'_>) -> Detection {
@@ -47,26 +61,6 @@ impl SourceFormat for ClaudeCode {
         sessions.finish(out);
         Ok(())
     }
-}
-
-/// Record kinds that are known to hold nothing of the conversation.
-fn is_bookkeeping(kind: &str) -> bool {
-    matches!(
-        kind,
-        "system"
-            | "attachment"
-            | "progress"
-            | "summary"
-            | "custom-title"
-            | "ai-title"
-            | "last-prompt"
-            | "file-history-snapshot"
-            | "queue-operation"
-            | "permission-mode"
-            | "pr-link"
-            | "agent-name"
-            | "mode"
-    )
 }
 
 /// The keys that conversation records share.

@@ -3,12 +3,14 @@
 use std::collections::{HashMap, VecDeque};
 use std::hash::{BuildHasher, RandomState};
 
+use pchronicle_core::bundle::harness::Harness;
 use pchronicle_core::format::{Output, Severity};
 use pchronicle_core::json::{Json, Kind};
 use pchronicle_core::model::{Content, Link, Relation, Target};
 
+use super::Line;
+use super::bookkeeping::note;
 use super::conversation::{self, Conversation};
-use super::{Line, is_bookkeeping};
 use crate::log::Log;
 
 /// After this much text, runs that got no line of it hand out what they hold.
@@ -118,7 +120,7 @@ impl Sessions {
         let inline = chained.filter(|_| line.sidechain == Some(true)).map(|(run, _)| run as usize);
         let named = || self.by_name.get(&name(line.session?, line.agent)).copied();
         match inline.or_else(named).or(self.current) {
-            Some(at) => note(&mut self.runs[at].log, kind, line, out),
+            Some(at) => note(&mut self.runs[at], kind, line, out),
             None if self.early.len() < MAX_EARLY => self.early.push(line.record.to_json()),
             None => out.warn(line.record, "too many records come before the first message; this one is not kept"),
         }
@@ -186,17 +188,18 @@ impl Sessions {
 
     fn start(&mut self, line: &Line<'_>, out: &mut Output<'_>) -> usize {
         let mut log = Log::new(out);
-        log.run.agent.name = Some("claude-code".to_owned());
+        log.run.agent.name = Some(Harness::ClaudeCode.name().to_owned());
         log.run.agent.version = out.text(line.record.get("version"));
         for key in ["cwd", "gitBranch", "slug", "userType", "agentId"] {
             log.run.extra.keep_node(key, line.record.get(key));
         }
+        let mut conversation = Conversation::new(log);
         for record in std::mem::take(&mut self.early) {
             let tree = record.tree();
             let early = Line::of(tree.root());
-            note(&mut log, early.kind.unwrap_or_default(), &early, out);
+            note(&mut conversation, early.kind.unwrap_or_default(), &early, out);
         }
-        self.runs.push(Conversation::new(log));
+        self.runs.push(conversation);
         self.runs.len() - 1
     }
 
@@ -208,23 +211,11 @@ impl Sessions {
             );
             out.report_line(Severity::Info, None, message);
         }
-        self.runs.into_iter().for_each(|conversation| conversation.log.finish(out));
+        self.runs.into_iter().for_each(|conversation| conversation.finish(out));
     }
 }
 
 /// The id of a session, or of one of its subagents.
 pub(super) fn name(session: &str, agent: Option<&str>) -> String {
     agent.map_or_else(|| session.to_owned(), |agent| format!("{session}/{agent}"))
-}
-
-fn note(log: &mut Log, kind: &str, line: &Line<'_>, out: &mut Output<'_>) {
-    let titles =
-        [("summary", "summary"), ("custom-title", "customTitle"), ("ai-title", "aiTitle"), ("pr-link", "prUrl")];
-    if let Some((_, key)) = titles.into_iter().find(|(title, _)| *title == kind) {
-        log.run.extra.set(key, line.record.get(key));
-    }
-    match is_bookkeeping(kind) {
-        true => log.event(kind, line.record, out.is_lossless()),
-        false => log.unknown(kind, line.record, line.message.get("content").exists(), out),
-    }
 }

@@ -1,10 +1,12 @@
 //! Codex CLI's rollout files.
 
+mod files;
 mod item;
 mod thread;
 mod usage;
 
-use pchronicle_core::format::{Detection, Input, Output, ReadError, Record, SourceFormat};
+use pchronicle_core::bundle::harness::Harness;
+use pchronicle_core::format::{Detection, Input, ListedFile, Output, ReadError, Record, SourceFormat};
 use pchronicle_core::json::{Kind, Node};
 
 /// Codex CLI session logs, with and without the envelope of later versions: read only. Its name is `codex`.
@@ -21,7 +23,15 @@ impl Codex {
 
 impl SourceFormat for Codex {
     fn name(&self) -> &'static str {
-        "codex"
+        Harness::Codex.name()
+    }
+
+    fn version(&self) -> u32 {
+        1
+    }
+
+    fn survey(&self, root: &str, files: &mut [ListedFile<'_>]) {
+        files::FOLDER.survey(root, files);
     }
 
     fn detect(&self, record: &Record<'_>) -> Detection {

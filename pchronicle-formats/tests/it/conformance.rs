@@ -1,7 +1,9 @@
 use pchronicle_core::conformance::source_format;
 use pchronicle_core::format::{Detection, Input, Output, ReadError, Record, SourceFormat};
 use pchronicle_core::model::{Speaker, Step, Trajectory};
-use pchronicle_formats::{Actf, AgentEpisodic, Atif, ClaudeCode, Codex, OpenAiMessages, Storyline};
+use pchronicle_formats::{
+    Actf, AgentEpisodic, Atif, ClaudeCode, Codex, GeminiCli, OpenAiMessages, Opencode, Storyline,
+};
 
 use crate::harness::*;
 
@@ -18,6 +20,8 @@ fn the_document_formats_conform() {
 fn the_log_formats_conform() {
     source_format(ClaudeCode::new(), &[CLAUDE]);
     source_format(Codex::new(), &[CODEX]);
+    source_format(GeminiCli::new(), &[GEMINI]);
+    source_format(Opencode::new(), &[OPENCODE]);
     source_format(AgentEpisodic::new(), &[EPISODIC]);
 }
 

@@ -1,6 +1,6 @@
 use pchronicle_core::format::{Contents, Loss, ReadError, ReadOptions, Severity};
 use pchronicle_core::json::Json;
-use pchronicle_core::model::{Trajectory, Usage};
+use pchronicle_core::model::{Step, Trajectory, Usage};
 use pchronicle_formats::registry;
 
 pub(crate) const ATIF: &str = include_str!("../fixtures/atif.json");
@@ -11,7 +11,9 @@ pub(crate) const ROWS: &str = include_str!("../fixtures/rows.json");
 pub(crate) const CLAUDE: &str = include_str!("../fixtures/claude-code.jsonl");
 pub(crate) const CODEX: &str = include_str!("../fixtures/codex.jsonl");
 pub(crate) const EPISODIC: &str = include_str!("../fixtures/episodic.jsonl");
-pub(crate) const FIXTURES: [&str; 8] = [ATIF, ACTF, STORYLINE, CHATS, ROWS, CLAUDE, CODEX, EPISODIC];
+pub(crate) const GEMINI: &str = include_str!("../fixtures/gemini-cli.jsonl");
+pub(crate) const OPENCODE: &str = include_str!("../fixtures/opencode.json");
+pub(crate) const FIXTURES: [&str; 10] = [ATIF, ACTF, STORYLINE, CHATS, ROWS, CLAUDE, CODEX, EPISODIC, GEMINI, OPENCODE];
 pub(crate) const TARGETS: [&str; 5] = ["atif", "actf", "storyline", "openai-messages", "openai-rows"];
 
 pub(crate) fn try_read(bytes: impl AsRef<[u8]>) -> Result<Contents, ReadError> {
@@ -64,6 +66,12 @@ pub(crate) fn usage(runs: &[Trajectory]) -> Usage {
 
 pub(crate) fn tool_calls(runs: &[Trajectory]) -> u64 {
     runs.iter().map(|run| run.run.totals.tool_calls).sum()
+}
+
+/// The id of each call, whether it failed, and how long it took.
+pub(crate) fn endings(steps: &[Step]) -> Vec<(&str, Option<bool>, Option<f64>)> {
+    let calls = steps.iter().flat_map(|step| &step.tool_calls);
+    calls.map(|call| (call.tool_call_id.as_str(), call.is_error(), call.duration_ms)).collect()
 }
 
 /// Each step as `source: message`.

@@ -39,7 +39,7 @@ fn a_claude_session_tells_people_from_the_harness_and_finds_its_inline_subagent(
     assert_eq!((main.run.task.as_deref(), main.run.totals.usage.prompt_tokens), (Some("Fix it."), Some(100)));
     let results: Vec<_> =
         main.steps[2].tool_calls.iter().map(|call| (call.result_text().unwrap(), call.is_error())).collect();
-    assert_eq!(results, [("Found.".into(), None), ("no such file".into(), Some(true))]);
+    assert_eq!(results, [("Found.".into(), Some(false)), ("no such file".into(), Some(true))]);
     assert_eq!((main.steps[5].llm_call_count, &main.steps[5].model_name), (Some(0), &None));
     assert!(main.steps[5].extra.get("events").unwrap().as_json_text().contains("from-the-future"));
     assert_eq!(main.run.extra.get("summary").unwrap().as_json_text(), "\"A title\"");

@@ -3,12 +3,16 @@
 mod actf;
 mod adapters;
 mod atif;
+mod claude_code;
+mod codex;
 mod conformance;
+mod gemini_cli;
 mod harness;
 mod input;
 mod links;
 mod logs;
 mod openai;
+mod opencode;
 mod properties;
 mod samples;
 mod storyline;

@@ -7,6 +7,7 @@ mod rebuild;
 mod refresh;
 mod report;
 mod staged;
+mod survey;
 mod worker;
 
 use std::fmt;
@@ -64,6 +65,7 @@ impl Dataset {
 impl Ingest {
     /// Adds a file, a Run Bundle, or a folder that holds any number of either.
     ///
+    /// In an agent's own folder, such as `~/.codex`, its settings and credentials are not opened.
     /// A Bundle brings its canonical events and its Effects. A Run that was also captured counts once.
     pub fn path(self, path: impl Into<PathBuf>) -> Self {
         self.paths([path])

@@ -40,7 +40,7 @@ fn rebuild(dataset: &Dataset, meter: &Meter) -> Result<Snapshot> {
     let pins = Pins { shared, manifest, catalog: shared.catalog(manifest)?, failure: Mutex::default() };
     let task = |entry: &Arc<Entry>| {
         let item = SourceItem { path: entry.info.path.clone(), version: Some(String::new()), bytes: entry.info.bytes };
-        Task { source: &pins, item, id: entry.info.id, prior: Some(Arc::clone(entry)) }
+        Task { source: &pins, item, id: entry.info.id, role: None, prior: Some(Arc::clone(entry)) }
     };
     let mut tasks: Vec<_> = pins.catalog.iter().filter(|entry| entry.is_pinned()).map(task).collect();
     tasks.sort_unstable_by(|a, b| a.item.path.cmp(&b.item.path));

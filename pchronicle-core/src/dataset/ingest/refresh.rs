@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use super::report::{IngestReport, SetAside};
+use super::survey::{Listed, Survey};
 use super::worker::{Outcome, Settings, Task};
 use super::{Ingest, bundles, pool};
 use crate::dataset::catalog::{Catalog, Entry, SourceStatus};
@@ -15,11 +16,12 @@ use crate::dataset::log::{Commit, SnapshotKind};
 use crate::dataset::manifest::Manifest;
 use crate::dataset::progress::{Meter, Phase};
 use crate::dataset::snapshot::Snapshot;
-use crate::dataset::source::{FileSource, Source, SourceItem, spell};
+use crate::dataset::source::{FileSource, Source, spell};
 use crate::dataset::store::seal::name_hash;
 use crate::dataset::table::Table;
 use crate::dataset::upkeep::Graveyard;
 use crate::dataset::writer::Writer;
+use crate::format::FileRole;
 
 /// An ingest may rewrite this much beyond what it adds, to be rid of superseded rows. Small
 /// Datasets then never have any, and their files can be read as they are.
@@ -29,19 +31,25 @@ pub(super) fn run(ingest: &Ingest, meter: &Meter) -> Result<IngestReport> {
     let (dataset, shared) = (&ingest.dataset, &ingest.dataset.shared);
     let unlistable = |source: &dyn Source, error| Error::Unlistable { name: source.name(), cause: cause(error) };
     let folders: Vec<_> = ingest.paths.iter().map(FileSource::new).collect();
-    let (mut listings, mut bundles, mut ignored) = (Vec::<(&dyn Source, _)>::new(), Vec::new(), Vec::new());
-    let mut roots = Vec::new();
+    let (mut survey, mut bundles, mut roots) = (Survey::default(), Vec::new(), Vec::new());
     for files in &folders {
-        let walk = files.walk().map_err(|error| unlistable(files, error))?;
-        roots.push(walk.root);
-        listings.push((files, walk.items));
-        bundles.extend(walk.bundles);
-        ignored.extend(walk.ignored);
+        let mut walk = files.walk().map_err(|error| unlistable(files, error))?;
+        roots.push(walk.root.clone());
+        bundles.append(&mut walk.bundles);
+        survey.add_walk(&dataset.formats, files, walk);
     }
     for source in &ingest.sources {
-        listings.push((&**source, source.list().map_err(|error| unlistable(&**source, error))?));
+        survey.add_source(&dataset.formats, &**source, source.list().map_err(|error| unlistable(&**source, error))?);
     }
-    if listings.iter().any(|(_, items)| !items.is_empty()) {
+    let Survey { mut listed, stores, side_files, ignored } = survey;
+    for source in &stores {
+        listed.extend(source.items().iter().map(|item| Listed {
+            source,
+            item: item.clone(),
+            role: Some(FileRole::Log),
+        }));
+    }
+    if !listed.is_empty() {
         dataset.registry()?;
     }
 
@@ -59,17 +67,20 @@ pub(super) fn run(ingest: &Ingest, meter: &Meter) -> Result<IngestReport> {
         partial: Vec::new(),
         erased: Vec::new(),
         ignored,
+        side_files,
     };
     let formats: Vec<_> = dataset.formats.formats().map(|format| (format.name(), format.version())).collect();
     let attempt = name_hash(format!("{} {formats:?} {:?}", env!("CARGO_PKG_VERSION"), ingest.options).as_bytes());
     let options = ingest.options.clone().lossless(false);
     let settings = Settings { writer: &writer, formats: &dataset.formats, options, attempt, rebuilding: false, meter };
-    let obsolete = obsolete_failures(&catalog, &roots, &listings, &bundles);
-    let tasks = choose(listings, &settings, &catalog, &graveyard, &mut report)?;
+    let mut obsolete = obsolete_failures(&catalog, &roots, &listed, &bundles);
+    let tasks = choose(listed, &settings, &catalog, &graveyard, &mut report)?;
     let bundles = bundles::choose(bundles, &catalog, &graveyard, &mut report);
     meter.start(Phase::Reading, total_bytes(&tasks).saturating_add(bundles.iter().map(|bundle| bundle.bytes).sum()));
 
     let (files, outcomes) = pool::read_all(&settings, &tasks, ingest.threads)?;
+    let side = tasks.iter().zip(&outcomes).filter(|(_, outcome)| matches!(outcome, Outcome::Side));
+    obsolete.extend(side.filter_map(|(task, _)| task.prior.clone()));
     if ingest.strict {
         let entries = tasks.iter().zip(&outcomes).filter_map(|(task, outcome)| entry_after(task, outcome));
         let failure = report.set_aside.first().cloned().or_else(|| entries.into_iter().find_map(SetAside::of));
@@ -99,6 +110,7 @@ pub(super) fn run(ingest: &Ingest, meter: &Meter) -> Result<IngestReport> {
             Some(entry) if !erased.contains(&task.id) => {
                 report.count(entry, task.prior.as_deref(), matches!(outcome, Outcome::Read(_)));
             }
+            None if matches!(outcome, Outcome::Side) => report.side_files.push(task.item.path.clone()),
             _ => report.erased.push(task.item.path.clone()),
         }
     }
@@ -106,6 +118,7 @@ pub(super) fn run(ingest: &Ingest, meter: &Meter) -> Result<IngestReport> {
         head = later;
     }
     meter.advance(u64::MAX).ok();
+    report.side_files.sort_unstable();
     report.set_aside.sort_by(|a, b| a.path.cmp(&b.path));
     report.snapshot = Snapshot::new(dataset, &head, head.snapshot.clone());
     Ok(report)
@@ -119,6 +132,7 @@ fn entry_after<'a>(task: &'a Task<'_>, outcome: &'a Outcome) -> Option<&'a Entry
     match outcome {
         Outcome::Read(entry) | Outcome::Noted(entry) => Some(entry),
         Outcome::Same => task.prior.as_deref(),
+        Outcome::Side => None,
     }
 }
 
@@ -140,14 +154,14 @@ impl IngestReport {
 fn obsolete_failures(
     catalog: &Catalog,
     roots: &[String],
-    listings: &[(&dyn Source, Vec<SourceItem>)],
+    listed: &[Listed<'_>],
     bundles: &[PathBuf],
 ) -> Vec<Arc<Entry>> {
     let failed = catalog.iter().filter(|entry| entry.info.status == SourceStatus::SetAside);
     let walked = failed.filter(|entry| roots.iter().any(|root| Path::new(&entry.info.path).starts_with(root)));
     let mut obsolete: HashMap<_, _> = walked.map(|entry| (entry.info.path.as_str(), entry)).collect();
     if !obsolete.is_empty() {
-        let items = listings.iter().flat_map(|(_, items)| items).map(|item| item.path.clone());
+        let items = listed.iter().map(|listed| listed.item.path.clone());
         for path in items.chain(bundles.iter().map(|folder| spell(folder))) {
             obsolete.remove(path.as_str());
         }
@@ -157,35 +171,33 @@ fn obsolete_failures(
 
 /// Picks the items that must be read, and reports the others.
 fn choose<'a>(
-    listings: Vec<(&'a dyn Source, Vec<SourceItem>)>,
+    listed: Vec<Listed<'a>>,
     settings: &Settings<'_>,
     catalog: &Catalog,
     graveyard: &Graveyard,
     report: &mut IngestReport,
 ) -> Result<Vec<Task<'a>>> {
     let (mut tasks, mut seen) = (Vec::new(), HashMap::new());
-    for (source, items) in &listings {
-        for item in items {
-            let id = SourceId::of_path(&item.path);
-            let (prior, twin) = (catalog.get(id), seen.insert(id, item.path.as_str()));
-            let holder = twin.or(prior.map(|prior| prior.info.path.as_str()));
-            if holder.is_some_and(|path| path != item.path)
-                || item.path.starts_with("run:")
-                || item.path.starts_with("bundle:")
-            {
-                return Err(Error::invalid("Source", format!("the id of {} belongs to another", item.path)));
-            }
-            let is_known = |prior: &&Arc<Entry>| match (&item.version, &prior.info.reason) {
-                (None, _) => false,
-                (Some(version), None) => prior.version.as_ref() == Some(version) && settings.would_agree(prior),
-                (Some(version), Some(_)) => prior.version == Some(settings.failed_version(version)),
-            };
-            match prior.filter(is_known) {
-                _ if twin.is_some() => {}
-                _ if graveyard.holds_source(id) => report.erased.push(item.path.clone()),
-                Some(prior) => report.count(prior, Some(prior), false),
-                None => tasks.push(Task { source: *source, item: item.clone(), id, prior: prior.cloned() }),
-            }
+    for Listed { source, item, role } in &listed {
+        let id = SourceId::of_path(&item.path);
+        let (prior, twin) = (catalog.get(id), seen.insert(id, item.path.as_str()));
+        let holder = twin.or(prior.map(|prior| prior.info.path.as_str()));
+        if holder.is_some_and(|path| path != item.path)
+            || item.path.starts_with("run:")
+            || item.path.starts_with("bundle:")
+        {
+            return Err(Error::invalid("Source", format!("the id of {} belongs to another", item.path)));
+        }
+        let is_known = |prior: &&Arc<Entry>| match (&item.version, &prior.info.reason) {
+            (None, _) => false,
+            (Some(version), None) => prior.version.as_ref() == Some(version) && settings.would_agree(prior),
+            (Some(version), Some(_)) => prior.version == Some(settings.failed_version(version)),
+        };
+        match prior.filter(is_known) {
+            _ if twin.is_some() => {}
+            _ if graveyard.holds_source(id) => report.erased.push(item.path.clone()),
+            Some(prior) => report.count(prior, Some(prior), false),
+            None => tasks.push(Task { source: *source, item: item.clone(), id, role: *role, prior: prior.cloned() }),
         }
     }
     // The largest go first, so that no thread is left with one at the end.

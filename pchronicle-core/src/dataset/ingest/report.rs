@@ -3,7 +3,7 @@
 use crate::dataset::catalog::{Entry, SourceInfo, SourceStatus};
 use crate::dataset::id::SourceId;
 use crate::dataset::snapshot::Snapshot;
-use crate::format::{Diagnostic, ReadError, ReadErrorKind, Severity};
+use crate::format::{Diagnostic, FileRole, ReadError, ReadErrorKind, Severity};
 
 /// What an ingest did with each Source that it was given.
 #[derive(Clone, Debug)]
@@ -25,6 +25,9 @@ pub struct IngestReport {
     pub erased: Vec<String>,
     /// The files in folders that were not opened, because of their names or their types.
     pub ignored: Vec<String>,
+    /// The files that hold no run and are not meant to: an agent's settings, credentials and indexes, and
+    /// sessions in which nothing was said. Nothing of them is in the Dataset.
+    pub side_files: Vec<String>,
 }
 
 /// A Source that could not be read.
@@ -84,11 +87,22 @@ pub(super) struct Failure {
     pub(super) message: String,
     pub(super) line: Option<u64>,
     pub(super) byte_offset: Option<u64>,
+    /// It is a sound file in a known format, with nothing but bookkeeping in it.
+    has_no_runs: bool,
 }
 
 impl Failure {
     pub(super) fn new(obstacle: Obstacle, message: impl ToString) -> Self {
-        Self { obstacle, message: message.to_string(), line: None, byte_offset: None }
+        Self { obstacle, message: message.to_string(), line: None, byte_offset: None, has_no_runs: false }
+    }
+
+    /// Whether this is what a healthy file in such a place gives.
+    pub(super) fn is_expected_of(&self, role: FileRole) -> bool {
+        self.has_no_runs
+            || matches!(
+                (role, self.obstacle),
+                (FileRole::Log | FileRole::Stray, Obstacle::Empty) | (FileRole::Stray, Obstacle::Unrecognized)
+            )
     }
 
     pub(super) fn entry(&self, id: SourceId, path: &str) -> Entry {
@@ -129,7 +143,8 @@ impl From<ReadError> for Failure {
             ReadErrorKind::Unsupported(_) => Obstacle::Unsupported,
             ReadErrorKind::Limit { .. } => Obstacle::OverLimit,
         };
-        Self { line: error.line, byte_offset: error.byte_offset, ..Self::new(obstacle, error.kind) }
+        let has_no_runs = matches!(error.kind, ReadErrorKind::NoRuns(_));
+        Self { line: error.line, byte_offset: error.byte_offset, has_no_runs, ..Self::new(obstacle, error.kind) }
     }
 }
 
@@ -146,10 +161,15 @@ impl SetAside {
 /// One line: the counts, then the Snapshot.
 impl std::fmt::Display for IngestReport {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        let Self { added, updated, unchanged, set_aside, partial, erased, ignored, .. } = self;
+        let Self { added, updated, unchanged, set_aside, partial, erased, ignored, side_files, .. } = self;
         let info = self.snapshot.info();
         write!(f, "{added} added, {updated} updated, {unchanged} unchanged, {} set aside", set_aside.len())?;
-        let others = [(partial.len(), "read in part"), (erased.len(), "erased"), (ignored.len(), "not opened")];
+        let others = [
+            (partial.len(), "read in part"),
+            (erased.len(), "erased"),
+            (ignored.len(), "not opened"),
+            (side_files.len(), "side file(s)"),
+        ];
         for (count, what) in others.into_iter().filter(|(count, _)| *count > 0) {
             write!(f, ", {count} {what}")?;
         }

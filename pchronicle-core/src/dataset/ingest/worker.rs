@@ -20,7 +20,7 @@ use crate::dataset::progress::Meter;
 use crate::dataset::source::{Source, SourceItem};
 use crate::dataset::table::Table;
 use crate::dataset::writer::Writer;
-use crate::format::{ReadOptions, ReadReport, Registry};
+use crate::format::{FileRole, ReadOptions, ReadReport, Registry};
 
 /// How often an item that changes under the reader is read.
 const TRIES: usize = 3;
@@ -30,6 +30,8 @@ pub(super) struct Task<'a> {
     pub(super) source: &'a dyn Source,
     pub(super) item: SourceItem,
     pub(super) id: SourceId,
+    /// What its place says of it, unless it was named outright.
+    pub(super) role: Option<FileRole>,
     /// What the Dataset held for it when the ingest began.
     pub(super) prior: Option<Arc<Entry>>,
 }
@@ -41,6 +43,8 @@ pub(super) enum Outcome {
     Noted(Entry),
     /// Its entry stands.
     Same,
+    /// It turned out to be a side file, and gets no entry.
+    Side,
 }
 
 pub(super) struct Settings<'a> {
@@ -96,12 +100,18 @@ impl<'a> Worker<'a> {
         }
         let outcome = match result {
             Ok(outcome) => outcome,
+            Err(failure)
+                if task.role.is_some_and(|role| failure.is_expected_of(role))
+                    && task.prior.as_ref().is_none_or(|prior| !prior.is_pinned()) =>
+            {
+                Outcome::Side
+            }
             Err(failure) => self.set_aside(task, failure)?,
         };
         match outcome {
             Outcome::Noted(entry) if task.prior.as_deref() == Some(&entry) => Ok(Outcome::Same),
             Outcome::Read(ref entry) | Outcome::Noted(ref entry) => entry.write(&mut self.encoder).map(|()| outcome),
-            Outcome::Same => Ok(outcome),
+            Outcome::Same | Outcome::Side => Ok(outcome),
         }
     }
 

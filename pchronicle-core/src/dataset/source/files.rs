@@ -34,6 +34,8 @@ pub(crate) struct Walk {
     pub(crate) items: Vec<SourceItem>,
     pub(crate) bundles: Vec<PathBuf>,
     pub(crate) ignored: Vec<String>,
+    /// For each item that was reached through a link, where the link is.
+    pub(crate) links: HashMap<String, String>,
 }
 
 /// Whether a file in a folder or a bucket is worth reading, by its name.
@@ -101,7 +103,11 @@ impl FileSource {
             }
             // A file has one identity however it is reached, so that it counts once.
             let (path, metadata) = match kind.is_symlink() {
-                true => (path.canonicalize().unwrap_or_else(|_| path.clone()), path.metadata()),
+                true => {
+                    let target = path.canonicalize().unwrap_or_else(|_| path.clone());
+                    walk.links.insert(spell(&target), spell(&path));
+                    (target, path.metadata())
+                }
                 false => (path, entry.metadata()),
             };
             match metadata {
@@ -120,7 +126,7 @@ impl FileSource {
         SourceItem { path: name, version: metadata.and_then(version), bytes: metadata.map(Metadata::len) }
     }
 
-    fn real(&self, path: &str) -> PathBuf {
+    pub(crate) fn real(&self, path: &str) -> PathBuf {
         lock(&self.unspeakable).get(path).cloned().unwrap_or_else(|| path.into())
     }
 }

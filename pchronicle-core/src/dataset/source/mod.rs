@@ -36,13 +36,15 @@
 pub(crate) mod conformance;
 mod files;
 mod objects;
+mod stored_logs;
 
 use std::io::{self, Read};
 use std::sync::Arc;
 
 pub use files::FileSource;
-pub(crate) use files::spell;
+pub(crate) use files::{Walk, spell};
 pub use objects::ObjectSource;
+pub(crate) use stored_logs::StoredLogs;
 
 /// A place that holds many trajectory files: a folder, a bucket, a host's own database.
 ///

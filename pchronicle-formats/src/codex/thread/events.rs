@@ -5,7 +5,7 @@ use pchronicle_core::json::{Json, Node};
 use pchronicle_core::model::{Content, Speaker};
 
 use super::{Billed, Line, Thread};
-use crate::codex::item;
+use crate::codex::item::Ending;
 
 impl Thread {
     pub(super) fn event(&mut self, line: Line<'_>, out: &mut Output<'_>) {
@@ -25,17 +25,22 @@ impl Thread {
                 match item.get("type").as_str() {
                     Some("UserMessage") => return self.confirm_typed(&Content::from(item.get("content")).text),
                     Some("AgentMessage" | "Reasoning") => return,
-                    _ => {}
+                    _ if self.detail(item.get("id"), event, item) => {}
+                    _ => return self.log.event(kind, line.record, true),
                 }
             }
             "task_started" | "turn_started" => {
                 self.enter_turn(event.get("turn_id"), false);
                 self.log.run.outcome = None;
             }
+            "task_complete" | "turn_complete" if !event.get("error").is_null() => {
+                self.log.run.extra.set("error", event.get("error"));
+                self.end_turn("error");
+            }
             "task_complete" | "turn_complete" => self.end_turn("completed"),
             "turn_aborted" => self.end_turn("aborted"),
             "thread_name_updated" => self.log.run.extra.set("thread_name", event.get("thread_name")),
-            _ if kind.ends_with("_end") => self.detail(event),
+            _ if kind.ends_with("_end") => _ = self.detail(event.get("call_id"), event, event),
             _ => return self.log.event(kind, line.record, true),
         }
         self.log.event(kind, line.record, out.is_lossless());
@@ -43,6 +48,7 @@ impl Thread {
 
     fn end_turn(&mut self, outcome: &str) {
         self.log.run.outcome = Some(outcome.to_owned());
+        self.scripts.end_turn(&mut self.log);
         if let Some(open) = self.open.take() {
             self.closed = Some((open, None));
         }
@@ -65,19 +71,27 @@ impl Thread {
         self.typed = typed;
     }
 
-    fn detail(&mut self, event: Node<'_>) {
-        let [id, child] = event.pick(["call_id", "new_thread_id"]);
-        let (failed, duration) = item::detail(event);
+    /// `details` is an `..._end` event or a completed item. Says whether a call was found for it.
+    fn detail(&mut self, id: Node<'_>, event: Node<'_>, details: Node<'_>) -> bool {
+        let ending = Ending::of(event, details);
         let step = id.scalar().and_then(|id| self.log.call(id, 0)).map(|(step, call)| {
-            call.duration_ms = duration.or(call.duration_ms);
+            call.duration_ms = ending.duration_ms.or(call.duration_ms);
+            if let Some(code) = ending.exit_code {
+                call.extra.set("exit_code", Json::of(&code));
+            }
             match call.results.last_mut() {
-                Some(result) => result.is_error = failed.or(result.is_error),
-                None => call.extra.keep_some("is_error", failed),
+                Some(result) => result.is_error = ending.is_error.or(result.is_error),
+                None => call.extra.keep_some("is_error", ending.is_error),
             }
             step
         });
-        if let Some(child) = child.as_str() {
-            self.spawn(child.to_owned(), step, id.scalar().map(str::to_owned));
+        let [child, kind, agent, tool, receivers] =
+            details.pick(["new_thread_id", "kind", "agent_thread_id", "tool", "receiver_thread_ids"]);
+        let started = (kind.as_str() == Some("started")).then_some(agent);
+        let spawned = receivers.items().filter(|_| tool.as_str() == Some("spawn_agent"));
+        for child in spawned.chain(started).chain([child]).filter_map(Node::as_str) {
+            self.spawn(child.to_owned(), step, step.and(id.scalar()).map(str::to_owned));
         }
+        step.is_some() || self.scripts.ran(event, ending, &mut self.log)
     }
 }

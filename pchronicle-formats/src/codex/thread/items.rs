@@ -1,25 +1,13 @@
 //! `response_item` lines: what the model saw and said.
 
+use pchronicle_core::bundle::harness;
 use pchronicle_core::format::Output;
 use pchronicle_core::json::{Node, Tree};
 use pchronicle_core::model::{Content, Speaker, Step};
 
 use super::{Line, Thread};
 use crate::codex::item;
-use crate::log::{append, opens_with_tag};
-
-/// What the harness wraps around text that it sends in the user's name.
-const HARNESS_TAGS: [&str; 9] = [
-    "environment_context",
-    "user_instructions",
-    "subagent_notification",
-    "turn_aborted",
-    "user_shell_command",
-    "skill",
-    "permissions",
-    "INSTRUCTIONS",
-    "user_action",
-];
+use crate::log::{append, is_by_harness};
 
 impl Thread {
     pub(super) fn item(&mut self, line: Line<'_>, out: &mut Output<'_>) {
@@ -37,8 +25,10 @@ impl Thread {
             }
             (kind @ ("message" | "agent_message"), _) => {
                 let mut step = Step::new(Speaker::System, content);
-                let text = &step.message.text;
-                let context = opens_with_tag(text, &HARNESS_TAGS) || text.starts_with("# AGENTS.md instructions");
+                let context = is_by_harness(&step.message.text);
+                if kind == "agent_message" && !self.copying && self.log.run.task.is_none() {
+                    self.log.run.task = delegated_task(item, &step.message.text);
+                }
                 match kind == "agent_message" || (role.as_str() == Some("user") && !context) {
                     true => step.source = Speaker::User,
                     false => step.extra.keep_node("role", role),
@@ -58,9 +48,23 @@ impl Thread {
             (kind, _) if kind.ends_with("_call") => {
                 let id = self.reply(line, out);
                 let index = self.log.step(id, 0).map_or(0, |step| step.tool_calls.len());
-                self.log.add_call(id, item::call(kind, item, id, index, out));
+                let call = item::call(kind, item, id, index, out);
+                self.scripts.begin(&call, item.get("input"), out.time(line.time));
+                self.log.add_call(id, call);
             }
-            (kind, _) if kind.ends_with("_output") => self.output(item, out),
+            (kind, _) if kind.ends_with("_output") => {
+                if kind == "tool_search_output" {
+                    self.log.tools.define(item.get("tools"));
+                }
+                self.output(item, out);
+                if let Some(id) = item.get("call_id").scalar() {
+                    self.scripts.answer(id, out.time(line.time), &mut self.log);
+                }
+            }
+            (kind @ "additional_tools", _) => {
+                self.log.tools.define(item.get("tools"));
+                self.log.event(kind, line.record, false);
+            }
             (kind @ ("ghost_snapshot" | "compaction"), _) => self.log.event(kind, line.record, out.is_lossless()),
             (kind, _) => self.log.unknown(kind, line.record, true, out),
         }
@@ -88,4 +92,16 @@ impl Thread {
             self.open = None;
         }
     }
+}
+
+/// What a message from another agent asks of a subagent, if it starts one. OpenAI's service encrypts the words,
+/// which leaves the task's name.
+fn delegated_task(item: Node<'_>, text: &str) -> Option<String> {
+    if !text.starts_with("Message Type: NEW_TASK") {
+        return None;
+    }
+    let [content, recipient] = item.pick(["content", "recipient"]);
+    let payload = content.items().find_map(|part| part.get("encrypted_content").as_str());
+    let words = harness::prompt(text).or(payload.filter(|payload| payload.contains(char::is_whitespace)));
+    words.or(recipient.as_str()).map(str::to_owned)
 }

@@ -2,13 +2,16 @@
 
 mod events;
 mod items;
+mod scripts;
 
 use std::collections::HashSet;
 
+use pchronicle_core::bundle::harness::Harness;
 use pchronicle_core::format::Output;
 use pchronicle_core::json::{Fields, Json, Node};
 use pchronicle_core::model::{Content, CopyScope, Link, Relation, Speaker, Step, StepIdentity, Target, Timestamp};
 
+use self::scripts::Scripts;
 use super::is_bare_header;
 use super::usage::{Meter, Tokens};
 use crate::log::{Log, compaction};
@@ -58,12 +61,13 @@ pub(super) struct Thread {
     uncounted: Option<u64>,
     replied_at: Option<Timestamp>,
     responses: HashSet<StepIdentity>,
+    scripts: Scripts,
 }
 
 impl Thread {
     pub(super) fn new(out: &mut Output<'_>) -> Self {
         let mut log = Log::new(out);
-        log.run.agent.name = Some("codex".to_owned());
+        log.run.agent.name = Some(Harness::Codex.name().to_owned());
         Self {
             log,
             lines: 0,
@@ -84,6 +88,7 @@ impl Thread {
             uncounted: None,
             replied_at: None,
             responses: HashSet::new(),
+            scripts: Scripts::default(),
         }
     }
 
@@ -155,6 +160,9 @@ impl Thread {
                 step.extra.keep("context_management", compaction());
                 self.say(step, line, out);
             }
+            Some(kind @ ("world_state" | "inter_agent_communication_metadata")) => {
+                self.log.event(kind, record, out.is_lossless());
+            }
             Some(kind) => self.log.unknown(kind, record, false, out),
         }
     }
@@ -177,7 +185,8 @@ impl Thread {
         run.session_id = out.text(session).or_else(|| run.trajectory_id.clone());
         run.links.names.extend(run.trajectory_id.clone());
         (run.started_at, run.agent.version) = (out.time(time.or(line.time)), out.text(version));
-        run.agent.tools = (!tools.is_blank()).then(|| tools.to_json());
+        self.log.tools.define(tools);
+        extra.keep_node("agent_type", line.payload.get("agent_role"));
         run.extra = extra;
         self.instructions =
             Some(Content::from(if base.as_str().is_some() { base } else { base.get("text").or(old_base) }))
@@ -276,6 +285,7 @@ impl Thread {
         (self.open, self.closed) = (None, Some((id, Some(by))));
         let Some(step) = self.log.step(id, 0) else { return };
         tokens.apply(step);
+        step.extra.keep_node("response_id", line.payload.get("response_id"));
         if self.turn.is_none() {
             // With no turn id, a copy is known by its content, and only among relatives.
             let call = step.tool_calls.first().map_or("", |call| &call.tool_call_id);
@@ -297,6 +307,7 @@ impl Thread {
         if self.log.last_id() == 0 && self.log.run.trajectory_id.is_none() {
             return;
         }
+        self.scripts.end_turn(&mut self.log);
         self.log.run.extra.keep_some("instructions", self.instructions.map(|text| text.text));
         self.log.run.agent.model_name = self.model.filter(|_| self.log.last_id() == 0);
         self.log.finish(out);
