@@ -3,6 +3,7 @@
 #[macro_use]
 mod fixture;
 
+mod agent_folders;
 mod capture;
 #[cfg(feature = "cluster")]
 mod cluster;
