@@ -261,7 +261,7 @@ async fn changes_are_credited_to_a_call_only_when_no_other_could_have_made_them(
             Some("stream"),
             Some("after the host"),
             Some("server"),
-            None,
+            Some("beside the server"),
             Some("server")
         ]
     );
