@@ -214,7 +214,12 @@ fn position(wire: Wire, body: &Value) -> Option<(String, usize)> {
     let (mut position, mut after_model) = (None, false);
     for item in items.as_array().map_or(&lone[..], Vec::as_slice) {
         let content = item.get("content").unwrap_or(&item["parts"]);
-        let texts = content.as_array().into_iter().flatten().map(|part| &part["text"]).chain([content]);
+        let texts = content
+            .as_array()
+            .into_iter()
+            .flatten()
+            .flat_map(|part| [&part["text"], &part["encrypted_content"]])
+            .chain([content]);
         let text: String = texts.filter_map(Value::as_str).collect();
         let is_prompt = item["role"] == "user" || item["type"] == "agent_message";
         if let Some((name, _)) =
