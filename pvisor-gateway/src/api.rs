@@ -9,18 +9,36 @@ mod object;
 pub(crate) mod render;
 mod request;
 mod responses;
+pub(crate) mod shape;
 mod unseen;
 
 use bundle::{
     exchange::Api,
     transcript::{Message, Part, Role},
 };
+use bytes::Bytes;
 
 pub(crate) use draft::{Bill, Draft};
 pub(crate) use endpoint::Endpoint;
 pub(crate) use request::{Edit, Holds, Piece, Request, ToolFailures};
 
 use crate::json::Json;
+
+/// Every byte outside the edits stays as the client wrote it.
+pub(crate) fn edit(body: Bytes, mut edits: Vec<Edit>) -> Bytes {
+    if edits.is_empty() {
+        return body;
+    }
+    edits.sort_by_key(|(range, _)| range.start);
+    let (mut edited, mut done) = (Vec::with_capacity(body.len() + 128), 0);
+    for (range, text) in edits {
+        edited.extend_from_slice(&body[done..range.start]);
+        edited.extend_from_slice(text.as_bytes());
+        done = range.end;
+    }
+    edited.extend_from_slice(&body[done..]);
+    edited.into()
+}
 
 /// One item of a request's history.
 fn message(api: Api, item: Json<'_>) -> Message {

@@ -19,12 +19,22 @@ pub struct GatewayLimits {
     pub(crate) event: usize,
     pub(crate) reply: usize,
     pub(crate) idle_timeout: Duration,
+    pub(crate) denials: u32,
+    pub(crate) cuts: u32,
 }
 
 impl Default for GatewayLimits {
     fn default() -> Self {
         let idle_timeout = Duration::from_secs(1800);
-        Self { body: 64 << 20, decompressed: 64 << 20, event: 32 << 20, reply: 256 << 20, idle_timeout }
+        Self {
+            body: 64 << 20,
+            decompressed: 64 << 20,
+            event: 32 << 20,
+            reply: 256 << 20,
+            idle_timeout,
+            denials: 10,
+            cuts: 3,
+        }
     }
 }
 
@@ -62,6 +72,19 @@ impl GatewayLimits {
     #[must_use]
     pub fn idle_timeout(self, timeout: Duration) -> Self {
         Self { idle_timeout: timeout.min(Duration::from_secs(u32::MAX.into())), ..self }
+    }
+
+    /// After this many replies in a row with a denied tool call, the agent's next call is refused. The default is 10.
+    /// With 1, the first denial stops it.
+    #[must_use]
+    pub fn denials_in_a_row(self, replies: u32) -> Self {
+        Self { denials: replies.max(1), ..self }
+    }
+
+    /// After this many replies to one request have broken off, a further retry is refused. The default is 3.
+    #[must_use]
+    pub fn cut_replies(self, replies: u32) -> Self {
+        Self { cuts: replies.max(1), ..self }
     }
 }
 

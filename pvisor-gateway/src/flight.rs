@@ -21,7 +21,8 @@ use http_body::{Body as _, Frame, SizeHint};
 use pvisor_core::governance::Gate;
 
 use crate::{
-    Body, BoxError, Gateway, Result,
+    Body, BoxError, Gateway, GatewayLimits, Result,
+    api::Request,
     capture::Capture,
     coding::Decoder,
     gates::Gates,
@@ -30,6 +31,8 @@ use crate::{
     lock,
     proxy::Caller,
     refusal::{Reason, Refusal},
+    stand_in::StandIn,
+    stops::Stops,
 };
 use live::{End, Live};
 
@@ -37,6 +40,7 @@ use live::{End, Live};
 pub(crate) struct Session {
     pub(crate) capture: Option<Capture>,
     gates: Gates,
+    stops: Arc<Stops>,
     board: Mutex<Board>,
     /// The replies and conversations that the provider keeps for this session, by id.
     stored: Mutex<HashMap<String, Stored>>,
@@ -64,7 +68,8 @@ struct Slot {
 
 impl Session {
     pub(crate) fn new(capture: Option<Capture>, gates: Gates) -> Arc<Self> {
-        Arc::new(Self { capture, gates, board: Mutex::default(), stored: Mutex::default() })
+        let stops = Arc::new(Stops::new(capture.as_ref().map(|capture| capture.context.clone())));
+        Arc::new(Self { capture, gates, stops, board: Mutex::default(), stored: Mutex::default() })
     }
 
     pub(crate) fn begin(
@@ -83,7 +88,7 @@ impl Session {
                 origin = capture.origin();
             }
         }
-        let live = Live::new(gateway.clone(), exchange, origin);
+        let live = Live::new(gateway.clone(), exchange, origin, caller);
         let slot = Arc::new(Slot { live: Mutex::new(Some(live)), waker: AtomicWaker::new() });
         let mut board = lock(&self.board);
         if board.closed {
@@ -93,7 +98,7 @@ impl Session {
         let number = board.last_number;
         board.flights.insert(number, Arc::clone(&slot));
         drop(board);
-        Ok(Flight { session: self, number, slot })
+        Ok(Flight { caller, session: self, number, slot })
     }
 
     pub(crate) fn is_open(&self) -> bool {
@@ -148,6 +153,7 @@ impl Slot {
 
 /// One call. If it is dropped before its end, the client has left.
 pub(crate) struct Flight {
+    caller: Caller,
     session: Arc<Session>,
     number: u64,
     slot: Arc<Slot>,
@@ -171,9 +177,22 @@ impl Flight {
     }
 
     /// What holds back the tool calls of this reply, if they are to be decided.
-    pub(crate) fn hold(&self, reply: &Response<Body>, caller: Caller) -> Option<Hold> {
-        let gate = self.session.gates.tools.as_ref().filter(|_| reply.status().is_success())?;
-        self.update(|live| live.hold(gate, self.session.capture.as_ref(), reply.headers(), caller))?
+    pub(crate) fn hold(&self, reply: &Response<Body>) -> Option<Hold> {
+        self.update(|live| reply.status().is_success().then(|| live.hold(&self.session, reply.headers()))?)?
+    }
+
+    /// Refuses an agent that would go on paying for nothing: its request ends in one `denial` too many, or has had too
+    /// many replies cut. The host's own loop decides that for itself.
+    pub(crate) fn check_progress(
+        &self,
+        request: &Request,
+        denial: Option<&StandIn>,
+        limits: GatewayLimits,
+    ) -> Result<(), Refusal> {
+        match self.caller {
+            Caller::Loop => Ok(()),
+            _ => self.session.stops.check(request, denial, limits.cuts),
+        }
     }
 
     pub(crate) async fn unless_cancelled<T>(

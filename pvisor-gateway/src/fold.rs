@@ -159,7 +159,9 @@ impl Fold {
 }
 
 fn add_block(api: Api, draft: &mut Draft, unreadable: &mut u64, block: &[u8]) -> bool {
-    let Some((name, data)) = sse::fields(block) else {
+    // Gemini sends an error in mid-stream as bare JSON.
+    let bare = || (api == Api::Gemini && block.starts_with(b"{")).then(|| (&[][..], block.into()));
+    let Some((name, data)) = sse::fields(block).or_else(bare) else {
         return false;
     };
     let data = str::from_utf8(&data).map_or_else(|_| String::from_utf8_lossy(&data), Into::into);

@@ -21,6 +21,7 @@ use crate::{
     mask::{self, Mask},
     replay::Replay,
     routing::{Routing, Table},
+    stand_in::StandIns,
 };
 
 /// The model proxy of one Run. Clones are the same Gateway.
@@ -43,6 +44,8 @@ pub(crate) struct Shared {
     /// For errors and headers, where even a short key can be masked without harm.
     pub(crate) strict_mask: Mask,
     pub(crate) has_short_key: bool,
+    /// They outlast a session, since a retry may resume the agent's conversation.
+    pub(crate) stand_ins: StandIns,
     holds_tool_calls: bool,
     has_own_gate: bool,
     session: Mutex<Arc<Session>>,
@@ -81,6 +84,7 @@ impl Gateway {
             mask: Mask::new(&keys, mask::SHORTEST),
             strict_mask: Mask::new(&keys, mask::SHORTEST / 2),
             has_short_key: keys.iter().any(|key| key.len() < mask::SHORTEST),
+            stand_ins: StandIns::default(),
             holds_tool_calls: !settings.pass_tool_calls,
             has_own_gate: settings.gate.is_some(),
             session: Mutex::new(Session::new(capture, gates)),

@@ -1,25 +1,29 @@
 //! Keeping the tool calls in a reply from the client until each is decided.
 
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
 
 use bundle::{
-    Dimension, Effect, EffectState,
+    Digest, Dimension, Effect, EffectState,
     exchange::Api,
+    lifecycle::StopCause,
     transcript::{Part, ToolCall},
 };
 use bytes::Bytes;
 use futures::{StreamExt, stream};
-use http::Response;
+use http::{Response, header::CONTENT_LENGTH};
 use pvisor_core::{
     driver::{Context, Origin},
-    governance::{Action, Cause, Denial, Gate},
+    governance::{Action, Cause, Gate},
 };
 
 use crate::{
-    Body, BoxError, Fold, Folded,
+    Body, BoxError, Fold, Folded, Gateway,
+    api::Request,
     error::explain,
     proxy::Caller,
     refusal::{Reason, Refusal, Withheld},
+    stand_in::{DeniedCall, DeniedReply, StandIn, Turn, replace_calls},
+    stops::{Asker, Stops, Verdict},
 };
 
 /// How often a client that waits for a held stream is sent a comment, so that it does not give up.
@@ -30,21 +34,27 @@ pub(crate) const DENIED_ACTION: &str = "tool_call";
 
 /// What it takes to decide the tool calls of one reply.
 pub(crate) struct Hold {
+    pub(crate) gateway: Gateway,
     pub(crate) gate: Gate,
+    /// The calls that a replay denies again, whatever the gate would say.
+    pub(crate) denied_before: Vec<DeniedCall>,
     pub(crate) api: Api,
     pub(crate) is_events: bool,
     pub(crate) caller: Caller,
     /// Where a denial becomes an Effect.
     pub(crate) context: Option<(Context, Origin)>,
+    pub(crate) stops: Arc<Stops>,
+    pub(crate) request: Option<Arc<Request>>,
+    pub(crate) turn: Turn,
 }
 
 impl Hold {
-    /// Gives a reply whose tool calls have all been allowed, or an error in the place of them.
+    /// Gives a reply whose tool calls are all allowed ones or stand-ins, or an error in the place of them.
     pub(crate) async fn until_decided(self, reply: Response<Body>) -> Response<Body> {
         if !reply.status().is_success() {
             return reply;
         }
-        let ((head, body), api) = (reply.into_parts(), self.api);
+        let ((mut head, body), api) = (reply.into_parts(), self.api);
         if self.is_events {
             let events = Events { body, fold: Fold::limited_events(api, usize::MAX), held: Vec::new(), hold: self };
             return Response::from_parts(head, events.into_body());
@@ -53,42 +63,103 @@ impl Hold {
             let bytes = body.bytes().await.map_err(|cause| Reason::Unreachable.because(explain(&*cause)))?;
             let mut fold = Fold::json(api);
             fold.push(&bytes).map_err(|cause| Reason::Unreachable.because(cause.to_string()))?;
-            self.decide(&fold.finish()).await.map(|()| bytes)
+            self.release(&fold.finish(), bytes).await
         };
-        decided.await.map_or_else(|refusal| refusal.response(api), |bytes| Response::from_parts(head, bytes.into()))
+        match decided.await {
+            Ok(bytes) => {
+                head.headers.insert(CONTENT_LENGTH, bytes.len().into());
+                Response::from_parts(head, bytes.into())
+            }
+            Err(refusal) => refusal.response(api),
+        }
     }
 
-    async fn decide(&self, reply: &Folded) -> Result<(), Refusal> {
+    /// What the client gets for the bytes that were held.
+    async fn release(&self, reply: &Folded, held: Bytes) -> Result<Bytes, Refusal> {
         if reply.unreadable > 0 {
-            return Err(
-                Reason::Denied.because("a part of the reply cannot be read, so its tool calls cannot be decided")
-            );
+            let cause = "a part of the reply cannot be read, so its tool calls cannot be decided";
+            self.note(reply, Verdict::Cut(cause.to_owned()));
+            return Err(Reason::ToolsDenied.because(cause));
         }
+        let mut stand_ins = self.decide(reply).await.map_err(|refusal| self.withhold(reply, refusal))?;
+        let kept = &self.gateway.0.stand_ins;
+        kept.allow(reply.messages.iter().flat_map(|message| message.tool_calls()).map(|call| call.id));
+        let Some(told) = stand_ins.first().map(|first| first.told().to_owned()) else { return Ok(held) };
+        let Some(replaced) = replace_calls((self.api, self.is_events), &held, reply, &mut stand_ins) else {
+            let cause = format!("{told}, and a reply of this form has no place to tell the model so");
+            return Err(self.withhold(reply, Reason::ToolsDenied.because(cause)));
+        };
+        kept.keep(stand_ins);
+        self.note(reply, Verdict::Stopped(StopCause::ToolDenied, format!("{told}, and the agent did not go on")));
+        Ok(replaced)
+    }
+
+    /// Notes that the client gets an error in the place of the reply, so that a retry is not paid for.
+    fn withhold(&self, reply: &Folded, refusal: Refusal) -> Refusal {
+        if refusal.stop_cause().is_some() {
+            self.note(reply, Verdict::Withheld(refusal.clone()));
+        }
+        refusal
+    }
+
+    fn note(&self, reply: &Folded, verdict: Verdict) {
+        let request = self.request.as_deref();
+        self.stops.note(Asker::of(self.caller == Caller::Inside, request, &reply.messages), request, verdict);
+    }
+
+    /// A stand-in for each denied call. The host's loop can tell the model itself, and gets the first denial.
+    async fn decide(&self, reply: &Folded) -> Result<Vec<StandIn>, Refusal> {
+        let mut stand_ins = Vec::new();
         // One after another, so that nobody is asked to approve a call whose reply is lost already.
-        for message in &reply.messages {
-            for (at, call) in message.tool_calls().enumerate() {
-                let mut action = Action::tool_text(call.name, call.arguments);
-                action.tool_call_id = recorded_id(call.id);
-                if let Err(denial) = self.gate.check(action).await {
-                    self.report(call, &denial);
-                    let withheld = Withheld { reply: message.clone(), call: at, told: denial.to_string() };
-                    return Err(Refusal::from(denial).withholding(withheld));
+        for (choice, message) in reply.messages.iter().enumerate() {
+            let mut all = Vec::new();
+            for (position, call) in message.tool_calls().enumerate() {
+                let Err((refusal, rule)) = self.check(call, (choice, position)).await else { continue };
+                let denied = DeniedCall { choice, position, told: refusal.message.clone() };
+                let is_replaced = self.caller != Caller::Loop && refusal.stop_cause().is_some();
+                rule.inspect(|rule| self.report(call, rule, &denied, is_replaced));
+                if !is_replaced {
+                    return Err(refusal.withholding(Withheld { reply: message.clone(), denied }));
                 }
+                all.push(denied);
+            }
+            if !all.is_empty() {
+                stand_ins.extend(StandIn::all_of(DeniedReply {
+                    message: message.clone(),
+                    denied: all,
+                    asked: self.turn,
+                }));
             }
         }
-        Ok(())
+        Ok(stand_ins)
     }
 
-    fn report(&self, ToolCall { id, name, .. }: ToolCall<'_>, denial: &Denial) {
-        let Some((context, origin)) = self.context.as_ref().filter(|_| denial.cause() != Cause::Abandoned) else {
-            return;
-        };
+    /// With a denial comes its rule, unless the Attempt is over and nothing was decided.
+    async fn check(&self, call: ToolCall<'_>, place: (usize, usize)) -> Result<(), (Refusal, Option<String>)> {
+        if let Some(before) = self.denied_before.iter().find(|before| (before.choice, before.position) == place) {
+            return Err((Reason::Denied.because(&before.told), Some("it was denied in the original".to_owned())));
+        }
+        let mut action = Action::tool_text(call.name, call.arguments);
+        action.tool_call_id = recorded_id(call.id);
+        self.gate.check(action).await.map_err(|denial| {
+            let rule = (denial.cause() != Cause::Abandoned).then(|| denial.reason().to_owned());
+            (denial.into(), rule)
+        })
+    }
+
+    fn report(&self, call: ToolCall<'_>, rule: &str, denied: &DeniedCall, is_replaced: bool) {
+        let Some((context, origin)) = &self.context else { return };
+        let ToolCall { id, name, arguments, .. } = call;
         let mut effect = Effect::new(Dimension::Model, DENIED_ACTION, format!("{name:.256}"), EffectState::Denied);
         effect.tool_call_id = recorded_id(id);
-        if self.caller == Caller::Loop {
-            effect = effect.with("told", denial.to_string());
+        if is_replaced || self.caller == Caller::Loop {
+            effect = effect.with("told", &*denied.told);
         }
-        if let Err(cause) = context.report(effect.with("rule", denial.reason()), origin) {
+        if is_replaced {
+            let digest = Digest::of(arguments.as_bytes()).to_string();
+            effect = effect.with("choice", denied.choice).with("position", denied.position).with("digest", digest);
+        }
+        if let Err(cause) = context.report(effect.with("rule", rule), origin) {
             tracing::error!(%cause, "a denied tool call could not be recorded");
         }
     }
@@ -151,9 +222,9 @@ impl Events {
                     error.unwrap_or("it broke off")
                 )))
             }
-            _ => hold.decide(&reply).await,
+            _ => hold.release(&reply, held.into()).await,
         };
-        decided.map_or_else(|refusal| refusal.event(hold.api).into(), |()| held.into())
+        decided.unwrap_or_else(|refusal| refusal.event(hold.api).into())
     }
 
     fn into_body(self) -> Body {

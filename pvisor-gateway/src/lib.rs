@@ -83,6 +83,8 @@ pub mod replay;
 mod routing;
 mod server;
 mod sse;
+mod stand_in;
+mod stops;
 mod upstream;
 
 pub use bundle;

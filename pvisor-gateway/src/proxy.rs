@@ -9,7 +9,7 @@ use http_body::Body as _;
 
 use crate::{
     Body, Call, Gateway, Upstream,
-    api::{Edit, Endpoint, Request},
+    api::{Edit, Endpoint, Request, edit},
     budget::Demand,
     coding::Decoder,
     error::explain,
@@ -19,6 +19,7 @@ use crate::{
     listing,
     price::Rates,
     refusal::{Reason, Refusal},
+    stand_in::Restored,
 };
 
 /// A value of two bytes takes hundreds to record, so the size of a body does not bound that work.
@@ -54,7 +55,7 @@ impl Gateway {
         let response = match self.admit(&head, &endpoint, caller) {
             Err(refusal) => refusal.response(api),
             Ok(flight) => match flight.unless_cancelled(self.forward(&flight, head, &endpoint, &mut body)).await {
-                Ok(reply) => match flight.hold(&reply, caller) {
+                Ok(reply) => match flight.hold(&reply) {
                     // Boxed, so that a call without a gate is no larger for it.
                     Some(hold) => Box::pin(hold.until_decided(flight.relay(reply, api))).await,
                     None => flight.relay(reply, api),
@@ -92,13 +93,18 @@ impl Gateway {
         if endpoint.operation == Operation::Unknown {
             return Err(Reason::Path.because(format!("{} {:.200} is not served", head.method, head.uri.path())));
         }
-        let (mut bytes, mut request) = (Bytes::new(), None);
+        let (mut bytes, mut request, mut denial) = (Bytes::new(), None, None);
         if endpoint.has_body() {
             bytes = self.read(&head, body).await?;
             if has_more_values(&bytes, MOST_VALUES) {
                 return Err(
                     Reason::TooLarge.because(format!("the body is over the limit of {MOST_VALUES} JSON values"))
                 );
+            }
+            if let Some(Restored { body, failures, turn, last }) = self.0.stand_ins.restore(endpoint.api, &bytes) {
+                head.extensions.insert(failures);
+                flight.update(|live| live.turn = Some(turn));
+                (bytes, denial) = (body, last.filter(|_| turn.denials >= self.0.limits.denials));
             }
             let text = String::from_utf8(self.0.mask.bytes(&bytes).into_owned());
             let text = text.map_err(|cause| Reason::Invalid.because(format!("the body is not UTF-8: {cause}")))?;
@@ -114,6 +120,10 @@ impl Gateway {
             && let Some(reply) = replay.answer(flight, endpoint, request.as_deref()).await?
         {
             return Ok(reply);
+        }
+
+        if let Some(request) = request.as_ref().filter(|_| endpoint.operation == Operation::Generate) {
+            flight.check_progress(request, denial.as_deref(), self.0.limits)?;
         }
 
         let mut target = headers::target(&head.uri);
@@ -275,22 +285,6 @@ fn with_target(mut head: Parts, target: &str) -> Result<Parts, Refusal> {
     head.version = http::Version::HTTP_11;
     head.extensions.clear();
     Ok(head)
-}
-
-/// Every byte outside the edits stays as the client wrote it.
-fn edit(body: Bytes, mut edits: Vec<Edit>) -> Bytes {
-    if edits.is_empty() {
-        return body;
-    }
-    edits.sort_by_key(|(range, _)| range.start);
-    let (mut edited, mut done) = (Vec::with_capacity(body.len() + 128), 0);
-    for (range, text) in edits {
-        edited.extend_from_slice(&body[done..range.start]);
-        edited.extend_from_slice(text.as_bytes());
-        done = range.end;
-    }
-    edited.extend_from_slice(&body[done..]);
-    edited.into()
 }
 
 /// Reads on for a while after an early refusal. A client that is still sending would otherwise see a

@@ -1,14 +1,16 @@
 //! The Gateway's own errors, in the shape that the caller's SDK reads.
 
-use bundle::{
-    exchange::Api,
-    transcript::{Message, Part, Role},
-};
+use bundle::{exchange::Api, lifecycle::StopCause, transcript::Message};
 use http::{HeaderValue, Response, StatusCode, header};
 use pvisor_core::governance::Denial;
 use serde_json::{Value, json};
 
-use crate::{Body, Error, coding::CodingError, sse};
+use crate::{
+    Body, Error,
+    coding::CodingError,
+    sse,
+    stand_in::{DeniedCall, failed_results},
+};
 
 /// Names the reason on every error that the Gateway itself gives.
 const REASON_HEADER: &str = "x-pvisor-refusal";
@@ -25,6 +27,10 @@ pub(crate) enum Reason {
     Budget,
     /// By a rule, an approver or the breaker.
     Denied,
+    /// Too many replies in a row had a tool call denied, or the calls of a reply could not be handed over.
+    ToolsDenied,
+    /// Each reply to this request has broken off.
+    Cut,
     /// The budget is not spent, but calls in flight hold all of it.
     Busy,
     Unrecordable,
@@ -49,7 +55,8 @@ impl Reason {
             Self::Coding => (StatusCode::UNSUPPORTED_MEDIA_TYPE, "unsupported_content_encoding"),
             Self::Model => (StatusCode::BAD_REQUEST, "model_not_allowed"),
             Self::Budget => (StatusCode::BAD_REQUEST, "insufficient_quota"),
-            Self::Denied => (StatusCode::BAD_REQUEST, "denied_by_policy"),
+            Self::Denied | Self::ToolsDenied => (StatusCode::BAD_REQUEST, "denied_by_policy"),
+            Self::Cut => (StatusCode::BAD_REQUEST, "stream_cut"),
             Self::Busy => (StatusCode::TOO_MANY_REQUESTS, "rate_limit_exceeded"),
             Self::Unrecordable => (StatusCode::BAD_REQUEST, "journal_unwritable"),
             Self::Ended => (StatusCode::BAD_REQUEST, "attempt_ended"),
@@ -80,21 +87,7 @@ pub(crate) struct Refusal {
 #[derive(Clone, Debug)]
 pub(crate) struct Withheld {
     pub(crate) reply: Message,
-    /// The denied call's position in it.
-    pub(crate) call: usize,
-    /// What the model is to be told of that call.
-    pub(crate) told: String,
-}
-
-impl Withheld {
-    /// Providers refuse a history in which any call lacks its result.
-    fn results(&self) -> Message {
-        const UNRUN: &str = "not run, because another tool call of the same reply was denied";
-        let results = self.reply.tool_calls().enumerate().map(|(at, call)| {
-            Part::tool_result_with_status(call.id, if at == self.call { &self.told } else { UNRUN }, true)
-        });
-        Message::new(Role::Tool, results.collect())
-    }
+    pub(crate) denied: DeniedCall,
 }
 
 impl From<Refusal> for Error {
@@ -102,12 +95,13 @@ impl From<Refusal> for Error {
         match (reason, denial, withheld) {
             (_, Some(denial), _) if denial.ends_attempt() => Self::Ended { message },
             (_, denial, Some(withheld)) => {
-                let call = withheld.reply.tool_calls().nth(withheld.call);
-                let (tool_call_id, results) = (call.map_or("", |call| call.id).to_owned(), withheld.results());
+                let call = withheld.reply.tool_calls().nth(withheld.denied.position);
+                let tool_call_id = call.map_or("", |call| call.id).to_owned();
+                let results = failed_results(&withheld.reply, &[withheld.denied]);
                 Self::ToolDenied { tool_call_id, message, denial, messages: vec![withheld.reply, results] }
             }
             (_, Some(denial), None) => Self::Denied(*denial),
-            (Reason::Denied, ..) => Self::Reply { cause: message },
+            (Reason::Denied | Reason::ToolsDenied, ..) => Self::Reply { cause: message },
             (Reason::Ended, ..) => Self::Ended { message },
             (Reason::Budget, ..) => Self::BudgetSpent { message },
             (Reason::Model, ..) => Self::ModelNotAllowed { message },
@@ -139,6 +133,19 @@ impl From<Denial> for Refusal {
 impl Refusal {
     pub(crate) fn withholding(self, withheld: Withheld) -> Self {
         Self { withheld: Some(Box::new(withheld)), ..self }
+    }
+
+    /// How it stops an agent, if it does. What ends the Attempt is the Attempt's own to record.
+    pub(crate) fn stop_cause(&self) -> Option<StopCause> {
+        Some(match self.reason {
+            _ if self.denial.as_ref().is_some_and(|denial| denial.ends_attempt()) => return None,
+            Reason::Budget => StopCause::BudgetSpent,
+            Reason::ToolsDenied => StopCause::ToolDenied,
+            Reason::Denied if self.withheld.is_some() => StopCause::ToolDenied,
+            Reason::Denied | Reason::Model => StopCause::ModelDenied,
+            Reason::Cut => StopCause::StreamCut,
+            _ => return None,
+        })
     }
 
     pub(crate) fn json(&self, api: Api) -> Value {
@@ -185,6 +192,10 @@ impl Refusal {
     /// For a stream that has begun. Each SDK raises on it.
     pub(crate) fn event(&self, api: Api) -> String {
         let mut error = self.json(api);
+        if api == Api::Gemini {
+            // As its own servers send it. The JavaScript SDK takes an error in a `data` field for an empty chunk.
+            return format!("{error}\n\n");
+        }
         if api == Api::Responses {
             // Agents read the flat fields, and the SDK raises only on the `error` key.
             (error["code"], error["message"]) = (error["error"]["code"].clone(), error["error"]["message"].clone());

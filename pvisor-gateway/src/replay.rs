@@ -40,7 +40,6 @@ mod place;
 mod prefix;
 mod progress;
 mod serving;
-mod shape;
 mod tools;
 mod withheld;
 

@@ -12,14 +12,14 @@ use bundle::{
     transcript::Part,
 };
 use http::{HeaderMap, response::Parts};
-use pvisor_core::{driver::Origin, governance::Gate};
+use pvisor_core::driver::Origin;
 
 use super::{Session, Stored};
 use crate::{
     Body, Folded, Gateway, Recording,
     api::Request,
     budget::{Charge, Demand, Reservation, guess_tokens},
-    capture::{Bodies, Capture},
+    capture::Bodies,
     coding::Decoder,
     headers,
     hold::Hold,
@@ -27,6 +27,8 @@ use crate::{
     proxy::Caller,
     refusal::{Reason, Refusal},
     relay::{Framing, Progress, Relay},
+    stand_in::{DeniedCall, Turn},
+    stops::{Asker, Verdict},
 };
 
 /// What a reply that was cut short is charged for output that nobody saw.
@@ -46,6 +48,11 @@ pub(crate) struct Live {
     pub(crate) exchange: Exchange,
     /// In a replay, the recorded step that this call goes live in place of.
     pub(crate) replaces: Option<usize>,
+    /// In a replay, the calls of the reply that the original denied.
+    pub(crate) denied_before: Vec<DeniedCall>,
+    /// Known at once only of a request whose denied calls were put back.
+    pub(crate) turn: Option<Turn>,
+    caller: Caller,
     origin: Origin,
     began: Instant,
     request: Option<Arc<Request>>,
@@ -63,11 +70,14 @@ fn is_events(exchange: &Exchange, content_type: Option<&str>) -> bool {
 }
 
 impl Live {
-    pub(super) fn new(gateway: Gateway, exchange: Exchange, origin: Origin) -> Self {
+    pub(super) fn new(gateway: Gateway, exchange: Exchange, origin: Origin, caller: Caller) -> Self {
         Self {
             gateway,
             exchange,
             replaces: None,
+            denied_before: Vec::new(),
+            turn: None,
+            caller,
             origin,
             began: Instant::now(),
             request: None,
@@ -97,19 +107,19 @@ impl Live {
     }
 
     /// A reply that the provider has kept brings its tool calls when it is retrieved.
-    pub(super) fn hold(
-        &self,
-        gate: &Gate,
-        capture: Option<&Capture>,
-        headers: &HeaderMap,
-        caller: Caller,
-    ) -> Option<Hold> {
-        matches!(self.exchange.operation, Operation::Generate | Operation::Retrieve).then(|| Hold {
-            gate: gate.clone(),
+    pub(super) fn hold(&mut self, session: &Session, headers: &HeaderMap) -> Option<Hold> {
+        let is_decided = session.gates.tools.is_some() || !self.denied_before.is_empty();
+        (is_decided && matches!(self.exchange.operation, Operation::Generate | Operation::Retrieve)).then(|| Hold {
+            gateway: self.gateway.clone(),
+            gate: session.gates.tools.clone().unwrap_or_default(),
+            denied_before: std::mem::take(&mut self.denied_before),
             api: self.exchange.api,
-            caller,
+            caller: self.caller,
             is_events: is_events(&self.exchange, headers::label(headers, &["content-type"]).as_deref()),
-            context: capture.map(|capture| (capture.context.clone(), self.origin.clone())),
+            context: session.capture.as_ref().map(|capture| (capture.context.clone(), self.origin.clone())),
+            stops: Arc::clone(&session.stops),
+            request: self.request.clone(),
+            turn: self.turn.unwrap_or_else(|| self.request.as_deref().map(Turn::first).unwrap_or_default()),
         })
     }
 
@@ -142,6 +152,10 @@ impl Live {
         if let End::Refused(refusal) = &end {
             session.gates.refused(self.exchange.model.as_deref(), refusal);
         }
+        let refusal = match &end {
+            End::Refused(refusal) | End::Relayed(Err(refusal)) => Some(refusal.clone()),
+            _ => None,
+        };
         let (mut reply, mut sent, billable) = self.conclude(end);
         let gateway = Arc::clone(&self.gateway.0);
         if reply.messages.iter_mut().filter_map(|message| gateway.mask.message(message).then_some(())).count() > 0 {
@@ -160,7 +174,7 @@ impl Live {
             replay.finished(&mut self.exchange, self.replaces, reply.messages.first());
         }
 
-        let Self { mut exchange, origin, request, content_type, .. } = self;
+        let Self { mut exchange, origin, request, content_type, caller, .. } = self;
         let Exchange { request: line, model, session: label, agent, parent_agent, user_agent, error, .. } =
             &mut exchange;
         for text in [model, label, agent, parent_agent, user_agent].into_iter().flatten().chain([line]) {
@@ -168,6 +182,10 @@ impl Live {
         }
         if let Some(text) = error {
             gateway.strict_mask.text(text);
+        }
+        if let Some(verdict) = Verdict::of(&exchange, refusal.as_ref(), &reply.messages) {
+            let asker = Asker::of(caller == Caller::Inside, request.as_deref(), &reply.messages);
+            session.stops.note(asker, request.as_deref(), verdict);
         }
         if let Some(capture) = &session.capture {
             let bodies = Bodies { request: request.as_deref(), replies: reply.messages, content_type, sent };

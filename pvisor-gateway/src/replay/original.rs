@@ -19,6 +19,7 @@ use super::{
     place::Landmarks,
     withheld::Denied,
 };
+use crate::stand_in::DeniedCall;
 
 /// The record of a Run or an imported trajectory, read and checked. Clones share it.
 ///
@@ -67,6 +68,8 @@ pub(super) struct Step {
     pub(super) restated: Option<Restated>,
     /// The denial that the agent got in the place of the reply.
     pub(super) withheld: Option<Denied>,
+    /// The denied calls in whose place the agent got stand-ins.
+    pub(super) replaced: Vec<DeniedCall>,
 }
 
 /// A step that is a conversation by itself, and is followed by another such. Some agents send no history, and put
@@ -124,6 +127,7 @@ impl Step {
             delegations: Vec::new(),
             restated: None,
             withheld: None,
+            replaced: Vec::new(),
         }
     }
 

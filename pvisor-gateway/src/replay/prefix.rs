@@ -14,8 +14,8 @@ use super::{
     ReplayError, Result, Warning,
     comparison::observed,
     original::{Asked, Record, Step},
-    shape,
 };
+use crate::api::shape;
 
 /// Steps 1 to N of an [`Original`](super::Original). Nothing here runs a tool or touches a workspace.
 #[derive(Clone)]

@@ -13,11 +13,10 @@ use super::{
     Replay,
     original::{self, Step},
     progress::{Decision, Signs},
-    shape::portable,
 };
 use crate::{
     Body, BoxError, Call, Scripted, Upstream,
-    api::{Endpoint, Request, render::Answer},
+    api::{Endpoint, Request, render::Answer, shape::portable},
     error::explain,
     flight::Flight,
     lock,
@@ -41,6 +40,7 @@ impl Replay {
             Decision::Serve(index) => {
                 flight.update(|live| live.exchange.replayed = Some(index as u64 + 1));
                 let step = &self.0.prefix.steps()[index];
+                flight.update(|live| live.denied_before.clone_from(&step.replaced));
                 match &step.withheld {
                     Some(denied) => Err(denied.again(step, rebuilt(step, index as u64 + 1, asked.api))),
                     None => self.serve(index, &asked, request).map(Some).map_err(unservable),

@@ -13,9 +13,8 @@ use super::{
     comparison::{count_results, observed},
     original::Step,
     serving::rebuilt,
-    shape::portable,
 };
-use crate::{BoxError, Error, Gateway, lock};
+use crate::{BoxError, Error, Gateway, api::shape::portable, lock, stand_in::DeniedCall};
 
 /// What a tool gave, as the model is to be told.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -110,6 +109,8 @@ impl Replay {
             let model = step.call.as_ref().and_then(|call| call.exchange.model.as_deref());
             let denied = match gateway.chat(model.unwrap_or("replay"), &history, &[]).await {
                 Err(Error::ToolDenied { mut messages, .. }) if step.withheld.is_some() => messages.pop(),
+                // The agent ran the other calls of that reply.
+                Err(Error::ToolDenied { .. }) if !step.replaced.is_empty() => None,
                 answered => answered.map(|_| None)?,
             };
             let reply = rebuilt(step, number, Api::Chat);
@@ -118,7 +119,11 @@ impl Replay {
             let fresh = match denied {
                 // Nothing ran then, and nothing runs now.
                 Some(results) => recorded.map_or_else(|| vec![results.into()], <[_]>::to_vec),
-                None => with_results(step, recorded.unwrap_or_default(), run(tools, number, &reply).await?),
+                None => with_results(
+                    step,
+                    recorded.unwrap_or_default(),
+                    run(tools, (number, &step.replaced), &reply).await?,
+                ),
             };
             let mut progress = lock(&self.0.progress);
             if recorded.is_some() && !has_calls {
@@ -140,9 +145,17 @@ impl Replay {
     }
 }
 
-async fn run(tools: &mut (impl Tools + ?Sized), step: u64, reply: &Message) -> Result<Vec<Part>> {
+async fn run(
+    tools: &mut (impl Tools + ?Sized),
+    (step, denied): (u64, &[DeniedCall]),
+    reply: &Message,
+) -> Result<Vec<Part>> {
     let mut results = Vec::new();
-    for call in reply.tool_calls() {
+    for (at, call) in reply.tool_calls().enumerate() {
+        if let Some(denied) = denied.iter().find(|denied| (denied.choice, denied.position) == (0, at)) {
+            results.push(Part::tool_result_with_status(call.id, &denied.told, true));
+            continue;
+        }
         let failed = |cause| ReplayError::Tool { step, tool_call_id: call.id.to_owned(), cause };
         results.push(tools.call(step, call).await.map_err(failed)?.into_part(call.id));
     }

@@ -84,9 +84,11 @@ async fn in_every_api_a_tool_call_reaches_the_client_only_once_it_is_approved() 
         assert_eq!((read(&approved.text), approved.text.len()), (read(&direct.text), direct.text.len()), "{api}");
 
         let (denied, _) = join!(rig.post(path, &body), decide(false));
-        assert!(!denied.text.contains("production") && !denied.text.contains("plain"), "{api}: {}", denied.text);
-        assert!(read(&denied.text).error.unwrap().ends_with("the tool `ask` was denied: host denied it: no"), "{api}");
-        assert_eq!(denied.status, if stream { 200 } else { 400 });
+        assert!(denied.status == 200 && read(&denied.text).complete, "{api}: {}", denied.text);
+        let given = read(&denied.text).messages.remove(0);
+        let calls: Vec<_> = given.tool_calls().map(|call| (format!("{:.13}", call.name), call.arguments)).collect();
+        let reason = r#"{"reason":"the tool `ask` was denied: host denied it: no"}"#;
+        assert_eq!(calls, [("plain".to_owned(), ARGUMENTS), ("pvisor_denied".to_owned(), reason)], "{api}");
 
         let bundle = rig.seal();
         let effects = bundle.effects().unwrap().into_iter().filter(|effect| effect.state == EffectState::Denied);
@@ -145,7 +147,8 @@ async fn a_reply_that_is_fetched_later_is_held_too() {
     let call = json!({"type": "function_call", "call_id": "c", "name": "never", "arguments": "{}"});
     let done = json!({"id": "resp_1", "status": "completed", "output": [call]});
     let (fetched, _) = join!(rig.send(rig.request("GET", "/v1/responses/resp_1"), ""), provider.answer(done));
-    fetched.assert_refused(400, "never tool never");
+    let given = &fetched.json()["output"][0];
+    assert!(given["name"] != "never" && given["arguments"].to_string().contains("never tool never"), "{given}");
 }
 
 #[tokio::test]
@@ -208,7 +211,7 @@ async fn a_host_that_checks_its_own_tools_switches_holding_off_and_the_evidence_
 
 #[tokio::test]
 #[ignore = "needs the Python SDKs of OpenAI, Anthropic and Google"]
-async fn the_official_sdks_wait_for_an_approval_and_raise_on_a_denial() {
+async fn the_official_sdks_wait_for_an_approval_and_read_a_stand_in_after_a_denial() {
     let office = Office::new().await;
     let gateway = Gateway::new(calling(&["ask"]));
     let attempt = office.start(Policy::new(), &gateway).await;
@@ -225,4 +228,5 @@ async fn the_official_sdks_wait_for_an_approval_and_raise_on_a_denial() {
     let lines: Vec<_> = printed.lines().collect();
     assert_eq!(lines[..4], [r#"{"calls": [["ask", {"target": "production"}]]}"#; 4]);
     assert!(lines.len() == 8 && lines[4..].iter().all(|line| line.contains("`ask` was denied")), "{printed}");
+    assert!(lines[4..].iter().all(|line| line.starts_with(r#"{"calls": [["pvisor_denied_"#)), "{printed}");
 }

@@ -3,6 +3,7 @@
 mod budgets;
 mod chatting;
 mod clients;
+mod denials;
 mod driver;
 mod folding;
 #[cfg(feature = "governance")]
@@ -17,4 +18,5 @@ mod routes;
 mod routing;
 mod samples;
 mod sdks;
+mod stops;
 mod upstreams;

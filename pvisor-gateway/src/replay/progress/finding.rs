@@ -5,7 +5,10 @@ use std::sync::Arc;
 use bundle::{exchange::Api, transcript::Message};
 
 use super::Progress;
-use crate::replay::{Prefix, Said, comparison::Seen, handle::Settings, shape::portable};
+use crate::{
+    api::shape::portable,
+    replay::{Prefix, Said, comparison::Seen, handle::Settings},
+};
 
 #[derive(Clone)]
 pub(in crate::replay) enum Finding {

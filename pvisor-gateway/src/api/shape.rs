@@ -8,10 +8,10 @@ use bundle::{
 };
 use serde_json::{Map, Value, json};
 
-use crate::api::render::{Answer, chat_messages};
+use super::render::{Answer, chat_messages};
 
 /// The members of a request that hold its instructions and its history.
-fn members(api: Api) -> (&'static [&'static str], &'static str) {
+pub(crate) fn members(api: Api) -> (&'static [&'static str], &'static str) {
     match api {
         Api::Responses => (&["instructions"], "input"),
         Api::Anthropic => (&["system"], "messages"),
@@ -21,14 +21,14 @@ fn members(api: Api) -> (&'static [&'static str], &'static str) {
 }
 
 /// Those members of a recorded request.
-pub(super) fn conversation_in(api: Api, body: &str) -> Option<Value> {
+pub(crate) fn conversation_in(api: Api, body: &str) -> Option<Value> {
     let ((system, history), mut body) = (members(api), serde_json::from_str::<Map<String, Value>>(body).ok()?);
     body.retain(|key, _| key == history || system.contains(&key.as_str()));
     Some(body.into())
 }
 
 /// Leaves out what only the API that a message came from can carry. Providers refuse reasoning that they have not signed.
-pub(super) fn portable(mut message: Message, from: Option<Api>, to: Api) -> Message {
+pub(crate) fn portable(mut message: Message, from: Option<Api>, to: Api) -> Message {
     if from != Some(to) {
         message.parts.retain(|part| match part {
             Part::Other { .. } | Part::Signature { .. } => false,
@@ -40,7 +40,7 @@ pub(super) fn portable(mut message: Message, from: Option<Api>, to: Api) -> Mess
     message
 }
 
-pub(super) fn request(api: Api, transcript: Vec<Message>, from: Option<Api>) -> Value {
+pub(crate) fn request(api: Api, transcript: Vec<Message>, from: Option<Api>) -> Value {
     let mut messages: Vec<_> = transcript.into_iter().map(|message| portable(message, from, api)).collect();
     let (system_keys, history_key) = members(api);
     let mut request = Map::new();
