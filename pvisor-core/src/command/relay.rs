@@ -198,6 +198,10 @@ impl Relay {
     /// The command has stopped: shows the last of its output, and gives the terminal back.
     pub(super) async fn suspend(&mut self) {
         self.is_suspended = true;
+        // A full-screen program in the background must not draw over the shell. Its output waits for `fg`.
+        if !self.host.is_foreground() && self.last_modes != self.first_modes {
+            return;
+        }
         // Other processes of its group may still be tidying the screen.
         sleep(TICK * 2).await;
         self.flush().await;

@@ -234,6 +234,20 @@ fn a_host_in_the_background_runs_until_its_command_reads() {
     shell.expect(SUCCESS);
 }
 
+#[test]
+fn a_full_screen_program_in_the_background_draws_only_after_fg() {
+    let mut shell = Shell::start();
+    shell.run(
+        "stty raw; echo drawn; head -c 1",
+        "$HOST & until grep -q ') T' /proc/$!/stat; do sleep 0.05; done; echo it-$?",
+    );
+    assert!(!shell.expect("it-0").contains("drawn"));
+    shell.press("fg\n");
+    shell.expect("drawn");
+    shell.press("q");
+    shell.expect(SUCCESS);
+}
+
 #[tokio::test]
 async fn time_limits_hold_while_the_host_is_stopped() {
     let mut shell = Shell::start();

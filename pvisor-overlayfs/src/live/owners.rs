@@ -17,6 +17,8 @@ const MOST_PATHS: usize = 1500;
 const MOST_NAMES: usize = 6000;
 /// A folder's files mostly have one owner, so all but this many of them wait until every folder has had its turn.
 const SAMPLE: usize = 2;
+/// What is in these waits too, or it would use up the search before the sources are reached.
+const BULKY: [&str; 3] = [".git", "node_modules", "site-packages"];
 
 /// Why `root` needs a copy: it has something that the host's user can change, and could not through an overlay.
 pub(super) fn obstacle(root: &Path) -> Result<Option<String>> {
@@ -38,10 +40,11 @@ pub(super) fn obstacle(root: &Path) -> Result<Option<String>> {
             return Ok(Some(format!("{} {relation} another user or group", printable::path(&host.at(&path)))));
         }
         if meta.is_folder() && !names.is_empty() {
-            let mut sample = 0..SAMPLE;
+            let (mut sample, is_bulky) = (0..SAMPLE, BULKY.iter().any(|name| path.name() == *name));
             let _ = host.scan(&path, |name, kind| {
                 match kind {
                     FileType::Symlink => {}
+                    _ if is_bulky => later.push_back((path.join(name), is_foreign)),
                     FileType::RegularFile if sample.next().is_none() => later.push_back((path.join(name), is_foreign)),
                     _ => first.push_back((path.join(name), is_foreign)),
                 }

@@ -18,10 +18,11 @@ fn run_and_apply(site: &Site, driver: OverlayFs, script: &str) -> Backend {
 #[test]
 #[ignore = "needs root"]
 fn as_root_foreign_files_deep_in_the_workspace_are_written_and_keep_their_owners() {
-    for (owner, changed, added) in [("1234:1234", "1234:1234", "0:1234"), ("0:1234", "0:1234", "0:1234")] {
+    for owner in ["1234:1234", "0:1234"] {
         let site = Site::new(Backend::Overlay);
         site.host(format!(
             "for n in $(seq 40); do mkdir -p src/$n; (cd src/$n; touch $(seq 50)); done
+            mkdir node_modules; (cd node_modules; mkdir $(seq 1600))
             mkdir -p src/9/a/gen; cd src/9/a/gen; echo 1 > old; chown -R {owner} .; chmod 2755 ."
         ));
         run_and_apply(
@@ -30,7 +31,7 @@ fn as_root_foreign_files_deep_in_the_workspace_are_written_and_keep_their_owners
             "cd src/9/a/gen; echo 2 >> old; mkdir sub; echo 3 > sub/new",
         );
         let found = site.host("cd src/9/a/gen; cat old; stat -c '%u:%g %a' old sub sub/new");
-        assert_eq!(found, format!("1\n2\n{changed} 644\n{added} 2755\n{added} 644\n"));
+        assert_eq!(found, format!("1\n2\n{owner} 644\n0:1234 2755\n0:1234 644\n"));
     }
 }
 
