@@ -22,6 +22,7 @@
 mod attempt;
 mod conversation;
 mod fingerprint;
+mod harness;
 mod steps;
 #[cfg(test)]
 mod tests;

@@ -52,7 +52,7 @@ pub struct RunInfo {
     pub finished_at: Option<Timestamp>,
     /// How many steps it has, copied ones included.
     pub step_count: u64,
-    /// How many calls those make.
+    /// How many calls those make, without the calls that are only copied context.
     pub tool_call_count: u64,
     /// The columns of tokens and cost, which leave out copied steps and children.
     #[serde(flatten)]

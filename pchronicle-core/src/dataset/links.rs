@@ -15,7 +15,7 @@ use super::manifest::Manifest;
 use super::normalize::{run_key, split_run_key};
 use super::table::{Columns, Kind, Table};
 use super::writer::Writer;
-use crate::model::{LinkedRun, Links, Relation, Target, Usage, file_name, resolve};
+use crate::model::{LinkedRun, Links, ModelCalls, Relation, Target, Usage, file_name, mark_captured, resolve};
 
 const COLUMNS: &[&str] =
     &["run_key", "parent_run_key", "parent_relation", "parent_step", "parent_tool_call_id", "_links", "_copied"];
@@ -71,7 +71,8 @@ impl Linked {
 }
 
 /// Files link to files, and captured Runs to captured Runs. Each family is resolved alone, so that
-/// a captured event does not cost a pass over every log. Only a replay has its parent in the other family.
+/// a captured event does not cost a pass over every log. Only a replay has its parent in the other family,
+/// and only an agent's own log has copies of the other's steps. Relinking the files relinks both.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Family {
     Files,
@@ -84,6 +85,26 @@ impl Writer {
     pub(crate) fn relink(&self, manifest: &mut Manifest, family: Family) -> Result<()> {
         self.relink_alone(manifest, family)?;
         if family == Family::Files { self.relink_alone(manifest, Family::Captured) } else { Ok(()) }
+    }
+
+    /// Whether a run that was read from a file was under way during any of these spans of microseconds.
+    pub(crate) fn has_log_within(&self, manifest: &Manifest, spans: &[(i64, i64)]) -> Result<bool> {
+        if spans.is_empty() {
+            return Ok(false);
+        }
+        let catalog = self.shared.catalog(manifest)?;
+        let logs: BTreeSet<_> = catalog.iter().filter(|entry| entry.is_pinned()).map(|entry| entry.info.id).collect();
+        let columns: &[&str] = &["started_at", "finished_at"];
+        for batch in self.shared.read(Table::Runs, manifest.files(Table::Runs), Some(&logs), Some(columns))? {
+            let overlaps = |row: Row<'_>| {
+                let (began, ended) = (row.time("started_at")?.unix_micros(), row.time("finished_at")?.unix_micros());
+                spans.iter().find(|(start, end)| began <= *end && *start <= ended)
+            };
+            if batch::rows(&batch?).any(|row| overlaps(row).is_some()) {
+                return Ok(true);
+            }
+        }
+        Ok(false)
     }
 
     fn relink_alone(&self, manifest: &mut Manifest, family: Family) -> Result<()> {
@@ -107,7 +128,9 @@ impl Writer {
                 let copied = (!now.copied.is_empty()).then(|| serde_json::Value::from(now.copied).to_string());
                 patch.text(now.parent.as_deref()).text(now.relation.map(Relation::as_str)).int(now.step);
                 patch.text(now.call.as_deref()).text(copied.as_deref());
-                patch.usage(&totals.get(key).copied().unwrap_or_else(|| row.usage()));
+                let stored = || (row.usage(), row.count("tool_call_count").unwrap_or_default());
+                let (usage, calls) = totals.get(key).copied().unwrap_or_else(stored);
+                patch.usage(&usage).count(calls);
             }
             encoder.table(Table::Runs).append(&replace(&batch, &patch.take()?)?)?;
         }
@@ -139,7 +162,8 @@ impl Writer {
         };
         let mut runs = members(family)?;
         let is_alone = |links: &Links| links.parent.is_none() && links.children.is_empty() && links.steps.is_empty();
-        if runs.iter().all(|(_, run)| is_alone(&run.links) && run.stored.parent.is_none()) {
+        let has_logs = family == Family::Files && runs.iter().any(|(_, run)| !run.links.calls.is_empty());
+        if !has_logs && runs.iter().all(|(_, run)| is_alone(&run.links) && run.stored.parent.is_none()) {
             return Ok(Changes::new());
         }
         let (own, replayed) = (runs.len(), runs.iter().filter_map(|(_, run)| run.replayed()).collect::<HashSet<_>>());
@@ -149,8 +173,19 @@ impl Writer {
             runs.extend(parents);
         }
         let linked: Vec<_> = runs.iter().map(|(path, run)| LinkedRun::new(path, run.index, &run.links)).collect();
+        let mut resolutions = resolve(&linked);
+        if has_logs {
+            let mut captured = members(Family::Captured)?;
+            captured.sort_by_key(|(path, run)| (*path, run.index));
+            let captured: Vec<&ModelCalls> = captured.iter().map(|(_, run)| &run.links.calls).collect();
+            let mut logs: Vec<_> =
+                runs.iter().zip(&mut resolutions).filter(|((_, run), _)| !run.links.calls.is_empty()).collect();
+            logs.sort_by_key(|((path, run), _)| (*path, run.index));
+            let logs = logs.into_iter().map(|((_, run), resolution)| (&run.links.calls, &mut resolution.copied_steps));
+            mark_captured(&captured, &mut logs.collect::<Vec<_>>());
+        }
         let mut changes = Changes::new();
-        for ((_, run), resolution) in runs[..own].iter().zip(resolve(&linked)) {
+        for ((_, run), resolution) in runs[..own].iter().zip(resolutions) {
             let parent = resolution.parent.as_ref();
             let now = Resolved {
                 parent: parent.map(|parent| run_key(runs[parent.run].1.source, runs[parent.run].1.index)),
@@ -166,31 +201,45 @@ impl Writer {
         Ok(changes)
     }
 
-    /// Rewrites the steps of `sources` with their new flags, and returns their runs' new totals.
+    /// Rewrites the steps of `sources` with their new flags, and returns their runs' new usage and number of calls.
     fn flag_copies(
         &self,
         encoder: &mut Encoder<'_>,
         manifest: &Manifest,
         sources: &BTreeSet<SourceId>,
         changes: &Changes,
-    ) -> Result<HashMap<String, Usage>> {
+    ) -> Result<HashMap<String, (Usage, u64)>> {
         let set = |steps: &[i64]| steps.iter().copied().collect::<HashSet<_>>();
         let flags = changes.iter().map(|(key, (run, now))| (key.as_str(), (set(&run.stored.copied), set(&now.copied))));
         let flags: HashMap<_, _> = flags.collect();
-        let mut totals = HashMap::<String, Usage>::new();
+        let (mut totals, mut own) = (HashMap::<String, (Usage, u64)>::new(), HashSet::new());
         for batch in self.shared.read(Table::Steps, manifest.files(Table::Steps), Some(sources), None)? {
             let (batch, mut patch) = (batch?, Rows::new(&[("is_copied", Kind::Flag)]));
             for row in batch::rows(&batch) {
                 let (key, step) = (row.text("run_key").unwrap_or_default(), row.int("step_id").unwrap_or_default());
                 let mut is_copied = row.flag("is_copied").unwrap_or_default();
-                if let Some((before, now)) = flags.get(key) {
+                if let Some((&key, (before, now))) = flags.get_key_value(key) {
                     is_copied = (is_copied && !before.contains(&step)) || now.contains(&step);
                     let total = totals.entry(key.to_owned()).or_default();
-                    total.add(&if is_copied { Usage::default() } else { row.usage() });
+                    if !is_copied {
+                        total.0.add(&row.usage());
+                        own.insert((key, step));
+                    }
                 }
                 patch.flag(is_copied);
             }
             encoder.table(Table::Steps).append(&replace(&batch, &patch.take()?)?)?;
+        }
+        let columns: &[&str] = &["run_key", "step_id"];
+        for batch in
+            self.shared.read(Table::ToolCalls, manifest.files(Table::ToolCalls), Some(sources), Some(columns))?
+        {
+            for row in batch::rows(&batch?) {
+                let (key, step) = (row.text("run_key").unwrap_or_default(), row.int("step_id").unwrap_or_default());
+                if let Some((_, calls)) = totals.get_mut(key) {
+                    *calls += u64::from(own.contains(&(key, step)));
+                }
+            }
         }
         Ok(totals)
     }
@@ -206,4 +255,5 @@ const RUN_PATCH: Columns = &[
     ("completion_tokens", Kind::Count),
     ("cached_tokens", Kind::Count),
     ("cost_usd", Kind::Number),
+    ("tool_call_count", Kind::Count),
 ];

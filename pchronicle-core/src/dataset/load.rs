@@ -206,5 +206,7 @@ impl Tables {
 /// so only the session and the task can tell.
 fn is_same_run(run: &crate::model::Run, row: &RunInfo) -> bool {
     let agrees = |now: &Option<String>, then: &Option<String>| then.is_none() || now == then;
-    agrees(&run.session_id, &row.session_id) && agrees(&run.task, &row.task)
+    // An earlier reader may have taken a harness's context for the task, or for a part of it.
+    let typed = |task: &Option<String>| task.as_deref().and_then(bundle::harness::prompt).map(str::to_owned);
+    agrees(&run.session_id, &row.session_id) && agrees(&typed(&run.task), &typed(&row.task))
 }

@@ -1,5 +1,7 @@
 //! The rows that the normalized model becomes.
 
+use bundle::harness::Script;
+
 use super::browse::RunInfo;
 use super::encode::Encoder;
 use super::error::{Error, Result};
@@ -8,7 +10,7 @@ use super::id::SourceId;
 use super::table::Table;
 use crate::format::Diagnostic;
 use crate::json::Json;
-use crate::model::{Run, Step, Trajectory};
+use crate::model::{Run, Step, ToolCall, Trajectory};
 
 /// Stable for a Source and a position in it.
 pub(crate) fn run_key(source: SourceId, index: usize) -> String {
@@ -31,6 +33,18 @@ fn attempt_id(run: &Run) -> Option<&str> {
     run.run_id.as_ref().and(run.attempt_id.as_deref())
 }
 
+/// The `call_extra` column, which for a script lists the calls in it unless the Source has done so.
+fn call_extra(call: &ToolCall) -> Option<Json> {
+    const INNER: &str = "inner_calls";
+    let is_open = call.function_name == Script::TOOL && call.extra.get(INNER).is_none();
+    let source = is_open.then(|| call.arguments.deserialize_as::<String>().ok()).flatten();
+    let script = source.and_then(|source| Script::of(Script::TOOL, &source)).filter(|it| !it.calls.is_empty());
+    let Some(script) = script else { return call.extra.non_empty().map(|extra| extra.to_json()) };
+    let mut extra = call.extra.clone();
+    extra.keep_some(INNER, Some(script.calls));
+    Some(extra.to_json())
+}
+
 impl Encoder<'_> {
     pub(crate) fn steps(&mut self, source: SourceId, run: usize, attempt: Option<&str>, steps: &[Step]) -> Result<()> {
         let key = run_key(source, run);
@@ -45,7 +59,7 @@ impl Encoder<'_> {
                 row.text(key).int(step.step_id).int(index).text(&*call.tool_call_id).text(&*call.function_name);
                 row.text(Some(call.arguments.as_json_text()).filter(|arguments| *arguments != "null"));
                 row.text(call.result_text().as_deref()).flag(is_error(call)).number(call.duration_ms).text(attempt);
-                row.text(json(&call.extra.non_empty().map(|extra| extra.to_json()))).text(id);
+                row.text(json(&call_extra(call))).text(id);
             }
         }
         Ok(())
@@ -65,7 +79,7 @@ impl Encoder<'_> {
         row.text(run.agent.name.as_deref()).text(run.agent.model_name.as_deref()).text(run.task.as_deref());
         row.text(run.outcome.as_deref()).number(run.reward).time(run.started_at).time(run.finished_at);
         row.count(run.totals.steps).usage(&run.totals.usage).text(json(&run.evidence)).text(json(&run.extra_json()));
-        row.text(run.task_id.as_deref()).count(run.totals.tool_calls);
+        row.text(run.task_id.as_deref()).count(run.totals.tool_calls.saturating_sub(run.totals.copied_tool_calls));
         row.text(before.and_then(|run| run.parent_tool_call_id.as_deref())).text(attempt_id(run));
         row.text(links.as_deref()).text(None);
         Ok(())

@@ -2,6 +2,7 @@ use std::fmt;
 
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 
+use super::calls::ModelCalls;
 use super::{Relation, Step};
 
 /// The run at the other end of a [`Link`].
@@ -82,6 +83,8 @@ pub struct Links {
     /// Where copies of this run's steps can be.
     pub copy_scope: CopyScope,
     pub(crate) steps: Vec<StepMark>,
+    #[serde(skip_serializing_if = "ModelCalls::is_empty")]
+    pub(crate) calls: ModelCalls,
 }
 
 /// A digest of the id that a step keeps when a fork copies it.
@@ -131,6 +134,11 @@ impl StepIdentity {
         let (words, _) = digest.as_bytes().as_chunks::<8>();
         Self(u64::from_be_bytes(words[0]), u64::from_be_bytes(words[1]))
     }
+
+    /// Its first 48 bits, which every reader of JSON keeps whole.
+    pub(super) fn short(self) -> u64 {
+        self.0 >> 16
+    }
 }
 
 /// A step that another file may hold too.
@@ -167,6 +175,7 @@ mod tests {
             children: others.map(|target| Link::new(target, Relation::Subagent)).into(),
             copy_scope: CopyScope::Family,
             steps: vec![StepMark { identity: StepIdentity::of(&["id"]), step_id: 4, micros: Some(5) }],
+            calls: ModelCalls::default(),
         };
         let child = |target| json!({"target": target, "relation": "subagent", "step_id": null, "tool_call_id": null});
         let digest = blake3::hash(b"\x02\0\0\0\0\0\0\0id").to_hex();

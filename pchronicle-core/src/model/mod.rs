@@ -16,6 +16,7 @@
 //! assert_eq!(trajectory.run.task.as_deref(), Some("Fix the bug."));
 //! ```
 
+mod calls;
 mod content;
 mod link;
 mod resolve;
@@ -24,6 +25,9 @@ mod step;
 mod transcript;
 
 pub use bundle::{Relation, Timestamp};
+pub(crate) use calls::Gatherer;
+#[cfg(feature = "dataset")]
+pub(crate) use calls::{ModelCalls, mark_captured};
 pub use content::Content;
 pub use link::{CopyScope, Link, Links, StepIdentity, Target};
 #[cfg(feature = "dataset")]

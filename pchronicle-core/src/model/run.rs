@@ -1,5 +1,7 @@
+use bundle::harness::{self, Harness};
 use serde::{Deserialize, Serialize};
 
+use super::calls::Gatherer;
 use super::link::StepMark;
 use super::{Links, Speaker, Step, Timestamp, Usage};
 use crate::format::Original;
@@ -31,6 +33,8 @@ pub struct Totals {
     pub steps: u64,
     /// All tool calls, copied ones too.
     pub tool_calls: u64,
+    /// Those of them that are in copied steps, unless a replay ran them again.
+    pub copied_tool_calls: u64,
     /// Tokens and cost of the steps that are not copied.
     pub usage: Usage,
 }
@@ -57,7 +61,7 @@ pub struct Run {
     pub agent: Agent,
     /// The name under which the Source groups attempts at one task.
     pub task_id: Option<String>,
-    /// The task: as the Source states it, else `task_id`, else the first user prompt.
+    /// The task: as the Source states it, else `task_id`, else the first user prompt without a harness's context.
     pub task: Option<String>,
     /// `succeeded` or `failed` where the Source gives a verdict, else its own word for the ending.
     pub outcome: Option<String>,
@@ -137,6 +141,7 @@ pub(crate) struct Summary {
     prompt: Option<String>,
     prompt_is_copied: bool,
     marks: Vec<StepMark>,
+    calls: Gatherer,
 }
 
 impl Summary {
@@ -150,7 +155,10 @@ impl Summary {
         if !step.is_copied {
             self.totals.usage.add(&step.usage);
             self.marks.extend(StepMark::of(step));
+        } else if !step.is_replayed() {
+            self.totals.copied_tool_calls += step.tool_calls.len() as u64;
         }
+        self.calls.add(step);
         for time in step.timestamp.into_iter().chain(step.finished_at) {
             let (first, last) = self.span.unwrap_or((time, time));
             self.span = Some((first.min(time), last.max(time)));
@@ -160,8 +168,8 @@ impl Summary {
         }
         if self.prompt.is_none() || (self.prompt_is_copied && !step.is_copied) {
             let typed = (step.source == Speaker::User).then_some(&step.message);
-            if let Some(prompt) = typed.or(step.user_prompt.as_ref()).filter(|p| !p.text.is_empty()) {
-                self.prompt = Some(prompt.text.clone());
+            if let Some(prompt) = typed.or(step.user_prompt.as_ref()).and_then(|p| harness::prompt(&p.text)) {
+                self.prompt = Some(prompt.to_owned());
                 self.prompt_is_copied = step.is_copied;
             }
         }
@@ -172,7 +180,11 @@ impl Summary {
         run.started_at = run.started_at.or(self.span.map(|span| span.0));
         run.finished_at = run.finished_at.or(self.span.map(|span| span.1));
         run.agent.model_name = run.agent.model_name.take().or(self.model);
-        run.task = run.task.take().or_else(|| run.task_id.clone()).or(self.prompt);
+        let harness = run.agent.name.as_deref().and_then(Harness::from_name);
+        let prompt = self.prompt.map(|text| harness.map_or_else(|| text.clone(), |it| it.unquote(&text).into_owned()));
+        run.task = run.task.take().or_else(|| run.task_id.clone()).or(prompt);
         run.links.steps = self.marks;
+        let scopes = harness.into_iter().flat_map(|it| [it.name()].into_iter().chain(run.session_id.as_deref()));
+        run.links.calls = self.calls.finish(scopes, None);
     }
 }

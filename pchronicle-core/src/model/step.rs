@@ -115,6 +115,11 @@ impl Step {
         Self { source, message: message.into(), ..Self::default() }
     }
 
+    /// Whether a replay answered it from its record. It is then a copy, but its tools ran again.
+    pub(crate) fn is_replayed(&self) -> bool {
+        self.is_copied && self.extra.get("replayed_step").is_some()
+    }
+
     /// The `extra` column: [`extra`](Self::extra), and all else that has no column in `steps`.
     #[doc(hidden)]
     pub fn extra_json(&self) -> Option<Json> {

@@ -2,8 +2,9 @@
 
 use std::{cell::OnceCell, cmp::Reverse, collections::HashMap};
 
+use bundle::exchange::Operation;
 use bundle::internal::quotation::{self, LOOKBACK};
-use bundle::transcript::Role;
+use bundle::transcript::{Part, Role};
 
 use super::turns::Turn;
 use crate::model::Relation;
@@ -25,6 +26,8 @@ pub(super) struct Round {
 pub(super) struct Conversation {
     pub(super) rounds: Vec<Round>,
     pub(super) origin: Option<Origin>,
+    /// A coding agent asked for something of its own, such as a title, a route or a summary.
+    pub(super) is_side_call: bool,
 }
 
 /// The main conversation, which may be empty, and then the others in the order in which they began.
@@ -44,7 +47,8 @@ pub(super) fn group(turns: &[Turn]) -> Vec<Conversation> {
         if let Some(request) = turn.request {
             keep_best(best_try.entry((turn.parent, request)).or_insert(at), at);
         }
-        if let Some(parent) = turn.parent.filter(|&parent| turns[parent].exchange.agent == turn.exchange.agent) {
+        let goes_on = |parent: &Turn| parent.exchange.agent == turn.exchange.agent && !is_beside(turn, parent);
+        if let Some(parent) = turn.parent.filter(|&parent| goes_on(&turns[parent])) {
             keep_best(heirs.entry(parent).or_insert(at), at);
         }
     }
@@ -72,25 +76,50 @@ pub(super) fn group(turns: &[Turn]) -> Vec<Conversation> {
             Some(parent) => {
                 let same_agent = turns[parent].exchange.agent == turn.exchange.agent;
                 let relation = if same_agent { Relation::Fork } else { Relation::Subagent };
-                Some(Origin { turn: parent, relation, tool_call_id: None })
+                let tool_call_id = (!same_agent).then(|| origins.spawning_call(parent, first)).flatten();
+                Some(Origin { turn: parent, relation, tool_call_id })
             }
             None => origins.find(began),
         };
-        conversations.push(Conversation { rounds, origin });
+        conversations.push(Conversation { rounds, origin, is_side_call: false });
     }
 
     // Agents often open with a small call of their own, for a title or a quota, that has no tools.
     let weight = |conversation: &Conversation| {
         let first = &turns[conversation.rounds[0].kept];
         let at_work = first.is_answered() && (conversation.rounds.len() > 1 || first.tools.is_some());
-        (first.exchange.agent.is_none(), first.request.is_some(), at_work, first.is_answered())
+        let is_equipped = first.harness.is_some() && first.tools.is_some();
+        (first.exchange.agent.is_none(), first.request.is_some(), is_equipped, at_work, first.is_answered())
     };
     let roots = conversations.iter().enumerate().filter(|(_, conversation)| conversation.origin.is_none());
     match roots.rev().max_by_key(|(_, conversation)| weight(conversation)) {
         Some((main, _)) => conversations[..=main].rotate_right(1),
         None => conversations.insert(0, Conversation::default()),
     }
+    if let Some(main) = conversations[0].rounds.first().map(|round| &turns[round.kept]) {
+        for other in &mut conversations[1..] {
+            other.is_side_call = other.rounds.iter().all(|round| is_beside(&turns[round.kept], main));
+            other.origin.take_if(|_| other.is_side_call);
+        }
+    }
     conversations
+}
+
+/// Whether a call lacks what marks a coding agent's work: its tools, or where it has none its system prompt.
+fn is_beside(turn: &Turn, work: &Turn) -> bool {
+    let is_bare = turn.tools.is_none() && turn.request.is_some() && turn.exchange.operation == Operation::Generate;
+    work.harness.is_some() && is_bare && (work.tools.is_some() || turn.harness.is_none())
+}
+
+/// What a conversation opens with. Codex passes a subagent's task on as the provider sealed it.
+fn prompt(turn: &Turn) -> String {
+    let parts = turn.fresh.iter().filter(|said| said.role == Role::User).flat_map(|said| &said.parts);
+    let texts = parts.filter_map(|part| match part {
+        Part::Text { text, .. } => Some(text.as_str()),
+        Part::Other { data, .. } => data["encrypted_content"].as_str(),
+        _ => None,
+    });
+    texts.collect::<Vec<_>>().join("\n")
 }
 
 struct Origins<'a> {
@@ -103,8 +132,7 @@ impl<'a> Origins<'a> {
     /// Where a conversation that repeats no earlier reply comes from, if anything shows it.
     fn find(&self, first: usize) -> Option<Origin> {
         let turn = &self.turns[first];
-        let prompts = turn.fresh.iter().filter(|said| said.role == Role::User).map(|said| said.plain_text());
-        let prompt = prompts.collect::<Vec<_>>().join("\n");
+        let prompt = prompt(turn);
         let earlier = || (first.saturating_sub(LOOKBACK)..first).rev().filter(|&at| self.turns[at].is_answered());
         let still_open = |at: &usize| self.turns[*at].continued_by.is_none_or(|next| next > first);
         let others = || earlier().filter(|&at| self.turns[at].request != turn.request);
@@ -138,6 +166,14 @@ impl<'a> Origins<'a> {
             Some((.., text)) if !labelled && 2 * text.len() >= prompt.len() => quoted(),
             _ => summarized().or_else(quoted).or_else(announced),
         }
+    }
+
+    /// The call that started a subagent which inherits its parent's history.
+    fn spawning_call(&self, parent: usize, first: usize) -> Option<String> {
+        let prompt = prompt(&self.turns[first]);
+        let quotes = self.arguments(parent).iter().filter(|(id, text)| !id.is_empty() && prompt.contains(text));
+        let (id, _) = quotes.min_by_key(|(_, text)| Reverse(text.len()))?;
+        self.turns[first].harness.map(|_| (*id).to_owned())
     }
 
     /// Whether the prompt quotes a turn's reply. Agents wrap and cut a summary, so one line is enough.

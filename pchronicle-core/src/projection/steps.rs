@@ -6,7 +6,8 @@ use std::{
 };
 
 use bundle::{
-    exchange::{Ending, Operation},
+    exchange::{Ending, Exchange, Operation},
+    harness::Harness,
     lifecycle,
     transcript::{self, Message, Part},
 };
@@ -14,10 +15,16 @@ use bundle::{
 use super::{
     conversation::{Conversation, Round},
     fingerprint::Fingerprint,
+    harness::{self, Voice},
     turns::Turn,
 };
 use crate::json::Json;
-use crate::model::{Content, Link, Run, Speaker, Step, Target, Timestamp, ToolCall, ToolResult, Trajectory};
+use crate::model::{Content, Gatherer, Link, Run, Speaker, Step, Target, Timestamp, ToolCall, ToolResult, Trajectory};
+
+/// How far a log's times may lie before an Attempt's start, since some keep whole seconds.
+const ROUNDING_MICROS: i64 = 1_000_000;
+/// How long after its last reply an Attempt that has not ended is taken to run.
+const OPEN_END_MICROS: i64 = 60_000_000;
 
 /// A step that the host recorded.
 pub(super) struct HostStep {
@@ -44,6 +51,8 @@ pub(super) struct Writer<'a> {
     latest: Option<Place>,
     /// What that conversation has been told so far.
     told: HashSet<Fingerprint>,
+    /// The agent that made the call at hand.
+    harness: Option<Harness>,
     seq: u64,
     unlinked: Vec<(u64, String)>,
 }
@@ -59,6 +68,7 @@ impl<'a> Writer<'a> {
             nameless: HashSet::new(),
             latest: None,
             told: HashSet::new(),
+            harness: None,
             seq: 0,
             unlinked: Vec::new(),
         }
@@ -72,6 +82,7 @@ impl<'a> Writer<'a> {
         host_steps: Vec<HostStep>,
     ) -> (Vec<Trajectory>, Vec<(u64, String)>) {
         let other = Run { run_id: main.run_id.clone(), attempt_id: main.attempt_id.clone(), ..Run::default() };
+        let (named, span) = (main.agent.name.clone(), self.span(&main));
         let mut main = Some(main);
         let mut host_steps = host_steps.into_iter().peekable();
         for conversation in conversations {
@@ -85,7 +96,8 @@ impl<'a> Writer<'a> {
                 self.round(round);
             }
             host_steps.by_ref().for_each(|step| self.host_step(step));
-            self.describe(conversation);
+            self.describe(conversation, &conversations[0], named.as_deref());
+            self.summarize(conversation, span);
         }
         for (run, conversation) in conversations.iter().enumerate() {
             if let Some(origin) = &conversation.origin
@@ -96,7 +108,6 @@ impl<'a> Writer<'a> {
                 self.runs[run].run.links.parent = Some(link.at(Some(step_id), origin.tool_call_id.clone()));
             }
         }
-        self.runs.iter_mut().for_each(Trajectory::summarize);
         (self.runs, self.unlinked)
     }
 
@@ -105,12 +116,43 @@ impl<'a> Writer<'a> {
         &mut self.runs[last]
     }
 
-    fn describe(&mut self, conversation: &Conversation) {
+    /// When the Attempt ran, in microseconds.
+    fn span(&self, main: &Run) -> Option<(i64, i64)> {
+        let exchanges = || self.turns.iter().map(|turn| &turn.exchange);
+        let start = exchanges().map(|exchange| exchange.started_at).chain(main.started_at).min()?;
+        let end = |it: &Exchange| it.started_at.unix_micros().saturating_add_unsigned(it.duration_us);
+        let open_end = || exchanges().map(end).max().map(|end| end.saturating_add(OPEN_END_MICROS));
+        Some((start.unix_micros() - ROUNDING_MICROS, main.finished_at.map(Timestamp::unix_micros).or_else(open_end)?))
+    }
+
+    fn summarize(&mut self, conversation: &Conversation, span: Option<(i64, i64)>) {
+        let first = conversation.rounds.first().map(|round| &self.turns[round.kept]);
+        let trajectory = self.current();
+        trajectory.summarize();
+        if conversation.is_side_call {
+            trajectory.run.task = None;
+        }
+        let Some(Turn { exchange, harness, .. }) = first else { return };
+        let mut calls = Gatherer::default();
+        trajectory.steps.iter().for_each(|step| calls.add(step));
+        let session = exchange.session.as_deref().or(harness.map(Harness::name));
+        trajectory.run.links.calls = calls.finish(session.into_iter().chain(exchange.agent.as_deref()), span);
+    }
+
+    /// `named` is the host's name for the agent, which yields only where that agent starts another.
+    fn describe(&mut self, conversation: &Conversation, main: &Conversation, named: Option<&str>) {
         let all = self.turns;
         let turns = || conversation.rounds.iter().flat_map(|round| &round.tries).map(|&at| &all[at]);
         let run = &mut self.current().run;
+        let mains = main.rounds.first().and_then(|round| all[round.kept].harness);
+        let own = turns().find_map(|turn| turn.harness).or(mains.filter(|_| conversation.is_side_call));
+        let named = named.filter(|_| own.is_none() || own == mains || std::ptr::eq(conversation, main));
+        run.agent.name = named.or(own.map(Harness::name)).map(str::to_owned);
+        let header = turns().find_map(|turn| Harness::from_user_agent(turn.exchange.user_agent.as_ref()?));
+        run.agent.version = header.map(|(_, version)| version.to_owned());
+        run.extra.keep_some("side_call", conversation.is_side_call.then_some(true));
         run.session_id = turns().find_map(|turn| turn.exchange.session.clone());
-        run.agent.tools = turns().find_map(|turn| Json::parse(turn.tools.as_ref()?).ok());
+        run.agent.tools = harness::all_tools(turns().filter_map(|turn| turn.tools.as_ref()));
         run.extra.keep_some("agent_id", turns().find_map(|turn| turn.exchange.agent.as_ref()));
         let failed = turns().filter(|turn| !turn.is_answered());
         if let Some(last) = failed.clone().next_back() {
@@ -120,7 +162,7 @@ impl<'a> Writer<'a> {
     }
 
     fn host_step(&mut self, HostStep { seq, at, step }: HostStep) {
-        self.seq = seq;
+        (self.seq, self.harness) = (seq, None);
         if let Some((run, position)) = self.say(&step.message, at, false) {
             let written = &mut self.runs[run].steps[position];
             written.model_name = step.model;
@@ -133,23 +175,28 @@ impl<'a> Writer<'a> {
         let turn = &turns[round.kept];
         let at = round.tries.first().map_or(turn, |&first| &turns[first]).exchange.started_at;
         let replayed = turn.exchange.replayed;
-        self.seq = turn.seq;
+        (self.seq, self.harness) = (turn.seq, turn.harness);
         self.latest = turn.parent.and_then(|parent| self.places.get(&parent).copied());
         for message in turn.system.0.iter().chain(&turn.opening) {
             if message.role != transcript::Role::Tool && !self.told.contains(&Fingerprint::of(message)) {
-                self.say(message, at, replayed.is_some());
+                self.hear(Message::clone(message), at, replayed.is_some());
             }
         }
         // Messages of the model that no turn gave are examples, or come from a session that was resumed.
         let given = turn.fresh.iter().rposition(|said| said.role == transcript::Role::Assistant);
         let by_model = |said: &Arc<Message>| said.role == transcript::Role::Assistant;
+        // Codex closes the parent's open calls with made-up results in the history that a subagent inherits.
+        let inherits = turn.harness == Some(Harness::Codex)
+            && turn.parent.is_some_and(|parent| turns[parent].exchange.agent != turn.exchange.agent);
         let mut position = 0;
         for group in turn.fresh.chunk_by(|one, next| by_model(one) && by_model(next)) {
             let copied = replayed.is_some()
                 || by_model(&group[0])
                 || (turn.parent.is_none() && given.is_some_and(|last| position < last));
             let parts = group.iter().flat_map(|said| said.parts.iter().cloned()).collect();
-            self.say(&Message::new(group[0].role, parts), at, copied);
+            if !(inherits && group[0].role == transcript::Role::Tool) {
+                self.hear(Message::new(group[0].role, parts), at, copied);
+            }
             position += group.len();
         }
         // A replay gives a retry the same reply again, which is no further step.
@@ -158,8 +205,28 @@ impl<'a> Writer<'a> {
         for &index in round.tries.iter().filter(|&&index| turns[index].is_answered() && !is_repeat(index)) {
             let mut step = reply_step(&turns[index]);
             step.extra.keep_some("superseded", (index != round.kept).then_some(true));
-            let place = self.push(step);
+            let place = self.push(step, Some(&turns[index].exchange));
             self.places.insert(index, place);
+        }
+    }
+
+    /// Writes a message of a request. In a known agent's, what the harness says and what the user says are apart.
+    fn hear(&mut self, message: Message, at: Timestamp, copied: bool) {
+        if harness::defined_tools(&message).is_some() {
+            return;
+        } else if self.harness.is_none() || message.role == transcript::Role::Assistant {
+            self.say(&message, at, copied);
+            return;
+        }
+        self.told.insert(Fingerprint::of(&message));
+        for (voice, piece) in harness::split(message) {
+            let Some((run, position)) = self.say(&piece, at, copied) else { continue };
+            let step = &mut self.runs[run].steps[position];
+            step.extra.keep_some("mid_turn", (voice == Voice::MidTurn).then_some(true));
+            if voice == Voice::Harness {
+                step.source = Speaker::System;
+                step.extra.keep_some("role", Some("user"));
+            }
         }
     }
 
@@ -177,7 +244,7 @@ impl<'a> Writer<'a> {
             }
         }
         let only_results = answered && step.message.is_empty() && step.results.is_empty() && step.tool_calls.is_empty();
-        (!only_results).then(|| self.push(step))
+        (!only_results).then(|| self.push(step, None))
     }
 
     /// Gives a result to its call, or gives it back.
@@ -192,8 +259,11 @@ impl<'a> Writer<'a> {
             let nameless = || (0..calls.len()).filter(|&at| self.nameless.contains(&(place, at))).filter(open);
             let found = named().find(open).or_else(|| nameless().find(|&at| calls[at].function_name == id));
             if let Some(at) = found.or_else(|| nameless().next()) {
-                let tool_call_id = Some(calls[at].tool_call_id.clone()).filter(|own| *own == id);
-                calls[at].results.push(ToolResult { tool_call_id, ..result });
+                let call = &mut calls[at];
+                let status = self.harness.map(|it| it.tool_status(&call.function_name, &result.content.text));
+                let (status, tool_call_id) = (status.unwrap_or_default(), (call.tool_call_id == id).then_some(id));
+                call.duration_ms = status.duration_ms;
+                call.results.push(ToolResult { tool_call_id, is_error: result.is_error.or(status.is_error), ..result });
                 return None;
             }
             let mut answered =
@@ -211,11 +281,12 @@ impl<'a> Writer<'a> {
         Some(result)
     }
 
-    fn push(&mut self, mut step: Step) -> Place {
+    fn push(&mut self, mut step: Step, exchange: Option<&Exchange>) -> Place {
         let place = (self.runs.len() - 1, self.current().steps.len());
         for (at, call) in step.tool_calls.iter_mut().enumerate() {
             if call.tool_call_id.is_empty() {
-                call.tool_call_id = format!("step-{}-tool-{at}", place.1 + 1);
+                let shared = exchange.and_then(|exchange| exchange.tool_call_id(at));
+                call.tool_call_id = shared.unwrap_or_else(|| format!("step-{}-tool-{at}", place.1 + 1));
                 self.nameless.insert((place, at));
             } else {
                 self.calls.insert(call.tool_call_id.clone(), place);
@@ -241,8 +312,10 @@ fn step_of(message: &Message) -> Step {
     for part in &message.parts {
         match part {
             Part::Reasoning { text, .. } if !text.is_empty() => thoughts.push(text.as_str()),
-            Part::ToolCall { id, name, arguments, .. } => {
-                step.tool_calls.push(ToolCall::new(id, name, Json::decode(arguments)))
+            Part::ToolCall { id, name, arguments, namespace, .. } => {
+                let mut call = ToolCall::new(id, name, Json::decode(arguments));
+                call.extra.keep_some("namespace", namespace.as_ref());
+                step.tool_calls.push(call);
             }
             Part::Other { data, .. } => others.push(Json::of(data)),
             _ => {}
@@ -271,6 +344,8 @@ fn reply_step(turn: &Turn) -> Step {
     step.usage.cost_usd = exchange.cost_usd;
     let extra = &mut step.extra;
     extra.keep_some("event_seq", Some(turn.seq));
+    extra.keep_some("response_id", exchange.reply_id.as_ref());
+    extra.keep_some("turn", exchange.turn);
     extra.keep_some("replayed_step", exchange.replayed);
     extra.keep_some("operation", Some(exchange.operation).filter(|&operation| operation != Operation::Generate));
     extra.keep_some("ending", Some(exchange.ending).filter(|&ending| ending != Ending::Complete));

@@ -1,3 +1,5 @@
+mod agents;
+
 use bundle::{
     AttemptId, Digest, Event, Identity, Lineage, Outcome, Record, RunId,
     exchange::{Api, Dialogue, Encoder, Ending, Exchange, Operation},

@@ -4,10 +4,14 @@ use std::{collections::HashMap, sync::Arc};
 
 use bundle::{
     exchange::{Decoder, Ending, Exchange, Operation},
+    harness::Harness,
     transcript::{Message, Part, Role},
 };
 
-use super::fingerprint::{Fingerprint, hash};
+use super::{
+    fingerprint::{Fingerprint, hash},
+    harness,
+};
 
 /// How many equal replies are weighed against each other.
 const CANDIDATES: usize = 64;
@@ -16,6 +20,7 @@ const CANDIDATES: usize = 64;
 pub(super) struct Turn {
     pub(super) seq: u64,
     pub(super) exchange: Exchange,
+    pub(super) harness: Option<Harness>,
     /// The turn whose reply is the last known one in this one's history.
     pub(super) parent: Option<usize>,
     /// The history is not simply the parent's with more at the end.
@@ -78,6 +83,10 @@ pub(super) struct Turns {
     by_id: HashMap<String, usize>,
     /// The last turn of each session and subagent that was recorded without messages.
     by_label: HashMap<(Option<String>, Option<String>), usize>,
+    /// The session of each subagent.
+    sessions: HashMap<String, Option<String>>,
+    /// The tools that a message defines, by its address as in `prints`.
+    defined: HashMap<*const Message, Arc<String>>,
 }
 
 impl Turns {
@@ -88,6 +97,15 @@ impl Turns {
     /// An exchange whose messages cannot be put together is added without them, and is an error.
     pub(super) fn add(&mut self, seq: u64, mut exchange: Exchange) -> bundle::Result<()> {
         exchange.wire = None;
+        // opencode names as a subagent's session whatever started it, also another subagent.
+        if let Some(session) = exchange.session.as_ref().and_then(|session| self.sessions.get(session))
+            && exchange.user_agent.is_some()
+            && exchange.parent_agent.is_none()
+            && exchange.agent != exchange.session
+        {
+            exchange.parent_agent = std::mem::replace(&mut exchange.session, session.clone());
+        }
+        self.sessions.extend(exchange.agent.clone().map(|agent| (agent, exchange.session.clone())));
         let (mut said, mut tools, mut result) = (None, None, Ok(()));
         if let Some(dialogue) = exchange.dialogue.take() {
             match dialogue.tools.map(|tools| self.tools.decode(tools)) {
@@ -106,6 +124,7 @@ impl Turns {
         let mut turn = Turn {
             seq,
             exchange,
+            harness: None,
             parent: None,
             rewritten: false,
             system: Default::default(),
@@ -131,6 +150,7 @@ impl Turns {
             }
             _ => return result,
         }
+        turn.harness = harness::identify(&turn.exchange, &turn.system.0);
         let index = self.list.len();
         if turn.is_answered() {
             if let Some(parent) = turn.parent {
@@ -164,6 +184,10 @@ impl Turns {
     fn place(&mut self, turn: &mut Turn, history: &[Arc<Message>]) {
         let (system, history) = history.split_at(history.iter().take_while(|said| said.role == Role::System).count());
         turn.system = (system.to_vec(), hash(system.iter().map(|said| self.print(said)).collect::<Vec<_>>()));
+        if let Some((said, tools)) = system.iter().find_map(|said| Some((said, harness::defined_tools(said)?))) {
+            let tools = self.defined.entry(Arc::as_ptr(said)).or_insert_with(|| Arc::new(tools.to_string()));
+            turn.tools.get_or_insert_with(|| Arc::clone(tools));
+        }
 
         let stored = turn.exchange.continues.as_ref();
         let mut prefix = Prefix { settled: hash(stored), ..Prefix::default() };

@@ -4,6 +4,7 @@
 mod fixture;
 
 mod agent_folders;
+mod agent_logs;
 mod capture;
 #[cfg(feature = "cluster")]
 mod cluster;

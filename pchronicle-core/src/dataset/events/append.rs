@@ -170,19 +170,23 @@ impl Writer {
         let is_due = |entry: &Entry| entry.projected == entry.info.bytes;
         let due: BTreeSet<_> = entries.iter().filter(|entry| is_due(entry)).map(|entry| entry.info.id).collect();
         let stored = shared.events(manifest.files(Table::Events), &due)?;
-        let mut encoder = Encoder::new(self);
+        let (mut encoder, mut spans) = (Encoder::new(self), Vec::new());
         for ((run, ledger), entry) in ledgers.iter().zip(&entries) {
             entry.write(&mut encoder)?;
             ledger.new.iter().try_for_each(|event| encoder.event(entry.info.id, event))?;
             if is_due(entry) {
                 let events = stored.get(run).into_iter().flatten().chain(ledger.new.iter().copied());
-                encoder.projection(entry, &shared.project(manifest, events)?)?;
+                let projection = shared.project(manifest, events)?;
+                spans.extend(projection.trajectories.iter().filter_map(|it| it.run.links.calls.span));
+                encoder.projection(entry, &projection)?;
             }
         }
         shared.supersede(manifest, &PROJECTED, &due)?;
         shared.supersede(manifest, &[Table::Sources], &entries.iter().map(|entry| entry.info.id).collect())?;
         manifest.append(encoder.finish()?);
-        self.relink(manifest, Family::Captured)?;
+        spans.dedup();
+        let family = if self.has_log_within(manifest, &spans)? { Family::Files } else { Family::Captured };
+        self.relink(manifest, family)?;
         Ok(Appended { rejections, any_new: true })
     }
 
@@ -201,6 +205,6 @@ impl Writer {
         self.shared.supersede(manifest, &PROJECTED, &sources)?;
         self.shared.supersede(manifest, &[Table::Sources], &sources)?;
         manifest.append(encoder.finish()?);
-        self.relink(manifest, Family::Captured)
+        self.relink(manifest, Family::Files)
     }
 }

@@ -43,14 +43,18 @@ impl Tools {
         if let Some(tree) = definitions.map(Json::tree) {
             for tool in tree.root().items() {
                 let declared = tool.get("functionDeclarations").or(tool.get("function_declarations"));
-                declared.items().chain([tool.get("function").or(tool)]).for_each(|function| tools.define(function));
+                match tool.get("type").as_str() {
+                    Some("namespace") => tool.get("tools").items().for_each(|function| tools.define(function)),
+                    _ => declared.items().chain([tool.get("function").or(tool)]).for_each(|it| tools.define(it)),
+                }
             }
         }
         tools
     }
 
     fn define(&mut self, function: Node<'_>) {
-        let schema = function.get("parameters").or(function.get("input_schema"));
+        let schema =
+            function.get("parameters").or(function.get("input_schema")).or(function.get("parametersJsonSchema"));
         let is_free_text = function.get("type").as_str() == Some("custom") && schema.is_null();
         if let Some(name) = function.get("name").as_str().map(name).filter(|_| !is_free_text) {
             let mut fields = Fields::new();

@@ -44,7 +44,6 @@ impl Succession {
                 shared.versions(head)?
             }
         };
-        let family = if tombstone.run_id.is_some() { Family::Captured } else { Family::Files };
         meter.start(Phase::Erasing, (versions.len() + head.revisions.len()) as u64);
         for mut version in versions {
             let catalog = shared.catalog(&version.tables)?;
@@ -52,7 +51,7 @@ impl Succession {
             self.digests.extend(held.iter().filter(|entry| entry.is_pinned()).filter_map(|entry| entry.info.digest));
             writer.purge(&mut version.tables, &self.sources, &mut self.purged, &Meter::new(None))?;
             if !held.is_empty() {
-                writer.relink(&mut version.tables, family)?;
+                writer.relink(&mut version.tables, Family::Files)?;
                 let successor = shared.catalog(&version.tables)?.snapshot_id();
                 self.retired.insert(std::mem::replace(&mut version.id, successor), successor);
             }

@@ -34,6 +34,11 @@ const CALLS: &str = "\
 SELECT run_key, step_id, call_index, function_name, is_error, duration_ms, timestamp
 FROM tool_calls JOIN steps USING (run_key, step_id) WHERE NOT is_copied";
 
+/// Leaves out a log that only repeats what other Sources hold, as that of a captured Run does.
+const NO_REPEAT: &str = "\
+run_id IS NOT NULL OR run_key NOT IN \
+(SELECT run_key FROM steps WHERE source = 'agent' GROUP BY run_key HAVING bool_and(is_copied))";
+
 /// The days that a dashboard covers.
 #[derive(Clone, Copy)]
 pub(super) struct Period {
@@ -102,7 +107,7 @@ pub(super) fn dashboard(tables: &Tables, options: DashboardOptions, meter: &Mete
     let period = Period::of(&options)?;
     let mut failures = Failures::new(period, options.times, options.window)?;
     let (mut all, judge) = (runs::all(tables, meter)?, Judge::new(tables, options.view.success.as_deref(), meter)?);
-    for condition in &options.filters {
+    for condition in options.filters.iter().map(String::as_str).chain([NO_REPEAT]) {
         let kept = runs::passing(tables, condition, meter)?;
         all.retain(|run| kept.contains(&run.run_key));
     }
