@@ -36,6 +36,7 @@ async fn run(arguments: Arguments) -> Result<u8> {
         run = run.capture(dataset.insert(Dataset::open_or_create(location(name)?).await?).event_sink());
     }
     let attempt = run.start().await?;
+    attempt.warnings().iter().for_each(|warning| message(format_args!("warning: {warning}")));
     let mut command = attempt.command(&arguments.command[0]);
     command.args(&arguments.command[1..]).inherit_terminal();
     let exit = match supervise(command.spawn(), replay::overdue(replay.as_ref())).await? {

@@ -135,6 +135,11 @@ impl Attempt {
         &self.evidence
     }
 
+    /// What works for the user outside and will not inside, such as git in a repository that is left out. Show them.
+    pub fn warnings(&self) -> &[String] {
+        &self.parts().view.warnings
+    }
+
     /// Where commands start: the workspace's path inside the boundary, or without a workspace the home.
     pub fn directory(&self) -> &Path {
         &self.directory

@@ -4,14 +4,14 @@ use std::path::PathBuf;
 
 use async_trait::async_trait;
 use bundle::{AttemptId, Bundle};
-use pvisor_core::driver::{BoxError, CheckpointId, Context, FsDriver, StageRequest, Staging};
+use pvisor_core::driver::{BoxError, CheckpointId, Context, EnclosingRepository, FsDriver, StageRequest, Staging};
 
-use crate::{Backend, Result, Stage, git, live::Session};
+use crate::{Backend, Result, Stage, git::worktree::Checkout, live::Session};
 
 /// Stages a workspace, so that what an Attempt does to it waits in the Bundle for review.
 ///
-/// It uses the kernel overlay where that works, and else a copy. If the workspace is a linked git
-/// worktree, the repository's git folder is staged with it.
+/// It uses the kernel overlay where that works, and else a copy. If the workspace is a linked git worktree, a submodule
+/// or a folder within a repository, the git folder is staged with it.
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct OverlayFs {
@@ -92,7 +92,7 @@ impl OverlayFs {
         self
     }
 
-    /// Whether to stage a linked worktree's git folder, as by default. Without it, git does not work inside the boundary.
+    /// Whether to stage a git folder that lies outside the workspace, as by default. Without it, git does not work inside the boundary.
     pub fn git_folder(mut self, stage: bool) -> Self {
         self.git_folder = stage;
         self
@@ -126,7 +126,7 @@ impl OverlayFs {
         roots.extend(self.further_roots.iter().cloned());
         let mut real: Vec<PathBuf> = roots.iter().filter_map(|root| root.canonicalize().ok()).collect();
         for root in real.clone().iter().skip(settled).filter(|_| self.git_folder) {
-            let Some(folder) = git::worktree::git_folder(root)? else { continue };
+            let Some(Checkout { common: folder, .. }) = Checkout::at(root)? else { continue };
             if real.iter().any(|root| root.starts_with(&folder) && *root != folder) {
                 tracing::warn!(?folder, "a git folder that holds a root cannot be staged too, so git will not work");
             } else if !real.iter().any(|root| folder.starts_with(root)) {
@@ -150,6 +150,19 @@ impl OverlayFs {
 impl FsDriver for OverlayFs {
     fn roots(&self) -> Result<Vec<PathBuf>, BoxError> {
         Ok(self.all_roots()?)
+    }
+
+    fn enclosing_repository(&self, roots: &[PathBuf]) -> Option<EnclosingRepository> {
+        let workspace = roots.first()?.canonicalize().ok()?;
+        let checkout = Checkout::around(&workspace).filter(|checkout| checkout.top != workspace)?;
+        let real: Vec<PathBuf> = roots.iter().filter_map(|root| root.canonicalize().ok()).collect();
+        let can_be_added = || {
+            let is_apart = |root: &PathBuf| !root.starts_with(&checkout.common) && !checkout.common.starts_with(root);
+            let is_new = matches!(self.origin, Origin::Workspace(_));
+            self.git_folder && is_new && real.iter().all(is_apart) && checkout.tracks(&workspace)
+        };
+        (real.contains(&checkout.common) || can_be_added())
+            .then(|| EnclosingRepository::new(checkout.top, checkout.common))
     }
 
     fn parent(&self) -> Option<AttemptId> {

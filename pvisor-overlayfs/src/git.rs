@@ -1,6 +1,9 @@
 //! What staging must know of git. It reads git's files, and never runs git, which would obey the agent's config.
 
+mod commits;
 pub(crate) mod index;
+mod objects;
+pub(crate) mod sparse;
 pub(crate) mod summary;
 pub(crate) mod tracked;
 pub(crate) mod upkeep;
@@ -13,11 +16,15 @@ use std::{
     path::{Path, PathBuf},
 };
 
+use pvisor_core::driver::StageRequest;
+
+use self::worktree::Checkout;
 use crate::{
     Flag, Result,
+    contents::PACKED,
     node::Node,
     path::{Key, RelPath},
-    record::{Setup, StagedFolder},
+    record::{OuterIgnores, Setup, StagedFolder, WorkTree},
     tree::Tree,
 };
 
@@ -113,9 +120,38 @@ pub(crate) fn pin(root: &StagedFolder, all_roots: &[PathBuf]) -> Result<Vec<(Rel
     let top = RelPath::default().join(if root.git { "" } else { ".git" });
     let mut paths = vec![top.join("index"), top.join("packed-refs")];
     if root.git {
-        let linked = all_roots.iter().filter_map(|root| worktree::private_folder(root).ok().flatten());
+        let linked = all_roots.iter().filter_map(|root| Checkout::around(root)).map(|checkout| checkout.private);
         paths.extend(linked.filter_map(|private| Some(RelPath::below(folder, &private)?.join("index"))));
+        paths.sort();
+        paths.dedup();
     }
     let mut tree = Tree::observe(folder)?;
     Ok(paths.into_iter().filter_map(|path| tree.open_file(&path).ok().flatten().map(|file| (path, file))).collect())
+}
+
+/// What the stage must remember of the repository beyond the workspace.
+pub(crate) fn surroundings(request: &StageRequest) -> (Option<WorkTree>, Vec<OuterIgnores>) {
+    let Some(workspace) = request.roots.first() else { return Default::default() };
+    let staged = Checkout::around(workspace).and_then(|checkout| {
+        let mut roots = request.roots.iter().enumerate().skip(1);
+        let private =
+            roots.find_map(|(root, folder)| Some(Key::new(root, RelPath::below(folder, &checkout.private)?)))?;
+        Some((WorkTree { top: checkout.top.as_path().into(), index: private.join("index") }, checkout))
+    });
+    let (mut files, mut top) = (Vec::new(), workspace.as_path());
+    if let Some((_, checkout)) = &staged {
+        top = &checkout.top;
+        let above = workspace.ancestors().skip(1).take_while(|folder| folder.starts_with(top));
+        files.extend(above.map(|folder| (folder, worktree::read(folder, ".gitignore", PACKED))));
+        files.push((top, worktree::read(&checkout.common, "info/exclude", PACKED)));
+    }
+    files.push((top, Some(request.global_ignores.clone())));
+    let ignores = files.into_iter().filter_map(|(folder, file)| {
+        let text = String::from_utf8_lossy(file.as_ref()?);
+        let lines: Vec<&str> = text.lines().filter(|line| !line.is_empty() && !line.starts_with('#')).collect();
+        let workspace = RelPath::below(folder, workspace).filter(|_| !lines.is_empty())?;
+        Some(OuterIgnores { workspace, patterns: lines.join("\n") })
+    });
+    let ignores = ignores.collect();
+    (staged.map(|(work_tree, _)| work_tree), ignores)
 }

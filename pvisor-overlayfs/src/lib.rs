@@ -98,7 +98,7 @@ pub use drift::Drift;
 pub use driver::OverlayFs;
 pub use error::{Error, Result};
 pub use flags::Flag;
-pub use git::summary::{Commit, RefChange, Repository};
+pub use git::summary::{Commit, Committed, RefChange, Repository};
 pub use record::Backend;
 pub use review::{Change, ChangeKind, Entry, EntryKind, Ignored, Lines, Review};
 pub use selection::Selection;

@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use crate::{
     Error, Result,
     node::Nanos,
-    path::{Bytes, Key},
+    path::{Bytes, Key, RelPath},
 };
 
 /// The version of these records, and of every file of the stage.
@@ -47,6 +47,27 @@ pub(crate) struct Setup {
     /// Any change time from this on is the host's change.
     pub(crate) since: Nanos,
     pub(crate) parent: Option<Parent>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) work_tree: Option<WorkTree>,
+    /// The ignore files that hold for the workspace and lie outside it, the strongest first.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub(crate) ignores: Vec<OuterIgnores>,
+}
+
+/// The workspace's work tree, if its git folder is another root.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct WorkTree {
+    /// The workspace, or a folder above it.
+    pub(crate) top: Bytes,
+    pub(crate) index: Key,
+}
+
+/// An ignore file as it was when the Attempt began.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct OuterIgnores {
+    /// The way to the workspace from the folder at which the patterns start.
+    pub(crate) workspace: RelPath,
+    pub(crate) patterns: String,
 }
 
 /// The stage that a fork began from. The Run's lineage lacks the checkpoint, and for a detached fork all of it.
@@ -149,6 +170,7 @@ impl Journal {
         let roots = setup.roots.len();
         if roots == 0
             || setup.roots.iter().any(|root| !root.path.as_path().is_absolute())
+            || setup.work_tree.as_ref().is_some_and(|work_tree| work_tree.index.root >= roots)
             || layers.as_ref().is_some_and(|layers| layers.choices.len() != roots)
         {
             return Err(Error::damaged(bundle.path(), "the stage's roots are not valid"));

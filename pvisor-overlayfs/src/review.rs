@@ -124,7 +124,7 @@ impl Stage {
 
     fn summarize(&self, outline: &Outline<'_>, ignored: Vec<Ignored>, sources: &mut Sources<'_>) -> Result<Review> {
         let changes = outline.rows.iter().map(|row| self.describe(row, sources)).collect::<Result<_>>()?;
-        let repositories = outline.repositories.iter().map(|(top, items)| Repository::of(top, items, sources));
+        let repositories = outline.repositories.keys().map(|top| Repository::of(top, outline, sources));
         let manifest = self.bundle.manifest();
         Ok(Review {
             version: 1,

@@ -76,18 +76,19 @@ impl Run {
         Ok(())
     }
 
-    /// Adds the git folder of the repository around the workspace to `roots`, and returns the top of its work tree.
-    fn take_on_repository(&self, roots: &mut Vec<PathBuf>) -> Option<PathBuf> {
-        let repository = self.filesystem.as_ref()?.enclosing_repository(roots)?;
+    /// Adds the git folder of the repository around the workspace to `roots`, and returns the top of its work tree or
+    /// the reason for leaving it out.
+    fn take_on_repository(&self, roots: &mut Vec<PathBuf>) -> Option<Result<PathBuf, &'static str>> {
+        let driver = self.filesystem.as_ref().filter(|_| self.executor.abilities().has(Ability::RealPaths))?;
+        let repository = driver.enclosing_repository(roots)?;
         if !roots.iter().any(|root| root.canonicalize().is_ok_and(|root| root == repository.git_folder)) {
             let user = self.user.as_ref().unwrap_or(&self.env);
             if let Some(cause) = folders::objection(&repository, roots.first()?, &self.policy, user, &self.folder) {
-                tracing::warn!(repository = ?repository.work_tree, cause, "git will not find the repository around the workspace");
-                return None;
+                return Some(Err(cause));
             }
             roots.push(repository.git_folder);
         }
-        Some(repository.work_tree)
+        Some(Ok(repository.work_tree))
     }
 
     /// Checks the request, then takes the Bundle's folder.
@@ -105,7 +106,7 @@ impl Run {
         }
         let roots = self.filesystem.as_ref().map(|driver| driver.roots()).transpose();
         let mut roots = roots.map_err(Error::driver("filesystem"))?.unwrap_or_default();
-        let work_tree = if abilities.has(Ability::RealPaths) { self.take_on_repository(&mut roots) } else { None };
+        let work_tree = self.take_on_repository(&mut roots);
         let path = self.env.get(OsStr::new("PATH")).map_or(OsStr::new(DEFAULT_PATH), |path| path);
         self.agent_setup = self.profile.take().map(|profile| Setup::new(profile, path, &abilities)).transpose()?;
         let program = self.agent_setup.as_ref().and_then(Setup::program);
@@ -114,10 +115,15 @@ impl Run {
         if let Some(setup) = &mut self.agent_setup {
             setup.add_files(&mut view)?;
         }
+        if let Some(Ok(top)) = &work_tree {
+            view.lend_rules_above(top);
+            // The workspace is a mount of its own, at which git would stop looking.
+            self.env.entry("GIT_DISCOVERY_ACROSS_FILESYSTEM".into()).or_insert("1".into());
+        }
         if view.has_real_paths {
-            work_tree.iter().for_each(|top| view.lend_rules_above(top));
             view.cover_git_credentials();
         }
+        view.check_git_folder(work_tree.and_then(Result::err));
         if let Some(user) = self.user.take() {
             view.lend_settings(&user, &mut self.env);
         }

@@ -99,9 +99,11 @@ fn named(user: User<'_>, source: impl Fn(&Path) -> Option<PathBuf>) -> BTreeMap<
 /// The last value of one of `keys`, in a file whose lines are `key = value`, `key: value` or `key value`.
 fn path_in(file: &[u8], keys: &[&str]) -> Option<PathBuf> {
     let text = String::from_utf8_lossy(file);
-    let value = text.lines().rev().find_map(|line| {
+    let value = text.rsplit(['\n', '\r']).find_map(|line| {
         let (key, value) = line.trim_start_matches(['\u{feff}', ' ', '\t']).split_once(['=', ':', ' ', '\t'])?;
-        keys.contains(&key).then(|| value.trim_start_matches(['=', ':', ' ', '\t']))
+        keys.iter()
+            .any(|known| known.eq_ignore_ascii_case(key))
+            .then(|| value.trim_start_matches(['=', ':', ' ', '\t']))
     })?;
     let path = match value.strip_prefix(['"', '\'']) {
         Some(quoted) => quoted.split(&value[..1]).next()?,

@@ -1,6 +1,6 @@
 //! Git's index, by what it means. Even `git status` rewrites its bytes, to refresh the stat data.
 
-use std::collections::HashMap;
+use std::{collections::HashMap, ffi::CStr};
 
 use bundle::Digest;
 
@@ -26,35 +26,14 @@ pub(crate) struct Index {
 impl Index {
     /// Reads versions 2 to 4, of a SHA-1 or a SHA-256 repository.
     pub(crate) fn parse(bytes: &[u8]) -> Option<Self> {
-        Self::parse_with(bytes, 20).or_else(|| Self::parse_with(bytes, 32))
-    }
-
-    fn parse_with(bytes: &[u8], hash: usize) -> Option<Self> {
-        let number = |rest: &mut &[u8]| Some(u32::from_be_bytes(rest.split_off(..4)?.try_into().ok()?) as usize);
-        let mut rest = bytes.get(..bytes.len().checked_sub(hash)?)?.strip_prefix(b"DIRC")?;
-        let version = number(&mut rest).filter(|version| (2..=4).contains(version))?;
-        let (mut meaning, mut paths, mut path) = (blake3::Hasher::new(), Vec::new(), Vec::new());
-        let mut budget = LIMIT as usize;
-        for _ in 0..number(&mut rest)? {
-            let length = rest.len();
-            let fixed = rest.split_off(..42 + hash)?;
-            meaning.update(&fixed[24..28]).update(&fixed[40..]);
-            if fixed[40 + hash] & 0x40 != 0 {
-                meaning.update(rest.split_off(..2)?);
-            }
-            let kept = if version == 4 { path.len().checked_sub(varint(&mut rest)?)? } else { 0 };
-            path.truncate(kept);
-            path.extend(rest.split_off(..rest.iter().position(|&byte| byte == 0)?)?);
-            rest.split_off(..if version == 4 { 1 } else { 8 - (length - rest.len()) % 8 })?;
-            budget = budget.checked_sub(path.len())?;
-            meaning.update(&path).update(&[0]);
-            paths.push(path.clone());
-        }
+        let (mut meaning, mut paths) = (blake3::Hasher::new(), Vec::new());
+        let layout = Layout::of(bytes, |entry| {
+            meaning.update(&entry.fixed[24..28]).update(&entry.fixed[40..]).update(entry.extended);
+            meaning.update(entry.path).update(&[0]);
+            paths.push(entry.path.to_vec());
+        })?;
         let mut is_stored = false;
-        while !rest.is_empty() {
-            let name = rest.split_off(..4)?;
-            let size = number(&mut rest)?;
-            let body = rest.split_off(..size)?;
+        for (name, body) in layout.extensions {
             is_stored |= name == b"TREE" && body.first() == Some(&0) && body.get(1) != Some(&b'-');
             // An extension in lower case is part of the meaning, and the others are caches.
             if name[0].is_ascii_lowercase() {
@@ -65,7 +44,121 @@ impl Index {
     }
 }
 
-fn varint(rest: &mut &[u8]) -> Option<usize> {
+/// In the first byte of an entry's flags: two more bytes of flags follow. In the first of those: `skip-worktree`.
+const EXTENDED: u8 = 0x40;
+const SKIP_WORKTREE: u8 = 0x40;
+
+/// One entry as it is stored.
+pub(crate) struct Entry<'a> {
+    /// The stat data, the object and the flags.
+    fixed: &'a [u8],
+    /// The further flags, if it has any.
+    extended: &'a [u8],
+    /// The path, or in version 4 how it differs from the one before.
+    name: &'a [u8],
+    pub(crate) path: &'a [u8],
+}
+
+impl Entry<'_> {
+    pub(crate) fn skips_worktree(&self) -> bool {
+        self.extended.first().is_some_and(|flags| flags & SKIP_WORKTREE != 0)
+    }
+
+    /// The low 32 bits of the file's inode number, and of the seconds of its change time.
+    pub(crate) fn inode_and_change_time(&self) -> [u32; 2] {
+        [20, 0].map(|at| u32::from_be_bytes(std::array::from_fn(|byte| self.fixed[at + byte])))
+    }
+}
+
+/// What an index has besides its entries.
+pub(crate) struct Layout<'a> {
+    version: usize,
+    /// The length of an object's name.
+    hash: usize,
+    extensions: Vec<(&'a [u8], &'a [u8])>,
+}
+
+impl<'a> Layout<'a> {
+    /// Visits the entries, if the whole index is sound.
+    pub(crate) fn of(bytes: &'a [u8], visit: impl FnMut(Entry<'_>)) -> Option<Self> {
+        let hash = [20, 32].into_iter().find(|&hash| Self::walk(bytes, hash, |_| {}).is_some())?;
+        Self::walk(bytes, hash, visit)
+    }
+
+    /// Whether most entries are in another file, as with `core.splitIndex`.
+    pub(crate) fn is_split(&self) -> bool {
+        self.extensions.iter().any(|(name, _)| *name == b"link")
+    }
+
+    fn walk(bytes: &'a [u8], hash: usize, mut visit: impl FnMut(Entry<'_>)) -> Option<Self> {
+        let number = |rest: &mut &[u8]| Some(u32::from_be_bytes(rest.split_off(..4)?.try_into().ok()?) as usize);
+        let mut rest = bytes.get(..bytes.len().checked_sub(hash)?)?.strip_prefix(b"DIRC")?;
+        let version = number(&mut rest).filter(|version| (2..=4).contains(version))?;
+        let (mut path, mut budget) = (Vec::new(), LIMIT as usize);
+        for _ in 0..number(&mut rest)? {
+            let length = rest.len();
+            let fixed = rest.split_off(..42 + hash)?;
+            let extended = rest.split_off(..if fixed[40 + hash] & EXTENDED == 0 { 0 } else { 2 })?;
+            let from_name = rest;
+            let kept = if version == 4 { path.len().checked_sub(varint(&mut rest)?)? } else { 0 };
+            path.truncate(kept);
+            path.extend(rest.split_off(..CStr::from_bytes_until_nul(rest).ok()?.count_bytes())?);
+            let name = &from_name[..from_name.len() - rest.len()];
+            rest.split_off(..padding(version, length - rest.len()))?;
+            budget = budget.checked_sub(path.len())?;
+            visit(Entry { fixed, extended, name, path: &path });
+        }
+        let mut extensions = Vec::new();
+        while !rest.is_empty() {
+            let (name, size) = (rest.split_off(..4)?, number(&mut rest)?);
+            extensions.push((name, rest.split_off(..size)?));
+        }
+        Some(Self { version, hash, extensions })
+    }
+}
+
+/// How many zeros end an entry of this length.
+fn padding(version: usize, length: usize) -> usize {
+    if version == 4 { 1 } else { 8 - length % 8 }
+}
+
+/// The same index, in which `skips` decides on each `skip-worktree` bit from the entry's path and its present bit.
+pub(crate) fn with_skips(bytes: &[u8], skips: impl Fn(&[u8], bool) -> bool) -> Option<Vec<u8>> {
+    let mut index = Vec::with_capacity(bytes.len() + bytes.len() / 16);
+    index.extend(bytes.get(..12)?);
+    let (version, mut is_extended) = (usize::from(index[7]), false);
+    let layout = Layout::of(bytes, |entry| {
+        let (start, mut more) = (index.len(), <[u8; 2]>::try_from(entry.extended).unwrap_or_default());
+        more[0] = more[0] & !SKIP_WORKTREE | if skips(entry.path, entry.skips_worktree()) { SKIP_WORKTREE } else { 0 };
+        index.extend(entry.fixed);
+        let flags = index.len() - 2;
+        index[flags] &= !EXTENDED;
+        if more != [0; 2] {
+            index[flags] |= EXTENDED;
+            index.extend(more);
+            is_extended = true;
+        }
+        index.extend(entry.name);
+        index.resize(index.len() + padding(version, index.len() - start), 0);
+    })?;
+    if layout.version < 4 {
+        index[7] = 2 + u8::from(is_extended);
+    }
+    // These caches hold offsets, or describe a work tree that the other side does not have.
+    for (name, body) in
+        layout.extensions.iter().filter(|(name, _)| !matches!(*name, b"EOIE" | b"IEOT" | b"FSMN" | b"UNTR"))
+    {
+        index.extend([name, &u32::try_from(body.len()).ok()?.to_be_bytes()[..], body].concat());
+    }
+    // Zeros say that there is no checksum, as with `index.skipHash`. Older readers of SHA-1 repositories insist on one.
+    match layout.hash {
+        20 => index.extend(sha1_smol::Sha1::from(&index).digest().bytes()),
+        hash => index.resize(index.len() + hash, 0),
+    }
+    Some(index)
+}
+
+pub(super) fn varint(rest: &mut &[u8]) -> Option<usize> {
     let mut value = 0usize;
     loop {
         let byte = *rest.split_off_first()?;
@@ -139,6 +232,8 @@ mod tests {
             edits.into_iter().for_each(|(at, byte)| bytes[at] = byte);
             bytes.truncate(length);
             prop_assert!(Index::parse(&bytes).is_none_or(|index| index.paths.len() <= bytes.len() / 62));
+            let paths = |bytes: &[u8]| Index::parse(bytes).map(|index| index.paths);
+            prop_assert_eq!(with_skips(&bytes, |_, _| true).and_then(|marked| paths(&marked)), paths(&bytes));
         }
     }
 }

@@ -1,21 +1,28 @@
 //! A repository's changes as commits and refs, read from its refs and reflogs.
 
 use std::{
-    collections::{BTreeMap, BTreeSet, HashSet},
+    collections::{BTreeMap, BTreeSet, HashMap, HashSet},
+    ffi::OsStr,
     fmt,
-    path::PathBuf,
+    os::unix::ffi::OsStrExt,
+    path::{Component, Path, PathBuf},
 };
 
+use pvisor_core::driver::git_setting;
 use serde::Serialize;
 
+use super::{
+    commits,
+    objects::{Id, parse_id},
+    worktree::Checkout,
+};
 use crate::{
-    Result,
+    ChangeKind, Result,
     contents::TEXT_LIMIT,
     node::Node,
     path::Key,
     printable,
-    review::{Sources, serialize_path},
-    survey::Item,
+    review::{Outline, Sources, serialize_path},
 };
 
 /// What the Attempt did to one git repository.
@@ -27,6 +34,10 @@ pub struct Repository {
     pub path: PathBuf,
     /// The commits that its reflogs have gained, oldest first.
     pub commits: Vec<Commit>,
+    /// What the Attempt's commits do beyond the review's changes, such as adding a file that the workspace had already.
+    pub committed: Vec<Committed>,
+    /// The commits whose files could not all be read, so that `committed` may lack some.
+    pub unread: Vec<String>,
     /// The refs that point somewhere else.
     pub refs: Vec<RefChange>,
     /// Whether the entries of an index changed.
@@ -47,6 +58,26 @@ pub struct Commit {
     pub subject: String,
 }
 
+/// A file that a commit adds, modifies or deletes.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+#[non_exhaustive]
+pub struct Committed {
+    /// Relative in the workspace, and absolute elsewhere.
+    #[serde(serialize_with = "serialize_path")]
+    pub path: PathBuf,
+    /// What the commit does to it. A file that one commit adds counts as added, whatever the others do.
+    pub kind: ChangeKind,
+    /// The commit's object name.
+    pub commit: String,
+}
+
+/// One line.
+impl fmt::Display for Committed {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}: {} in commit {}", printable::path(&self.path), self.kind, short(&self.commit))
+    }
+}
+
 /// A ref that was made, moved or deleted.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
 #[non_exhaustive]
@@ -62,7 +93,10 @@ pub struct RefChange {
 type Refs = BTreeMap<String, String>;
 
 impl Repository {
-    pub(crate) fn of(top: &Key, items: &[&Item], sources: &mut Sources<'_>) -> Result<Self> {
+    pub(crate) fn of(top: &Key, outline: &Outline<'_>, sources: &mut Sources<'_>) -> Result<Self> {
+        let items = &outline.repositories[top];
+        // For the repository itself and for each submodule: the commits in its reflog, its own tips, and fetched ones.
+        let mut starts = BTreeMap::<String, [Vec<Id>; 3]>::new();
         let mut text = |key: &Key, node: Option<&Node>| -> Result<Option<String>> {
             Ok(sources.read(key, node, TEXT_LIMIT)?.map(|bytes| String::from_utf8_lossy(&bytes).into_owned()))
         };
@@ -83,8 +117,30 @@ impl Repository {
                 continue;
             }
             let sides = [text(&item.key, item.before())?, text(&item.key, item.after.as_ref())?];
+            let module = if names[0] == "modules" { names[..names.len() - own.len()].join("/") } else { String::new() };
+            let [logged, tips, fetched] = starts.entry(module).or_default();
+            let tip = sides[1].as_ref().and_then(|text| parse_id(text.trim().as_bytes()));
             match own {
-                ["logs", _] => commits.extend(gained(sides)),
+                ["refs", "remotes", ..] => fetched.extend(tip),
+                ["refs", "notes" | "stash", ..] => {}
+                ["packed-refs"] => {
+                    let [before, after] = sides.each_ref().map(|side| unpack(side.as_deref().unwrap_or_default()));
+                    for (name, id) in after.iter().filter(|(name, id)| before.get(*name) != Some(id)) {
+                        match name.split('/').nth(1) {
+                            Some("remotes") => fetched.extend(parse_id(id.as_bytes())),
+                            Some("heads") => tips.extend(parse_id(id.as_bytes())),
+                            _ => {}
+                        }
+                    }
+                }
+                _ => tips.extend(tip),
+            }
+            match own {
+                ["logs", _] => {
+                    let gained = gained(sides);
+                    logged.extend(gained.iter().filter_map(|commit| parse_id(commit.id.as_bytes())));
+                    commits.extend(gained);
+                }
                 ["packed-refs"] => packed = Some(sides.map(|side| unpack(&side.unwrap_or_default()))),
                 _ => drop(loose.insert(name, sides.map(|side| side.map(|text| target(&text))))),
             }
@@ -115,8 +171,72 @@ impl Repository {
             refs.extend((old != new).then(|| RefChange { name: name.clone(), old, new }));
         }
         let deleted = items.iter().any(|item| item.key == *top && item.after.is_none());
-        Ok(Self { path: sources.stage.setup.shown(top), commits, refs, index, files: items.len(), deleted })
+        let path = sources.stage.setup.shown(top);
+        let (committed, unread) = Default::default();
+        let mut repository = Self { path, commits, committed, unread, refs, index, files: items.len(), deleted };
+        for (module, starts) in starts {
+            repository.add_committed(&top.join(module), starts, outline, sources)?;
+        }
+        Ok(repository)
     }
+
+    fn add_committed(
+        &mut self,
+        git_folder: &Key,
+        starts: [Vec<Id>; 3],
+        outline: &Outline<'_>,
+        sources: &mut Sources<'_>,
+    ) -> Result<()> {
+        let outcome = commits::read(git_folder, starts, sources)?;
+        self.unread.extend(outcome.unread);
+        if outcome.files.is_empty() {
+            return Ok(());
+        }
+        let (top, setup) = (work_tree(git_folder, sources)?, &sources.stage.setup);
+        let mut listed = HashMap::new();
+        for row in &outline.rows {
+            listed.extend(row.from.map(|from| (setup.shown(&from.key), ChangeKind::Deleted)));
+            listed.insert(setup.shown(&row.item.key), row.kind());
+        }
+        for (path, (kind, commit)) in outcome.files {
+            let path = top.join(path);
+            let path = path.strip_prefix(setup.root(0)).unwrap_or(&path).to_owned();
+            let is_told = listed.get(&path).is_some_and(|told| match kind {
+                ChangeKind::Added => matches!(told, ChangeKind::Added | ChangeKind::Renamed),
+                ChangeKind::Deleted => *told == ChangeKind::Deleted,
+                _ => true,
+            });
+            self.committed.extend((!is_told).then_some(Committed { path, kind, commit }));
+        }
+        Ok(())
+    }
+}
+
+/// The top of a git folder's work tree, as it was while the Attempt ran.
+fn work_tree(git_folder: &Key, sources: &mut Sources<'_>) -> Result<PathBuf> {
+    let (setup, config) = (&sources.stage.setup, git_folder.join("config"));
+    if let Some(known) =
+        setup.work_tree.as_ref().filter(|it| it.index.root == git_folder.root && git_folder.path.is_root())
+    {
+        return Ok(known.top.as_path().to_owned());
+    }
+    let folder = setup.root(git_folder.root).join(git_folder.path.as_path());
+    let mut checkouts = setup.roots.iter().filter_map(|root| Checkout::at(root.path.as_path()).ok()?);
+    if let Some(checkout) = checkouts.find(|checkout| checkout.common == folder) {
+        return Ok(checkout.top);
+    }
+    let settings = match sources.stage.state.changes.get(&config) {
+        Some(staged) => sources.read(&config, staged.node.as_ref(), TEXT_LIMIT)?,
+        None => sources.read_host(&config, TEXT_LIMIT)?,
+    };
+    let named = settings.and_then(|settings| git_setting(&settings, "core", "worktree"));
+    let usual = if folder.ends_with(".git") { ".." } else { "." };
+    let mut top = PathBuf::new();
+    for part in folder.join(named.as_deref().map_or(Path::new(usual), |it| OsStr::from_bytes(it).as_ref())).components()
+    {
+        if part == Component::ParentDir { _ = top.pop() } else { top.push(part) }
+    }
+    Ok(top)
 }
 
 fn target(text: &str) -> String {
@@ -172,6 +292,8 @@ impl fmt::Display for Repository {
         let parts = [
             (!self.commits.is_empty()).then(|| format!("{} commit{plural} ({})", self.commits.len(), some(commits))),
             (!self.refs.is_empty()).then(|| some(refs)),
+            (!self.unread.is_empty())
+                .then(|| format!("the files of {} could NOT be read", some(self.unread.iter().map(|id| short(id))))),
             (self.index && self.commits.is_empty()).then(|| "index changed".to_owned()),
         ];
         match parts.into_iter().flatten().collect::<Vec<_>>().join("; ") {

@@ -60,6 +60,8 @@ pub(crate) struct Capture {
     pub(super) read_at: Option<Nanos>,
     /// The size of the contents that only checkpoints hold, since the files have changed again.
     pub(super) superseded_bytes: u64,
+    /// The marked copy of the host's index that a layer began with. It is no change while this stamp stands.
+    pub(super) lent_index: Option<Stamp>,
     indexes: git::index::Comparer,
 }
 
@@ -78,6 +80,7 @@ impl Capture {
             known: HashMap::new(),
             read_at: None,
             superseded_bytes: 0,
+            lent_index: None,
             indexes: git::index::Comparer::default(),
             setup,
             dir,
@@ -182,8 +185,13 @@ impl Capture {
         })?;
         let mut baseline = Baseline { host, since: self.setup.since, witness, pinned: &self.pinned[root] };
         let (mut differing, mut linked) = (Vec::new(), HashMap::new());
+        let sparse = git::sparse::SparseIndex::in_root(&self.setup, root);
         for (path, meta) in layer.touched(&mut tree, &mut baseline.host)? {
             let key = Key::new(root, path);
+            let marked = sparse.as_ref().filter(|index| index.is_at(&key));
+            if marked.is_some() && meta.is_some_and(|meta| Some(meta.stamp) == self.lent_index) {
+                continue;
+            }
             let place = git::Place::of(&self.setup, &key);
             let is_index = place.as_ref().is_some_and(git::Place::is_index);
             // Where a ref has no file of its own, its base is a line of this one.
@@ -224,9 +232,15 @@ impl Capture {
                 Some(meta) => {
                     // A write through a shared mapping need not move the stamp, so the end trusts none.
                     let known = self.known.get(&key).filter(|(stamp, _)| *stamp == meta.stamp && !is_end);
-                    let node = match known {
-                        Some((_, node)) => Some(node.clone()),
-                        None => store(&mut tree, &key.path, &meta, base, is_end, &mut self.contents)?,
+                    let node = match (known, marked) {
+                        (Some((_, node)), _) => Some(node.clone()),
+                        (None, Some(index))
+                            if let Some(node) =
+                                index.store(&mut tree, &meta, &mut baseline.host, &mut self.contents)? =>
+                        {
+                            Some(node)
+                        }
+                        _ => store(&mut tree, &key.path, &meta, base, is_end, &mut self.contents)?,
                     };
                     // It went away while it was being read.
                     let Some(mut node) = node else { continue };

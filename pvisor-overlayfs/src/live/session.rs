@@ -83,7 +83,10 @@ impl Session {
         };
         let inherited = inheritance.iter().flat_map(|inheritance| inheritance.protected.iter().cloned());
         let protected: BTreeSet<Key> = request.protected.iter().filter_map(locate).chain(inherited).collect();
+        let (work_tree, ignores) = git::surroundings(request);
         let setup = Setup {
+            work_tree,
+            ignores,
             version: VERSION,
             roots: roots.collect(),
             protected: protected.into_iter().collect(),
@@ -201,7 +204,11 @@ impl Inner {
                 self.scanners.push(Scanner::start(host.to_owned(), self.began, Arc::clone(&capture.listings[root]))?);
             }
             let source = Source { root, host, state: &state, contents: &capture.contents };
-            layers.push(Layer::build(&capture.path, record.generation, choice.backend, &source)?);
+            let layer = Layer::build(&capture.path, record.generation, choice.backend, &source)?;
+            if let Some(index) = git::sparse::SparseIndex::in_root(&capture.setup, root) {
+                capture.lent_index = index.mark(&layer.path, host, &state.changes)?;
+            }
+            layers.push(layer);
         }
         if let Some(occasion) = occasion {
             capture.record(Line::new(

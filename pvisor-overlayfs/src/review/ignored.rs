@@ -65,16 +65,27 @@ impl fmt::Display for Ignored {
 }
 
 /// The rules of the host, or those that the Attempt left.
-struct Rules {
+struct Rules<'a> {
     staged: bool,
     files: HashMap<Key, Gitignore>,
+    /// Those from outside the workspace, each with the way from its folder to the workspace.
+    outer: &'a [(RelPath, Gitignore)],
     /// For each folder, the outermost ignored one that holds it or is it.
     folders: HashMap<Key, Option<Key>>,
 }
 
-impl Rules {
-    fn new(staged: bool) -> Self {
-        Self { staged, files: HashMap::new(), folders: HashMap::new() }
+fn compile(text: &str) -> Gitignore {
+    let mut builder = GitignoreBuilder::new(".");
+    for line in text.lines() {
+        // Like git, pass over a pattern that makes no sense.
+        let _ = builder.add_line(None, line.trim_start_matches('\u{feff}'));
+    }
+    builder.build().unwrap_or_else(|_| Gitignore::empty())
+}
+
+impl<'a> Rules<'a> {
+    fn new(staged: bool, outer: &'a [(RelPath, Gitignore)]) -> Self {
+        Self { staged, outer, files: HashMap::new(), folders: HashMap::new() }
     }
 
     fn read(&self, key: &Key, limit: u64, sources: &mut Sources<'_>) -> Result<Vec<u8>> {
@@ -91,22 +102,22 @@ impl Rules {
     fn pattern(&mut self, key: &Key, is_folder: bool, sources: &mut Sources<'_>) -> Result<Option<String>> {
         for folder in key.ancestors() {
             if !self.files.contains_key(&folder) {
-                let mut builder = GitignoreBuilder::new(".");
-                for name in [".git/info/exclude", ".gitignore"] {
-                    for line in String::from_utf8_lossy(&self.read(&folder.join(name), PACKED, sources)?).lines() {
-                        // Like git, pass over a pattern that makes no sense.
-                        let _ = builder.add_line(None, line.trim_start_matches('\u{feff}'));
-                    }
-                }
-                self.files.insert(folder.clone(), builder.build().unwrap_or_else(|_| Gitignore::empty()));
+                let [exclude, own] =
+                    [".git/info/exclude", ".gitignore"].map(|name| self.read(&folder.join(name), PACKED, sources));
+                self.files.insert(folder.clone(), compile(&String::from_utf8_lossy(&[exclude?, own?].join(&b'\n'))));
             }
             match self.files[&folder].matched(key.path.after(&folder.path).unwrap_or_default(), is_folder) {
                 Match::None => {}
                 Match::Ignore(glob) => return Ok(Some(glob.original().to_owned())),
-                Match::Whitelist(_) => break,
+                Match::Whitelist(_) => return Ok(None),
             }
         }
-        Ok(None)
+        let outer = self.outer.iter().filter(|_| key.root == 0 && !key.path.is_root());
+        let mut matches = outer.map(|(way, rules)| rules.matched(way.join(key.path.as_path()).as_path(), is_folder));
+        Ok(matches
+            .find(|found| !found.is_none())
+            .filter(Match::is_ignore)
+            .and_then(|found| Some(found.inner()?.original().to_owned())))
     }
 
     fn ignored_folder(&mut self, folder: Key, sources: &mut Sources<'_>) -> Result<Option<Key>> {
@@ -150,7 +161,11 @@ impl Rules {
 
 /// Takes the ignored changes out of `rows`, and sums them up.
 pub(super) fn fold(rows: &mut Vec<Row<'_>>, sources: &mut Sources<'_>) -> Result<Vec<Ignored>> {
-    let (mut hosts, mut staged) = (Rules::new(false), Rules::new(true));
+    let setup = &*sources.stage.setup;
+    // A Bundle from elsewhere does not get to say what is folded away.
+    let outer = setup.ignores.iter().filter(|_| !sources.stage.bundle.is_imported());
+    let outer: Vec<_> = outer.map(|file| (file.workspace.clone(), compile(&file.patterns))).collect();
+    let (mut hosts, mut staged) = (Rules::new(false, &outer), Rules::new(true, &outer));
     let mut groups: BTreeMap<String, Vec<usize>> = BTreeMap::new();
     for (at, row) in rows.iter().enumerate().filter(|(_, row)| row.item.flag.is_none()) {
         let name = match row.kind() {
@@ -169,14 +184,18 @@ pub(super) fn fold(rows: &mut Vec<Row<'_>>, sources: &mut Sources<'_>) -> Result
     }
     let mut tracked = HashSet::new();
     for rules in [&hosts, &staged].into_iter().filter(|_| !groups.is_empty()) {
-        let index = rules.read(&Key::new(0, RelPath::default().join(".git/index")), git::index::LIMIT, sources)?;
-        tracked.extend(Index::parse(&index).into_iter().flat_map(|index| index.paths));
+        let (index, way) = match &setup.work_tree {
+            Some(it) => (it.index.clone(), RelPath::below(it.top.as_path(), setup.root(0)).unwrap_or_default()),
+            None => (Key::new(0, RelPath::default().join(".git/index")), RelPath::default()),
+        };
+        let paths = Index::parse(&rules.read(&index, git::index::LIMIT, sources)?).into_iter().flat_map(|it| it.paths);
+        tracked.extend(paths.filter_map(|path| Some(RelPath::parse(&path)?.after(&way)?.to_owned())));
     }
     let (mut folded, mut lines) = (vec![false; rows.len()], Vec::new());
     let mut on_host = Tracked::default();
     let mut is_tracked = |item: &Item| {
         let host = sources.hosts[item.key.root].as_ref().filter(|_| item.now.is_some());
-        (item.key.root == 0 && tracked.contains(item.key.path.bytes()))
+        (item.key.root == 0 && tracked.contains(item.key.path.as_path().as_os_str()))
             || host.is_some_and(|host| on_host.may_hold(&host.at(&item.key.path)))
     };
     for (name, mut members) in groups {

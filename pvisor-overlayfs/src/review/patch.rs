@@ -69,9 +69,13 @@ impl Stage {
     pub fn write_patch(&self, out: impl Write) -> Result<()> {
         self.look(|outline, ignored, sources| {
             let mut patch = Patch { out: BufWriter::new(out), sources };
-            for (top, items) in &outline.repositories {
-                let repository = crate::Repository::of(top, items, patch.sources)?;
+            for top in outline.repositories.keys() {
+                let repository = crate::Repository::of(top, outline, patch.sources)?;
                 patch.line(format_args!("# Not in this patch: {repository}"))?;
+                repository
+                    .committed
+                    .iter()
+                    .try_for_each(|file| patch.line(format_args!("# Not in this patch: {file}")))?;
             }
             ignored.iter().try_for_each(|ignored| patch.line(format_args!("# Not in this patch: {ignored}")))?;
             outline.rows.iter().try_for_each(|row| patch.row(row))?;

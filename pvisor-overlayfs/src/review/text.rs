@@ -143,7 +143,10 @@ impl fmt::Display for Review {
                 format!("  {:<9}{title:<width$}  {}", change.kind.to_string(), notes.collect::<Vec<_>>().join("  "));
             writeln!(f, "{}", line.trim_end())?;
         }
-        self.repositories.iter().try_for_each(|repository| writeln!(f, "  git      {repository}"))?;
+        for repository in &self.repositories {
+            writeln!(f, "  git      {repository}")?;
+            repository.committed.iter().try_for_each(|file| writeln!(f, "           {file}"))?;
+        }
         self.ignored.iter().try_for_each(|ignored| writeln!(f, "  ignored  {ignored}"))?;
         let mut connections = BTreeMap::<_, u64>::new();
         for connection in &self.connections {

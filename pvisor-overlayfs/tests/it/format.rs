@@ -73,7 +73,7 @@ fn the_keys_of_the_reviews_json_are_the_specified_ones() {
         "binary": false, "lines": {"added": 1, "removed": 0}, "tool_call_id": null, "turn": null,
     });
     assert_eq!((&review["version"], &review["changes"]), (&json!(1), &json!([change])));
-    assert_keys(&review["repositories"][0], "path commits refs index files deleted");
+    assert_keys(&review["repositories"][0], "path commits committed unread refs index files deleted");
     assert_keys(&review["repositories"][0]["commits"][0], "id subject");
     assert_keys(&review["repositories"][0]["refs"][0], "name old new");
     assert_keys(&review["ignored"][0], "name added modified deleted conflicts bytes");

@@ -30,6 +30,8 @@ mod crashes;
 mod drift;
 mod format;
 mod git;
+mod git_layouts;
+mod git_settings;
 mod governed;
 #[cfg(feature = "html")]
 mod html;

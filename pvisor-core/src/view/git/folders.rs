@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use super::rules;
+use super::{repository::Repository, rules};
 use crate::{
     driver::EnclosingRepository,
     git_config::{self, Setting},
@@ -50,6 +50,21 @@ pub(crate) fn objection(
 }
 
 impl View {
+    /// Warns if git finds a repository from the workspace outside, and will not inside.
+    pub(crate) fn check_git_folder(&mut self, objection: Option<&str>) {
+        let workspace = self.roots.first().filter(|workspace| !workspace.join(".git").is_dir());
+        let Some(Repository { git_folder, .. }) = workspace.and_then(|workspace| Repository::around(workspace)) else {
+            return;
+        };
+        let cause = match objection {
+            _ if self.has_real_paths && self.shows(&git_folder) => return,
+            _ if !self.has_real_paths => "commands work in a copy of the workspace",
+            Some(objection) => objection,
+            None => "it is not staged, as when it tracks no file of the workspace or has a split index",
+        };
+        self.warnings.push(format!("git inside will not find the repository {git_folder:?}: {cause}"));
+    }
+
     /// Copies git's own files from the folders between the top of the work tree and the workspace.
     pub(crate) fn lend_rules_above(&mut self, work_tree: &Path) {
         let workspace = self.directory().to_owned();
@@ -89,10 +104,10 @@ impl View {
     }
 }
 
-fn without_credential(mut setting: Setting) -> Option<Setting> {
-    setting.value = rules::without_login(setting.text()).or(setting.value);
+fn without_credential(setting: Setting) -> Option<Setting> {
+    let bare =
+        Setting { value: rules::without_login(setting.text()).or_else(|| setting.value.clone()), ..setting.clone() };
     // A branch's name or a path may well look random.
-    let is_plain =
-        matches!(&*setting.section, "branch" | "extensions") || matches!(&*setting.key, "fetch" | "worktree");
-    (is_plain || !rules::is_credential(&setting)).then_some(setting)
+    let is_plain = matches!(&*bare.section, "branch" | "extensions") || matches!(&*bare.key, "fetch" | "worktree");
+    (is_plain || !rules::is_credential(&bare)).then(|| if rules::has_password(setting.text()) { bare } else { setting })
 }

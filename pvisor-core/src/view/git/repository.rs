@@ -20,7 +20,7 @@ use crate::{
 
 #[derive(Default)]
 pub(super) struct Repository {
-    git_folder: PathBuf,
+    pub(super) git_folder: PathBuf,
     branch: Option<Vec<u8>>,
     /// Its own settings.
     pub(super) settings: Vec<Setting>,

@@ -82,6 +82,11 @@ pub(super) fn kind(setting: &Setting) -> Option<Kind> {
 /// Whether a setting is a credential by its name, or seems to have one in its value or its subsection.
 pub(super) fn is_credential(setting: &Setting) -> bool {
     const IN_KEY: &[&str] = &["apikey", "api-key", "cookie", "extraheader", "passw", "secret", "token"];
+    if matches!(&*setting.key, "email" | "name" | "signingkey")
+        && matches!(&*setting.section, "user" | "author" | "committer")
+    {
+        return false;
+    }
     // The names of aliases and formats are the user's own words.
     let is_named_so = !matches!(&*setting.section, "alias" | "pretty" | "pager")
         && (IN_KEY.iter().any(|word| setting.key.contains(word)) || setting.key.ends_with("pass"));
@@ -132,9 +137,9 @@ fn holds_secret(text: &[u8]) -> bool {
         || outside_paths.any(|word| word.split(|letter: char| !letter.is_ascii_alphanumeric()).any(is_random))
 }
 
-/// Whether a pattern for URLs has a password in it. A name alone often tells two accounts apart.
+/// Whether a URL, or a pattern for URLs, has a password or a token before its host. A short name there is an account.
 pub(super) fn has_password(pattern: &[u8]) -> bool {
     let pattern = String::from_utf8_lossy(pattern);
     let login = pattern.split_once("://").and_then(|(_, rest)| rest.split('/').next()?.rsplit_once('@'));
-    login.is_some_and(|(login, _)| login.contains(':') || holds_secret(login.as_bytes()))
+    login.is_some_and(|(login, _)| login.contains(':') || login.len() >= 20 || holds_secret(login.as_bytes()))
 }

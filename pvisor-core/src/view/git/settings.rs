@@ -310,13 +310,11 @@ impl Lender<'_> {
     }
 }
 
-/// Only variables override the settings of a repository or of the system.
+/// Only the variable behind `git -c` overrides the settings of a repository or of the system. `GIT_CONFIG_KEY_0` would
+/// too, but agents keep variables with such names from their commands.
 fn turn_off(settings: &[Setting], env: &mut Env) {
-    for setting in settings {
-        let count = env.get(OsStr::new("GIT_CONFIG_COUNT")).and_then(|count| count.to_str()?.parse::<u32>().ok());
-        let at = u64::from(count.unwrap_or(0));
-        env.insert(format!("GIT_CONFIG_KEY_{at}").into(), format!("{}.{}", setting.section, setting.key).into());
-        env.insert(format!("GIT_CONFIG_VALUE_{at}").into(), "false".into());
-        env.insert("GIT_CONFIG_COUNT".into(), (at + 1).to_string().into());
+    for Setting { section, key, .. } in settings {
+        let parameters = env.entry("GIT_CONFIG_PARAMETERS".into()).or_default();
+        parameters.push(format!("{}'{section}.{key}=false'", if parameters.is_empty() { "" } else { " " }));
     }
 }
