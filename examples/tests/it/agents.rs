@@ -1,9 +1,10 @@
 //! Agents that we did not write, from `run --upstream --capture` to `query`.
 
 pub(crate) mod desk;
+mod main_job;
 pub(crate) mod model;
 pub(crate) mod play;
-mod totals;
+mod profiles;
 pub(crate) mod wire;
 
 use std::{
@@ -65,10 +66,7 @@ pub(crate) fn bug_for_mini(project: &Path) -> Vec<Message> {
 
 /// Has `run` start mini-swe-agent, which must succeed.
 pub(crate) fn mini(run: &mut Command) {
-    for setting in ["MSWEA_CONFIGURED=true", "MSWEA_COST_TRACKING=ignore_errors", "LITELLM_LOCAL_MODEL_COST_MAP=True"] {
-        run.args(["--env", setting]);
-    }
-    stdout(run.args(["--", "mini", "-m", "openai/scripted", "-t", "Fix add", "--yolo", "--exit-immediately"]));
+    stdout(run.args(["--agent", "mini-swe-agent", "--", "mini", "-m", "openai/scripted", "-t", "Fix add"]));
 }
 
 #[tokio::test(flavor = "multi_thread")]
@@ -94,6 +92,29 @@ async fn mini_swe_agent_fixes_a_bug_and_its_trajectory_comes_out_of_query() {
         assert_eq!(calls[at]["arguments"], json!({"command": MINI_COMMANDS[at]}).to_string());
         assert_eq!(calls[at]["result"].as_str().map(|text| text.contains(result.unwrap())), result.map(|_| true));
     }
+}
+
+#[tokio::test(flavor = "multi_thread")]
+#[ignore = "needs aider"]
+async fn aider_fixes_a_bug_and_commits_it() {
+    let desk = desk::Desk::new();
+    let edit =
+        "calc.py\n```python\n<<<<<<< SEARCH\n    return a - b\n=======\n    return a + b\n>>>>>>> REPLACE\n```\n";
+    let provider = Gateway::new(Scripted::new(
+        [edit, "fix: Add, and do not subtract"].map(|text| Message::new(Role::Assistant, vec![Part::text(text)])),
+    ));
+    let server = provider.listen().await.unwrap();
+    let mut run = desk.run("bundle");
+    run.env("PATH", std::env::var_os("PATH").unwrap()).env("PVISOR_UPSTREAM_KEY", provider.token());
+    run.args(["--upstream", &server.url(), "--capture"]).arg(desk.at("dataset"));
+    stdout(run.args(["--agent", "aider", "--", "aider", "--model", "gpt-4o", "--message", "Fix add", "calc.py"]));
+
+    assert_eq!(desk.connections("bundle"), [""; 0]);
+    let main = desk.query("SELECT agent_name, task FROM runs WHERE outcome = 'succeeded'");
+    assert_eq!(main, [json!({"agent_name": "aider", "task": "Fix add"})]);
+    stdout(desk.review("bundle").arg("apply"));
+    assert_eq!(desk.host(desk::TEST), "passed\n");
+    assert_eq!(desk.host("git log -1 --format=%s"), "fix: Add, and do not subtract\n");
 }
 
 const TWO_TURNS: &str = r#"

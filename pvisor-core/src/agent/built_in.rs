@@ -106,7 +106,11 @@ impl Profile {
                 "feedback.enabled=false",
                 "otel.metrics_exporter=none",
                 "features.plugins=false",
+                "features.daemon_auto_start=false",
+                "tui.show_tooltips=false",
             ]))
+            .force_option("--sandbox", "danger-full-access")
+            .force_option("-s", "danger-full-access")
             .user_settings(".codex/config.toml", words(kept))
             .user_folder_variable(".codex", "CODEX_HOME")
     }
@@ -158,6 +162,8 @@ impl Profile {
         words("opencode.json opencode.jsonc tui.json")
             .fold(profile, |it, file| it.user_settings(format!(".config/opencode/{file}"), words(kept)))
             .user_instructions(".agents/skills")
+            // Its search tools need ripgrep, which it downloads there if the `PATH` has none.
+            .install_folder(".cache/opencode/bin")
             .env("OPENCODE_CONFIG_CONTENT", settings.to_string())
             .env("OPENCODE_CONFIG", "${PVISOR_PROFILE}/opencode.json")
             .env("OPENCODE_DISABLE_AUTOUPDATE", "1")
@@ -182,8 +188,9 @@ impl Profile {
             .env("AIDER_SHOW_RELEASE_NOTES", "false")
             .env("AIDER_SHOW_MODEL_WARNINGS", "false")
             .env("AIDER_DISABLE_PLAYWRIGHT", "true")
-            // Its histories would be changes in the workspace, and so would its line for them in `.gitignore`.
-            .env("AIDER_GITIGNORE", "false")
+            // It downloads this list unless it has one with an entry, and falls back on LiteLLM's for any other model.
+            .home_file(".aider/caches/model_prices_and_context_window.json", r#"{"none": {}}"#)
+            // Its histories would be changes in the workspace.
             .env("AIDER_CHAT_HISTORY_FILE", "${HOME}/.aider.chat.history.md")
             .env("AIDER_INPUT_HISTORY_FILE", "${HOME}/.aider.input.history")
             .user_settings(".aider.conf.yml", words(kept))

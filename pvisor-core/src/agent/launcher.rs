@@ -6,7 +6,7 @@
 use std::{collections::BTreeSet, fmt::Write, os::unix::ffi::OsStrExt, path::Path};
 
 use super::{
-    profile::Arguments,
+    profile::Profile,
     template::{Piece, pieces},
 };
 
@@ -26,8 +26,25 @@ fn word(template: &str) -> String {
 }
 
 /// The script [`LAUNCH`].
-pub(super) fn launch(groups: &[Arguments]) -> Vec<u8> {
+pub(super) fn launch(profile: &Profile) -> Vec<u8> {
+    let groups = &profile.args;
     let mut script = String::from("#!/bin/sh\npvisor_program=$1\nshift\n");
+    for (option, value) in &profile.forced_options {
+        let (option, value) = (quoted(option), word(value));
+        let _ = writeln!(
+            script,
+            r#"pvisor_last=
+for pvisor_word; do
+    case $pvisor_last in
+        --) ;;
+        {option}) pvisor_word={value} pvisor_last=;;
+        *) pvisor_last=$pvisor_word; case $pvisor_word in {option}=*) pvisor_word={option}={value};; esac;;
+    esac
+    shift
+    set -- "$@" "$pvisor_word"
+done"#
+        );
+    }
     // All groups are judged by the caller's own arguments, before any is added.
     for (index, group) in groups.iter().enumerate() {
         let _ = writeln!(script, "pvisor_add{index}=yes");

@@ -43,6 +43,8 @@ pub struct Profile {
     #[serde(default)]
     pub(super) args: Vec<Arguments>,
     #[serde(default)]
+    pub(super) forced_options: BTreeMap<String, String>,
+    #[serde(default)]
     pub(super) files: BTreeMap<PathBuf, String>,
     #[serde(default)]
     pub(super) home_files: BTreeMap<PathBuf, String>,
@@ -98,6 +100,7 @@ impl Profile {
             env: BTreeMap::new(),
             env_remove: BTreeSet::new(),
             args: Vec::new(),
+            forced_options: BTreeMap::new(),
             files: BTreeMap::new(),
             home_files: BTreeMap::new(),
             user: UserFiles::default(),
@@ -120,9 +123,9 @@ impl Profile {
         Self { program: program.into(), ..self }
     }
 
-    /// Names a folder in the home that is shown whole if the program lies in it.
+    /// Names a folder in the home where the agent installs itself or its tools. It is shown if it exists.
     ///
-    /// An npm package or a Python environment is found without this.
+    /// The program's npm packages or Python environment are found without this.
     pub fn install_folder(mut self, folder: impl Into<PathBuf>) -> Self {
         self.install_folders.push(folder.into());
         self
@@ -155,6 +158,16 @@ impl Profile {
     ) -> Self {
         self.args.push(Arguments { add: strings(args), unless: strings(options) });
         self
+    }
+
+    /// Replaces the value that the caller gives to an option, where no other value can work inside.
+    pub fn force_option(mut self, option: impl Into<String>, value: impl Into<String>) -> Self {
+        self.forced_options.insert(option.into(), value.into());
+        self
+    }
+
+    pub(super) fn changes_arguments(&self) -> bool {
+        !self.args.is_empty() || !self.forced_options.is_empty()
     }
 
     /// Puts a file into `${PVISOR_PROFILE}`, for a variable or an argument to name.

@@ -62,8 +62,8 @@ impl Setup {
     pub(crate) fn add_files(&mut self, view: &mut View) -> Result<()> {
         let mut own: Vec<(PathBuf, Vec<u8>)> =
             self.profile.files.iter().map(|(name, contents)| (name.clone(), contents.clone().into())).collect();
-        if !self.profile.args.is_empty() {
-            own.push((LAUNCH.into(), launcher::launch(&self.profile.args)));
+        if self.profile.changes_arguments() {
+            own.push((LAUNCH.into(), launcher::launch(&self.profile)));
         }
         if let Some((program, name)) = self.program.as_ref().zip(self.profile.program.file_name()) {
             own.extend(self.stands_in().then(|| (Path::new("bin").join(name), launcher::stand_in(program))));
@@ -85,7 +85,7 @@ impl Setup {
     }
 
     fn stands_in(&self) -> bool {
-        self.program.is_some() && !self.profile.args.is_empty()
+        self.program.is_some() && self.profile.changes_arguments()
     }
 
     /// Changes the drivers' variables as the profile says.
@@ -117,7 +117,7 @@ impl Setup {
     /// Sends a command that names the program by a path, and so misses the stand-in, through the launcher.
     pub(crate) fn adapt(&self, argv: &mut Vec<OsString>, home: &Path) {
         let Some(named) = argv.first().filter(|named| named.as_encoded_bytes().contains(&b'/')) else { return };
-        if !self.profile.args.is_empty() && Path::new(named).file_name() == self.profile.program.file_name() {
+        if self.profile.changes_arguments() && Path::new(named).file_name() == self.profile.program.file_name() {
             argv.insert(0, home.join(self.folder).join(LAUNCH).into());
         }
     }

@@ -12,7 +12,7 @@ use super::{Env, links::Links, toolchains};
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Program<'a> {
     pub(crate) path: &'a Path,
-    /// Its installers' own folders.
+    /// Where it installs itself or its tools.
     pub(crate) folders_in_home: &'a [PathBuf],
 }
 
@@ -21,10 +21,9 @@ pub(crate) struct Program<'a> {
 pub(super) fn find(program: Program<'_>, home: &Path, staged: &[PathBuf], links: &mut Links) -> Vec<PathBuf> {
     let Some(real) = links.follow_outside(program.path, staged) else { return Vec::new() };
     let packages = real.ancestors().filter(|folder| folder.ends_with("node_modules")).last().map(Path::to_owned);
-    let mut installers =
-        program.folders_in_home.iter().map(|folder| Links::default().follow_loosely(&home.join(folder)));
-    let installer = installers.find(|folder| real.starts_with(folder) && !home.starts_with(folder));
-    let mut found = vec![installer.or(packages).unwrap_or_else(|| real.clone())];
+    let own = program.folders_in_home.iter().filter_map(|folder| links.follow_outside(&home.join(folder), staged));
+    let mut found: Vec<PathBuf> = own.filter(|folder| !home.starts_with(folder)).collect();
+    found.push(packages.unwrap_or_else(|| real.clone()));
     let is_environment = |prefix: &&Path| ["pyvenv.cfg", "conda-meta"].iter().any(|mark| prefix.join(mark).exists());
     for file in [interpreter(&real), Some(real)].into_iter().flatten() {
         if let Some(prefix) = file.ancestors().nth(2).filter(is_environment) {

@@ -18,6 +18,9 @@ mod losses;
 mod oversight;
 #[cfg(feature = "policy-file")]
 mod policy_file;
+mod profiles;
 mod programs;
 mod renames;
 mod rules;
+#[cfg(feature = "user-settings")]
+mod user_settings;

@@ -38,25 +38,26 @@ impl Agent {
     pub(crate) const ALL: [Self; 5] =
         [Self::ClaudeCode, Self::Codex, Self::CodexWithTools, Self::GeminiCli, Self::Opencode];
 
+    /// The name of its profile.
+    pub(crate) fn name(self) -> &'static str {
+        match self {
+            Self::ClaudeCode => "claude-code",
+            Self::Codex | Self::CodexWithTools => "codex",
+            Self::GeminiCli => "gemini-cli",
+            Self::Opencode => "opencode",
+        }
+    }
+
     /// What follows `run`'s other options, up to the prompt.
-    fn arguments(self) -> Vec<String> {
-        let codex = r#"exec codex -c model_provider=pvisor -c model_providers.pvisor.name=pvisor \
-            -c model_providers.pvisor.base_url="$OPENAI_BASE_URL" -c model_providers.pvisor.env_key=OPENAI_API_KEY \
-            exec --dangerously-bypass-approvals-and-sandbox"#;
-        let script = match self {
-            Self::ClaudeCode => "IS_SANDBOX=1 exec claude --dangerously-skip-permissions -p".into(),
-            Self::Codex => codex.into(),
-            Self::CodexWithTools => format!("{codex} -m gpt-5.5"),
-            Self::GeminiCli => r#"mkdir -p ~/.gemini
-                echo '{"security":{"auth":{"selectedType":"gemini-api-key"}}}' >~/.gemini/settings.json
-                exec gemini --yolo --skip-trust -p"#
-                .into(),
-            Self::Opencode => {
-                "ANTHROPIC_BASE_URL=$ANTHROPIC_BASE_URL/v1 exec opencode run -m anthropic/claude-sonnet-4-5".into()
-            }
+    fn arguments(self) -> Vec<&'static str> {
+        let command = match self {
+            Self::ClaudeCode => "claude -p",
+            Self::Codex => "codex exec",
+            Self::CodexWithTools => "codex exec -m gpt-5.5",
+            Self::GeminiCli => "gemini -p",
+            Self::Opencode => "opencode run -m anthropic/claude-sonnet-4-5",
         };
-        let (modules, script) = (modules().display().to_string(), format!(r#"{script} "$@""#));
-        ["--read", &modules, "--", "sh", "-c", &script, "sh"].map(Into::into).into()
+        ["--agent", self.name(), "--"].into_iter().chain(command.split(' ')).collect()
     }
 }
 
@@ -169,6 +170,12 @@ impl Desk {
         let journal = fs::read_to_string(self.at(bundle).join("events.jsonl")).unwrap();
         let events = journal.lines().map(|line| serde_json::from_str::<Value>(line).unwrap());
         events.filter(|event| event["kind"] == kind).map(|mut event| event["payload"].take()).collect()
+    }
+
+    /// The hosts that a Run reached or tried to reach.
+    pub(crate) fn connections(&self, bundle: &str) -> Vec<String> {
+        let effects = self.events(bundle, "effect").into_iter().filter(|effect| effect["dimension"] == "network");
+        effects.map(|effect| effect["target"].as_str().unwrap().to_owned()).collect()
     }
 
     pub(crate) fn query(&self, sql: &str) -> Vec<Value> {
