@@ -47,6 +47,7 @@ pub(crate) struct View {
     links: Links,
     files: Vec<(PathBuf, Vec<u8>)>,
     home: PathBuf,
+    private: Vec<PathBuf>,
     /// Whether the host's real home is known, and so where its key stores are.
     pub(crate) knows_home: bool,
     /// Whether the executor puts staged roots, and files outside the home, at their real paths.
@@ -87,6 +88,7 @@ impl View {
             links,
             files: Vec::new(),
             home,
+            private: Vec::new(),
             knows_home: real_home.is_some(),
             has_real_paths: true,
             global_ignores: Vec::new(),
@@ -313,6 +315,7 @@ impl View {
             links: self.links.clone().into_list(),
             files: self.files.clone(),
             home: self.home.clone(),
+            private: self.private.clone(),
             scratch,
             limits: self.limits.clone(),
         }

@@ -73,10 +73,12 @@ pub struct Plan {
     /// Symbolic links of the host that lead to those paths.
     pub links: Vec<Link>,
     /// Files to replace, with their contents. Those outside the home describe a private network, and need one,
-    /// or lie in `/run/pvisor` and need real paths. One that starts with `#!` is executable.
+    /// or else need real paths. One that starts with `#!` is executable.
     pub files: Vec<(PathBuf, Vec<u8>)>,
     /// Where the private home goes.
     pub home: PathBuf,
+    /// Further folders that start empty, take writes and are thrown away, as `/tmp` is. They need real paths.
+    pub private: Vec<PathBuf>,
     /// A folder name on the host that the executor may create and use until the boundary ends.
     pub scratch: PathBuf,
     /// What the boundary may consume. The Run itself holds the limits on time and on the stage.
@@ -97,7 +99,7 @@ impl Plan {
     /// What an executor must be able to do to carry it out.
     pub fn needs(&self) -> Abilities {
         // Taken apart in full, so that a new part cannot be forgotten here.
-        let Self { staged, paths, links: _, files: _, home: _, scratch: _, limits } = self;
+        let Self { staged, paths, links: _, files: _, home: _, private, scratch: _, limits } = self;
         let Limits { memory, processes, cpu_time, cpus, time: _, staged_bytes: _, cgroup: _ } = limits;
         let limits = [
             memory.map(|_| Ability::MemoryLimit),
@@ -115,7 +117,8 @@ impl Plan {
             Access::WriteThrough => Some(Ability::WriteThrough),
             Access::ReadOnly | Access::KeyStore | Access::Hidden => Some(Ability::GuardPaths),
         });
-        staged.chain(paths).chain(limits).flatten().collect()
+        let private = private.iter().map(|_| Some(Ability::RealPaths));
+        staged.chain(paths).chain(private).chain(limits).flatten().collect()
     }
 }
 

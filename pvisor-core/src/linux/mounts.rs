@@ -120,6 +120,7 @@ pub(super) fn build(script: &mut Script<'_>, plan: &Plan) -> Built {
         PRIVATE.iter().map(|path| linked(Path::new(path)).unwrap_or_else(|| path.into())).collect();
     let mut nodes: Vec<(&Path, Node<'_>)> = shared.iter().map(|path| (&**path, Node::Private("mode=1777"))).collect();
     nodes.push((&plan.home, Node::Private("mode=700")));
+    nodes.extend(plan.private.iter().map(|path| (&**path, Node::Private("mode=755"))));
     nodes.extend(plan.links.iter().map(|link| (&*link.path, Node::Link(&link.target))));
     nodes.extend(plan.paths.iter().map(|(path, access)| (&**path, Node::Host(*access))));
     nodes.extend(plan.staged.iter().map(|root| (&*root.path, Node::Staged(&root.backing))));

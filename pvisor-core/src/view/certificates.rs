@@ -61,8 +61,11 @@ const MOST_FILES: usize = 2000;
 /// such as `SSL_CERT_FILE` and the settings of npm, pip, Cargo, conda and curl. This reads the environment. A Gateway
 /// calls its upstream from outside the boundary, so behind a company's proxy its `HttpUpstream` must `trust` them.
 pub fn host_certificates() -> Vec<Vec<u8>> {
-    let env = std::env::vars_os().collect();
-    let named = named(User(&env), |path| Some(path.to_owned()));
+    trusted_by(User(&std::env::vars_os().collect()))
+}
+
+fn trusted_by(user: User<'_>) -> Vec<Vec<u8>> {
+    let named = named(user, |path| Some(path.to_owned()));
     let mut paths: BTreeSet<PathBuf> = named.values().flat_map(std::env::split_paths).collect();
     paths.extend(SYSTEM_BUNDLES.iter().map(PathBuf::from).find(|bundle| bundle.exists()));
     let files = paths.iter().flat_map(|path| files_at(path)).filter_map(|file| read(&file));
@@ -188,5 +191,27 @@ impl View {
             self.files.push((place.components().chain(name.components()).collect(), kept));
         }
         lent
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_users_authorities_are_listed_once_each_and_without_their_keys() {
+        let home = tempfile::tempdir().unwrap();
+        let [one, two] =
+            ["one.test", "two.test"].map(|name| rcgen::generate_simple_self_signed([name.into()]).unwrap());
+        std::fs::write(home.path().join("one"), one.signing_key.serialize_pem() + &one.cert.pem()).unwrap();
+        std::fs::write(home.path().join("two"), one.cert.pem() + &two.cert.pem()).unwrap();
+        std::fs::write(home.path().join(".npmrc"), "fund=false\rCAFILE = \"~/two\"\r").unwrap();
+        let env =
+            Env::from([("HOME".into(), home.path().into()), ("SSL_CERT_FILE".into(), home.path().join("one").into())]);
+        let (mut own, system) = (trusted_by(User(&env)), trusted_by(User(&Env::new())));
+        own.retain(|pem| !system.contains(pem));
+        let mut expected = [one, two].map(|made| made.cert.pem().into_bytes());
+        expected.sort();
+        assert_eq!(own, expected);
     }
 }

@@ -1,5 +1,7 @@
 //! Ordinary work, with the real programs.
 
+mod host_tools;
+
 use pvisor_core::{Attempt, executor::Landlocked};
 
 use crate::fixture::{Site, works};

@@ -168,3 +168,15 @@ fn a_commit_that_cannot_be_read_is_said_to_be() {
     assert_eq!(review.repositories[0].unread, [&*review.repositories[0].commits[0].id]);
     assert!(review.to_string().contains("could NOT be read"), "{review}");
 }
+
+#[test]
+fn a_merge_in_a_subfolder_may_touch_the_rest_wherever_the_repository_lies() {
+    // Below /tmp or the home, the rest would be writable anyway.
+    let (site, top) = (Site::new(Backend::Copy), tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap());
+    let side = "git switch -qc side; echo 2 > apps/api/g; git commit -qam side; git switch -q main";
+    shell(top.path(), format!("git init -qb main; {MONOREPO}; {side}"));
+    let run = Run::builder(site.next_bundle()).env("HOME", &site.workspace);
+    let live = site.start_run(run.filesystem(OverlayFs::new(top.path().join("apps/web"))));
+    assert_eq!(live.sh("git merge -q side; git status --short; git log -1 --format=%s"), "side\n");
+    assert!(changes(&live.stage()).is_empty());
+}

@@ -67,6 +67,10 @@ impl View {
 
     /// Copies git's own files from the folders between the top of the work tree and the workspace.
     pub(crate) fn lend_rules_above(&mut self, work_tree: &Path) {
+        // A merge or a change of branch writes to the rest of the work tree, and fails halfway if it cannot.
+        if self.access(work_tree).is_none() && !self.home.starts_with(work_tree) && work_tree != Path::new("/tmp") {
+            self.private.push(work_tree.to_owned());
+        }
         let workspace = self.directory().to_owned();
         let folders = workspace.ancestors().skip(1).take_while(|folder| folder.starts_with(work_tree));
         for file in folders.flat_map(|folder| RULE_FILES.iter().map(|name| folder.join(name))) {
@@ -78,20 +82,13 @@ impl View {
         }
     }
 
-    /// Covers each settings file that holds a credential in a git folder that is a root of its own.
+    /// Covers each settings file that holds a credential: the system's, and those of a git folder that is a root.
     pub(crate) fn cover_git_credentials(&mut self) {
+        self.cover("/etc/gitconfig".into());
         let is_git_folder = |root: &&PathBuf| root.join("HEAD").is_file() && root.join("objects").is_dir();
         let mut pending: Vec<PathBuf> = self.roots.iter().skip(1).filter(is_git_folder).cloned().collect();
         while let Some(folder) = pending.pop() {
-            for file in ["config", "config.worktree"].map(|name| folder.join(name)) {
-                let is_file = file.symlink_metadata().is_ok_and(|found| found.is_file())
-                    && self.access(&file).is_none_or(|it| !it.hides());
-                let Some(settings) = is_file.then(|| git_config::parse(&read(&file)?).ok()).flatten() else { continue };
-                let clean: Vec<Setting> = settings.iter().cloned().filter_map(without_credential).collect();
-                if clean != settings {
-                    self.files.push((file, git_config::write(&clean)));
-                }
-            }
+            ["config", "config.worktree"].into_iter().for_each(|name| self.cover(folder.join(name)));
             // The name of a submodule can have slashes.
             let is_repository = folder.join("HEAD").is_file();
             for entry in std::fs::read_dir(&folder).into_iter().flatten().flatten() {
@@ -100,6 +97,16 @@ impl View {
                     pending.push(entry.path());
                 }
             }
+        }
+    }
+
+    fn cover(&mut self, file: PathBuf) {
+        let is_file = file.symlink_metadata().is_ok_and(|found| found.is_file());
+        let is_shown = is_file && self.access(&file).is_none_or(|access| !access.hides());
+        let Some(settings) = is_shown.then(|| git_config::parse(&read(&file)?).ok()).flatten() else { return };
+        let clean: Vec<Setting> = settings.iter().cloned().filter_map(without_credential).collect();
+        if clean != settings {
+            self.files.push((file, git_config::write(&clean)));
         }
     }
 }
