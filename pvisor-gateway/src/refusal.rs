@@ -70,6 +70,11 @@ impl Reason {
         matches!(self, Self::Busy | Self::Unreachable | Self::Broken | Self::Silent)
     }
 
+    /// Whether no other form of the request would be served either.
+    fn is_final(self) -> bool {
+        matches!(self, Self::Model | Self::Denied | Self::ToolsDenied | Self::Cut | Self::Ended | Self::Replay)
+    }
+
     pub(crate) fn because(self, message: impl Into<String>) -> Refusal {
         Refusal { reason: self, message: message.into(), denial: None, withheld: None }
     }
@@ -157,7 +162,9 @@ impl Refusal {
             429 => ("rate_limit_error", "RESOURCE_EXHAUSTED"),
             502 => ("api_error", "UNAVAILABLE"),
             504 => ("timeout_error", "DEADLINE_EXCEEDED"),
-            _ if self.reason == Reason::Budget => ("invalid_request_error", "FAILED_PRECONDITION"),
+            // After any other 400, Claude Code asks again and again, each time without one more of its features.
+            _ if self.reason == Reason::Budget => ("billing_error", "FAILED_PRECONDITION"),
+            _ if self.reason.is_final() => ("policy_blocked", "INVALID_ARGUMENT"),
             _ => ("invalid_request_error", "INVALID_ARGUMENT"),
         };
         let openai = match self.reason {

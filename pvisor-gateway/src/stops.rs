@@ -7,9 +7,10 @@ use std::{collections::HashMap, sync::Mutex, time::Duration};
 
 use bundle::{
     Digest,
-    exchange::{Ending, Exchange, Operation},
+    exchange::{Api, Ending, Exchange, Operation},
+    harness,
     lifecycle::{Stop, StopCause},
-    transcript::{Message, Role},
+    transcript::{Message, Part, Role},
 };
 use pvisor_core::driver::Context;
 use tokio::time::Instant;
@@ -35,7 +36,10 @@ pub(crate) struct Asker {
 
 impl Asker {
     pub(crate) fn of(is_inside: bool, request: Option<&Request>, replies: &[Message]) -> Self {
-        let has_tools = request.is_some_and(|request| request.tools().is_some());
+        // For its newer models, Codex lists its tools in an item of the input.
+        let lists_tools =
+            |request: &Request| request.api == Api::Responses && request.text.contains(r#""additional_tools""#);
+        let has_tools = request.is_some_and(|request| request.tools().is_some() || lists_tools(request));
         Self { is_inside, is_main: has_tools || replies.iter().any(Message::has_tool_calls) }
     }
 }
@@ -110,11 +114,18 @@ struct Failures {
     refusal: Refusal,
 }
 
-/// What a request shares with its retries, which may differ in their settings and their instructions.
+/// What a request shares with its retries. Those may differ in their settings, their reasoning and their instructions,
+/// which an agent may also move into a prompt or to the end of a result.
 fn key(request: &Request) -> Digest {
     let said = request.history().map(|(_, piece)| request.message(piece)).filter(|said| said.role != Role::System);
-    let all = (request.api, &request.continues, said.collect::<Vec<_>>());
-    Digest::of(&serde_json::to_vec(&all).unwrap_or_default())
+    let essence = |part: Part| match part {
+        Part::Text { text, .. } => harness::prompt(&text).map(Part::text),
+        Part::ToolResult { content, .. } => content.split("<system-reminder>").next().map(|own| Part::text(own.trim())),
+        Part::Reasoning { .. } | Part::Signature { .. } => None,
+        other => Some(other),
+    };
+    let parts: Vec<_> = said.flat_map(|said| said.parts).filter_map(essence).collect();
+    Digest::of(&serde_json::to_vec(&(request.api, &request.continues, parts)).unwrap_or_default())
 }
 
 impl Stops {
@@ -152,7 +163,7 @@ impl Stops {
             let key = key(request);
             if *lock(&self.state).refused.entry(denial.name().to_owned()).or_insert(key) == key {
                 let (replies, last) = (denial.denials(), denial.told());
-                let message = format!("a tool call was denied in each of the last {replies} replies; at last, {last}");
+                let message = format!("{last}; each of the last {replies} replies had a call denied");
                 return Err(Reason::ToolsDenied.because(if replies == 1 { last.to_owned() } else { message }));
             }
         }

@@ -151,10 +151,16 @@ impl Answer<'_> {
                 Part::Reasoning { text, .. } => {
                     json!({"type": "reasoning", "id": id("rs"), "summary": [{"type": "summary_text", "text": text}]})
                 }
-                Part::ToolCall { id: call_id, name, arguments, .. } => json!({
-                    "type": "function_call", "id": id("fc"), "status": "completed",
-                    "call_id": call_id, "name": name, "arguments": arguments,
-                }),
+                Part::ToolCall { id: call_id, name, arguments, namespace, .. } => {
+                    let mut item = json!({
+                        "type": "function_call", "id": id("fc"), "status": "completed",
+                        "call_id": call_id, "name": name, "arguments": arguments,
+                    });
+                    if let Some(namespace) = namespace {
+                        item["namespace"] = namespace.as_str().into();
+                    }
+                    item
+                }
                 _ => return None,
             })
         })

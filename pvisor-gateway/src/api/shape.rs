@@ -86,11 +86,14 @@ fn as_reply(api: Api, message: &Message) -> Vec<Value> {
 
 fn items(message: &Message) -> Vec<Value> {
     if message.role == Role::Assistant {
-        let item = |item: Value| match item["type"].as_str() {
+        let item = |mut item: Value| match item["type"].as_str() {
             Some("message") => json!({"role": "assistant", "content": item["content"][0]["text"]}),
-            Some("function_call") => json!({
-                "type": "function_call", "call_id": item["call_id"], "name": item["name"], "arguments": item["arguments"],
-            }),
+            Some("function_call") => {
+                item.as_object_mut()
+                    .into_iter()
+                    .for_each(|members| members.retain(|key, _| key != "id" && key != "status"));
+                item
+            }
             _ => item,
         };
         return as_reply(Api::Responses, message).into_iter().map(item).collect();

@@ -223,7 +223,10 @@ async fn a_model_that_keeps_to_a_denied_call_is_stopped_unpaid_until_the_user_sp
             client.turn(&rig).await;
         }
         for _ in 0..2 {
-            client.ask(&rig).await.assert_refused(400, &format!("each of the last 3 replies; at last, {TOLD}"));
+            let refused = client.ask(&rig).await;
+            refused.assert_refused(400, &format!("{TOLD}; each of the last 3 replies"));
+            assert_eq!(refused.json()["error"]["type"] == "policy_blocked", form.0 == Api::Anthropic);
+            client.say("<system-reminder>A retry may come with more of these.</system-reminder>");
         }
         assert_eq!(upstream.replies_given(), 5, "{form:?}");
         client.say("Leave it.");
