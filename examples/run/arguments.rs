@@ -18,7 +18,7 @@ use pvisor_gateway::{
     Budget, Gateway, GatewayBuilder,
     replay::{Prefix, Replay},
 };
-use pvisor_overlayfs::{OverlayFs, Stage};
+use pvisor_overlayfs::{CheckpointId, OverlayFs, Stage};
 use pvisor_overlaynet::NetworkPolicy;
 
 use crate::replay;
@@ -39,6 +39,9 @@ pub(crate) struct Arguments {
     /// Fork this Run: start from its staged files, under its policy or a narrower one.
     #[arg(long, value_name = "BUNDLE")]
     from: Option<PathBuf>,
+    /// Start from the files at this checkpoint of --from, which `review BUNDLE checkpoints` lists.
+    #[arg(long, value_name = "ID", requires = "from")]
+    checkpoint: Option<u64>,
     /// With --replay, take the files of --from without its policy and its governor.
     #[arg(long, requires_all = ["from", "replay"])]
     detached: bool,
@@ -189,7 +192,11 @@ impl Arguments {
             (None, None) => (Run::builder(bundle), Policy::new()),
         };
         // The replay of a fork descends from the fork, whose restrictions include those of its parent.
-        let fork = |parent| OverlayFs::fork(parent).detached(self.detached || self.replay.is_of_fork_of(parent));
+        let fork = |parent| {
+            let at = |id| OverlayFs::fork_at(parent, CheckpointId::new(id));
+            let files = self.checkpoint.map_or_else(|| OverlayFs::fork(parent), at);
+            files.detached(self.detached || self.replay.is_of_fork_of(parent))
+        };
         Ok((run.filesystem(parent.as_ref().map_or(OverlayFs::new(workspace), fork)), policy, prefix))
     }
 

@@ -20,6 +20,7 @@ use crate::{
     api::{Holds, Piece, Request},
     effects::Effects,
     lock,
+    turns::Conversations,
 };
 
 /// How many digests of messages, of pieces and of parsed pieces are kept, about 50 MB in all. With more, the
@@ -50,6 +51,8 @@ pub(crate) struct Capture {
     pub(crate) context: Context,
     recording: Recording,
     pub(crate) effects: Arc<Effects>,
+    /// There only if the Attempt takes a checkpoint at each turn.
+    pub(crate) conversations: Option<Arc<Conversations>>,
     /// Exchanges refer to earlier ones, so they are encoded and written under one lock.
     journal: Mutex<Journal>,
     /// The digest of the message in each piece that has been read, so that a history is parsed once.
@@ -94,6 +97,7 @@ impl Capture {
     pub(crate) fn new(context: Context, recording: Recording) -> Self {
         let effects = Effects::new(context.clone());
         Self {
+            conversations: context.turns().map(Conversations::new),
             context,
             recording,
             effects,

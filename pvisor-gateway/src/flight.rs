@@ -88,7 +88,8 @@ impl Session {
                 origin = capture.origin();
             }
         }
-        let live = Live::new(gateway.clone(), exchange, origin, caller);
+        let mut live = Live::new(gateway.clone(), exchange, origin, caller);
+        live.conversations = self.capture.as_ref().and_then(|capture| capture.conversations.clone());
         let slot = Arc::new(Slot { live: Mutex::new(Some(live)), waker: AtomicWaker::new() });
         let mut board = lock(&self.board);
         if board.closed {

@@ -116,6 +116,11 @@ impl Fold {
         self.draft.ended
     }
 
+    /// Whether a stream has begun a tool call.
+    pub(crate) fn has_tool_call(&self) -> bool {
+        self.draft.has_tool_call()
+    }
+
     /// Whether a stream has reported an error.
     pub(crate) fn has_failed(&self) -> bool {
         self.draft.error.is_some()

@@ -85,6 +85,7 @@ mod server;
 mod sse;
 mod stand_in;
 mod stops;
+mod turns;
 mod upstream;
 
 pub use bundle;

@@ -36,11 +36,12 @@ mod fidelity;
 mod handle;
 mod journal;
 mod original;
-mod place;
+pub(crate) mod place;
 mod prefix;
 mod progress;
 mod serving;
 mod tools;
+mod volatile;
 mod withheld;
 
 pub use conversation::Conversation;

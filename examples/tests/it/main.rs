@@ -12,3 +12,4 @@ mod replay;
 mod reports;
 mod rules;
 mod stored;
+mod turns;

@@ -55,6 +55,10 @@ pub(crate) struct Choice {
 }
 
 impl Draft {
+    pub(crate) fn has_tool_call(&self) -> bool {
+        self.choices.values().flat_map(|choice| choice.parts.values()).any(|part| matches!(part, Part::ToolCall { .. }))
+    }
+
     pub(super) fn choice(&mut self, index: u64) -> &mut Choice {
         self.choices.entry(index).or_default()
     }

@@ -29,6 +29,7 @@ use crate::{
     relay::{Framing, Progress, Relay},
     stand_in::{DeniedCall, Turn},
     stops::{Asker, Verdict},
+    turns::{Asking, Conversations},
 };
 
 /// What a reply that was cut short is charged for output that nobody saw.
@@ -53,6 +54,9 @@ pub(crate) struct Live {
     /// Known at once only of a request whose denied calls were put back.
     pub(crate) turn: Option<Turn>,
     caller: Caller,
+    /// There if the Attempt takes a checkpoint at each turn.
+    pub(super) conversations: Option<Arc<Conversations>>,
+    asking: Option<Box<Asking>>,
     origin: Origin,
     began: Instant,
     request: Option<Arc<Request>>,
@@ -78,6 +82,8 @@ impl Live {
             denied_before: Vec::new(),
             turn: None,
             caller,
+            conversations: None,
+            asking: None,
             origin,
             began: Instant::now(),
             request: None,
@@ -93,6 +99,10 @@ impl Live {
         if let Some(request) = &request {
             self.exchange.stream = request.stream;
             self.exchange.continues.clone_from(&request.continues);
+            self.asking = self
+                .conversations
+                .take()
+                .and_then(|all| all.ask(&self.exchange, request, self.caller == Caller::Inside));
         }
         self.request = request;
     }
@@ -140,7 +150,13 @@ impl Live {
     /// The relay's progress, and whether it relays events.
     pub(super) fn poll(&mut self, context: &mut Context<'_>) -> Option<(Poll<Progress>, bool)> {
         let relay = self.relay.as_mut()?;
+        if self.asking.as_mut().is_some_and(|asking| asking.poll_checkpoint(context, &mut self.exchange).is_pending()) {
+            return Some((Poll::Pending, relay.is_events));
+        }
         let polled = relay.poll(&self.gateway.0, self.exchange.api, context);
+        if let Some(asking) = &mut self.asking {
+            asking.note_streaming(|| relay.fold.has_tool_call());
+        }
         if polled.is_ready() && self.exchange.first_byte_us.is_none() {
             self.exchange.first_byte_us = Some(self.began.elapsed().as_micros() as u64);
         }
@@ -169,6 +185,9 @@ impl Live {
         if exchange.replayed.is_none() {
             self.remember(session);
             self.charge(session, &reply, billable);
+        }
+        if let Some(asking) = self.asking.take() {
+            asking.finish(&mut self.exchange, reply.messages.first());
         }
         if let Some(replay) = &gateway.replay {
             replay.finished(&mut self.exchange, self.replaces, reply.messages.first());

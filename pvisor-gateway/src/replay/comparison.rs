@@ -72,6 +72,11 @@ impl Seen {
         Self(self.0.iter().map(|(text, is_error)| (change(text), *is_error)).collect())
     }
 
+    /// The texts that stand in the same place in both.
+    pub(super) fn beside<'a>(&'a self, other: &'a Self) -> impl Iterator<Item = (&'a str, &'a str)> {
+        self.0.iter().zip(&other.0).map(|((one, _), (other, _))| (one.as_str(), other.as_str()))
+    }
+
     /// Only some APIs say whether a tool failed, so that counts where both sides say it.
     pub(super) fn equals(&self, other: &Self) -> bool {
         let same = |((one, failed), (other, also)): (&Item, &Item)| {

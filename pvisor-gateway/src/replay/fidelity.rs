@@ -36,7 +36,7 @@ pub enum ReplayVerdict {
 pub enum Observation {
     /// It is the same.
     Equal,
-    /// It is the same after [`normalize`](super::ReplayBuilder::normalize).
+    /// It is the same but for times and random ids, or after [`normalize`](super::ReplayBuilder::normalize).
     EqualNormalized,
     /// It is not.
     #[non_exhaustive]

@@ -49,7 +49,7 @@ pub struct ReplayBuilder {
 }
 
 impl Replay {
-    /// A replay that goes on past a divergence, and compares observations as they are.
+    /// A replay that goes on past a divergence, and passes over only the times and ids that it knows.
     pub fn new(prefix: &Prefix) -> Self {
         Self::builder(prefix).build()
     }
@@ -81,7 +81,8 @@ impl ReplayBuilder {
         self
     }
 
-    /// Rewrites both sides of an observation that differs, as to blank out times, and compares them again.
+    /// Rewrites both sides of an observation that differs, and compares them again. Use it for times and ids that
+    /// the replay does not know by itself.
     /// The report tells such steps from those that were equal as they came.
     pub fn normalize(mut self, normalize: impl Fn(&str) -> String + Send + Sync + 'static) -> Self {
         self.settings.normalize = Some(Box::new(normalize));

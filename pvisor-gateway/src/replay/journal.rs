@@ -169,9 +169,10 @@ impl Reader {
         }
         if let Some(done) = self.latest.take().filter(|&latest| place.parent == Some(latest)) {
             // A call is recorded at its end, and a harness may start on a streamed reply's tool calls before that.
-            let Exchange { started_at, first_byte_us, duration_us, .. } = &call.exchange;
+            let Exchange { started_at, first_byte_us, duration_us, checkpoint, .. } = &call.exchange;
             let replied = started_at.unix_micros().saturating_add_unsigned(first_byte_us.unwrap_or(*duration_us));
-            self.record.steps[done].checkpoint = self.checkpoint.filter(|(_, at)| *at <= replied).map(|(id, _)| id);
+            let by_host = self.checkpoint.filter(|(_, at)| *at <= replied).map(|(id, _)| id);
+            self.record.steps[done].checkpoint = checkpoint.map(CheckpointId::new).or(by_host);
         }
         // A client that says it retries never got the reply before, so this one takes that one's place.
         let key = (place.parent, Print::of_prompt(&request.fresh));

@@ -26,7 +26,7 @@ fn hash(value: impl Hash) -> u64 {
 
 /// What stays of messages when a client drops reasoning, re-splits text and re-spells arguments.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub(super) struct Print {
+pub(crate) struct Print {
     /// A polynomial in the text's bytes, without white space.
     text: u64,
     length: u32,
@@ -61,7 +61,7 @@ impl Print {
     }
 
     /// What a request says, apart from its instructions.
-    pub(super) fn of_prompt(said: &[Arc<Message>]) -> Self {
+    pub(crate) fn of_prompt(said: &[Arc<Message>]) -> Self {
         said.iter()
             .filter(|said| said.role != Role::System)
             .map(|said| Self::of(said))
@@ -121,7 +121,7 @@ impl Wording {
 
 /// What tells one conversation from another that got the same reply.
 #[derive(Clone, Copy, Debug, Default)]
-pub(super) struct Landmarks {
+pub(crate) struct Landmarks {
     /// The message that the reply answered.
     last: Print,
     /// How many messages came before the reply.
@@ -131,12 +131,12 @@ pub(super) struct Landmarks {
 }
 
 /// Where a request stands.
-pub(super) struct Place {
+pub(crate) struct Place {
     /// The step whose reply it goes on from.
-    pub(super) parent: Option<usize>,
+    pub(crate) parent: Option<usize>,
     /// What follows that reply, or all of the history.
-    pub(super) fresh: Said,
-    pub(super) landmarks: Landmarks,
+    pub(crate) fresh: Said,
+    pub(crate) landmarks: Landmarks,
 }
 
 struct Known {
@@ -147,7 +147,7 @@ struct Known {
 
 /// The replies that have been given.
 #[derive(Default)]
-pub(super) struct Places {
+pub(crate) struct Places {
     known: HashMap<usize, Known>,
     by_key: HashMap<u64, Vec<usize>>,
     /// By the provider's id of a reply or a conversation.
@@ -157,7 +157,7 @@ pub(super) struct Places {
 }
 
 impl Places {
-    pub(super) fn add(&mut self, step: usize, reply: &Message, landmarks: Landmarks) {
+    pub(crate) fn add(&mut self, step: usize, reply: &Message, landmarks: Landmarks) {
         let reply = Print::of(reply);
         if self.known.insert(step, Known { reply, landmarks, continued: false }).is_none_or(|old| old.reply != reply) {
             reply.keys().for_each(|key| self.by_key.entry(key).or_default().push(step));
@@ -170,7 +170,7 @@ impl Places {
     }
 
     /// Notes the id under which the provider keeps a step, and the conversation that now ends with it.
-    pub(super) fn name(&mut self, step: usize, reply_id: Option<&str>, continues: Option<&str>) {
+    pub(crate) fn name(&mut self, step: usize, reply_id: Option<&str>, continues: Option<&str>) {
         let conversation = continues.filter(|id| id.starts_with("conv"));
         self.by_id.extend(reply_id.into_iter().chain(conversation).map(|id| (id.to_owned(), step)));
     }
@@ -179,7 +179,7 @@ impl Places {
         self.by_id.get(id).copied()
     }
 
-    pub(super) fn go_on_from(&mut self, step: usize) {
+    pub(crate) fn go_on_from(&mut self, step: usize) {
         self.known.entry(step).and_modify(|known| known.continued = true);
     }
 
@@ -188,7 +188,7 @@ impl Places {
     }
 
     /// Only as much of the history is read as it takes, which keeps reading a long record linear.
-    pub(super) fn locate(
+    pub(crate) fn locate(
         &self,
         (length, backwards): (usize, impl Iterator<Item = Arc<Message>>),
         continues: Option<&str>,

@@ -14,6 +14,7 @@ use super::{
     handle::Settings,
     original::Step,
     place::{Place, Places, Print, Wording},
+    volatile::Renamed,
 };
 pub(super) use finding::Finding;
 
@@ -77,6 +78,7 @@ pub(super) struct Progress {
     /// How many of those can be finished without a live call.
     awaited: usize,
     wordings: HashMap<usize, Wording>,
+    pub(super) renamed: Renamed,
     latest: Option<usize>,
     /// The step that the next request in its place is for, since the replay itself sends that request.
     pub(super) expected: Option<usize>,

@@ -13,9 +13,10 @@ use super::{
     Replay,
     original::{self, Step},
     progress::{Decision, Signs},
+    volatile::Renamed,
 };
 use crate::{
-    Body, BoxError, Call, Scripted, Upstream,
+    Body, BoxError, Call, Fold, Scripted, Upstream,
     api::{Endpoint, Request, render::Answer, shape::portable},
     error::explain,
     flight::Flight,
@@ -42,7 +43,7 @@ impl Replay {
                 let step = &self.0.prefix.steps()[index];
                 flight.update(|live| live.denied_before.clone_from(&step.replaced));
                 match &step.withheld {
-                    Some(denied) => Err(denied.again(step, rebuilt(step, index as u64 + 1, asked.api))),
+                    Some(denied) => Err(denied.again(step, rebuilt(step, None, index as u64 + 1, asked.api))),
                     None => self.serve(index, &asked, request).map(Some).map_err(unservable),
                 }
             }
@@ -133,8 +134,13 @@ impl Replay {
         let exact =
             step.call.as_ref().filter(|call| form(&call.exchange) == form(asked)).and_then(|call| call.reply.as_ref());
         let mut progress = lock(&self.0.progress);
-        progress.marks[index].rebuilt = exact.is_none();
-        if let Some(body) = exact {
+        let renamed = progress.renamed.reply(&step.reply);
+        progress.marks[index].rebuilt = exact.is_none() || renamed.is_some();
+        let body = match &renamed {
+            Some(reply) => exact.and_then(|body| with_ids(body, reply, &progress.renamed, asked.api)),
+            None => exact.cloned(),
+        };
+        if let Some(body) = &body {
             progress.name(
                 index,
                 recorded.and_then(|recorded| recorded.reply_id.as_deref()),
@@ -150,7 +156,7 @@ impl Replay {
         let answer = Answer {
             number,
             model: asked.model.as_deref().unwrap_or_default(),
-            message: &rebuilt(step, number, asked.api),
+            message: &rebuilt(step, renamed, number, asked.api),
             input_tokens: count(usage.prompt_tokens),
             output_tokens: count(usage.completion_tokens),
         };
@@ -218,9 +224,19 @@ fn as_recorded(body: &original::Body) -> Response<Body> {
     response
 }
 
-/// A step's reply for a client of this API, with an id for each call.
-pub(super) fn rebuilt(step: &Step, number: u64, api: Api) -> Message {
-    let mut reply = portable(Message::clone(&step.reply), step.api(), api);
+/// The recorded bytes with the replay's ids, if that gives the calls of `expected`. A stream may have split an id.
+fn with_ids(body: &original::Body, expected: &Message, renamed: &Renamed, api: Api) -> Option<original::Body> {
+    let text = renamed.text(str::from_utf8(&body.bytes).ok()?).into_owned();
+    let is_events = body.content_type.as_deref().is_some_and(|kind| kind.starts_with("text/event-stream"));
+    let mut fold = if is_events { Fold::events(api) } else { Fold::json(api) };
+    fold.push(text.as_bytes()).ok()?;
+    let is_right = fold.finish().messages.first()?.tool_calls().eq(expected.tool_calls());
+    is_right.then(|| original::Body { content_type: body.content_type.clone(), bytes: text.into() })
+}
+
+/// A step's reply, or its `renamed` form, for a client of this API, with an id for each call.
+pub(super) fn rebuilt(step: &Step, renamed: Option<Message>, number: u64, api: Api) -> Message {
+    let mut reply = portable(renamed.unwrap_or_else(|| Message::clone(&step.reply)), step.api(), api);
     for (at, part) in reply.parts.iter_mut().enumerate() {
         if let Part::ToolCall { id, .. } = part
             && id.is_empty()

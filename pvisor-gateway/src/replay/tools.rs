@@ -113,7 +113,8 @@ impl Replay {
                 Err(Error::ToolDenied { .. }) if !step.replaced.is_empty() => None,
                 answered => answered.map(|_| None)?,
             };
-            let reply = rebuilt(step, number, Api::Chat);
+            let renamed = lock(&self.0.progress).renamed.reply(&step.reply);
+            let reply = rebuilt(step, renamed, number, Api::Chat);
             let next = chain.get(at + 1).map(|&next| &steps[next].request).or(step.sequel.as_ref());
             let recorded = next.map(|next| observed(&next.fresh));
             let fresh = match denied {

@@ -6,6 +6,7 @@ mod preparing;
 mod real_model;
 mod serving;
 mod subagents;
+mod volatile;
 
 use bundle::{
     Bundle,

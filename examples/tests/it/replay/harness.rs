@@ -50,7 +50,8 @@ fn task() -> Vec<Message> {
 async fn a_step_is_forked_only_from_a_checkpoint_that_holds_all_of_its_work() {
     let (site, gateway) =
         (Site::new(), Gateway::new(calling(&["echo 1 > a", "echo 2 > a", "echo 3 > a", "echo 4 > a"])));
-    let run = Run::builder(site.at("original")).filesystem(OverlayFs::new(site.at("project")));
+    let files = OverlayFs::new(site.at("project")).turn_checkpoint_bytes(0);
+    let run = Run::builder(site.at("original")).filesystem(files);
     let attempt = run.model(gateway.clone()).start().await.unwrap();
     work(&attempt, &gateway, task(), async |step| {
         let open = (step == 1).then(|| attempt.files().unwrap()).inspect(|files| assert!(files.dir().is_ok()));

@@ -7,7 +7,7 @@ use bundle::{exchange::Api, transcript::Message};
 use super::Progress;
 use crate::{
     api::shape::portable,
-    replay::{Prefix, Said, comparison::Seen, handle::Settings},
+    replay::{Prefix, Said, comparison::Seen, handle::Settings, volatile::Reading},
 };
 
 #[derive(Clone)]
@@ -26,18 +26,25 @@ pub(in crate::replay) enum Finding {
     },
 }
 
-impl Finding {
-    fn of(recorded: Seen, fresh: Seen, settings: &Settings) -> Self {
-        if recorded.equals(&fresh) {
-            return Self::Equal;
-        }
-        let Some(normalize) = &settings.normalize else { return Self::Differs { recorded, fresh } };
-        let (recorded, fresh) = (recorded.map(normalize), fresh.map(normalize));
-        if recorded.equals(&fresh) { Self::EqualNormalized } else { Self::Differs { recorded, fresh } }
-    }
-}
-
 impl Progress {
+    /// Compares two observations, first as they came, and then without what differs on every run.
+    fn compare(&mut self, recorded: Seen, fresh: Seen, reading: Reading, settings: &Settings) -> Finding {
+        if recorded.equals(&fresh) {
+            // An id that is given out again, and alike in both, no longer stands for another.
+            if !self.renamed.is_empty() {
+                recorded.beside(&fresh).for_each(|(recorded, fresh)| self.renamed.learn(reading, recorded, fresh));
+            }
+            return Finding::Equal;
+        }
+        recorded.beside(&fresh).for_each(|(recorded, fresh)| self.renamed.learn(reading, recorded, fresh));
+        let steady = |text: &str| {
+            let own = settings.normalize.as_ref().map(|normalize| normalize(text));
+            reading.blank(own.as_deref().unwrap_or(text))
+        };
+        let (recorded, fresh) = (recorded.map(|text| steady(&self.renamed.text(text))), fresh.map(steady));
+        if recorded.equals(&fresh) { Finding::EqualNormalized } else { Finding::Differs { recorded, fresh } }
+    }
+
     /// Compares what followed a step with what did in the original. A difference is never taken back.
     pub(in crate::replay) fn observe(
         &mut self,
@@ -58,16 +65,17 @@ impl Progress {
         };
         let recorded =
             recorded.map(seen).filter(|recorded| !(recorded.is_empty() && step.has_calls() && cut.is_empty()));
-        let finding = match recorded.map(|recorded| Finding::of(recorded, seen(fresh), settings)) {
-            None => Finding::Unrecorded,
-            // A trajectory has its images in a shape of its own, often as a path.
-            Some(Finding::Differs { recorded, fresh: seen })
-                if step.call.is_none() && words(original).equals(&words(fresh)) =>
-            {
-                Finding::Inconclusive { recorded, fresh: seen }
-            }
-            Some(finding) => finding,
-        };
+        let finding =
+            match recorded.map(|recorded| self.compare(recorded, seen(fresh), Reading::of(&step.reply), settings)) {
+                None => Finding::Unrecorded,
+                // A trajectory has its images in a shape of its own, often as a path.
+                Some(Finding::Differs { recorded, fresh: seen })
+                    if step.call.is_none() && words(original).equals(&words(fresh)) =>
+                {
+                    Finding::Inconclusive { recorded, fresh: seen }
+                }
+                Some(finding) => finding,
+            };
         if matches!(finding, Finding::Differs { .. }) {
             self.divergence.get_or_insert(index);
         }
@@ -84,7 +92,7 @@ impl Progress {
         let is_restated = |&index: &usize| prefix.steps().get(index).is_some_and(|step| step.restated.is_some());
         let Some(index) = next.checked_sub(1).filter(is_restated) else { return };
         let recorded = Seen::of_prompt(&prefix.record.steps[next].request.fresh);
-        let finding = match Finding::of(recorded, Seen::of_prompt(fresh), settings) {
+        let finding = match self.compare(recorded, Seen::of_prompt(fresh), Reading::default(), settings) {
             _ if matches!(self.marks[index].finding, Some(Finding::Inconclusive { .. })) => return,
             Finding::Differs { recorded, fresh } => Finding::Inconclusive { recorded, fresh },
             equal => equal,
