@@ -1,5 +1,6 @@
 //! `run --replay` and `best_of_n`, with real boundaries, stages and networks.
 
+mod agents;
 mod governed;
 mod harness;
 mod samples;

@@ -1,5 +1,7 @@
 //! Checkpoints at model turns, and whom they name, for loops outside and inside the boundary.
 
+mod agents;
+
 use std::{fs, path::Path};
 
 use pvisor_core::{Attempt, Bundle, Outcome, Run, driver::CheckpointId};
