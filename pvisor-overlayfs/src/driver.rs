@@ -152,14 +152,14 @@ impl FsDriver for OverlayFs {
         Ok(self.all_roots()?)
     }
 
-    fn enclosing_repository(&self, roots: &[PathBuf]) -> Option<EnclosingRepository> {
+    fn enclosing_repository(&self, roots: &[PathBuf], hidden: &[PathBuf]) -> Option<EnclosingRepository> {
         let workspace = roots.first()?.canonicalize().ok()?;
         let checkout = Checkout::around(&workspace).filter(|checkout| checkout.top != workspace)?;
         let real: Vec<PathBuf> = roots.iter().filter_map(|root| root.canonicalize().ok()).collect();
         let can_be_added = || {
             let is_apart = |root: &PathBuf| !root.starts_with(&checkout.common) && !checkout.common.starts_with(root);
             let is_new = matches!(self.origin, Origin::Workspace(_));
-            self.git_folder && is_new && real.iter().all(is_apart) && checkout.tracks(&workspace)
+            self.git_folder && is_new && real.iter().all(is_apart) && checkout.can_stage_part(&workspace, hidden)
         };
         (real.contains(&checkout.common) || can_be_added())
             .then(|| EnclosingRepository::new(checkout.top, checkout.common))

@@ -18,11 +18,12 @@ pub trait FsDriver: Send + Sync + 'static {
     fn roots(&self) -> Result<Vec<PathBuf>, BoxError>;
 
     /// The git repository whose work tree has the first of its `roots` as a subfolder, if it can stage the git folder.
+    /// It must offer none that tracks a file at or below one of the real paths in `hidden`, which git would show.
     ///
     /// The Run adds that folder to the roots unless it would show too much, as when the work tree is the home. Once it
     /// is among them, commands also see the `.gitignore` and `.gitattributes` files above the workspace.
-    fn enclosing_repository(&self, roots: &[PathBuf]) -> Option<EnclosingRepository> {
-        let _ = roots;
+    fn enclosing_repository(&self, roots: &[PathBuf], hidden: &[PathBuf]) -> Option<EnclosingRepository> {
+        let _ = (roots, hidden);
         None
     }
 

@@ -22,8 +22,8 @@ macro_rules! forward {
                 D::roots(self)
             }
 
-            fn enclosing_repository(&self, roots: &[PathBuf]) -> Option<EnclosingRepository> {
-                D::enclosing_repository(self, roots)
+            fn enclosing_repository(&self, roots: &[PathBuf], hidden: &[PathBuf]) -> Option<EnclosingRepository> {
+                D::enclosing_repository(self, roots, hidden)
             }
 
             fn parent(&self) -> Option<AttemptId> {

@@ -80,7 +80,8 @@ impl Run {
     /// the reason for leaving it out.
     fn take_on_repository(&self, roots: &mut Vec<PathBuf>) -> Option<Result<PathBuf, &'static str>> {
         let driver = self.filesystem.as_ref().filter(|_| self.executor.abilities().has(Ability::RealPaths))?;
-        let repository = driver.enclosing_repository(roots)?;
+        let hidden = folders::hidden(&self.policy, roots.first()?);
+        let repository = driver.enclosing_repository(roots, &hidden)?;
         if !roots.iter().any(|root| root.canonicalize().is_ok_and(|root| root == repository.git_folder)) {
             let user = self.user.as_ref().unwrap_or(&self.env);
             if let Some(cause) = folders::objection(&repository, roots.first()?, &self.policy, user, &self.folder) {

@@ -76,7 +76,8 @@ impl Checkout {
     /// Whether a folder below the top is a part of the repository, which can be staged without the rest.
     ///
     /// The index must have a file in it. A scratch folder is no part, nor is a repository whose `.git` was deleted.
-    pub(crate) fn tracks(&self, folder: &Path) -> bool {
+    /// It must have none that is `hidden`, since git would show that.
+    pub(crate) fn can_stage_part(&self, folder: &Path, hidden: &[PathBuf]) -> bool {
         let Some(prefix) = RelPath::below(&self.top, folder).map(|below| [below.bytes(), b"/"].concat()) else {
             return false;
         };
@@ -84,8 +85,18 @@ impl Checkout {
         let owner = |path: &Path| path.metadata().map(|found| found.uid()).ok();
         let owners = [owner(folder), Some(rustix::process::geteuid().as_raw())];
         let (bytes, mut found) = (read(&self.private, "index", index::LIMIT).unwrap_or_default(), false);
-        let layout = Layout::of(&bytes, |entry| found |= entry.path.starts_with(&prefix));
-        found && layout.is_some_and(|layout| !layout.is_split()) && owners.contains(&owner(&self.private))
+        let hidden: Vec<RelPath> = hidden.iter().filter_map(|path| RelPath::below(&self.top, path)).collect();
+        let mut shows_hidden = false;
+        let layout = Layout::of(&bytes, |entry| {
+            found |= entry.path.starts_with(&prefix);
+            // An entry can also stand for a folder: a submodule, or one that a sparse index leaves out.
+            let path = Path::new(OsStr::from_bytes(entry.path));
+            shows_hidden |= hidden.iter().any(|it| path.starts_with(it.as_path()) || it.as_path().starts_with(path));
+        });
+        found
+            && !shows_hidden
+            && layout.is_some_and(|layout| !layout.is_split())
+            && owners.contains(&owner(&self.private))
     }
 }
 

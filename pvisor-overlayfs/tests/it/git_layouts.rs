@@ -97,7 +97,7 @@ fn a_folder_cannot_claim_a_repository_that_does_not_know_it() {
     for folder in ["forged-private", "forged-apart", "forged-bare", "forged-app", "app/untracked", "app/lib"] {
         let driver = driver(&site, folder);
         let roots = driver.roots().unwrap();
-        assert_eq!((roots.len(), driver.enclosing_repository(&roots)), (1, None), "{folder}");
+        assert_eq!((roots.len(), driver.enclosing_repository(&roots, &[])), (1, None), "{folder}");
     }
 }
 
@@ -107,10 +107,16 @@ fn a_repository_stays_outside_if_it_is_the_home_or_the_policy_hides_some_of_it()
     let driver = monorepo(&site, "");
     let run = |driver: OverlayFs| Run::builder(site.next_bundle()).filesystem(driver);
     let at_home = |driver| run(driver).env("HOME", &site.workspace);
-    let hiding = run(driver.clone()).policy(Policy::new().hide(site.workspace.join("apps/api")));
-    for (run, cause) in
-        [(at_home(driver.clone()), "home"), (hiding, "hides"), (run(driver.clone().git_folder(false)), "not staged")]
-    {
+    let hiding = |path| run(driver.clone()).policy(Policy::new().hide(site.workspace.join(path)));
+    assert_eq!(site.start_run(hiding(".env")).sh("git log --format=%s"), "base\n");
+    let runs = [
+        (at_home(driver.clone()), "home"),
+        (hiding(".git"), "hides"),
+        (hiding("apps/api"), "hidden"),
+        (hiding("apps/web/f"), "hidden"),
+        (run(driver.clone().git_folder(false)), "not staged"),
+    ];
+    for (run, cause) in runs {
         let live = site.start_run(run);
         assert_eq!(live.sh("ls -A ../.."), "apps\n");
         assert!(live.attempt.warnings()[0].contains(cause), "{:?}", live.attempt.warnings());

@@ -17,6 +17,11 @@ use crate::{
 /// The files above the workspace that change what git does in it.
 const RULE_FILES: &[&str] = &[".git", ".gitattributes", ".gitignore", ".gitmodules", ".lfsconfig", ".mailmap"];
 
+/// The real paths that the policy hides.
+pub(crate) fn hidden(policy: &Policy, workspace: &Path) -> Vec<PathBuf> {
+    policy.hide.iter().map(|path| Links::default().follow_loosely(&workspace.join(path))).collect()
+}
+
 /// Why the repository around the workspace is not to be staged. Through its history, a Run can read all that it tracks.
 pub(crate) fn objection(
     repository: &EnclosingRepository,
@@ -30,14 +35,12 @@ pub(crate) fn objection(
     let workspace = real(workspace);
     let overlaps = |path: &Path, folder: &Path| path.starts_with(folder) || folder.starts_with(path);
     let mut homes = User(user).home().map(PathBuf::from).into_iter().chain(account_home());
-    let mut hidden =
-        policy.hide.iter().map(|path| real(&workspace.join(path))).filter(|it| !it.starts_with(&workspace));
     let ceilings = User(user).variable("GIT_CEILING_DIRECTORIES").unwrap_or_default();
     let mut ceilings = std::env::split_paths(ceilings).filter(|it| it.is_absolute()).map(|it| real(&it));
     if homes.any(|home| real(&home).starts_with(work_tree)) {
         Some("it holds the whole home")
-    } else if hidden.any(|path| overlaps(&path, work_tree) || overlaps(&path, git_folder)) {
-        Some("the policy hides a part of it")
+    } else if hidden(policy, &workspace).iter().any(|path| work_tree.starts_with(path) || overlaps(path, git_folder)) {
+        Some("the policy hides it")
     } else if policy.write_through.iter().any(|path| overlaps(&real(path), git_folder)) {
         Some("the policy writes through to it")
     } else if real(bundle).starts_with(git_folder) {
@@ -60,7 +63,7 @@ impl View {
             _ if self.has_real_paths && self.shows(&git_folder) => return,
             _ if !self.has_real_paths => "commands work in a copy of the workspace",
             Some(objection) => objection,
-            None => "it is not staged, as when it tracks no file of the workspace or has a split index",
+            None => "it is not staged, as when it tracks a hidden file or none in the workspace, or has a split index",
         };
         self.warnings.push(format!("git inside will not find the repository {git_folder:?}: {cause}"));
     }
