@@ -90,9 +90,11 @@ pub(super) fn gemini_cli(function_name: &str, result: &str) -> ToolStatus {
         let was_stopped = result.lines().take(2).any(|line| line.starts_with("Command was "));
         return ToolStatus::failed(was_stopped.then_some(true));
     }
-    let last = lines.find(|line| !line.starts_with("Background PIDs: ")).unwrap_or_default();
+    // Early versions write every line, with `(none)` where they have no value.
+    let last = lines.find(|line| !line.starts_with("Background PIDs: ") && *line != "Signal: (none)");
+    let last = last.unwrap_or_default();
     let code = last.strip_prefix("Exit Code: ").or(last.strip_prefix("Signal: "));
-    ToolStatus::failed(code.and_then(is_failure).unwrap_or(false))
+    ToolStatus::failed(code.is_some_and(|code| code.trim() != "0"))
 }
 
 /// It flags every failure but a command's, whose exit code it does not tell the model.

@@ -71,6 +71,8 @@ fn a_result_says_how_its_call_went_or_leaves_that_unknown() {
         (Codex, "read", "notes\nExit code: 1", (None, None)),
         (GeminiCli, shell, "Output: a\nExit Code: 3\nProcess Group PGID: 3\n</untrusted_context>", (Some(true), None)),
         (GeminiCli, shell, "Output: Exit Code: 3\nProcess Group PGID: 3", (Some(false), None)),
+        (GeminiCli, shell, "Exit Code: 3\nSignal: (none)\nProcess Group PGID: 3", (Some(true), None)),
+        (GeminiCli, shell, "Exit Code: 0\nSignal: (none)\nProcess Group PGID: 3", (Some(false), None)),
         (GeminiCli, shell, "Command moved to background (PID: 3).", (None, None)),
         (Opencode, "bash", "oops", (None, None)),
         (Opencode, "bash", "<shell_metadata>\nUser aborted the command\n</shell_metadata>", (Some(true), None)),

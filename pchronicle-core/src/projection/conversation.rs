@@ -13,7 +13,8 @@ use crate::model::Relation;
 pub(super) struct Origin {
     pub(super) turn: usize,
     pub(super) relation: Relation,
-    pub(super) tool_call_id: Option<String>,
+    /// The position of the call in that turn's reply.
+    pub(super) call: Option<usize>,
 }
 
 /// One request: the turn that the conversation goes on from, and all turns that sent it, in order.
@@ -76,8 +77,8 @@ pub(super) fn group(turns: &[Turn]) -> Vec<Conversation> {
             Some(parent) => {
                 let same_agent = turns[parent].exchange.agent == turn.exchange.agent;
                 let relation = if same_agent { Relation::Fork } else { Relation::Subagent };
-                let tool_call_id = (!same_agent).then(|| origins.spawning_call(parent, first)).flatten();
-                Some(Origin { turn: parent, relation, tool_call_id })
+                let call = (!same_agent).then(|| origins.spawning_call(parent, first)).flatten();
+                Some(Origin { turn: parent, relation, call })
             }
             None => origins.find(began),
         };
@@ -124,11 +125,11 @@ fn prompt(turn: &Turn) -> String {
 
 struct Origins<'a> {
     turns: &'a [Turn],
-    /// Each turn's calls, as pairs of an id and a string among its arguments.
-    arguments: Vec<OnceCell<Vec<(&'a str, String)>>>,
+    /// Each turn's calls, as pairs of a position and a string among its arguments.
+    arguments: Vec<OnceCell<Vec<(usize, String)>>>,
 }
 
-impl<'a> Origins<'a> {
+impl Origins<'_> {
     /// Where a conversation that repeats no earlier reply comes from, if anything shows it.
     fn find(&self, first: usize) -> Option<Origin> {
         let turn = &self.turns[first];
@@ -141,12 +142,12 @@ impl<'a> Origins<'a> {
         let same_agent = |at: &usize| self.turns[*at].exchange.agent == turn.exchange.agent;
         let is_announced = |at: &usize| self.turns[*at].exchange.agent == turn.exchange.parent_agent;
         let callers = others().filter(|at| if labelled { is_announced(at) } else { still_open(at) });
-        let quotes = callers.flat_map(|at| self.arguments(at).iter().map(move |(id, text)| (at, *id, text)));
+        let quotes = callers.flat_map(|at| self.arguments(at).iter().map(move |(call, text)| (at, *call, text)));
         let longest =
             quotes.filter(|(.., text)| quotation::quotes(&prompt, text)).min_by_key(|(.., text)| Reverse(text.len()));
         let quoted = || {
-            let (turn, id, _) = longest?;
-            Some(Origin { turn, relation: Relation::Subagent, tool_call_id: (!id.is_empty()).then(|| id.to_owned()) })
+            let (turn, call, _) = longest?;
+            Some(Origin { turn, relation: Relation::Subagent, call: Some(call) })
         };
         let summarized = || {
             let alike =
@@ -154,12 +155,12 @@ impl<'a> Origins<'a> {
             let has_history = |at: &usize| self.turns[*at].parent.is_some() && alike(&self.turns[*at]);
             let last = earlier().filter(same_agent).find(has_history)?;
             let mut since = others().take_while(|&at| at >= last).filter(still_open).filter(same_agent);
-            let origin = Origin { turn: last, relation: Relation::Continuation, tool_call_id: None };
+            let origin = Origin { turn: last, relation: Relation::Continuation, call: None };
             since.any(|at| self.is_summary_in(at, &prompt)).then_some(origin)
         };
         let announced = || {
             let parent = earlier().find(|at| labelled && is_announced(at))?;
-            Some(Origin { turn: parent, relation: Relation::Subagent, tool_call_id: None })
+            Some(Origin { turn: parent, relation: Relation::Subagent, call: None })
         };
         // A summary may mention a path that some call holds too, so only a quote of most of the prompt outweighs it.
         match longest {
@@ -169,11 +170,11 @@ impl<'a> Origins<'a> {
     }
 
     /// The call that started a subagent which inherits its parent's history.
-    fn spawning_call(&self, parent: usize, first: usize) -> Option<String> {
+    fn spawning_call(&self, parent: usize, first: usize) -> Option<usize> {
         let prompt = prompt(&self.turns[first]);
-        let quotes = self.arguments(parent).iter().filter(|(id, text)| !id.is_empty() && prompt.contains(text));
-        let (id, _) = quotes.min_by_key(|(_, text)| Reverse(text.len()))?;
-        self.turns[first].harness.map(|_| (*id).to_owned())
+        let quotes = self.arguments(parent).iter().filter(|(_, text)| prompt.contains(text));
+        let (call, _) = quotes.min_by_key(|(_, text)| Reverse(text.len()))?;
+        self.turns[first].harness.and(Some(*call))
     }
 
     /// Whether the prompt quotes a turn's reply. Agents wrap and cut a summary, so one line is enough.
@@ -186,11 +187,11 @@ impl<'a> Origins<'a> {
         lines.any(|line| prompt.contains(line))
     }
 
-    fn arguments(&self, at: usize) -> &[(&'a str, String)] {
+    fn arguments(&self, at: usize) -> &[(usize, String)] {
         self.arguments[at].get_or_init(|| {
-            let calls = self.turns[at].replies.iter().flat_map(|reply| reply.tool_calls());
+            let calls = self.turns[at].replies.iter().take(1).flat_map(|reply| reply.tool_calls()).enumerate();
             calls
-                .flat_map(|call| quotation::candidates(call.arguments).into_iter().map(move |text| (call.id, text)))
+                .flat_map(|(at, call)| quotation::candidates(call.arguments).into_iter().map(move |text| (at, text)))
                 .collect()
         })
     }

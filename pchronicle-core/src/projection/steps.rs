@@ -104,8 +104,9 @@ impl<'a> Writer<'a> {
                 && let Some(&(parent, step)) = self.places.get(&origin.turn)
             {
                 let link = Link::new(Target::Index(self.first + parent), origin.relation);
-                let step_id = self.runs[parent].steps[step].step_id;
-                self.runs[run].run.links.parent = Some(link.at(Some(step_id), origin.tool_call_id.clone()));
+                let step = &self.runs[parent].steps[step];
+                let call = origin.call.and_then(|at| step.tool_calls.get(at)).map(|call| call.tool_call_id.clone());
+                self.runs[run].run.links.parent = Some(link.at(Some(step.step_id), call));
             }
         }
         (self.runs, self.unlinked)

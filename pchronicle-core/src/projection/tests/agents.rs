@@ -91,6 +91,10 @@ fn a_subagent_names_the_call_that_started_it() {
     codex.call("s", "u:Go", "c:1:Look").call("s/a", "u:Go|c:1:Look|r:1:aborted|u:Look", "a:Seen");
     assert_eq!(codex.0.outline(), ["Go 1=", "(subagent of Index(0) at 2 1) Look Seen"]);
 
+    let mut without_ids = Client::new("GeminiCLI/0.72.0");
+    without_ids.call("s", "u:Go", "c::Look").call("s", "u:Look", "a:Seen");
+    assert_eq!(without_ids.0.outline()[1], "(subagent of Index(0) at 2 step-2-tool-0) Look Seen");
+
     let mut opencode = Client::new(OPENCODE);
     opencode.call("s", "u:Go", "c:1:Look").call("s/a", "u:Look", "c:2:Deeper").call("a/b", "u:Deeper", "a:Seen");
     assert_eq!(opencode.0.outline()[2], "(subagent of Index(1) at 2 2) Deeper Seen");
