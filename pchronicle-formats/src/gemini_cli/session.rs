@@ -16,6 +16,9 @@ use crate::calls::{answer, arguments, made_up_id};
 use crate::log::{Log, append, compaction, millis_between, sum_of_counts};
 use crate::state_folder::components;
 
+/// What Gemini CLI has the model say to a compression's summary, which may itself be any text.
+const AFTER_SUMMARY: &str = "Got it. Thanks for the additional context!";
+
 pub(super) struct Session {
     log: Log,
     /// The step of each message, by its id, or 0 if it made none.
@@ -142,9 +145,6 @@ impl Session {
         let mut step = step(if is_typed { Speaker::User } else { Speaker::System }, said, message, out);
         if !is_typed {
             step.extra.keep("role", Json::of("user"));
-            if step.message.text.contains("<state_snapshot>") {
-                step.extra.keep("context_management", compaction());
-            }
         } else if !std::mem::replace(&mut self.has_conversation, true) && !shown.is_blank() {
             // The content is what `@file` or a custom command expanded to.
             self.log.run.task = Some(content(shown).text);
@@ -163,6 +163,13 @@ impl Session {
         step.llm_call_count = Some(u64::from(!step.is_copied));
         if step.is_copied {
             self.mark_repeats();
+            if content(parts).text == AFTER_SUMMARY
+                && let Some(summary) = self.log.since_reply().next()
+            {
+                (summary.source, summary.is_copied) = (Speaker::System, false);
+                summary.extra.set("role", Json::of("user"));
+                summary.extra.set("context_management", compaction());
+            }
         }
         self.repeats.clear();
         self.has_conversation = true;
@@ -185,8 +192,9 @@ impl Session {
         if step.usage.is_empty() {
             let keys = ["input", "tool", "cached", "output", "thoughts"];
             let [input, tool, cached, output, thought] = tokens.pick(keys).map(|count| out.count(count));
-            step.usage.prompt_tokens = sum_of_counts([input, tool]);
-            (step.usage.completion_tokens, step.usage.cached_tokens) = (sum_of_counts([output, thought]), cached);
+            step.usage.prompt_tokens = input.and(sum_of_counts([input, tool]));
+            (step.usage.completion_tokens, step.usage.cached_tokens) =
+                (output.and(sum_of_counts([output, thought])), cached);
             step.metrics.keep_some("thoughts", thought);
         }
         for (index, entry) in calls.items().enumerate() {

@@ -68,7 +68,20 @@ fn add_part(log: &mut Log, step: &mut Step, part: Node<'_>, out: &mut Output<'_>
         }
         Some("step-start" | "snapshot") => {}
         Some("patch") => step.extra.keep_node("changed_files", part.get("files")),
-        _ => step.extra.keep_node("part", part),
+        _ => {
+            report_unknown(part, out);
+            step.extra.keep_node("part", part);
+        }
+    }
+}
+
+/// Warns of a part that is kept in `extra` although it looks like something said or called.
+pub(super) fn report_unknown(part: Node<'_>, out: &mut Output<'_>) {
+    if part.pick(["text", "callID"]).iter().any(|value| value.exists()) {
+        out.warn(
+            part,
+            format_args!("parts of the type {} are not known; this one is kept in `extra`", part.get("type")),
+        );
     }
 }
 
@@ -107,14 +120,14 @@ fn bill(step: &mut Step, holder: Node<'_>, out: &mut Output<'_>) {
     let [input, output, reasoning, total] =
         tokens.pick(["input", "output", "reasoning", "total"]).map(|it| out.count(it));
     let [read, written] = tokens.get("cache").pick(["read", "write"]).map(|it| out.count(it));
-    let prompt = sum_of_counts([input, read, written]);
+    let prompt = input.and(sum_of_counts([input, read, written]));
     // A message starts with zeros, and keeps them if its call fails.
     if sum_of_counts([prompt, output]).unwrap_or_default() == 0 {
         return;
     }
     // Earlier versions counted reasoning in `output` too.
     let has_reasoning = reasoning <= output && total.is_none_or(|total| Some(total) == sum_of_counts([prompt, output]));
-    step.usage.completion_tokens = sum_of_counts([output, reasoning.filter(|_| !has_reasoning)]);
+    step.usage.completion_tokens = output.and(sum_of_counts([output, reasoning.filter(|_| !has_reasoning)]));
     (step.usage.prompt_tokens, step.usage.cached_tokens) = (prompt, read);
     // A model whose price opencode does not know costs 0.
     step.usage.cost_usd = out.number(cost).filter(|cost| *cost > 0.0);

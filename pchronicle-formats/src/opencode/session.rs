@@ -72,11 +72,13 @@ impl Session {
                     append(&mut step.message.text, text.or(prompt).scalar().unwrap_or_default());
                 }
                 Some("compaction") => is_compaction = true,
-                _ if out.is_lossless() => attached.push(part.to_json()),
-                // A file's `url` may hold all its bytes.
                 _ => {
+                    reply::report_unknown(part, out);
                     let mut fields = Fields::from(part);
-                    fields.remove("url");
+                    // A file's `url` may hold all its bytes.
+                    if !out.is_lossless() {
+                        fields.remove("url");
+                    }
                     attached.push(fields.into());
                 }
             }

@@ -47,8 +47,8 @@ fn a_subagent_is_linked_by_its_folder_and_to_the_call_that_names_it() {
 #[test]
 fn history_that_a_compression_writes_again_is_copied() {
     let again = lines(&[
-        json!({"id": "n1", "type": "user", "content": [{"text": "<state_snapshot>So far.</state_snapshot>"}]}),
-        json!({"id": "n2", "type": "gemini", "content": [{"text": "Noted."}], "tokens": null}),
+        json!({"id": "n1", "type": "user", "content": [{"text": "So far, a fix."}]}),
+        json!({"id": "n2", "type": "gemini", "content": [{"text": "Got it. Thanks for the additional context!"}], "tokens": null}),
         json!({"id": "n3", "type": "user", "content": [{"text": "Fix it."}]}),
         json!({"id": "n4", "type": "gemini", "content": [{"functionCall": {"id": "c1", "name": "run_shell_command"}}]}),
         json!({"id": "n5", "type": "user", "content": [{"functionResponse": {"id": "c1", "response": {"output": "cut"}}}]}),
