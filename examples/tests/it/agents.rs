@@ -1,6 +1,7 @@
 //! Agents that we did not write, from `run --upstream --capture` to `query`.
 
 pub(crate) mod desk;
+mod logs;
 mod main_job;
 pub(crate) mod model;
 pub(crate) mod play;

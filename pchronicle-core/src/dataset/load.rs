@@ -123,7 +123,7 @@ impl Tables {
                             let Some((row, copied_steps)) = rows.remove(&(source, trajectory.run.index)) else {
                                 continue;
                             };
-                            if is_reread && !is_same_run(&trajectory.run, &row) {
+                            if is_reread && !is_same_run(&trajectory, &row) {
                                 let cause = format!(
                                     "another version of its format read {}, and this one gives another run in the \
                                      place of {}; `rebuild` the Dataset, or register the earlier version",
@@ -204,9 +204,11 @@ impl Tables {
 
 /// Whether a run is the one that a row was made from. A better reader may add steps and times to it, and
 /// so only the session and the task can tell.
-fn is_same_run(run: &crate::model::Run, row: &RunInfo) -> bool {
+fn is_same_run(Trajectory { run, steps }: &Trajectory, row: &RunInfo) -> bool {
     let agrees = |now: &Option<String>, then: &Option<String>| then.is_none() || now == then;
     // An earlier reader may have taken a harness's context for the task, or for a part of it.
     let typed = |task: &Option<String>| task.as_deref().and_then(bundle::harness::prompt).map(str::to_owned);
-    agrees(&run.session_id, &row.session_id) && agrees(&typed(&run.task), &typed(&row.task))
+    // Or it may have missed the first prompt, and taken a later one.
+    let was_said = || steps.iter().any(|step| Some(&step.message.text) == row.task.as_ref());
+    agrees(&run.session_id, &row.session_id) && (agrees(&typed(&run.task), &typed(&row.task)) || was_said())
 }

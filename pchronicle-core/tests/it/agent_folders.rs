@@ -4,7 +4,9 @@ use std::collections::BTreeMap;
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use pchronicle_core::{IngestReport, Obstacle};
+use pchronicle_core::format::{Detection, Input, Output, ReadError, Record, Registry, SourceFormat};
+use pchronicle_core::model::{Speaker, Step};
+use pchronicle_core::{IngestReport, Label, Obstacle};
 use rusqlite::Connection;
 use serde_json::{Value, json};
 
@@ -223,4 +225,40 @@ async fn a_damaged_database_or_row_is_reported_and_a_renamed_database_is_read() 
     let report = it.dataset.ingest().paths([backup, it.inputs.join("bad")]).await.unwrap();
     assert_eq!((set_aside(&report), report.partial.len()), (vec![("opencode.db", Obstacle::Unreadable)], 1));
     assert_eq!(it.rows(SAID).await, json!([["ses_a", "one"], ["ses_a", "three"]]));
+}
+
+/// Reads a log as the first release did, which took a prompt that opens with a reminder for the harness's.
+struct EarlierReader;
+
+impl SourceFormat for EarlierReader {
+    fn name(&self) -> &'static str {
+        "claude-code"
+    }
+
+    fn detect(&self, _: &Record<'_>) -> Detection {
+        Detection::Yes
+    }
+
+    fn read(&self, _: &mut Input<'_>, out: &mut Output<'_>) -> Result<(), ReadError> {
+        let mut run = out.new_run();
+        run.session_id = Some(SESSION.into());
+        out.steps(&run, vec![Step::new(Speaker::System, "<system-reminder>"), Step::new(Speaker::User, "Hi")]);
+        out.end_run(run);
+        Ok(())
+    }
+}
+
+#[tokio::test]
+async fn a_run_whose_task_an_earlier_reader_missed_still_loads_and_keeps_its_label() {
+    let (it, mut first) = (Fixture::memory().await, claude_log());
+    first["message"]["content"] = "<system-reminder>Be brief.</system-reminder>\nFix it.".into();
+    let log = it.write("log.jsonl", format!("{first}\n{}\n", claude_log()));
+    let earlier = it.dataset.clone().with_formats(Registry::new().with(EarlierReader));
+    let stored = earlier.ingest().path(log).await.unwrap().snapshot;
+    let key = stored.sql("SELECT run_key FROM runs").rows::<String>().await.unwrap().remove(0);
+    stored.label([Label::new(&key, "me").accepted()]).await.unwrap();
+
+    assert_eq!(it.dataset.snapshot().await.unwrap().trajectory(&key).await.unwrap().steps.len(), 2);
+    assert_eq!(it.ingest().await.updated, 1);
+    assert_eq!(it.rows("SELECT task FROM labels JOIN runs USING (run_key)").await, json!([["Fix it."]]));
 }

@@ -20,9 +20,19 @@ use crate::media::content_of;
 pub(super) fn is_step(line: &Line<'_>) -> bool {
     match line.kind {
         Some("system") => line.record.get("subtype").as_str() == Some("compact_boundary"),
-        Some("attachment") => line.record.get("attachment").get("type").as_str() == Some("queued_command"),
+        Some("attachment") => is_typed_in_mid_turn(line.record.get("attachment")),
         _ => false,
     }
+}
+
+/// What arrives while a tool runs is logged only as an attachment. The notices of background tasks arrive so too.
+fn is_typed_in_mid_turn(attachment: Node<'_>) -> bool {
+    let [kind, prompt, mode, is_meta, origin] = attachment.pick(["type", "prompt", "commandMode", "isMeta", "origin"]);
+    kind.as_str() == Some("queued_command")
+        && mode.as_str().is_none_or(|mode| mode == "prompt")
+        && origin.get("kind").as_str().is_none_or(|kind| kind == "human")
+        && is_meta.as_bool() != Some(true)
+        && !is_by_harness(&Content::from(prompt).text)
 }
 
 /// One model reply, which is spread over a line for each of its blocks.
@@ -69,7 +79,9 @@ impl Conversation {
         match line.kind {
             Some("assistant") => self.reply(line, copied, memory, out),
             Some("user") => self.user(line, copied, out),
-            Some("attachment") => self.queued(line, copied, out),
+            Some("attachment") => {
+                self.say(line.record.get("attachment").get("prompt").into(), false, line, copied, out)
+            }
             _ => {
                 let mut step = step(line, Speaker::System, copied, out);
                 step.message = line.record.get("content").into();
@@ -103,18 +115,6 @@ impl Conversation {
         }
         let message = if content.kind() == Kind::Array { content_of(&said) } else { content.into() };
         let by_harness = line.flag("isMeta") || line.flag("isCompactSummary") || is_by_harness(&message.text);
-        self.say(message, by_harness, line, copied, out);
-    }
-
-    /// What arrives while a tool runs is logged only as an attachment. A finished background task arrives so too.
-    fn queued(&mut self, line: &Line<'_>, copied: bool, out: &mut Output<'_>) {
-        let [prompt, mode, is_meta, origin] =
-            line.record.get("attachment").pick(["prompt", "commandMode", "isMeta", "origin"]);
-        let message = Content::from(prompt);
-        let by_harness = mode.as_str().is_some_and(|mode| mode != "prompt")
-            || origin.get("kind").as_str().is_some_and(|kind| kind != "human")
-            || is_meta.as_bool() == Some(true)
-            || is_by_harness(&message.text);
         self.say(message, by_harness, line, copied, out);
     }
 

@@ -63,10 +63,13 @@ impl Sessions {
             "user" | "assistant" => true,
             _ => conversation::is_step(line),
         };
-        if !speaks {
-            return self.event(kind, line, out);
-        }
-        let at = self.run_of(line, out);
+        let at = match kind {
+            _ if !speaks => None,
+            // It starts no run, so that runs keep the positions, and so the labels, that they have in stored Datasets.
+            "attachment" => self.known_run(line),
+            _ => Some(self.run_of(line, out)),
+        };
+        let Some(at) = at else { return self.event(kind, line, out) };
         let uuid = line.uuid.map(|uuid| self.memory.hash(uuid));
         let earlier = uuid.and_then(|uuid| self.memory.lines.get(&uuid).copied());
         // Resuming writes old lines again. Only a reply's usage can have news.
@@ -117,13 +120,18 @@ impl Sessions {
         if let (Some(uuid), Some(place)) = (line.uuid, chained) {
             self.memory.lines.entry(self.memory.hash(uuid)).or_insert(place);
         }
-        let inline = chained.filter(|_| line.sidechain == Some(true)).map(|(run, _)| run as usize);
-        let named = || self.by_name.get(&name(line.session?, line.agent)).copied();
-        match inline.or_else(named).or(self.current) {
+        match self.known_run(line).or(self.current) {
             Some(at) => note(&mut self.runs[at], kind, line, out),
             None if self.early.len() < MAX_EARLY => self.early.push(line.record.to_json()),
             None => out.warn(line.record, "too many records come before the first message; this one is not kept"),
         }
+    }
+
+    /// The run that a record other than a message names, or whose inline chain it goes on.
+    fn known_run(&self, line: &Line<'_>) -> Option<usize> {
+        let chained = line.parent.and_then(|parent| self.memory.lines.get(&self.memory.hash(parent)));
+        let inline = chained.filter(|_| line.sidechain == Some(true)).map(|(run, _)| *run as usize);
+        inline.or_else(|| self.by_name.get(&name(line.session?, line.agent)).copied())
     }
 
     fn run_of(&mut self, line: &Line<'_>, out: &mut Output<'_>) -> usize {

@@ -3,13 +3,15 @@
 use pchronicle_core::bundle::harness::Harness;
 use pchronicle_core::format::Output;
 use pchronicle_core::json::{Fields, Json, Node};
-use pchronicle_core::model::{Content, Link, Relation, Speaker, Step, StepIdentity, Target};
+use pchronicle_core::model::{Content, Link, Relation, Speaker, Step, StepIdentity, Target, Timestamp};
 
 use super::reply;
 use crate::log::{Log, append, compaction};
 
 pub(super) struct Session {
     log: Log,
+    /// No message has been read yet.
+    is_new: bool,
 }
 
 impl Session {
@@ -19,7 +21,7 @@ impl Session {
         log.run.session_id = out.text(id);
         log.run.trajectory_id.clone_from(&log.run.session_id);
         log.run.links.names.extend(log.run.session_id.clone());
-        Self { log }
+        Self { log, is_new: true }
     }
 
     pub(super) fn has_id(&self, id: Node<'_>) -> bool {
@@ -37,8 +39,11 @@ impl Session {
     pub(super) fn message(&mut self, message: Node<'_>, out: &mut Output<'_>) {
         let [info, parts] = message.pick(["info", "parts"]);
         let [role, agent, error, finish] = info.pick(["role", "agent", "error", "finish"]);
-        if self.log.last_id() == 0 && self.log.run.links.parent.is_some() {
-            self.log.run.extra.keep_node("agent_type", agent);
+        if std::mem::take(&mut self.is_new) {
+            match self.log.run.links.parent {
+                Some(_) => self.log.run.extra.keep_node("agent_type", agent),
+                None => self.note_origin(out.time(info.get("time").get("created"))),
+            }
         }
         let outcome = match role.as_str() {
             Some("user") => {
@@ -57,6 +62,16 @@ impl Session {
             None => return out.error(message, "the message has no `info.role`; skipped"),
         };
         self.log.run.outcome = outcome.map(str::to_owned);
+    }
+
+    /// A fork does not name the session that it copies. It shows by a first message that is older than itself.
+    fn note_origin(&mut self, first_message: Option<Timestamp>) {
+        let (run, Some(first_message)) = (&mut self.log.run, first_message) else { return };
+        let name = format!("opencode/{first_message}");
+        match run.started_at.is_some_and(|created| first_message < created) {
+            true => run.links.parent = Some(Link::new(Target::Name(name), Relation::Fork)),
+            false => run.links.names.push(name),
+        }
     }
 
     /// One message holds what was typed and what opencode adds to it, such as the files that were mentioned.

@@ -37,10 +37,7 @@ fn what_is_typed_during_a_turn_is_a_user_step_and_a_notice_is_not() {
         queued("prompt", json!([{"type": "text", "text": "And push."}])),
         queued("task-notification", json!("Job 1 is done.")),
     ]);
-    assert_eq!(
-        dialogue(&run),
-        ["user: Build.", "agent: ", "user: Then tidy.", "user: And push.", "system: Job 1 is done."]
-    );
+    assert_eq!(dialogue(&run), ["user: Build.", "agent: ", "user: Then tidy.", "user: And push."]);
 }
 
 #[test]
@@ -111,4 +108,14 @@ fn a_subagent_that_never_answered_has_its_type_and_its_call() {
     let found = found[1].parent.as_ref().unwrap();
     assert_eq!((found.step_id, found.tool_call_id.as_deref()), (Some(3), Some("c2")));
     assert_eq!(child.run.extra.get("agent_type").unwrap().as_json_text(), "\"Explore\"");
+}
+
+#[test]
+fn a_queued_prompt_alone_takes_no_runs_position() {
+    let queued =
+        json!({"type": "attachment", "sessionId": "x", "attachment": {"type": "queued_command", "prompt": "Hi"}});
+    let read = read(format!("{}{queued}\n{}", claude_reply("a", "m1", 0, 1, ""), claude_reply("b", "m2", 1, 1, "")));
+    let runs: Vec<_> =
+        read.trajectories.iter().map(|it| (it.run.index, it.run.session_id.as_deref().unwrap())).collect();
+    assert_eq!(runs, [(0, "a"), (1, "b")]);
 }

@@ -123,3 +123,14 @@ fn a_subagents_task_is_its_payload_or_if_that_is_encrypted_its_name() {
         assert_eq!(run.run.task.as_deref(), Some(task));
     }
 }
+
+#[test]
+fn what_a_subagent_reports_is_no_prompt() {
+    let message = |author: &str, text: &str| {
+        ("response_item", json!({"type": "agent_message", "author": author, "recipient": "/root/a", "content": text}))
+    };
+    assert_eq!(
+        dialogue(&thread(&[message("/root", "Go on."), message("/root/a/b", "Done.")])),
+        ["user: Go on.", "system: Done."]
+    );
+}

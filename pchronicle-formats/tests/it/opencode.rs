@@ -58,7 +58,12 @@ fn a_subagent_names_its_parent_and_a_fork_is_known_by_its_copies() {
     let child = only(json!({"info": {"id": "ses_2", "parentID": "ses_1"}, "messages": [prompt("ses_2")]}));
     let mut fork = values(&OPENCODE.replace("ses_1", "ses_3").replace("msg_", "msg_9")).remove(0);
     fork["messages"].as_array_mut().unwrap().push(prompt("ses_3"));
-    let sessions = [("a", only(OPENCODE)), ("b", child), ("c", only(fork))];
+    fork["info"]["time"]["created"] = 1769871608000u64.into();
+    // The original goes on only after the fork has.
+    let (mut original, mut later) = (values(OPENCODE).remove(0), prompt("ses_1"));
+    later["info"]["time"]["created"] = 1769871700000u64.into();
+    original["messages"].as_array_mut().unwrap().push(later);
+    let sessions = [("a", only(original)), ("b", child), ("c", only(fork))];
     let found = resolve(&sessions.each_ref().map(|(path, it)| LinkedRun::new(path, 0, &it.run.links)));
     let parent = |at: usize| found[at].parent.as_ref().map(|it| (it.run, it.relation, it.tool_call_id.as_deref()));
     assert_eq!([parent(1), parent(2)], [Some((0, Relation::Subagent, Some("c3"))), Some((0, Relation::Fork, None))]);

@@ -29,7 +29,9 @@ impl Thread {
                 if kind == "agent_message" && !self.copying && self.log.run.task.is_none() {
                     self.log.run.task = delegated_task(item, &step.message.text);
                 }
-                match kind == "agent_message" || (role.as_str() == Some("user") && !context) {
+                match (kind == "agent_message" && !is_from_subagent(item))
+                    || (role.as_str() == Some("user") && !context)
+                {
                     true => step.source = Speaker::User,
                     false => step.extra.keep_node("role", role),
                 }
@@ -92,6 +94,15 @@ impl Thread {
             self.open = None;
         }
     }
+}
+
+/// Whether a message between agents goes up to one that its author works for. Agents are named by paths.
+fn is_from_subagent(item: Node<'_>) -> bool {
+    let [author, recipient] = item.pick(["author", "recipient"]).map(Node::as_str);
+    author
+        .zip(recipient)
+        .and_then(|(author, recipient)| author.strip_prefix(recipient))
+        .is_some_and(|rest| rest.starts_with('/'))
 }
 
 /// What a message from another agent asks of a subagent, if it starts one. OpenAI's service encrypts the words,
