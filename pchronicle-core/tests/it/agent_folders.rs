@@ -58,7 +58,7 @@ fn write_folders(it: &Fixture, [claude, codex, gemini]: [&str; 3]) {
         (format!("{codex}/history.jsonl"), json!({"session_id": "s", "ts": 1, "text": "Hi"}).to_string()),
         (format!("{codex}/config.toml"), String::new()),
         (
-            format!("{chats}/chats/session-1.jsonl"),
+            format!("{chats}/chats/session-2026-01-31T15-00-1.jsonl"),
             format!("{header}\n{}", json!({"id": "m", "type": "user", "content": "Hi"})),
         ),
         (format!("{chats}/chats/session-2.jsonl"), header.to_string()),
@@ -104,9 +104,13 @@ async fn damage_in_a_state_folder_is_reported_and_a_trajectory_there_is_read() {
     assert_eq!(report.added, 4);
     assert_eq!(it.dataset.ingest().path(inside.parent().unwrap()).await.unwrap().added, 1);
 
-    it.write(".gemini/tmp/app/chats/session-1.jsonl", "");
+    it.write(".gemini/tmp/app/chats/session-2026-01-31T15-00-1.jsonl", "");
     assert!(
-        it.ingest().await.set_aside.iter().any(|source| source.is_stale && source.path.ends_with("session-1.jsonl"))
+        it.ingest()
+            .await
+            .set_aside
+            .iter()
+            .any(|source| source.is_stale && source.path.ends_with("session-2026-01-31T15-00-1.jsonl"))
     );
 }
 

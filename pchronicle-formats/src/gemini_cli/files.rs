@@ -6,11 +6,7 @@ use crate::state_folder::{StateFolder, folder_named};
 
 pub(super) const FOLDER: StateFolder = StateFolder {
     locate: |path| match path {
-        [folder @ .., "tmp", _, "chats", log]
-            if log.starts_with("session-") && !folder.is_empty() && folder != [""] =>
-        {
-            Some(folder.len())
-        }
+        [folder @ .., "tmp", _, "chats", log] if is_session(log) => Some(folder.len()),
         _ => folder_named(path, ".gemini"),
     },
     logs: &["tmp"],
@@ -38,3 +34,8 @@ pub(super) const FOLDER: StateFolder = StateFolder {
         _ => FileRole::Stray,
     },
 };
+
+/// Whether a name goes as `session-2026-01-31T15-00-…` does.
+fn is_session(name: &str) -> bool {
+    name.strip_prefix("session-").is_some_and(|time| time.get(10..11) == Some("T"))
+}

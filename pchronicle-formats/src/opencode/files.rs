@@ -8,7 +8,7 @@ const FOLDER: StateFolder = StateFolder {
     locate: |path| path.split_last().filter(|(name, _)| is_database(name)).map(|(_, folder)| folder.len()),
     logs: &[],
     // `storage` is the store of earlier versions, which opencode has copied into the database.
-    side: &["auth.json", "bin", "log", "mcp-auth.json", "repos", "snapshot", "storage", "tool-output", "worktree"],
+    side: &["auth.json", "mcp-auth.json", "repos", "snapshot", "storage", "tool-output", "worktree"],
     among_logs: |_| FileRole::Stray,
 };
 
