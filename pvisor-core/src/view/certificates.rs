@@ -81,7 +81,7 @@ fn named(user: User<'_>, source: impl Fn(&Path) -> Option<PathBuf>) -> BTreeMap<
     let in_config = |name: &str| user.folder("XDG_CONFIG_HOME", ".config").map(|folder| folder.join(name));
     let in_cargo = |name: &str| user.folder("CARGO_HOME", ".cargo").map(|folder| folder.join(name));
     let npmrc = own("NPM_CONFIG_USERCONFIG").or_else(|| own("npm_config_userconfig")).or_else(|| in_home(".npmrc"));
-    let settings: [(&str, &[&str], &[Option<PathBuf>]); 6] = [
+    let settings: [(_, &[&str], &[_]); 6] = [
         ("NPM_CONFIG_CAFILE", &["cafile"], &[npmrc]),
         ("PIP_CERT", &["cert"], &[own("PIP_CONFIG_FILE"), in_config("pip/pip.conf"), in_home(".pip/pip.conf")]),
         ("CARGO_HTTP_CAINFO", &["cainfo", "http.cainfo"], &[in_cargo("config"), in_cargo("config.toml")]),

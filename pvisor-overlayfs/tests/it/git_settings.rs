@@ -153,6 +153,7 @@ fn no_credential_comes_along() {
         put github.oauth SECRET; put sendemail.smtpPass SECRET; put user.password SECRET; put core.sshCommand 'sshpass -p SECRET ssh'
         put alias.pr '!curl -H "Authorization: token SECRET" example.com'; put alias.up '!TOKEN=SECRET up'; put alias.st status
         put alias.hook '!curl https://example.com/hook/SECRET0a1b2c3d4e5f6g7h8i9j'; put commit.template '~/.git-credentials'
+        put filter.crypt.clean 'openssl enc -aes-256-cbc -k SECRET'; put alias.ci '!curl -u me:SECRET example.com'
         put include.path more; git config -f more tool.key SECRET; echo '# SECRET' >> .gitconfig"#,
     );
     let variables =

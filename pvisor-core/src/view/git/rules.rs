@@ -108,9 +108,12 @@ fn holds_secret(text: &[u8]) -> bool {
         "apikey=",
         "-key:",
         "pass:",
+        "--passphrase",
+        "passwd=",
         "password=",
         "--password ",
         "secret=",
+        "sshpass ",
         "token=",
         "token:",
         "--token ",
@@ -125,7 +128,11 @@ fn holds_secret(text: &[u8]) -> bool {
         word.len() >= 24 && (3..word.len()).contains(&digits) && word != "4b825dc642cb6eb9a060e54bf8d69288fbee4904"
     };
     let is_token = |word: &str| word.len() >= 12 && PREFIXES.iter().any(|prefix| word.starts_with(prefix));
-    let logs_in = |pair: &[&str]| matches!(pair[0], "-u" | "--user") && pair[1].contains(':') && lower.contains("curl");
+    let logs_in = |pair: &[&str]| match pair[0] {
+        "-u" | "--user" => pair[1].contains(':') && lower.contains("curl"),
+        "-k" | "-K" => lower.contains("openssl"),
+        _ => false,
+    };
     let words: Vec<&str> = text.split_whitespace().collect();
     // Folders are named by hashes too, as in Nix's store.
     let mut outside_paths =
