@@ -4,6 +4,7 @@ use std::fs;
 
 pub(super) struct Stat {
     pub(super) is_stopped: bool,
+    pub(super) is_zombie: bool,
     pub(super) parent: i32,
     pub(super) session: i32,
     /// Its processor time, with that of the children that it has waited for.
@@ -21,6 +22,7 @@ pub(super) fn stat(pid: i32) -> Option<Stat> {
     Some(Stat {
         started: fields.get(19)?.parse().ok()?,
         is_stopped: fields[0] == "T",
+        is_zombie: fields[0] == "Z",
         parent: fields[1].parse().ok()?,
         session: fields[3].parse().ok()?,
         ticks: fields[11..15].iter().filter_map(|ticks| ticks.parse::<u64>().ok()).sum(),

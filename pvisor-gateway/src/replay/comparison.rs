@@ -79,8 +79,12 @@ impl Seen {
 
     /// Only some APIs say whether a tool failed, so that counts where both sides say it.
     pub(super) fn equals(&self, other: &Self) -> bool {
+        self.equals_by(other, str::eq)
+    }
+
+    pub(super) fn equals_by(&self, other: &Self, is_same: impl Fn(&str, &str) -> bool) -> bool {
         let same = |((one, failed), (other, also)): (&Item, &Item)| {
-            one == other && failed.zip(*also).is_none_or(|(failed, also)| failed == also)
+            is_same(one, other) && failed.zip(*also).is_none_or(|(failed, also)| failed == also)
         };
         self.0.len() == other.0.len() && self.0.iter().zip(&other.0).all(same)
     }

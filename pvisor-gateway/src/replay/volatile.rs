@@ -3,7 +3,12 @@
 //! Each pattern is tied to the words that one program prints around the value, and to their place in the result where
 //! that is fixed. A bare number or id is never passed over, since it may be the very thing that the tool was asked for.
 
-use std::{borrow::Cow, collections::HashMap, ops::Range, sync::LazyLock};
+use std::{
+    borrow::Cow,
+    collections::{HashMap, VecDeque},
+    ops::Range,
+    sync::LazyLock,
+};
 
 use bundle::transcript::{Message, Part};
 use regex::{Captures, Regex};
@@ -59,6 +64,9 @@ const IDS: &[&str] = &[
     r"(?m)^\[\S+ (?:\(root-commit\) )?([0-9a-f]{7,40})\] ",
 ];
 
+/// What the `User-Agent` of each agent begins with that reads a command's errors from a pipe of their own.
+const TWO_PIPES: [&str; 2] = ["codex", "opencode"];
+
 fn compile(patterns: &[&str]) -> Vec<Regex> {
     patterns.iter().filter_map(|pattern| Regex::new(pattern).ok()).collect()
 }
@@ -66,6 +74,11 @@ fn compile(patterns: &[&str]) -> Vec<Regex> {
 static NOISE_PATTERNS: LazyLock<Vec<Regex>> = LazyLock::new(|| compile(NOISE));
 static ID_PATTERNS: LazyLock<Vec<Regex>> = LazyLock::new(|| compile(IDS));
 static LONE_NUMBER: LazyLock<Vec<Regex>> = LazyLock::new(|| compile(&[r"(?m)^(\d+)$"]));
+static SIGNS_OF_ERRORS: LazyLock<Vec<Regex>> = LazyLock::new(|| {
+    compile(&[
+        r"(?i)error|warning|fail|fatal|traceback|no such file|not found|exited with code [1-9]|compiling|ran \d+ test",
+    ])
+});
 /// An escape in JSON, a number where an id stands, or a word.
 static QUOTATION: LazyLock<Option<Regex>> = LazyLock::new(|| {
     let before_number =
@@ -88,17 +101,47 @@ fn groups(patterns: &[Regex], text: &str) -> Vec<Vec<Range<usize>>> {
     patterns.iter().map(|pattern| pattern.captures_iter(text).flat_map(spans).collect()).collect()
 }
 
+/// Whether both texts interleave the same two sequences of lines.
+fn is_reshuffle(recorded: &str, fresh: &str) -> bool {
+    let mut places = HashMap::<_, VecDeque<_>>::new();
+    recorded.lines().zip(1usize..).for_each(|(line, at)| places.entry(line).or_default().push_back(at));
+    // The last place of each sequence. A line joins the later one if it can, which leaves the most room.
+    let mut ends = [0, 0];
+    let fits = |line| {
+        let at = places.get_mut(line)?.pop_front()?;
+        *ends.iter_mut().find(|end| **end < at)? = at;
+        Some(())
+    };
+    recorded.len() == fresh.len() && fresh.lines().map(fits).all(|fit| fit.is_some())
+}
+
 /// How the results of one reply are read.
 #[derive(Clone, Copy, Default)]
 pub(super) struct Reading {
     /// How often its commands print the number of a process and nothing else.
     echoed_pids: usize,
+    /// The agent reads a command's output and its errors from two pipes, and joins them as they happen to come.
+    has_two_pipes: bool,
+    /// Its commands write to the second on purpose.
+    writes_errors: bool,
 }
 
 impl Reading {
-    pub(super) fn of(reply: &Message) -> Self {
+    pub(super) fn of(reply: &Message, user_agent: Option<&str>) -> Self {
         let echoes = |arguments: &str| arguments.matches("echo $!").chain(arguments.matches("echo $$")).count();
-        Self { echoed_pids: reply.tool_calls().map(|call| echoes(call.arguments)).sum() }
+        Self {
+            echoed_pids: reply.tool_calls().map(|call| echoes(call.arguments)).sum(),
+            has_two_pipes: user_agent.is_some_and(|agent| TWO_PIPES.iter().any(|name| agent.starts_with(name))),
+            writes_errors: reply
+                .tool_calls()
+                .any(|call| call.arguments.contains(">&2") || call.arguments.contains("stderr")),
+        }
+    }
+
+    /// Whether two blanked results are equal, or only join a command's output and its errors in another order.
+    pub(super) fn is_same(self, recorded: &str, fresh: &str) -> bool {
+        let has_errors = || self.writes_errors || SIGNS_OF_ERRORS.iter().any(|sign| sign.is_match(recorded));
+        recorded == fresh || (self.has_two_pipes && has_errors() && is_reshuffle(recorded, fresh))
     }
 
     fn ids(self, text: &str) -> Vec<Vec<Range<usize>>> {
@@ -184,5 +227,17 @@ mod tests {
     fn every_pattern_compiles() {
         assert_eq!((NOISE_PATTERNS.len(), ID_PATTERNS.len(), LONE_NUMBER.len()), (NOISE.len(), IDS.len(), 1));
         assert!(QUOTATION.is_some());
+    }
+
+    #[test]
+    fn only_output_and_errors_from_two_pipes_may_change_places() {
+        let reply = Message::new(bundle::transcript::Role::Assistant, Vec::new());
+        let [codex, claude] = ["codex_exec/1", "claude-cli/2"].map(|agent| Reading::of(&reply, Some(agent)));
+        let recorded = "a\nb\nerror: x\nerror: y\n";
+        assert!(codex.is_same(recorded, "error: x\na\nerror: y\nb\n"));
+        assert!(!claude.is_same(recorded, "error: x\na\nerror: y\nb\n"));
+        assert!(!codex.is_same(recorded, "error: y\nerror: x\nb\na\n"));
+        assert!(!codex.is_same(recorded, "a\na\nerror: x\nerror: y\n"));
+        assert!(!codex.is_same("a\nb\n", "b\na\n"));
     }
 }

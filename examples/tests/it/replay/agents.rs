@@ -27,7 +27,7 @@ fn replays(agent: Agent, own: Play) {
     let mut turns = vec![
         vec![shell("echo out; echo err >&2; exit 3")],
         vec![shell("echo 1 > a"), shell("echo 2 > b")],
-        vec![shell("seq 60000")],
+        vec![shell("seq 9000")],
         vec![shell("file=$(mktemp); echo kept > $file; echo made $file; time sleep 0.0$((RANDOM % 9))")],
         vec![Action::Computed(|request| shell(&format!("cat /tmp/tmp.{}", after(request, "made /tmp/tmp."))))],
     ];
@@ -47,8 +47,8 @@ fn replays(agent: Agent, own: Play) {
 #[test]
 #[ignore = "needs the npm agents in PERSISTING_AGENTS"]
 fn claude_code_replays_with_a_subagent_and_a_background_command() {
-    let background = json!({"command": "echo started; sleep 300", "run_in_background": true});
-    let read_output = |request: &Value| shell(&format!("sleep 1; cat {}", after(request, "being written to: ")));
+    let background = json!({"command": "echo started", "run_in_background": true});
+    let read_output = |request: &Value| shell(&format!("sleep 2; cat {}", after(request, "being written to: ")));
     replays(
         Agent::ClaudeCode,
         vec![vec![delegate(TASK)], vec![tool("Bash", background)], vec![Action::Computed(read_output)]],

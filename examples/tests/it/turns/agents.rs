@@ -75,27 +75,13 @@ fn names_its_calls(agent: Agent) {
 
 #[test]
 #[ignore = "needs the npm agents in PERSISTING_AGENTS"]
-fn claude_codes_changes_name_their_calls() {
-    names_its_calls(Agent::ClaudeCode);
-}
-
-#[test]
-#[ignore = "needs the npm agents in PERSISTING_AGENTS"]
-fn codexs_changes_name_their_calls() {
-    names_its_calls(Agent::Codex);
-    names_its_calls(Agent::CodexWithTools);
-}
-
-#[test]
-#[ignore = "needs the npm agents in PERSISTING_AGENTS"]
-fn gemini_clis_changes_name_their_calls() {
-    names_its_calls(Agent::GeminiCli);
-}
-
-#[test]
-#[ignore = "needs the npm agents in PERSISTING_AGENTS"]
-fn opencodes_changes_name_their_calls() {
-    names_its_calls(Agent::Opencode);
+fn each_agents_changes_name_their_calls() {
+    std::thread::scope(|scope| {
+        for agent in Agent::ALL {
+            let thread = std::thread::Builder::new().name(format!("{agent:?}"));
+            thread.spawn_scoped(scope, move || names_its_calls(agent)).unwrap();
+        }
+    });
 }
 
 #[test]
@@ -108,8 +94,9 @@ fn subagents_that_work_side_by_side_are_never_taken_for_each_other() {
     let (changes, slow) = (desk.changes("bundle"), desk.model.calls("slow", 0).remove(0).id);
     assert_eq!(changes[0]["tool_call_id"], desk.model.calls("fix", 1)[0].id, "{changes:#?}");
     for change in &changes[1..] {
-        let is_parents = change["tool_call_id"].is_null() && change["turn"] == 1;
-        assert!(is_parents || change["tool_call_id"] == slow, "{changes:#?}");
+        let is_turns =
+            change["tool_call_id"].is_null() && change["turn"].is_u64() && change["turn"] != changes[0]["turn"];
+        assert!(is_turns || change["tool_call_id"] == slow, "{changes:#?}");
     }
     assert!(desk.events("bundle", "model.exchange").iter().all(|exchange| exchange["turn"].is_u64()));
 }

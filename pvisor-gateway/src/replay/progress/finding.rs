@@ -42,7 +42,8 @@ impl Progress {
             reading.blank(own.as_deref().unwrap_or(text))
         };
         let (recorded, fresh) = (recorded.map(|text| steady(&self.renamed.text(text))), fresh.map(steady));
-        if recorded.equals(&fresh) { Finding::EqualNormalized } else { Finding::Differs { recorded, fresh } }
+        let is_same = recorded.equals_by(&fresh, |recorded, fresh| reading.is_same(recorded, fresh));
+        if is_same { Finding::EqualNormalized } else { Finding::Differs { recorded, fresh } }
     }
 
     /// Compares what followed a step with what did in the original. A difference is never taken back.
@@ -65,17 +66,18 @@ impl Progress {
         };
         let recorded =
             recorded.map(seen).filter(|recorded| !(recorded.is_empty() && step.has_calls() && cut.is_empty()));
-        let finding =
-            match recorded.map(|recorded| self.compare(recorded, seen(fresh), Reading::of(&step.reply), settings)) {
-                None => Finding::Unrecorded,
-                // A trajectory has its images in a shape of its own, often as a path.
-                Some(Finding::Differs { recorded, fresh: seen })
-                    if step.call.is_none() && words(original).equals(&words(fresh)) =>
-                {
-                    Finding::Inconclusive { recorded, fresh: seen }
-                }
-                Some(finding) => finding,
-            };
+        let user_agent = step.call.as_ref().and_then(|call| call.exchange.user_agent.as_deref());
+        let reading = Reading::of(&step.reply, user_agent);
+        let finding = match recorded.map(|recorded| self.compare(recorded, seen(fresh), reading, settings)) {
+            None => Finding::Unrecorded,
+            // A trajectory has its images in a shape of its own, often as a path.
+            Some(Finding::Differs { recorded, fresh: seen })
+                if step.call.is_none() && words(original).equals(&words(fresh)) =>
+            {
+                Finding::Inconclusive { recorded, fresh: seen }
+            }
+            Some(finding) => finding,
+        };
         if matches!(finding, Finding::Differs { .. }) {
             self.divergence.get_or_insert(index);
         }
