@@ -126,6 +126,11 @@ impl Line {
         Self { version: VERSION, occasion, tool_call_id, turn, bases, staged, reverted }
     }
 
+    /// Leaves as they were the paths that were not looked at.
+    pub(crate) fn keep(&mut self, is_unseen: impl Fn(&Key) -> bool) {
+        self.reverted.retain(|key| !is_unseen(key));
+    }
+
     /// The paths that it changes.
     pub(crate) fn keys(&self) -> impl Iterator<Item = &Key> {
         self.staged.iter().map(|(key, _)| key).chain(&self.reverted)

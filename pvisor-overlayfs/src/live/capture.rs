@@ -17,6 +17,7 @@ use super::{
     layer::{self, Layer},
     listing::{Listing, Witness},
     overlay,
+    unchanged::{Scan, Unchanged},
 };
 use crate::{
     Result, clock,
@@ -56,8 +57,8 @@ pub(crate) struct Capture {
     pub(super) pinned: Vec<Vec<(RelPath, File)>>,
     /// Files of the layers that need not be read again while their stamp stands.
     pub(super) known: HashMap<Key, (Stamp, Node)>,
-    /// When the layers were last read into the state, if that went well.
-    pub(super) read_at: Option<Nanos>,
+    /// The layers as they were last read into the state, if that went well.
+    pub(super) scans: Vec<Scan>,
     /// The size of the contents that only checkpoints hold, since the files have changed again.
     pub(super) superseded_bytes: u64,
     /// The marked copy of the host's index that a layer began with. It is no change while this stamp stands.
@@ -78,7 +79,7 @@ impl Capture {
             listings: setup.roots.iter().map(|_| Arc::default()).collect(),
             pinned: setup.roots.iter().map(|_| Vec::new()).collect(),
             known: HashMap::new(),
-            read_at: None,
+            scans: Vec::new(),
             superseded_bytes: 0,
             lent_index: None,
             indexes: git::index::Comparer::default(),
@@ -112,21 +113,26 @@ impl Capture {
     pub(super) fn take(&mut self, occasion: Occasion, attributions: &Attributions) -> Result<()> {
         let is_end = occasion == Occasion::End;
         let began = if is_end { 0 } else { clock::fence(&self.dir).during("touching", || &self.path)? };
-        if let Some(read_at) = self.read_at.take().filter(|_| !is_end)
-            && self.layers.iter().all(|layer| layer.is_unchanged_since(read_at))
-        {
+        let last = std::mem::take(&mut self.scans);
+        let scan = |(root, layer): (usize, &Layer)| Scan::take(&layer.path, began, last.get(root));
+        let (scans, mut unchanged): (Vec<_>, Vec<_>) =
+            self.layers.iter().enumerate().filter(|_| !is_end).map(scan).unzip();
+        if !unchanged.is_empty() && unchanged.iter().all(Unchanged::is_everything) {
             self.record(Line::unchanged(occasion, &attributions.default))?;
-            self.read_at = Some(read_at);
+            self.scans = scans;
             return Ok(());
         }
+        unchanged.resize_with(self.layers.len(), Unchanged::default);
         let (mut bases, mut changes, unknown) = (BTreeMap::new(), Changes::new(), Attribution::default());
         if self.layers.is_empty() {
             changes = self.state.changes.clone();
         }
         let by_key: HashMap<_, _> =
             attributions.by_path.iter().filter_map(|(path, named)| Some((self.locate(path)?, named))).collect();
-        for root in 0..self.layers.len() {
-            for Difference { key, node, link_of, is_late } in self.read_layer(root, began, is_end, &mut bases)? {
+        for (root, unchanged) in unchanged.iter().enumerate().filter(|(_, unchanged)| !unchanged.is_everything()) {
+            for Difference { key, node, link_of, is_late } in
+                self.read_layer(root, unchanged, began, is_end, &mut bases)?
+            {
                 let earlier = self.state.changes.get(&key).filter(|was| node::same(was.node.as_ref(), node.as_ref()));
                 let now = if is_late { &unknown } else { by_key.get(&key).copied().unwrap_or(&attributions.default) };
                 let (tool_call_id, turn) =
@@ -134,8 +140,10 @@ impl Capture {
                 changes.insert(key, Staged { node, tool_call_id: tool_call_id.clone(), turn, link_of });
             }
         }
-        self.record(Line::new(occasion, &attributions.default, &self.state, bases, changes))?;
-        self.read_at = Some(began);
+        let mut line = Line::new(occasion, &attributions.default, &self.state, bases, changes);
+        line.keep(|key| unchanged.get(key.root).is_some_and(|unchanged| unchanged.holds(&key.path)));
+        self.record(line)?;
+        self.scans = scans;
         Ok(())
     }
 
@@ -166,6 +174,7 @@ impl Capture {
     fn read_layer(
         &mut self,
         root: usize,
+        unchanged: &Unchanged,
         began: Nanos,
         is_end: bool,
         bases: &mut BTreeMap<Key, Base>,
@@ -186,7 +195,7 @@ impl Capture {
         let mut baseline = Baseline { host, since: self.setup.since, witness, pinned: &self.pinned[root] };
         let (mut differing, mut linked) = (Vec::new(), HashMap::new());
         let sparse = git::sparse::SparseIndex::in_root(&self.setup, root);
-        for (path, meta) in layer.touched(&mut tree, &mut baseline.host)? {
+        for (path, meta) in layer.touched(&mut tree, &mut baseline.host, unchanged)? {
             let key = Key::new(root, path);
             let marked = sparse.as_ref().filter(|index| index.is_at(&key));
             if marked.is_some() && meta.is_some_and(|meta| Some(meta.stamp) == self.lent_index) {

@@ -5,13 +5,13 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use super::{copy, overlay, unchanged};
+use super::{copy, overlay, unchanged::Unchanged};
 use crate::{
     Backend, Result,
     contents::Contents,
     error::During,
     history::State,
-    node::{Meta, Nanos, Node},
+    node::{Meta, Node},
     path::{Key, RelPath},
     tree::{self, Tree},
 };
@@ -54,17 +54,14 @@ impl Layer {
         Ok(Self { path, index })
     }
 
-    /// Whether all in it is surely as it was at `moment`. A name that comes or goes moves its folder's change time.
-    pub(super) fn is_unchanged_since(&self, moment: Nanos) -> bool {
-        let top = cap_std::fs::Dir::open_ambient_dir(&self.path, cap_std::ambient_authority());
-        top.and_then(|top| unchanged::since(&top, moment)).unwrap_or(false)
-    }
-
-    pub(super) fn touched(&self, layer: &mut Tree, host: &mut Tree) -> Result<Touched> {
-        match &self.index {
-            Some(index) => index.touched(layer),
-            None => overlay::touched(layer, host),
-        }
+    /// It leaves out what is `unchanged`.
+    pub(super) fn touched(&self, layer: &mut Tree, host: &mut Tree, unchanged: &Unchanged) -> Result<Touched> {
+        let mut touched = match &self.index {
+            Some(index) => index.touched(layer)?,
+            None => overlay::touched(layer, host, unchanged)?,
+        };
+        touched.retain(|path, _| !unchanged.holds(path));
+        Ok(touched)
     }
 }
 

@@ -7,7 +7,10 @@ use rustix::{
     io::Errno,
 };
 
-use super::layer::{Modes, Source, Touched};
+use super::{
+    layer::{Modes, Source, Touched},
+    unchanged::Unchanged,
+};
 use crate::{
     Result,
     error::During,
@@ -48,17 +51,21 @@ pub(super) fn build(upper: &Path, source: &Source<'_>) -> Result<()> {
 }
 
 /// Reads the upper layer. What a deletion or a replacement hides is spelt out, path by path.
-pub(super) fn touched(upper: &mut Tree, host: &mut Tree) -> Result<Touched> {
+pub(super) fn touched(upper: &mut Tree, host: &mut Tree, unchanged: &Unchanged) -> Result<Touched> {
     let top = RelPath::default();
     let mut touched = Touched::from([(top.clone(), upper.stat(&top)?)]);
-    let mut hiding = Vec::new();
-    upper.walk(&top, |upper, path, meta| {
-        if !meta.is_folder() || has_mark(upper, &path, &meta, "user.overlay.opaque")?.is_some_and(|mark| mark == b'y') {
-            hiding.push(path.clone());
+    let (mut hiding, mut folders) = (Vec::new(), vec![top]);
+    while let Some(folder) = folders.pop() {
+        for path in upper.list(&folder)?.into_iter().map(|name| folder.join(name)).filter(|path| !unchanged.holds(path))
+        {
+            let Some(meta) = upper.stat(&path)? else { continue };
+            if !meta.is_folder() || has_mark(upper, &path, &meta, "user.overlay.opaque")? == Some(b'y') {
+                hiding.push(path.clone());
+            }
+            folders.extend(meta.is_folder().then(|| path.clone()));
+            touched.insert(path, Some(meta).filter(|meta| !meta.is_whiteout));
         }
-        touched.insert(path, Some(meta).filter(|meta| !meta.is_whiteout));
-        Ok(())
-    })?;
+    }
     for path in hiding {
         let walked = host.walk(&path, |_, hidden, _| {
             touched.entry(hidden).or_insert(None);

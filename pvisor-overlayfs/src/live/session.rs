@@ -20,6 +20,7 @@ use super::{
     layer::{Layer, Source},
     listing::Scanner,
     overlay, owners,
+    unchanged::Unchanged,
 };
 use crate::{
     Backend, Error, Result, clock,
@@ -189,7 +190,7 @@ impl Inner {
         }
         self.capture.layers = built?;
         self.capture.known.clear();
-        self.capture.read_at = None;
+        self.capture.scans.clear();
         self.layers = Some(record);
         Ok(())
     }
@@ -238,8 +239,11 @@ impl Inner {
     fn staged_bytes(&self) -> Result<u64> {
         let mut bytes = 0u64;
         for (root, layer) in self.capture.layers.iter().enumerate() {
-            let touched =
-                layer.touched(&mut Tree::open(&layer.path)?, &mut Tree::observe(self.capture.setup.root(root))?)?;
+            let touched = layer.touched(
+                &mut Tree::open(&layer.path)?,
+                &mut Tree::observe(self.capture.setup.root(root))?,
+                &Unchanged::default(),
+            )?;
             let files = touched.values().flatten().filter(|meta| !meta.is_folder());
             bytes = files.fold(bytes, |bytes, meta| bytes.saturating_add(meta.stamp.size));
         }

@@ -24,6 +24,30 @@ on_both_backends! {
         assert_eq!(changes(&live.stage()), ["added after", "added d/new", "deleted d/old", "modified f"]);
     }
 
+    fn a_checkpoint_that_passes_over_unchanged_folders_misses_nothing(site) {
+        site.host("mkdir -p old/in; echo old > old/in/f; echo old > old/in/g");
+        let look = "find . -printf '%p %y %m\\n' | sort; find . -type f -links 2 | sort; grep -r . . | sort";
+        let scripts = [
+            "mkdir -p a/x/deep b/x/deep c; echo a > a/x/deep/f; echo b > b/x/deep/f; rm old/in/f; echo c > c/f",
+            "true",
+            "echo top > top",
+            "mv a t; mv b a; mv t b",
+            "echo more >> a/x/deep/f; ln c/f link",
+            "chmod 700 b/x; rm -r old; mkdir -p old/in; echo new > old/in/new",
+            "echo again > old/beside",
+            "rm b/x/deep/f",
+        ];
+        let mut live = site.start();
+        let seen = scripts.map(|script| {
+            live.sh(script);
+            (live.checkpoint(), live.sh(look))
+        });
+        for (checkpoint, files) in seen {
+            live.rewind(checkpoint);
+            assert_eq!(live.sh(look), files, "checkpoint {checkpoint}");
+        }
+    }
+
     fn a_fork_starts_at_a_checkpoint_and_outlives_its_parent(site) {
         site.host("seq 20 > f");
         let live = site.start();
