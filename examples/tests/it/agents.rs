@@ -6,6 +6,7 @@ mod main_job;
 pub(crate) mod model;
 pub(crate) mod play;
 mod profiles;
+mod record;
 pub(crate) mod wire;
 
 use std::{
