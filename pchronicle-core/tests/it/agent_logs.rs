@@ -92,6 +92,12 @@ async fn a_call_is_known_by_its_reply_its_session_or_its_agent_and_another_is_no
         it.write("log.json", &log);
         it.ingest().await;
         assert_eq!(it.rows(TOTALS).await[0][0], tokens, "{log}");
+        #[cfg(feature = "report")]
+        {
+            let dashboard =
+                it.dataset.snapshot().await.unwrap().dashboard(pchronicle_core::report::DashboardOptions::new());
+            assert_eq!(dashboard.await.unwrap().total.runs, tokens / 100, "{log}");
+        }
     }
 }
 

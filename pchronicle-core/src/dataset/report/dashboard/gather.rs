@@ -37,7 +37,7 @@ FROM tool_calls JOIN steps USING (run_key, step_id) WHERE NOT is_copied";
 /// Leaves out a log that only repeats what other Sources hold, as that of a captured Run does.
 const NO_REPEAT: &str = "\
 run_id IS NOT NULL OR run_key NOT IN \
-(SELECT run_key FROM steps WHERE source = 'agent' GROUP BY run_key HAVING bool_and(is_copied))";
+(SELECT run_key FROM steps WHERE source <> 'system' GROUP BY run_key HAVING bool_and(is_copied))";
 
 /// The days that a dashboard covers.
 #[derive(Clone, Copy)]
