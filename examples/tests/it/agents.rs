@@ -1,5 +1,6 @@
 //! Agents that we did not write, from `run --upstream --capture` to `query`.
 
+mod denials;
 pub(crate) mod desk;
 mod logs;
 mod main_job;
