@@ -3,6 +3,7 @@
 mod cgroup;
 #[allow(unsafe_code)]
 mod clone;
+mod id_maps;
 mod init;
 mod keeper;
 #[allow(unsafe_code)]

@@ -198,12 +198,13 @@ impl Profile {
 
     /// mini-swe-agent, whose program is `mini`.
     pub fn mini_swe_agent() -> Self {
-        let kept =
-            "MSWEA_MODEL_NAME MSWEA_GLOBAL_CALL_LIMIT MSWEA_GLOBAL_COST_LIMIT MSWEA_MODEL_RETRY_STOP_AFTER_ATTEMPT";
+        let kept = "MSWEA_MODEL_NAME MSWEA_GLOBAL_CALL_LIMIT MSWEA_GLOBAL_COST_LIMIT";
         Self::with_litellm(Self::new("mini-swe-agent", "mini"))
             .env("MSWEA_CONFIGURED", "true")
             // It stops at a model whose price it does not know.
             .env("MSWEA_COST_TRACKING", "ignore_errors")
+            // It retries even a refusal that is final, by default for minutes.
+            .env("MSWEA_MODEL_RETRY_STOP_AFTER_ATTEMPT", "4")
             .args_unless(["--yolo"], ["--yolo", "-y"])
             .args_unless(["--exit-immediately"], ["--exit-immediately"])
             .user_settings(".config/mini-swe-agent/.env", words(kept))

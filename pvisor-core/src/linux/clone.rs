@@ -20,9 +20,10 @@ use std::{
 use rustix::{
     fs::{MemfdFlags, memfd_create},
     io::Errno,
-    process::{WaitId, WaitIdOptions, getegid, geteuid, waitid},
+    process::{Signal, WaitId, WaitIdOptions, pidfd_send_signal, waitid},
 };
 
+use super::id_maps;
 use crate::{Error, Result};
 
 const INIT: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/init"));
@@ -43,6 +44,7 @@ pub(super) const NO_NAMESPACES: &str = "this machine does not give the host user
 struct Start<'a> {
     program: c_int,
     socket: c_int,
+    in_namespaces: bool,
     /// The files that set up a new user namespace, with their contents.
     id_maps: &'a [(&'a CStr, String)],
     failure: Option<(&'static str, i32)>,
@@ -60,24 +62,28 @@ pub(super) fn start(socket: BorrowedFd<'_>, in_namespaces: bool, scratch: &Path)
     // Neither may be stdin already, which the child replaces.
     let above_stdio = |fd: BorrowedFd<'_>| fd.try_clone_to_owned().map_err(Error::during("starting the boundary"));
     let (program, socket) = (above_stdio(program.as_fd())?, above_stdio(socket)?);
-    let (uid, gid) = (geteuid().as_raw(), getegid().as_raw());
-    let id_maps = [
-        (c"/proc/self/setgroups", "deny".to_owned()),
-        (c"/proc/self/uid_map", format!("{uid} {uid} 1")),
-        (c"/proc/self/gid_map", format!("{gid} {gid} 1")),
-    ];
-    let id_maps = if in_namespaces { &id_maps[..] } else { &[] };
+    let maps_everyone = in_namespaces && id_maps::can_map_everyone();
+    let id_maps = &if in_namespaces && !maps_everyone { id_maps::own() } else { Vec::new() };
 
     let mut retries = 0;
     loop {
-        let mut start = Start { program: program.as_raw_fd(), socket: socket.as_raw_fd(), id_maps, failure: None };
+        let mut start =
+            Start { program: program.as_raw_fd(), socket: socket.as_raw_fd(), in_namespaces, id_maps, failure: None };
         let (pid, pidfd) = clone(&mut start, if in_namespaces { NAMESPACES } else { 0 }).map_err(|cause| {
             let step = if in_namespaces { "creating the boundary's namespaces" } else { "starting the boundary" };
             let remedy =
                 in_namespaces && !matches!(cause.raw_os_error(), Some(libc::EAGAIN | libc::ENOMEM | libc::EMFILE));
             Error::boundary(step, cause, remedy.then_some(NO_NAMESPACES))
         })?;
-        let Some((step, errno)) = start.failure else { return Ok((pid, pidfd)) };
+        let Some((step, errno)) = start.failure else {
+            // The init waits for its first script meanwhile.
+            if maps_everyone && let Err(cause) = id_maps::map_everyone(pid) {
+                let _ = pidfd_send_signal(&pidfd, Signal::KILL);
+                let _ = waitid(WaitId::PidFd(pidfd.as_fd()), WaitIdOptions::EXITED);
+                return Err(Error::boundary("mapping the user and group ids", cause, Some(NO_NAMESPACES)));
+            }
+            return Ok((pid, pidfd));
+        };
         let _ = waitid(WaitId::PidFd(pidfd.as_fd()), WaitIdOptions::EXITED);
         // Another thread's child may hold a copy of the descriptor that wrote the file, until it executes.
         if errno == libc::ETXTBSY && retries < 100 {
@@ -157,8 +163,8 @@ fn execute(start: &Start<'_>) -> &'static str {
                 return "mapping the user and group ids";
             }
         }
-        if !start.id_maps.is_empty() {
-            // The ids are mapped to themselves, and for any but root only ambient capabilities survive an exec.
+        if start.in_namespaces {
+            // Unless the user is root, and mapped already, only ambient capabilities survive an exec.
             let mut header = [CAPABILITY_VERSION, 0];
             let mut sets = [[0u32; 3]; 2];
             libc::syscall(libc::SYS_capget, header.as_mut_ptr(), sets.as_mut_ptr());

@@ -1,7 +1,7 @@
 //! Finding the files of other users and groups that would make an overlay fail an Attempt.
 //!
-//! The boundary knows one user and one group. The overlay cannot copy up a file of another, nor anything in a folder
-//! of another, and root has no right there beyond the mode's.
+//! An ordinary user's boundary knows one user and one group, so the overlay cannot copy up a file of another, nor
+//! anything in a folder of another. Root's knows them all, but has no right there beyond the mode's.
 
 use std::{collections::VecDeque, path::Path};
 

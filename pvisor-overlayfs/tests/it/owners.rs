@@ -37,6 +37,16 @@ fn as_root_foreign_files_deep_in_the_workspace_are_written_and_keep_their_owners
 
 #[test]
 #[ignore = "needs root"]
+fn as_root_the_overlay_takes_writes_to_foreign_files_as_far_as_their_modes_allow() {
+    let site = Site::new(Backend::Overlay);
+    site.host("mkdir gen; cd gen; echo 1 | tee open closed; chown -R 1234:1234 .; chmod 777 .; chmod 666 open; chmod 600 closed");
+    let script = "cd gen; echo 2 >> open; echo 3 > new; if cat closed || setpriv --reuid 1234 true; then exit 1; fi";
+    run_and_apply(&site, OverlayFs::new(&site.workspace).backend(Backend::Overlay), script);
+    assert_eq!(site.host("cd gen; cat open new; stat -c %u open"), "1\n2\n3\n1234\n");
+}
+
+#[test]
+#[ignore = "needs root"]
 fn as_root_tools_that_restore_owners_work() {
     let site = Site::new(Backend::Overlay);
     site.host("mkdir pkg; echo hi > pkg/f; ln -s f pkg/l; tar --owner=1000 --group=1000 -cf pkg.tar pkg; rm -r pkg");
