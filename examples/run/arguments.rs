@@ -12,7 +12,7 @@ use pvisor_core::{
     Dimension, Level, Run,
     agent::Profile,
     executor::Landlocked,
-    policy::{Limits, Policy},
+    policy::{Limits, Policy, Secrets},
 };
 use pvisor_gateway::{
     Budget, Gateway, GatewayBuilder,
@@ -78,6 +78,12 @@ pub(crate) struct Arguments {
     /// Hide a path. A relative one is in the workspace.
     #[arg(long, value_name = "PATH")]
     hide: Vec<PathBuf>,
+    /// Start although git's history shows a hidden file.
+    #[arg(long)]
+    accept_git_history: bool,
+    /// Show secrets that are hidden by default: env-files, git-credentials, toolchain-credentials or root-files.
+    #[arg(long, value_name = "KIND", value_parser = secrets)]
+    show: Vec<Secrets>,
     /// Keep a path of the workspace from changing.
     #[arg(long, value_name = "PATH")]
     read_only: Vec<PathBuf>,
@@ -118,6 +124,10 @@ pub(crate) struct Arguments {
     pub(crate) replay: replay::Options,
 }
 
+fn secrets(kind: &str) -> serde_json::Result<Secrets> {
+    serde_json::from_value(kind.replace('-', "_").into())
+}
+
 impl Arguments {
     fn policy(&self, mut policy: Policy) -> Result<Policy> {
         let timeout = self.timeout.map(Duration::try_from_secs_f64).transpose();
@@ -128,6 +138,10 @@ impl Arguments {
         policy = self.write_through.iter().fold(policy, Policy::write_through);
         policy = self.hide.iter().fold(policy, Policy::hide);
         policy = self.read_only.iter().fold(policy, Policy::read_only);
+        policy = self.show.iter().copied().fold(policy, Policy::show);
+        if self.accept_git_history {
+            policy = policy.accept_git_history();
+        }
         if self.landlocked {
             policy = policy.require(Dimension::Network, Level::Mediated).require(Dimension::Process, Level::Mediated);
         }

@@ -2,6 +2,7 @@
 
 mod child;
 mod exit;
+mod host_file;
 mod host_terminal;
 mod relay;
 mod stdio;
@@ -226,7 +227,7 @@ impl Command {
             Some(host) => Some(wiring.relay(host, live.boundary.open_terminal().await?).map_err(failed)?).unzip(),
             None => (None, None),
         };
-        let Wiring { theirs, ours } = wiring;
+        let Wiring { theirs, ours, files } = wiring;
         let launch = Launch {
             argv: self.argv.clone(),
             env: env.into_iter().collect(),
@@ -236,7 +237,8 @@ impl Command {
             job_terminal,
             timeout: self.timeout,
         };
-        let supervisor = Supervisor::start(&self.session, &live, launch, self.tool_call_id.clone(), relay).await?;
+        let supervisor =
+            Supervisor::start(&self.session, &live, launch, self.tool_call_id.clone(), relay, files).await?;
         Ok(Child::new(Arc::clone(&self.session), supervisor, ours))
     }
 

@@ -72,7 +72,7 @@ mod turns;
 #[doc(no_inline)]
 pub use bundle::{BoxError, async_trait};
 
-pub use crate::git_config::git_setting;
+pub use crate::{git_config::git_setting, view::Mask};
 pub use abilities::{Abilities, Ability};
 pub use activity::{Effects, Origin};
 pub(crate) use activity::{Inbox, Presence};
@@ -81,7 +81,7 @@ pub use background::ProcessActivity;
 pub use context::Context;
 #[doc(hidden)]
 pub use filesystem::AtCheckpoint;
-pub use filesystem::{Backing, CheckpointId, EnclosingRepository, FsDriver, StageRequest, StagedRoot, Staging};
+pub use filesystem::{Backing, CheckpointId, EnclosingRepository, FsDriver, StageRequest, StagedRoot, Staging, Survey};
 pub use inner_network::{Handshake, HostLoopback, InnerNetwork, Intercepted, Interceptor};
 pub use service::{Attached, ModelDriver, NetDriver, Service, ServiceDriver};
 pub(crate) use turns::Checkpointer;

@@ -1,5 +1,7 @@
 //! Reads and writes the syntax of git's settings files. Git itself is never run on the host.
 
+use std::ops::Range;
+
 /// One variable of a settings file.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct Setting {
@@ -61,9 +63,23 @@ fn is_name(byte: u8) -> bool {
 
 /// The settings of a file in their order, or the number of the line at which git would give up.
 pub(crate) fn parse(file: &[u8]) -> Result<Vec<Setting>, usize> {
-    let file = file.strip_prefix(b"\xef\xbb\xbf").unwrap_or(file);
-    let mut parser = Parser(file);
-    parser.settings().ok_or_else(|| {
+    let setting = |(_, piece)| if let Piece::Setting(setting) = piece { Some(setting) } else { None };
+    Ok(pieces(file)?.into_iter().filter_map(setting).collect())
+}
+
+/// What a stretch of a settings file is.
+pub(crate) enum Piece {
+    Comment,
+    /// A section and a subsection.
+    Header(String, Option<Vec<u8>>),
+    /// With any comment on its line.
+    Setting(Setting),
+}
+
+/// Like [`parse`], with all that the file holds and where, short of the line's end.
+pub(crate) fn pieces(file: &[u8]) -> Result<Vec<(Range<usize>, Piece)>, usize> {
+    let mut parser = Parser(file.strip_prefix(b"\xef\xbb\xbf").unwrap_or(file));
+    parser.pieces(file).ok_or_else(|| {
         let read = &file[..(file.len() - parser.0.len()).saturating_sub(1)];
         1 + read.iter().filter(|&&byte| byte == b'\n').count()
     })
@@ -99,15 +115,22 @@ impl Parser<'_> {
         byte
     }
 
-    fn settings(&mut self) -> Option<Vec<Setting>> {
-        let (mut settings, mut header) = (Vec::new(), None);
+    fn pieces(&mut self, file: &[u8]) -> Option<Vec<(Range<usize>, Piece)>> {
+        let (mut pieces, mut header) = (Vec::new(), None);
         // Each setting holds its header, so a long one over many keys must not multiply without end.
         let mut budget = self.0.len().saturating_mul(64);
         while !self.0.is_empty() {
-            match self.next() {
-                b'#' | b';' => drop(self.word(|byte| byte != b'\n')),
-                b'[' => header = Some(self.header()?),
-                b' ' | b'\t' | b'\r' | b'\n' => {}
+            let start = file.len() - self.0.len();
+            let piece = match self.next() {
+                b'#' | b';' => {
+                    self.word(|byte| byte != b'\n');
+                    Piece::Comment
+                }
+                b'[' => {
+                    let (section, subsection) = header.insert(self.header()?).clone();
+                    Piece::Header(section, subsection)
+                }
+                b' ' | b'\t' | b'\r' | b'\n' => continue,
                 first if first.is_ascii_alphabetic() => {
                     let (rest, end) = self.word(is_name);
                     let value = match self.after_blanks(end) {
@@ -118,12 +141,13 @@ impl Parser<'_> {
                     let Some((section, subsection)) = header.clone() else { continue };
                     budget = budget.checked_sub(section.len() + subsection.as_ref().map_or(0, Vec::len))?;
                     let key = format!("{}{rest}", char::from(first.to_ascii_lowercase()));
-                    settings.push(Setting { section, subsection, key, value });
+                    Piece::Setting(Setting { section, subsection, key, value })
                 }
                 _ => return None,
-            }
+            };
+            pieces.push((start..file[..file.len() - self.0.len()].trim_ascii_end().len(), piece));
         }
-        Some(settings)
+        Some(pieces)
     }
 
     fn header(&mut self) -> Option<(String, Option<Vec<u8>>)> {
@@ -183,21 +207,37 @@ impl Parser<'_> {
     }
 }
 
+fn quote(text: &[u8], file: &mut Vec<u8>) {
+    file.push(b'"');
+    for &byte in text {
+        match byte {
+            b'\n' => file.extend(b"\\n"),
+            b'\\' | b'"' => file.extend([b'\\', byte]),
+            _ => file.push(byte),
+        }
+    }
+    file.push(b'"');
+}
+
+/// A setting's key and value.
+pub(crate) fn line(Setting { key, value, .. }: &Setting) -> Vec<u8> {
+    let mut file = key.clone().into_bytes();
+    if let Some(value) = value {
+        file.extend(b" = ");
+        // Other programs read this file too, and some know no quotes.
+        if value.iter().all(|byte| byte.is_ascii_graphic() && !b"\"\\#;".contains(byte)) {
+            file.extend(value);
+        } else {
+            quote(value, &mut file);
+        }
+    }
+    file
+}
+
 /// A file from which git reads just these settings.
 pub(crate) fn write(settings: &[Setting]) -> Vec<u8> {
-    fn quote(text: &[u8], file: &mut Vec<u8>) {
-        file.push(b'"');
-        for &byte in text {
-            match byte {
-                b'\n' => file.extend(b"\\n"),
-                b'\\' | b'"' => file.extend([b'\\', byte]),
-                _ => file.push(byte),
-            }
-        }
-        file.push(b'"');
-    }
     let (mut file, mut header) = (Vec::new(), None);
-    for Setting { section, subsection, key, value } in settings {
+    for setting @ Setting { section, subsection, .. } in settings {
         if header.replace((section, subsection)) != Some((section, subsection)) {
             file.extend(format!("[{section}").bytes());
             if let Some(subsection) = subsection {
@@ -206,16 +246,8 @@ pub(crate) fn write(settings: &[Setting]) -> Vec<u8> {
             }
             file.extend(b"]\n");
         }
-        file.extend(format!("\t{key}").bytes());
-        if let Some(value) = value {
-            file.extend(b" = ");
-            // Other programs read this file too, and some know no quotes.
-            if value.iter().all(|byte| byte.is_ascii_graphic() && !b"\"\\#;".contains(byte)) {
-                file.extend(value);
-            } else {
-                quote(value, &mut file);
-            }
-        }
+        file.push(b'\t');
+        file.extend(line(setting));
         file.push(b'\n');
     }
     file

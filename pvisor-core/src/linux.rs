@@ -25,6 +25,7 @@ mod procfs;
 mod protocol;
 #[allow(unsafe_code)]
 mod renames;
+mod root_files;
 mod running;
 mod script;
 mod seccomp;

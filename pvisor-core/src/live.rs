@@ -6,7 +6,7 @@ use std::{
     time::Duration,
 };
 
-use bundle::{BoxError, Dimension, Evidence};
+use bundle::{BoxError, Claim, Dimension, Evidence};
 
 use crate::{
     Error, Result,
@@ -106,6 +106,10 @@ impl Parts {
         if names_paths && !self.view.knows_home {
             let words = "the Run has no HOME and /etc/passwd names none, so key stores in a shown home are not hidden";
             admission::qualify(&mut evidence, Dimension::Credentials, words);
+        }
+        if let Some(level) = evidence.level(Dimension::Credentials).filter(|_| !self.view.notes.is_empty()) {
+            let claim = Claim::new(level, "masks on the secrets in known files");
+            evidence.add(Dimension::Credentials, self.view.notes.iter().fold(claim, Claim::note));
         }
         self.oversight.attest(&mut evidence, &self.context, self.network.is_some(), self.model.is_some())?;
         admission::check_evidence(&self.policy, &evidence)?;

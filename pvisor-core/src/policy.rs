@@ -37,5 +37,5 @@ pub use limits::Limits;
 pub use network::{ExposedPort, Host, NetworkDecision, NetworkLimits, NetworkPolicy, NetworkRule, NetworkRuleError};
 pub use rulebook::{Rulebook, Ruling};
 pub use rules::{ActionRule, Verdict};
-pub use run::Policy;
 pub(crate) use run::check_plain;
+pub use run::{Policy, Secrets};

@@ -6,7 +6,9 @@ mod host;
 mod installation;
 mod key_stores;
 mod links;
+mod mask;
 mod pythons;
+mod secrets;
 mod toolchains;
 
 use std::{
@@ -20,18 +22,22 @@ use crate::{
     Error, Result,
     driver::StagedRoot,
     executor::{Access, Plan},
-    policy::{Limits, Policy, check_plain},
+    policy::{Limits, Policy, Secrets, check_plain},
 };
 pub use certificates::host_certificates;
 use host::User;
 pub(crate) use installation::Program;
 use links::Links;
+pub use mask::Mask;
 pub(crate) use toolchains::TOOLCHAIN_VARIABLES;
 
 /// A Run's variables.
 pub(crate) type Env = BTreeMap<OsString, OsString>;
 
 const SYSTEM: &[&str] = &["/usr", "/etc", "/opt", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/libx32", "/nix/store"];
+
+/// Those of the system's folders in which an administrator keeps private files.
+const ADMINISTERED: &[&str] = &["/etc", "/opt", "/usr/local/etc"];
 
 /// Folders that the boundary has its own of.
 const OWN: &[&str] = &["/dev", "/proc", "/sys", "/tmp", "/run"];
@@ -46,8 +52,13 @@ pub(crate) struct View {
     exceptions: Vec<(PathBuf, Access)>,
     links: Links,
     files: Vec<(PathBuf, Vec<u8>)>,
+    /// The files that the stage shows without their secrets.
+    pub(crate) masked: Vec<(PathBuf, Mask)>,
+    /// What the Evidence says of secrets.
+    pub(crate) notes: Vec<String>,
     home: PathBuf,
     private: Vec<PathBuf>,
+    public_only: Vec<PathBuf>,
     /// Whether the host's real home is known, and so where its key stores are.
     pub(crate) knows_home: bool,
     /// Whether the executor puts staged roots, and files outside the home, at their real paths.
@@ -87,8 +98,11 @@ impl View {
             exceptions: Vec::new(),
             links,
             files: Vec::new(),
+            masked: Vec::new(),
+            notes: Vec::new(),
             home,
             private: Vec::new(),
+            public_only: Vec::new(),
             knows_home: real_home.is_some(),
             has_real_paths: true,
             global_ignores: Vec::new(),
@@ -100,6 +114,11 @@ impl View {
             if let Ok(real) = view.links.follow(Path::new(folder)) {
                 view.add(real, Access::System);
             }
+        }
+        if rustix::process::geteuid().is_root() && !policy.show.contains(&Secrets::RootFiles) {
+            view.public_only = ADMINISTERED.iter().filter_map(|folder| Path::new(folder).canonicalize().ok()).collect();
+            view.public_only.retain(|folder| view.paths.iter().any(|(system, _)| folder.starts_with(system)));
+            view.public_only.clone().into_iter().for_each(|folder| view.add(folder, Access::System));
         }
         // The host's own list would name its machines, and send their names past the network policy's DNS.
         view.replace_file(Path::new("/etc/hosts"), b"127.0.0.1 localhost\n::1 localhost ip6-localhost\n".to_vec());
@@ -134,11 +153,17 @@ impl View {
         user.into_iter().for_each(|user| view.add_pythons(User(user)));
         for store in key_stores::find(real_home.iter().chain(&account_home), env) {
             let named = view.paths.iter().any(|(path, _)| *path == store);
-            if !named && view.shows(&store) {
+            // Settings without a credential are the Run's to edit, as in a repository of dotfiles.
+            let is_harmless = || view.is_staged(&store) && key_stores::is_mere_settings(&store);
+            if !named && view.shows(&store) && !is_harmless() {
                 view.add(store, Access::KeyStore);
             }
         }
         view.add_exceptions(policy)?;
+        let is_whole = |folder: &PathBuf| {
+            view.is_staged(folder) || !matches!(view.access(folder), Some(Access::System | Access::ReadOnly))
+        };
+        view.public_only = view.public_only.iter().filter(|folder| !is_whole(folder)).cloned().collect();
         if let Some(bundle) = bundle {
             view.keep_out(bundle)?;
         }
@@ -167,7 +192,8 @@ impl View {
             for entry in std::fs::read_dir("/").map_err(refuse)? {
                 let path = entry.map_err(refuse)?.path();
                 let usable = rustix::fs::access(&path, rustix::fs::Access::READ_OK).is_ok();
-                if usable && (path.is_dir() || path.is_file()) && !OWN.iter().any(|own| path == Path::new(own)) {
+                let is_there = OWN.iter().chain(ADMINISTERED).any(|own| path == Path::new(own));
+                if usable && (path.is_dir() || path.is_file()) && !is_there {
                     self.add_read(&path)?;
                 }
             }
@@ -213,6 +239,10 @@ impl View {
                 }
                 self.paths.retain(|(shown, _)| !shown.starts_with(&real));
             }
+            // Only a stage can hold back what is made later.
+            if access == Access::ReadOnly && !real.exists() && !self.is_staged(&real) {
+                return Err(refuse(io::Error::new(io::ErrorKind::NotFound, "it does not exist, and is not staged")));
+            }
             self.exceptions.push((real.clone(), access));
             if self.shows(&real) {
                 self.add(real, access);
@@ -251,7 +281,9 @@ impl View {
     /// The paths within staged roots that must not change.
     pub(crate) fn protected(&self) -> Vec<PathBuf> {
         let guarded = self.paths.iter().filter(|(path, access)| access.guards() && self.is_staged(path));
-        guarded.map(|(path, _)| path.clone()).collect()
+        // If one of these moved with its folder, the secret would not move along.
+        let masked = self.masked.iter().filter(|(_, mask)| matches!(mask, Mask::Empty | Mask::Settings));
+        guarded.map(|(path, _)| path).chain(masked.map(|(path, _)| path)).cloned().collect()
     }
 
     /// Where commands start: the workspace, or without one the home.
@@ -269,6 +301,7 @@ impl View {
     /// executor's system may have any of those paths.
     pub(crate) fn leave_out_system(&mut self) {
         self.links.forget(SYSTEM);
+        self.public_only.clear();
         for (path, access) in std::mem::take(&mut self.paths) {
             if access != Access::System && (!access.guards() || self.shows(&path)) {
                 self.add(path, access);
@@ -316,6 +349,7 @@ impl View {
             files: self.files.clone(),
             home: self.home.clone(),
             private: self.private.clone(),
+            public_only: self.public_only.clone(),
             scratch,
             limits: self.limits.clone(),
         }

@@ -1,12 +1,18 @@
 //! The driver that a host hands to a Run.
 
-use std::path::PathBuf;
+use std::{ffi::OsStr, path::PathBuf};
 
 use async_trait::async_trait;
 use bundle::{AttemptId, Bundle};
-use pvisor_core::driver::{BoxError, CheckpointId, Context, EnclosingRepository, FsDriver, StageRequest, Staging};
+use pvisor_core::driver::{
+    BoxError, CheckpointId, Context, EnclosingRepository, FsDriver, StageRequest, Staging, Survey,
+};
 
-use crate::{Backend, Result, Stage, git::worktree::Checkout, live::Session};
+use crate::{
+    Backend, Result, Stage,
+    git::{exposure, survey, worktree::Checkout},
+    live::Session,
+};
 
 /// Stages a workspace, so that what an Attempt does to it waits in the Bundle for review.
 ///
@@ -163,6 +169,14 @@ impl FsDriver for OverlayFs {
         };
         (real.contains(&checkout.common) || can_be_added())
             .then(|| EnclosingRepository::new(checkout.top, checkout.common))
+    }
+
+    fn survey(&self, roots: &[PathBuf], global_ignores: &[u8], is_wanted: &dyn Fn(&OsStr) -> bool) -> Option<Survey> {
+        Some(survey::survey(roots, global_ignores, is_wanted))
+    }
+
+    fn in_git_history(&self, roots: &[PathBuf], paths: &[PathBuf]) -> Vec<(PathBuf, PathBuf)> {
+        exposure::shown(roots, paths)
     }
 
     fn parent(&self) -> Option<AttemptId> {

@@ -126,6 +126,13 @@ pub enum Error {
         /// What does not match.
         cause: String,
     },
+    /// Git tracks a hidden file in a split index, where it cannot be marked as unchanged.
+    #[error("{} is hidden, and git's index is split; run `git update-index --no-split-index`", printable::path(path))]
+    #[non_exhaustive]
+    SplitIndex {
+        /// The hidden file.
+        path: PathBuf,
+    },
     /// A later release wrote the stage.
     #[error(
         "{} has stage version {found}, and this release reads up to {supported}; upgrade to open it",

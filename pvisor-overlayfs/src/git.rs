@@ -1,10 +1,13 @@
 //! What staging must know of git. It reads git's files, and never runs git, which would obey the agent's config.
 
 mod commits;
+pub(crate) mod exposure;
 pub(crate) mod index;
+pub(crate) mod masks;
 mod objects;
 pub(crate) mod sparse;
 pub(crate) mod summary;
+pub(crate) mod survey;
 pub(crate) mod tracked;
 pub(crate) mod upkeep;
 pub(crate) mod worktree;

@@ -11,6 +11,7 @@ use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
 use crate::{
     Error, Result,
+    git::masks::Masks,
     node::Nanos,
     path::{Bytes, Key, RelPath},
 };
@@ -52,6 +53,8 @@ pub(crate) struct Setup {
     /// The ignore files that hold for the workspace and lie outside it, the strongest first.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub(crate) ignores: Vec<OuterIgnores>,
+    #[serde(default, skip_serializing_if = "Masks::is_empty")]
+    pub(crate) masks: Masks,
 }
 
 /// The workspace's work tree, if its git folder is another root.

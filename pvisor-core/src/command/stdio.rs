@@ -1,6 +1,10 @@
 //! Connecting a command's three streams.
 
-use std::{io, os::fd::OwnedFd, sync::Arc};
+use std::{
+    io,
+    os::fd::{AsFd, OwnedFd},
+    sync::Arc,
+};
 
 use rustix::{
     pipe::{PipeFlags, pipe_with},
@@ -8,6 +12,7 @@ use rustix::{
 };
 
 use super::{
+    host_file::HostFiles,
     host_terminal::{HostTerminal, is_host_terminal},
     relay::Relay,
     streams::{ChildInput, ChildOutput, Keep},
@@ -15,6 +20,9 @@ use super::{
 use crate::executor::Terminal;
 
 /// Where one of a command's streams leads.
+///
+/// A file of the host is never handed over itself, since the command could then empty it or change its mode. Output
+/// reaches it through a pipe. Input is a read-only copy, or beyond 16 MiB a pipe.
 #[derive(Clone, Debug)]
 pub struct Stdio(Kind);
 
@@ -37,7 +45,7 @@ impl Stdio {
         Self(Kind::Piped)
     }
 
-    /// To the host's own stream. The command gets the same access to it as the host has. For a terminal, see
+    /// To the host's own stream. For a terminal, see
     /// [`Command::inherit_terminal`](crate::Command::inherit_terminal).
     pub fn inherit() -> Self {
         Self(Kind::Inherit)
@@ -68,27 +76,21 @@ pub(super) struct Ends {
 pub(super) struct Wiring {
     pub(super) theirs: [Option<OwnedFd>; 3],
     pub(super) ours: Ends,
+    pub(super) files: HostFiles,
 }
 
 pub(super) fn resize(terminal: &OwnedFd, (ws_row, ws_col): (u16, u16)) -> io::Result<()> {
     Ok(tcsetwinsize(terminal, Winsize { ws_row, ws_col, ws_xpixel: 0, ws_ypixel: 0 })?)
 }
 
-/// A descriptor for a folder would be a way into the host's file tree.
-fn lend(fd: impl std::os::fd::AsFd) -> io::Result<Option<OwnedFd>> {
-    if rustix::fs::FileType::from_raw_mode(rustix::fs::fstat(&fd)?.st_mode).is_dir() {
-        return Err(io::Error::new(io::ErrorKind::IsADirectory, "a folder cannot be a command's stream"));
-    }
-    fd.as_fd().try_clone_to_owned().map(Some)
-}
-
 impl Wiring {
     pub(super) fn streams(stdio: &[Stdio; 3], keep: &Keep) -> io::Result<Self> {
-        let mut ours = Ends::default();
+        let (mut ours, mut files) = (Ends::default(), HostFiles::default());
         let mut connect = |index: usize| match &stdio[index].0 {
             Kind::Null => Ok(None),
-            Kind::Given(fd) => lend(fd),
-            Kind::Inherit => lend([rustix::stdio::stdin(), rustix::stdio::stdout(), rustix::stdio::stderr()][index]),
+            Kind::Given(fd) => files.lend(fd.as_fd(), index == 0),
+            Kind::Inherit => files
+                .lend([rustix::stdio::stdin(), rustix::stdio::stdout(), rustix::stdio::stderr()][index], index == 0),
             Kind::Piped => {
                 let (reader, writer) = pipe_with(PipeFlags::CLOEXEC)?;
                 match index {
@@ -102,7 +104,9 @@ impl Wiring {
                 Ok(Some(writer))
             }
         };
-        Ok(Self { theirs: [connect(0)?, connect(1)?, connect(2)?], ours })
+        let theirs = [connect(0)?, connect(1)?, connect(2)?];
+        files.connected();
+        Ok(Self { theirs, ours, files })
     }
 
     /// Puts a pseudo-terminal in the place of each stream that is the host's terminal, and relays between the two.
@@ -130,6 +134,10 @@ impl Wiring {
             stderr: None,
             terminal: Some(controller),
         };
-        Ok(Self { theirs: [device.try_clone()?, device.try_clone()?, device].map(Some), ours })
+        Ok(Self {
+            theirs: [device.try_clone()?, device.try_clone()?, device].map(Some),
+            ours,
+            files: HostFiles::default(),
+        })
     }
 }

@@ -14,6 +14,7 @@ use tokio::{
 
 use super::{
     Exit, Signal,
+    host_file::HostFiles,
     relay::{Event, Relay},
 };
 use crate::{
@@ -66,6 +67,7 @@ pub(super) struct Supervisor {
     process: Box<dyn Process>,
     /// The link to the host's terminal, if the command inherits that.
     relay: Option<Relay>,
+    files: HostFiles,
     presence: Presence,
     inbox: Inbox,
     orders: mpsc::UnboundedReceiver<Order>,
@@ -118,6 +120,7 @@ impl Supervisor {
         mut launch: Launch,
         tool_call_id: Option<String>,
         relay: Option<Relay>,
+        files: HostFiles,
     ) -> Result<Handle> {
         let context = &session.parts.context;
         let command = command_line(&launch.argv);
@@ -155,6 +158,7 @@ impl Supervisor {
             session: Arc::clone(session),
             process,
             relay,
+            files,
             presence,
             inbox,
             orders,
@@ -194,8 +198,9 @@ impl Supervisor {
         if let Some(relay) = &mut self.relay {
             relay.finish().await;
         }
+        let passed = self.files.settle().await.map_err(Error::during("passing on a file that is a command's stream"));
         let exit = match status {
-            Ok(status) => self.conclude(status, timed_out).await,
+            Ok(status) => self.conclude(status, timed_out).await.and_then(|exit| passed.map(|()| exit)),
             Err(cause) => return drop(result.send(self.lose(cause).await)),
         };
         if !self.process.lingers() {
@@ -216,6 +221,9 @@ impl Supervisor {
         }
         if let Some(relay) = &mut self.relay {
             relay.finish().await;
+        }
+        if let Err(cause) = self.files.settle().await {
+            tracing::warn!(%cause, "the output of a background process did not reach its file");
         }
     }
 

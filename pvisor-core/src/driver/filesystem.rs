@@ -1,12 +1,13 @@
 //! The contract of a driver that stages files.
 
-use std::{fmt, path::PathBuf};
+use std::{ffi::OsStr, fmt, path::PathBuf};
 
 use async_trait::async_trait;
 use bundle::AttemptId;
 use serde::{Deserialize, Serialize};
 
 use super::{Abilities, Attributions, BoxError, Context};
+use crate::view::Mask;
 
 /// Stages folders of the host, so that an Attempt's changes to them wait for review.
 ///
@@ -25,6 +26,21 @@ pub trait FsDriver: Send + Sync + 'static {
     fn enclosing_repository(&self, roots: &[PathBuf], hidden: &[PathBuf]) -> Option<EnclosingRepository> {
         let _ = (roots, hidden);
         None
+    }
+
+    /// Looks through the real `roots` for repositories, and for files that git ignores and whose name `is_wanted`.
+    ///
+    /// A driver that answers must show the [masked](StageRequest::masked) files as it is asked to. With any other,
+    /// no ignored file is hidden.
+    fn survey(&self, roots: &[PathBuf], global_ignores: &[u8], is_wanted: &dyn Fn(&OsStr) -> bool) -> Option<Survey> {
+        let _ = (roots, global_ignores, is_wanted);
+        None
+    }
+
+    /// Those of the real `paths` at or below which a git folder in the `roots` has a file, each with that git folder.
+    fn in_git_history(&self, roots: &[PathBuf], paths: &[PathBuf]) -> Vec<(PathBuf, PathBuf)> {
+        let _ = (roots, paths);
+        Vec::new()
     }
 
     /// The Attempt whose staged changes it starts from, if any.
@@ -56,6 +72,18 @@ impl EnclosingRepository {
     }
 }
 
+/// What [`FsDriver::survey`] found, as absolute paths.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct Survey {
+    /// The wanted files that git ignores and does not track.
+    pub ignored: Vec<PathBuf>,
+    /// The `.git` folders.
+    pub git_folders: Vec<PathBuf>,
+    /// Roots that are no repository, and too large to look through for one.
+    pub skipped: Vec<PathBuf>,
+}
+
 /// What a Run asks its [`FsDriver`] to stage.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
@@ -64,8 +92,13 @@ pub struct StageRequest {
     /// links. Each is a folder, and none holds another or the Bundle.
     pub roots: Vec<PathBuf>,
     /// Absolute paths within the roots that the policy hides or makes read-only. The executor guards
-    /// them; a change that gets there all the same, by a rename of a parent, must never be applied.
+    /// them; a change that gets there all the same, by a rename of a parent, must never be applied. They need not exist.
     pub protected: Vec<PathBuf>,
+    /// Files within the roots that the stage shows through a mask, which is no change. If the Attempt changes one, its
+    /// secrets are [restored](Mask::restore).
+    pub masked: Vec<(PathBuf, Mask)>,
+    /// Paths within the roots that are hidden or masked. Git must not take them for changed, or try to add them.
+    pub concealed: Vec<PathBuf>,
     /// The contents of the user's global ignore file, which git obeys in the workspace.
     pub global_ignores: Vec<u8>,
 }
@@ -73,7 +106,7 @@ pub struct StageRequest {
 impl StageRequest {
     /// A request with nothing protected.
     pub fn new(roots: Vec<PathBuf>) -> Self {
-        Self { roots, protected: Vec::new(), global_ignores: Vec::new() }
+        Self { roots, protected: Vec::new(), masked: Vec::new(), concealed: Vec::new(), global_ignores: Vec::new() }
     }
 }
 

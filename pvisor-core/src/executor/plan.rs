@@ -79,6 +79,9 @@ pub struct Plan {
     pub home: PathBuf,
     /// Further folders that start empty, take writes and are thrown away, as `/tmp` is. They need real paths.
     pub private: Vec<PathBuf>,
+    /// Folders among the system's of which commands read only what every user may. It is empty unless the host is root.
+    /// A path in them that the policy names is shown whole all the same.
+    pub public_only: Vec<PathBuf>,
     /// A folder name on the host that the executor may create and use until the boundary ends.
     pub scratch: PathBuf,
     /// What the boundary may consume. The Run itself holds the limits on time and on the stage.
@@ -99,7 +102,7 @@ impl Plan {
     /// What an executor must be able to do to carry it out.
     pub fn needs(&self) -> Abilities {
         // Taken apart in full, so that a new part cannot be forgotten here.
-        let Self { staged, paths, links: _, files: _, home: _, private, scratch: _, limits } = self;
+        let Self { staged, paths, links: _, files: _, home: _, private, public_only: _, scratch: _, limits } = self;
         let Limits { memory, processes, cpu_time, cpus, time: _, staged_bytes: _, cgroup: _ } = limits;
         let limits = [
             memory.map(|_| Ability::MemoryLimit),

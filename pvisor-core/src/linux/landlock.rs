@@ -100,12 +100,11 @@ impl Rules {
         }
     }
 
-    /// Lets a command that inherits the host's stdout or stderr open it again as `/dev/stdout`. Pipes need no rule.
-    pub(super) fn allow_host_output(&mut self, files_too: bool) {
+    /// Lets a command that inherits the host's terminal open it again as `/dev/stdout`. Pipes need no rule.
+    pub(super) fn allow_host_terminal(&mut self) {
         for output in [rustix::stdio::stdout(), rustix::stdio::stderr()] {
-            let is_file = fstat(output).is_ok_and(|found| FileType::from_raw_mode(found.st_mode).is_file());
-            if (files_too && is_file) || rustix::termios::isatty(output) {
-                // It fails for a file that has no place in any tree, and such a file needs no rule either.
+            if rustix::termios::isatty(output) {
+                // It fails for one that has no place in any tree, and such a one needs no rule either.
                 let _ = self.allow(output, true);
             }
         }

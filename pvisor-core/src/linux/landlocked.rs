@@ -17,7 +17,7 @@ use tokio::net::{TcpListener, TcpStream, UdpSocket};
 use super::{
     landlock::{self, Rules},
     meter::Meter,
-    privileges, protocol,
+    privileges, protocol, root_files,
     running::{self, Running},
     script::{Script, call},
     seccomp::Filter,
@@ -151,7 +151,12 @@ impl Folders {
     fn ruleset(&self, ports: &[u16], terminal: Option<&Terminal>) -> Result<OwnedFd> {
         let mut rules = Rules::on_everything(ports)?;
         let hidden = self.plan.paths.iter().filter(|(_, access)| access.hides());
-        let hidden: Vec<PathBuf> = hidden.map(|(path, _)| path.clone()).collect();
+        let mut hidden: Vec<PathBuf> = hidden.map(|(path, _)| path.clone()).collect();
+        let is_named = |path: &Path| {
+            let is_whole = |access| access != Access::Toolchain || !root_files::is_public(path);
+            self.plan.paths.iter().any(|(named, access)| named == path && is_whole(*access))
+        };
+        hidden.extend(self.plan.public_only.iter().flat_map(|folder| root_files::find(folder, is_named)));
         for (path, access) in self.plan.paths.iter().filter(|(_, access)| !access.guards()) {
             rules.allow_except(path, *access == Access::WriteThrough, &hidden)?;
         }
@@ -163,8 +168,7 @@ impl Folders {
         for path in own.chain(DEVICES.iter().map(Path::new)) {
             rules.allow_except(path, true, &[])?;
         }
-        // Only a terminal: a file would be open by its path to commands that do not inherit it.
-        rules.allow_host_output(false);
+        rules.allow_host_terminal();
         if let Some(terminal) = terminal {
             rules.allow(&terminal.device, true)?;
         }
@@ -225,9 +229,10 @@ impl Shared {
 
     fn evidence(&self, ports: &[u16]) -> Evidence {
         let abi = landlock::abi();
-        let read = Claim::new(Level::Enforced, "Landlock, on contents and listings")
+        let mut read = Claim::new(Level::Enforced, "Landlock, on contents and listings")
             .note("whether a path exists, and its size, mode and times, can be learnt anywhere")
             .note("of /sys only devices/system/cpu can be read, whatever the policy shows");
+        read.notes.extend(root_files::note(&self.folders.plan));
         let write = Claim::new(
             Level::Enforced,
             "Landlock, on contents and names, but not on modes, times or extended attributes",

@@ -2,8 +2,10 @@
 //!
 //! The new root is a tmpfs stacked on the old one, and is the init's directory while it is filled.
 //! An absolute path thus still names the host's file, and a relative one its place inside.
+//! All private folders and layers are parts of it, so its size is the one cap on what they take of the memory.
 
 mod calls;
+mod public;
 
 use std::{
     collections::HashSet,
@@ -15,6 +17,7 @@ use libc::{AT_EMPTY_PATH, AT_FDCWD, AT_RECURSIVE, MOUNT_ATTR_NODEV, MOUNT_ATTR_N
 
 use super::{
     clone::NO_NAMESPACES,
+    id_maps, root_files,
     script::{Call, Results, Script, call},
 };
 use crate::{
@@ -26,7 +29,7 @@ use crate::{
 const WRITABLE: u64 = MOUNT_ATTR_NOSUID | MOUNT_ATTR_NODEV;
 const READ_ONLY: u64 = WRITABLE | MOUNT_ATTR_RDONLY;
 
-/// Folders that get a tmpfs of their own, besides the home.
+/// Folders that are private, besides the home.
 const PRIVATE: &[&str] = &["/tmp", "/var/tmp", "/dev/shm"];
 const DEVICES: &[&str] = &["null", "zero", "full", "random", "urandom", "tty"];
 
@@ -50,8 +53,8 @@ const MASKED_PROC: &str = "a container masks parts of its /proc, and the kernel 
 #[derive(Clone, Copy, Debug)]
 enum Node<'a> {
     Link(&'a Path),
-    /// A tmpfs, with its options.
-    Private(&'static str),
+    /// An empty folder in memory, with its mode.
+    Private(u32),
     Host(Access),
     Staged(&'a Backing),
     File(&'a [u8]),
@@ -80,12 +83,12 @@ impl Node<'_> {
 pub(super) struct Tree {
     /// Where commands can write.
     pub(super) writable: Vec<PathBuf>,
-    /// Those of them that are a tmpfs.
-    pub(super) temporary: Vec<PathBuf>,
     /// Shown folders that got no overlay. Their sockets and FIFOs are the host's.
     pub(super) bound: Vec<(PathBuf, Access)>,
-    /// Paths to hide that do not exist.
-    pub(super) absent: Vec<PathBuf>,
+    /// Paths to guard that do not exist.
+    pub(super) absent: Vec<(PathBuf, Access)>,
+    /// Root's private files that no overlay closes.
+    exposed: Vec<PathBuf>,
     /// Files to replace that do not exist, in a folder where none can be made.
     pub(super) unreplaced: Vec<PathBuf>,
 }
@@ -95,6 +98,7 @@ struct Builder<'s, 'fd> {
     made: HashSet<PathBuf>,
     /// Whether a staged root is an overlay, whose renames need help.
     has_overlay: bool,
+    has_stranger: bool,
     built: Built,
 }
 
@@ -102,9 +106,12 @@ struct Builder<'s, 'fd> {
 #[derive(Default)]
 pub(super) struct Built {
     writable: Vec<PathBuf>,
-    temporary: Vec<PathBuf>,
+    /// The folders that should show only public files, each with the mount that sees to it.
+    filters: Vec<(PathBuf, Option<Call>)>,
+    /// Every path that has a mount of its own.
+    placed: HashSet<PathBuf>,
     overlays: Vec<(PathBuf, Access, Call)>,
-    guards: Vec<(PathBuf, Call)>,
+    guards: Vec<(PathBuf, Access, Call)>,
     unreplaced: Vec<PathBuf>,
 }
 
@@ -112,23 +119,30 @@ fn inside(path: &Path) -> &Path {
     path.strip_prefix("/").unwrap_or(path)
 }
 
-/// Adds the calls that build the tree of `plan` and make it the root.
+/// Adds the calls that build the tree of `plan`.
 pub(super) fn build(script: &mut Script<'_>, plan: &Plan) -> Built {
     // Where the plan has one of them as a link, the private folder goes at the link's end.
     let linked = |path: &Path| plan.links.iter().any(|link| link.path == path).then(|| path.canonicalize().ok())?;
     let shared: Vec<PathBuf> =
         PRIVATE.iter().map(|path| linked(Path::new(path)).unwrap_or_else(|| path.into())).collect();
-    let mut nodes: Vec<(&Path, Node<'_>)> = shared.iter().map(|path| (&**path, Node::Private("mode=1777"))).collect();
-    nodes.push((&plan.home, Node::Private("mode=700")));
-    nodes.extend(plan.private.iter().map(|path| (&**path, Node::Private("mode=755"))));
+    let mut nodes: Vec<(&Path, Node<'_>)> = shared.iter().map(|path| (&**path, Node::Private(0o1777))).collect();
+    nodes.push((&plan.home, Node::Private(0o700)));
+    nodes.extend(plan.private.iter().map(|path| (&**path, Node::Private(0o755))));
     nodes.extend(plan.links.iter().map(|link| (&*link.path, Node::Link(&link.target))));
     nodes.extend(plan.paths.iter().map(|(path, access)| (&**path, Node::Host(*access))));
     nodes.extend(plan.staged.iter().map(|root| (&*root.path, Node::Staged(&root.backing))));
     nodes.extend(plan.files.iter().map(|(path, contents)| (&**path, Node::File(contents))));
+    // Nothing can be mounted in a folder that the stranger cannot enter, so an empty one takes its place.
+    let closed: HashSet<&Path> =
+        nodes.iter().filter_map(|(path, _)| root_files::private_folder_above(plan, path)).collect();
+    nodes.extend(closed.into_iter().map(|folder| (folder, Node::Host(Access::Hidden))));
     nodes.sort_by_key(|(path, node)| (*path, node.rank()));
 
     let has_overlay = plan.staged.iter().any(|root| matches!(root.backing, Backing::Overlay { .. }));
-    let mut builder = Builder { script, made: HashSet::new(), has_overlay, built: Built::default() };
+    let has_stranger = !plan.public_only.is_empty() && id_maps::can_act_as(root_files::STRANGER);
+    let mut builder = Builder { script, made: HashSet::new(), has_overlay, has_stranger, built: Built::default() };
+    // The host's own mask could close the set-up's folders to the stranger.
+    let umask = call!(builder.script, SYS_umask, 0o022);
     builder.begin();
     let mut above: Vec<(&Path, Node<'_>)> = Vec::new();
     let mut covers = Vec::new();
@@ -139,7 +153,16 @@ pub(super) fn build(script: &mut Script<'_>, plan: &Plan) -> Built {
         let parent = above.last().copied();
         let ours = parent.is_none_or(|(_, parent)| parent.is_ours());
         let stays_bare = nodes.get(index + 1).is_none_or(|(next, _)| !next.starts_with(path));
+        let is_filtered = match node {
+            Node::Host(Access::System) => plan.public_only.iter().any(|folder| folder == path),
+            Node::Host(Access::Toolchain) => {
+                let is_in = |(above, _): (&Path, _)| builder.built.filters.iter().any(|(folder, _)| folder == above);
+                parent.is_some_and(is_in) && path.is_dir() && root_files::is_public(path)
+            }
+            _ => false,
+        };
         let placed = match (node, parent.map(|(_, parent)| parent)) {
+            _ if is_filtered => true,
             // What is above shows these already.
             (Node::Link(_), _) if !ours => false,
             (Node::Host(Access::System), Some(Node::Host(Access::System))) => false,
@@ -162,8 +185,10 @@ pub(super) fn build(script: &mut Script<'_>, plan: &Plan) -> Built {
         }
         match node {
             Node::File(contents) if ours => builder.write(inside(path), contents),
+            Node::Host(access) if is_filtered => builder.show_public(path, access, index),
             _ => builder.place(path, node, index, stays_bare),
         }
+        builder.built.placed.insert(path.to_owned());
         if let (Node::Host(access), Some((top, Node::Staged(_) | Node::Host(Access::WriteThrough)))) = (node, parent)
             && !access.only_shows()
         {
@@ -181,24 +206,42 @@ pub(super) fn build(script: &mut Script<'_>, plan: &Plan) -> Built {
         // The covered path may be absent.
         builder.script.optional(closed);
     }
-    builder.finish();
+    call!(builder.script, SYS_umask, umask);
     builder.built
+}
+
+/// Adds the calls that complete the tree and make it the root.
+pub(super) fn enter(script: &mut Script<'_>, tree: &Tree) {
+    let (made, built) = Default::default();
+    let mut builder = Builder { script, made, has_overlay: false, has_stranger: false, built };
+    tree.exposed.iter().for_each(|path| builder.cover(path, Access::Hidden, true));
+    builder.finish();
 }
 
 impl Built {
     pub(super) fn into_tree(self, results: &Results) -> Result<Tree> {
-        let mut tree =
-            Tree { writable: self.writable, temporary: self.temporary, unreplaced: self.unreplaced, ..Tree::default() };
-        for (path, access, overlay) in self.overlays {
-            match (results.succeeded(overlay), access) {
+        let mut tree = Tree { writable: self.writable, unreplaced: self.unreplaced, ..Tree::default() };
+        // One path can have had several tries.
+        for tries in self.overlays.chunk_by(|one, other| (&one.0, one.1) == (&other.0, other.1)) {
+            let (path, access, _) = tries[0].clone();
+            match (tries.iter().any(|(.., overlay)| results.succeeded(*overlay)), access) {
                 (true, Access::Toolchain) => tree.writable.push(path),
                 (true, _) | (false, Access::System) => {}
                 (false, _) => tree.bound.push((path, access)),
             }
         }
-        for (path, opened) in self.guards {
+        let mut unfiltered: Vec<&Path> = Vec::new();
+        for (folder, mount) in &self.filters {
+            if !mount.is_some_and(|it| results.succeeded(it))
+                || unfiltered.iter().any(|above| folder.starts_with(above))
+            {
+                tree.exposed.extend(root_files::find(folder, |path| self.placed.contains(path)));
+                unfiltered.push(folder);
+            }
+        }
+        for (path, access, opened) in self.guards {
             match results.error(opened) {
-                Some(cause) if cause.kind() == io::ErrorKind::NotFound => tree.absent.push(path),
+                Some(cause) if cause.kind() == io::ErrorKind::NotFound => tree.absent.push((path, access)),
                 Some(cause) => return Err(Error::PolicyPath { path, cause }),
                 None => {}
             }
@@ -291,8 +334,10 @@ impl Builder<'_, '_> {
                 self.script.optional(link);
             }
             Node::Private(mode) => {
-                self.built.temporary.push(path.to_owned());
-                call!(self.script, SYS_mount, "tmpfs", inside(path), "tmpfs", libc::MS_NOSUID | libc::MS_NODEV, mode);
+                let source = backstage("private");
+                self.folder(&source);
+                call!(self.script, SYS_fchmodat, AT_FDCWD, &*source, mode);
+                self.bind(&source, path, WRITABLE, None);
                 self.built.writable.push(path.to_owned());
             }
             Node::File(contents) => {
@@ -335,9 +380,10 @@ impl Builder<'_, '_> {
             }
             Node::Host(Access::System | Access::Read | Access::Toolchain) => self.bind(path, path, READ_ONLY, None),
             Node::Host(Access::ReadOnly) => {
-                self.script
-                    .step(format!("making {} read-only", path.display()), Some("it must exist, and not be a link"));
+                self.script.step(format!("making {} read-only", path.display()), Some("it must not be a link"));
                 let target = self.open_target(path);
+                self.script.optional(target);
+                self.built.guards.push((path.to_owned(), Access::ReadOnly, target));
                 let flags = libc::OPEN_TREE_CLONE | (AT_EMPTY_PATH | AT_RECURSIVE).cast_unsigned();
                 let tree = call!(self.script, SYS_open_tree, target, "", flags);
                 self.restrict(tree.into(), Path::new(""), AT_EMPTY_PATH | AT_RECURSIVE, READ_ONLY);
@@ -363,7 +409,7 @@ impl Builder<'_, '_> {
         let (file, mode) = if access == Access::KeyStore { ("proc/blank", "555") } else { ("proc/sealed", "111") };
         let target = self.open_target(path);
         self.script.optional(target);
-        self.built.guards.push((path.to_owned(), target));
+        self.built.guards.push((path.to_owned(), access, target));
         let (first, second) = if path.is_dir() { (None, Some(file)) } else { (Some(file), None) };
         let mut tried = None;
         for source in [first, second] {

@@ -17,7 +17,7 @@ use super::{
     meter::Meter,
     mounts::{self, Tree},
     network::{self, PrivateNetwork},
-    privileges, renames,
+    privileges, renames, root_files,
     running::{self, Running},
     script::{Script, call},
     seccomp::Filter,
@@ -70,20 +70,22 @@ impl Namespaced {
         call!(script, SYS_sethostname, "localhost", 9);
         network::raise_loopback(&mut script);
         let built = mounts::build(&mut script, &plan);
+        running.remains().meter = Some(Meter::install(&plan, running.init.pid, true, &mut script)?);
+        let tree = built.into_tree(&running.init.run(script)?)?;
+
+        let mut script = Script::new("hiding root's private files", None);
+        mounts::enter(&mut script, &tree);
         let root = call!(script, SYS_openat, libc::AT_FDCWD, "/", libc::O_PATH | libc::O_DIRECTORY);
         script.send_back(root);
-        running.remains().meter = Some(Meter::install(&plan, running.init.pid, true, &mut script)?);
         // It hides the names of the host's cgroups, and the kernel may be built without it.
         let cgroups = call!(script, SYS_unshare, libc::CLONE_NEWCGROUP);
         script.optional(cgroups);
 
         let mut results = running.init.run(script)?;
         let root = Arc::new(results.take_fd(root).map_err(Error::during("opening the boundary's root"))?);
-        let boundary = Self { running, tree: built.into_tree(&results)?, plan, root };
+        let boundary = Self { running, tree, plan, root };
         if let Some(meter) = boundary.running.remains().meter.as_mut().filter(|meter| meter.samples_memory()) {
-            // The root holds the toolchains' private layers.
-            let folders = boundary.tree.temporary.iter().map(PathBuf::as_path).chain([Path::new("/")]);
-            meter.in_memory = folders.map(|folder| boundary.open(folder)).collect::<Result<_>>()?;
+            meter.in_memory = vec![boundary.open(Path::new("/"))?];
         }
         Ok(boundary)
     }
@@ -99,7 +101,7 @@ impl Namespaced {
         for path in &self.tree.writable {
             rules.allow(self.open(path)?, true)?;
         }
-        rules.allow_host_output(true);
+        rules.allow_host_terminal();
         rules.into_fd().map(Some)
     }
 
@@ -125,8 +127,11 @@ impl Namespaced {
         let mut process =
             Claim::new(Level::Enforced, format!("user, PID and IPC namespaces; no capabilities; {layers}"));
         process.notes = self.running.limit_notes();
-        for path in &self.tree.absent {
-            read.notes.push(format!("{} did not exist, so it is not hidden", path.display()));
+        read.notes.extend(root_files::note(&self.plan));
+        write.notes.push("/tmp, the home and the other private folders together hold at most half the memory".into());
+        for (path, access) in &self.tree.absent {
+            let (claim, what) = if access.hides() { (&mut read, "hidden") } else { (&mut write, "read-only") };
+            claim.notes.push(format!("{} did not exist, so it is not {what}", path.display()));
         }
         for path in &self.tree.unreplaced {
             read.notes.push(format!("{} did not exist, so it is not replaced", path.display()));

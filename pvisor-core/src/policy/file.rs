@@ -120,6 +120,8 @@ fn build(document: Document, folder: &Path) -> Result<Policy, Fault> {
     policy = paths(&files.write_through)?.map(|path| folder.join(path)).fold(policy, Policy::write_through);
     policy = paths(&files.hide)?.fold(policy, Policy::hide);
     policy = paths(&files.read_only)?.fold(policy, Policy::read_only);
+    policy = files.show.into_iter().fold(policy, Policy::show);
+    policy.accept_git_history = files.accept_git_history;
     policy.require_real_paths = files.real_paths;
     policy = require.into_iter().fold(policy, |policy, (dimension, level)| policy.require(dimension, level));
     policy.rules.otherwise = otherwise;

@@ -15,6 +15,22 @@ use crate::{
     governance::{self, ActionKind, Tripwire},
 };
 
+/// A kind of secret that a Run is kept from, unless its policy [shows](Policy::show) it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[cfg_attr(feature = "policy-file", derive(schemars::JsonSchema))]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum Secrets {
+    /// Files such as `.env`, `.env.local` and `.envrc` that git ignores.
+    EnvFiles,
+    /// Logins and tokens in the settings and logs of repositories, and in `/etc/gitconfig`.
+    GitCredentials,
+    /// Logins and tokens in the settings of package managers, such as `pip.conf` and `npmrc`.
+    ToolchainCredentials,
+    /// What only root may read in `/etc`, `/opt` and `/usr/local/etc`, for a host that runs as root.
+    RootFiles,
+}
+
 /// What a Run may see, change and consume, and how strongly that must hold.
 ///
 /// By default it sees the system's folders and the toolchains on its `PATH`, changes only what is
@@ -25,7 +41,7 @@ use crate::{
 ///
 /// let policy = Policy::new()
 ///     .read("/srv/datasets")
-///     .hide(".env")
+///     .hide("customers.csv")
 ///     .read_only("tests")
 ///     .limits(Limits::new().memory(2 << 30));
 /// ```
@@ -51,6 +67,10 @@ pub struct Policy {
     /// The rules of the Runs that this one descends from. An action must pass each set.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub(super) inherited_rules: Vec<Rules>,
+    #[serde(skip_serializing_if = "BTreeSet::is_empty")]
+    pub(crate) show: BTreeSet<Secrets>,
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub(crate) accept_git_history: bool,
 }
 
 impl Record for Policy {
@@ -91,14 +111,27 @@ impl Policy {
     #[doc(hidden)]
     pub fn restrictions(mut self) -> Self {
         (self.read, self.write_through, self.network, self.network_ceiling, self.limits.cgroup) = Default::default();
+        self.show.clear();
         self.require.retain(|dimension, _| !ENFORCED_BY_DEFAULT.contains(dimension));
         self
     }
 
-    /// Shows a file or folder of the host, read-only. Key stores in it stay hidden unless they are named themselves.
+    /// Shows a file or folder of the host, read-only. Key stores and other [`Secrets`] in it stay hidden
+    /// unless they are named themselves. A file that is staged stays writable.
     pub fn read(mut self, path: impl Into<PathBuf>) -> Self {
         self.read.insert(absolute(path));
         self
+    }
+
+    /// Shows all secrets of one kind. [`read`](Self::read) shows a single file.
+    pub fn show(mut self, secrets: Secrets) -> Self {
+        self.show.insert(secrets);
+        self
+    }
+
+    /// Admits a Run that can read a hidden file through git's history, which by default is refused.
+    pub fn accept_git_history(self) -> Self {
+        Self { accept_git_history: true, ..self }
     }
 
     /// Lets the Run change a file or folder of the host directly. Nothing there is staged, and sockets in it can be reached.
@@ -109,7 +142,9 @@ impl Policy {
 
     /// Hides a file or folder, whatever else would show it. A relative path is in the workspace.
     ///
-    /// It need not exist. It is no pattern: `*.pem`, `~/.ssh` or `$HOME` refuses the Run, unless a file has that very name.
+    /// It need not exist: what the Run makes there is never applied. If git's history has it, the Run is refused
+    /// unless it [accepts](Self::accept_git_history) that. It is no pattern: `*.pem`, `~/.ssh` or `$HOME` refuses the Run,
+    /// unless a file has that very name.
     pub fn hide(mut self, path: impl Into<PathBuf>) -> Self {
         self.hide.insert(path.into());
         self
@@ -251,6 +286,9 @@ impl Policy {
             if let Some(path) = more.difference(fewer).next() {
                 return Some(format!("{what} {}", path.display()));
             }
+        }
+        if let Some(secrets) = self.show.difference(&parent.show).next() {
+            return Some(format!("it shows the secrets {secrets:?}"));
         }
         if let Some(limit) = self.limits.higher_than(&parent.limits) {
             return Some(format!("its `{limit}` limit is higher"));

@@ -80,7 +80,8 @@ impl Run {
     /// the reason for leaving it out.
     fn take_on_repository(&self, roots: &mut Vec<PathBuf>) -> Option<Result<PathBuf, &'static str>> {
         let driver = self.filesystem.as_ref().filter(|_| self.executor.abilities().has(Ability::RealPaths))?;
-        let hidden = folders::hidden(&self.policy, roots.first()?);
+        let mut hidden = folders::hidden(&self.policy, roots.first()?);
+        hidden.retain(|_| !self.policy.accept_git_history);
         let repository = driver.enclosing_repository(roots, &hidden)?;
         if !roots.iter().any(|root| root.canonicalize().is_ok_and(|root| root == repository.git_folder)) {
             let user = self.user.as_ref().unwrap_or(&self.env);
@@ -121,13 +122,14 @@ impl Run {
             // The workspace is a mount of its own, at which git would stop looking.
             self.env.entry("GIT_DISCOVERY_ACROSS_FILESYSTEM".into()).or_insert("1".into());
         }
-        if view.has_real_paths {
-            view.cover_git_credentials();
-        }
         view.check_git_folder(work_tree.and_then(Result::err));
         if let Some(user) = self.user.take() {
             view.lend_settings(&user, &mut self.env);
         }
+        if let Some(driver) = &self.filesystem {
+            view.check_history(&self.policy, &**driver)?;
+        }
+        view.mask_secrets(&self.policy, self.filesystem.as_deref(), &mut self.env);
         if abilities.has(Ability::OwnSystem) {
             view.leave_out_system();
         }
@@ -152,7 +154,8 @@ impl Run {
         let staging = match &self.filesystem {
             Some(driver) => {
                 let (protected, global_ignores) = (view.protected(), view.global_ignores.clone());
-                let request = StageRequest { roots: view.roots.clone(), protected, global_ignores };
+                let (masked, concealed) = (view.masked.clone(), view.concealed());
+                let request = StageRequest { roots: view.roots.clone(), protected, masked, concealed, global_ignores };
                 Some(driver.prepare(context.clone(), request).await.map_err(Error::driver("filesystem"))?)
             }
             None => None,

@@ -1,6 +1,7 @@
 //! Makes git inside a Run behave as it does for the user outside, without their credentials.
 
+pub(super) mod credentials;
 pub(crate) mod folders;
 mod repository;
-mod rules;
+pub(super) mod rules;
 mod settings;

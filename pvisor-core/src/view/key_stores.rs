@@ -5,7 +5,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use super::Env;
+use super::{Env, Mask, host::read};
 
 const IN_HOME: &[&str] = &[
     ".aws",
@@ -76,6 +76,12 @@ pub(super) fn find<'a>(homes: impl Iterator<Item = &'a PathBuf>, env: &Env) -> V
         // People turn a key store off by linking it to /dev/null.
         .filter(|store| store.is_file() || store.is_dir())
         .collect()
+}
+
+/// Whether it is one of the key stores that are also settings files, and has no credential.
+pub(super) fn is_mere_settings(store: &Path) -> bool {
+    let is_settings = [".npmrc", ".pypirc", ".yarnrc.yml"].iter().any(|name| store.ends_with(name));
+    is_settings && read(store).is_some_and(|contents| !Mask::Settings.changes(&contents))
 }
 
 /// Whether a path is named as a key store or lies in one, in whichever home.

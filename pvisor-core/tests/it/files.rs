@@ -211,7 +211,7 @@ async fn a_policy_path_that_cannot_be_used_is_named() {
     let site = Site::new();
     let missing = site.top.join("missing");
     let policies =
-        [Policy::new().read(&missing), Policy::new().write_through(&missing), Policy::new().read_only("missing")];
+        [Policy::new().read(&missing), Policy::new().write_through(&missing), Policy::new().read_only(&missing)];
     for policy in policies {
         let error = site.run().policy(policy).start().await.unwrap_err();
         assert!(error.to_string().contains("missing"), "{error}");

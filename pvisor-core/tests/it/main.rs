@@ -22,5 +22,7 @@ mod profiles;
 mod programs;
 mod renames;
 mod rules;
+mod secrets;
+mod streams;
 #[cfg(feature = "user-settings")]
 mod user_settings;

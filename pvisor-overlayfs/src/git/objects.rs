@@ -211,16 +211,54 @@ impl Objects {
         if let Some(object) = self.packs.iter().find_map(|pack| pack.object(id, kind, &mut self.budget)) {
             return Ok(Some(object));
         }
-        let name: &[u8] = match kind {
-            Kind::Commit => b"commit ",
-            Kind::Tree => b"tree ",
-            Kind::Tag => b"tag ",
-        };
         let file = data(&self.loose(id), &mut { TEXT_LIMIT }, sources)?;
-        let object =
-            file.and_then(|file| inflate(Cursor(&file, 0), &mut self.budget)).filter(|it| it.starts_with(name));
-        Ok(object.and_then(|mut object| Some(object.split_off(object.iter().position(|&byte| byte == 0)? + 1))))
+        Ok(file.and_then(|file| loose_object(&file, kind, &mut self.budget)))
     }
+}
+
+fn loose_object(file: &Data, kind: Kind, budget: &mut u64) -> Option<Vec<u8>> {
+    let name: &[u8] = match kind {
+        Kind::Commit => b"commit ",
+        Kind::Tree => b"tree ",
+        Kind::Tag => b"tag ",
+    };
+    let mut object = inflate(Cursor(file, 0), budget).filter(|it| it.starts_with(name))?;
+    Some(object.split_off(object.iter().position(|&byte| byte == 0)? + 1))
+}
+
+/// The objects of a git folder of the host, before there is a stage.
+pub(super) struct HostObjects {
+    folder: std::path::PathBuf,
+    packs: Vec<Pack>,
+    budget: u64,
+}
+
+impl HostObjects {
+    pub(super) fn open(git_folder: &std::path::Path) -> Self {
+        let folder = git_folder.join("objects");
+        let files = std::fs::read_dir(folder.join("pack")).into_iter().flatten().flatten().map(|entry| entry.path());
+        let indexes = files.filter(|file| file.extension().is_some_and(|extension| extension == "idx"));
+        let packs = indexes
+            .filter_map(|it| Some(Pack { index: host_data(&it)?, data: host_data(&it.with_extension("pack"))? }));
+        Self { packs: packs.collect(), folder, budget: UNPACKED }
+    }
+
+    fn loose(&self, id: &[u8]) -> Option<Data> {
+        host_data(&self.folder.join(hex(&id[..1])).join(hex(&id[1..])))
+    }
+
+    pub(super) fn has(&self, id: &[u8]) -> bool {
+        self.packs.iter().any(|pack| pack.offset(id).is_some()) || self.loose(id).is_some()
+    }
+
+    pub(super) fn read(&mut self, id: &[u8], kind: Kind) -> Option<Vec<u8>> {
+        let packed = self.packs.iter().find_map(|pack| pack.object(id, kind, &mut self.budget));
+        packed.or_else(|| loose_object(&self.loose(id)?, kind, &mut self.budget))
+    }
+}
+
+fn host_data(file: &std::path::Path) -> Option<Data> {
+    file.is_file().then(|| File::open(file).ok()).flatten().map(Data::Host)
 }
 
 /// The host's file comes first, since an apply leaves an object that the host has.

@@ -1,36 +1,50 @@
-//! Keeps the rest of a repository from looking deleted to a Run that has only some folders of its work tree.
+//! Keeps hidden files, and the rest of a work tree that a Run has only a part of, from looking changed or deleted.
 //!
-//! The Run gets an index in which every entry outside its roots has git's `skip-worktree` bit, as in a sparse checkout.
+//! The Run gets an index in which each such entry has git's `skip-worktree` bit, as in a sparse checkout.
 //! The bits are taken off again before the index is stored, so no stage and no host ever has them.
 
-use std::{collections::HashSet, io::Write, path::Path};
+use std::{collections::HashSet, path::Path};
 
-use super::index::{self, Layout};
+use super::{
+    exposure::is_within,
+    index::{self, Layout},
+    masks,
+};
 use crate::{
     Result,
     contents::{Contents, read_up_to},
     error::During,
     history::Changes,
-    node::{Blob, Meta, Node, Stamp},
+    node::{Meta, Node, Stamp},
     path::{Key, RelPath},
     record::Setup,
     tree::{self, Tree},
 };
 
-/// The index of a work tree whose top is above the workspace.
+/// The index of a work tree whose top is above the workspace, or that tracks a hidden file.
 pub(crate) struct SparseIndex<'a> {
     key: &'a Key,
-    /// The staged folders of the work tree, each with a `/` at its end.
+    /// The staged folders of the work tree, each with a `/` at its end unless it is the top.
     present: Vec<Vec<u8>>,
+    hidden: &'a [RelPath],
 }
 
 impl<'a> SparseIndex<'a> {
-    /// If that index lies in the root with this number.
-    pub(crate) fn in_root(setup: &'a Setup, root: usize) -> Option<Self> {
-        let work_tree =
-            setup.work_tree.as_ref().filter(|it| it.index.root == root && it.top.as_path() != setup.root(0))?;
-        let below = setup.roots.iter().filter_map(|root| RelPath::below(work_tree.top.as_path(), root.path.as_path()));
-        Some(Self { key: &work_tree.index, present: below.map(|folder| [folder.bytes(), b"/"].concat()).collect() })
+    /// Those that lie in the root with this number.
+    pub(crate) fn in_root(setup: &'a Setup, root: usize) -> Vec<Self> {
+        let whole = setup.masks.skipped.iter().map(|(key, hidden)| Self { key, present: vec![Vec::new()], hidden });
+        let mut all: Vec<Self> = whole.collect();
+        if let Some(work_tree) = setup.work_tree.as_ref().filter(|it| it.top.as_path() != setup.root(0)) {
+            let below =
+                setup.roots.iter().filter_map(|root| RelPath::below(work_tree.top.as_path(), root.path.as_path()));
+            let present = below.map(|folder| [folder.bytes(), b"/"].concat()).collect();
+            match all.iter_mut().find(|index| index.is_at(&work_tree.index)) {
+                Some(index) => index.present = present,
+                None => all.push(Self { key: &work_tree.index, present, hidden: &[] }),
+            }
+        }
+        all.retain(|index| index.key.root == root);
+        all
     }
 
     pub(crate) fn is_at(&self, key: &Key) -> bool {
@@ -39,6 +53,7 @@ impl<'a> SparseIndex<'a> {
 
     fn is_absent(&self, path: &[u8]) -> bool {
         !self.present.iter().any(|folder| path.starts_with(folder))
+            || self.hidden.iter().any(|hidden| is_within(path, hidden.bytes()))
     }
 
     /// Puts the index with the bits into a new layer. It is the one among `changes`, or else the host's, and then
@@ -54,23 +69,8 @@ impl<'a> SparseIndex<'a> {
         else {
             return Ok(None);
         };
-        let mut folders: Vec<_> = std::iter::successors(path.parent(), RelPath::parent).collect();
-        while let Some(folder) = folders.pop() {
-            if layer.stat(&folder)?.is_none() {
-                let mode = host.stat(&folder)?.map_or(0o755, |meta| meta.mode);
-                layer.create(&folder, &Node::Folder { mode })?;
-                layer.set_folder_mode(&folder, mode)?;
-            }
-        }
-        if layer.stat(path)?.is_some() {
-            layer.remove(path)?;
-        }
         // Git holds the index's time against its entries', to tell which of them it must look at again.
-        let node = Node::file(Blob::of(&[]), &meta);
-        if let (Some(mut file), Node::File { mode, mtime, .. }) = (layer.create(path, &node)?, node) {
-            let written = file.write_all(&marked).and_then(|()| tree::finish_file(&file, mode, mtime));
-            written.during("writing", || layer.at(path))?;
-        }
+        masks::put(&mut layer, &mut host, path, &marked, meta.mode, meta.stamp.mtime)?;
         Ok(layer.stat(path)?.filter(|_| !changes.contains_key(self.key)).map(|meta| meta.stamp))
     }
 

@@ -61,8 +61,8 @@ pub(crate) struct Capture {
     pub(super) scans: Vec<Scan>,
     /// The size of the contents that only checkpoints hold, since the files have changed again.
     pub(super) superseded_bytes: u64,
-    /// The marked copy of the host's index that a layer began with. It is no change while this stamp stands.
-    pub(super) lent_index: Option<Stamp>,
+    /// The marked copies of the host's indexes that layers began with. One is no change while its stamp stands.
+    pub(super) lent_indexes: Vec<Stamp>,
     indexes: git::index::Comparer,
 }
 
@@ -81,7 +81,7 @@ impl Capture {
             known: HashMap::new(),
             scans: Vec::new(),
             superseded_bytes: 0,
-            lent_index: None,
+            lent_indexes: Vec::new(),
             indexes: git::index::Comparer::default(),
             setup,
             dir,
@@ -197,8 +197,9 @@ impl Capture {
         let sparse = git::sparse::SparseIndex::in_root(&self.setup, root);
         for (path, meta) in layer.touched(&mut tree, &mut baseline.host, unchanged)? {
             let key = Key::new(root, path);
-            let marked = sparse.as_ref().filter(|index| index.is_at(&key));
-            if marked.is_some() && meta.is_some_and(|meta| Some(meta.stamp) == self.lent_index) {
+            let marked = sparse.iter().find(|index| index.is_at(&key));
+            let is_lent = |meta: Meta| marked.is_some() && self.lent_indexes.contains(&meta.stamp);
+            if meta.is_some_and(|meta| is_lent(meta) || self.setup.masks.is_untouched(&key, &meta)) {
                 continue;
             }
             let place = git::Place::of(&self.setup, &key);
@@ -246,6 +247,15 @@ impl Capture {
                         (None, Some(index))
                             if let Some(node) =
                                 index.store(&mut tree, &meta, &mut baseline.host, &mut self.contents)? =>
+                        {
+                            Some(node)
+                        }
+                        _ if let Some(node) = self.setup.masks.store(
+                            (&key, &meta),
+                            [&mut tree, &mut baseline.host],
+                            &self.state,
+                            &mut self.contents,
+                        )? =>
                         {
                             Some(node)
                         }

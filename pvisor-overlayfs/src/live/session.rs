@@ -88,6 +88,7 @@ impl Session {
         let setup = Setup {
             work_tree,
             ignores,
+            masks: git::masks::Masks::new(request)?,
             version: VERSION,
             roots: roots.collect(),
             protected: protected.into_iter().collect(),
@@ -206,9 +207,10 @@ impl Inner {
             }
             let source = Source { root, host, state: &state, contents: &capture.contents };
             let layer = Layer::build(&capture.path, record.generation, choice.backend, &source)?;
-            if let Some(index) = git::sparse::SparseIndex::in_root(&capture.setup, root) {
-                capture.lent_index = index.mark(&layer.path, host, &state.changes)?;
+            for index in git::sparse::SparseIndex::in_root(&capture.setup, root) {
+                capture.lent_indexes.extend(index.mark(&layer.path, host, &state.changes)?);
             }
+            capture.setup.masks.place(root, &layer.path, host, &state)?;
             layers.push(layer);
         }
         if let Some(occasion) = occasion {

@@ -39,4 +39,5 @@ mod owners;
 mod property;
 mod review;
 mod roots;
+mod secrets;
 mod site;

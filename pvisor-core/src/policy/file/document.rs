@@ -9,7 +9,7 @@ use toml::{Spanned, Value};
 
 use crate::{
     governance::{ActionKind, TripMode},
-    policy::Verdict,
+    policy::{Secrets, Verdict},
 };
 
 /// What a Run may see, change, consume and do.
@@ -67,6 +67,10 @@ pub(super) struct FilesTable {
     /// Never changed. A relative path is in the workspace.
     #[schemars(with = "Vec<PathBuf>")]
     pub(super) read_only: Vec<Spanned<PathBuf>>,
+    /// The kinds of secret that are not hidden.
+    pub(super) show: Vec<Secrets>,
+    /// Admit a Run that can read a hidden file through git's history.
+    pub(super) accept_git_history: bool,
     /// Refuse the Run unless the workspace is at its real path and /tmp is private.
     pub(super) real_paths: bool,
 }

@@ -2,10 +2,9 @@
 
 use std::path::{Path, PathBuf};
 
-use super::{repository::Repository, rules};
+use super::repository::Repository;
 use crate::{
     driver::EnclosingRepository,
-    git_config::{self, Setting},
     policy::Policy,
     view::{
         Env, View, account_home,
@@ -84,40 +83,4 @@ impl View {
             }
         }
     }
-
-    /// Covers each settings file that holds a credential: the system's, and those of a git folder that is a root.
-    pub(crate) fn cover_git_credentials(&mut self) {
-        self.cover("/etc/gitconfig".into());
-        let is_git_folder = |root: &&PathBuf| root.join("HEAD").is_file() && root.join("objects").is_dir();
-        let mut pending: Vec<PathBuf> = self.roots.iter().skip(1).filter(is_git_folder).cloned().collect();
-        while let Some(folder) = pending.pop() {
-            ["config", "config.worktree"].into_iter().for_each(|name| self.cover(folder.join(name)));
-            // The name of a submodule can have slashes.
-            let is_repository = folder.join("HEAD").is_file();
-            for entry in std::fs::read_dir(&folder).into_iter().flatten().flatten() {
-                let holds_more = !is_repository || entry.file_name() == "modules" || entry.file_name() == "worktrees";
-                if holds_more && entry.file_type().is_ok_and(|kind| kind.is_dir()) {
-                    pending.push(entry.path());
-                }
-            }
-        }
-    }
-
-    fn cover(&mut self, file: PathBuf) {
-        let is_file = file.symlink_metadata().is_ok_and(|found| found.is_file());
-        let is_shown = is_file && self.access(&file).is_none_or(|access| !access.hides());
-        let Some(settings) = is_shown.then(|| git_config::parse(&read(&file)?).ok()).flatten() else { return };
-        let clean: Vec<Setting> = settings.iter().cloned().filter_map(without_credential).collect();
-        if clean != settings {
-            self.files.push((file, git_config::write(&clean)));
-        }
-    }
-}
-
-fn without_credential(setting: Setting) -> Option<Setting> {
-    let bare =
-        Setting { value: rules::without_login(setting.text()).or_else(|| setting.value.clone()), ..setting.clone() };
-    // A branch's name or a path may well look random.
-    let is_plain = matches!(&*bare.section, "branch" | "extensions") || matches!(&*bare.key, "fetch" | "worktree");
-    (is_plain || !rules::is_credential(&bare)).then(|| if rules::has_password(setting.text()) { bare } else { setting })
 }

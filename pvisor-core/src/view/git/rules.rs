@@ -80,7 +80,7 @@ pub(super) fn kind(setting: &Setting) -> Option<Kind> {
 }
 
 /// Whether a setting is a credential by its name, or seems to have one in its value or its subsection.
-pub(super) fn is_credential(setting: &Setting) -> bool {
+pub(in crate::view) fn is_credential(setting: &Setting) -> bool {
     const IN_KEY: &[&str] = &["apikey", "api-key", "cookie", "extraheader", "passw", "secret", "token"];
     if matches!(&*setting.key, "email" | "name" | "signingkey")
         && matches!(&*setting.section, "user" | "author" | "committer")
@@ -94,13 +94,21 @@ pub(super) fn is_credential(setting: &Setting) -> bool {
 }
 
 /// The URL without the name and password before its host. Over SSH, a name alone is no secret.
-pub(super) fn without_login(url: &[u8]) -> Option<Vec<u8>> {
+pub(in crate::view) fn without_login(url: &[u8]) -> Option<Vec<u8>> {
     let (scheme, rest) = std::str::from_utf8(url).ok()?.split_once("://")?;
     let (login, _) = rest.split(['/', ' ']).next()?.rsplit_once('@')?;
     (login.contains(':') || !scheme.ends_with("ssh")).then(|| format!("{scheme}://{}", &rest[login.len() + 1..]).into())
 }
 
-fn holds_secret(text: &[u8]) -> bool {
+/// Whether a word starts as the tokens of a well-known service do.
+pub(in crate::view) fn has_token(text: &str) -> bool {
+    const PREFIXES: &[&str] =
+        &["ghp_", "gho_", "ghs_", "ghu_", "github_pat_", "glpat-", "hf_", "sk-", "xoxb-", "xoxp-"];
+    let is_token = |word: &str| word.len() >= 12 && PREFIXES.iter().any(|prefix| word.starts_with(prefix));
+    text.split(|letter: char| !letter.is_ascii_alphanumeric() && !"_-".contains(letter)).any(is_token)
+}
+
+pub(in crate::view) fn holds_secret(text: &[u8]) -> bool {
     const MARKS: &[&str] = &[
         "authorization:",
         "bearer ",
@@ -118,8 +126,6 @@ fn holds_secret(text: &[u8]) -> bool {
         "token:",
         "--token ",
     ];
-    const PREFIXES: &[&str] =
-        &["ghp_", "gho_", "ghs_", "ghu_", "github_pat_", "glpat-", "hf_", "sk-", "xoxb-", "xoxp-"];
     let text = String::from_utf8_lossy(text);
     let lower = text.to_ascii_lowercase();
     let is_random = |word: &str| {
@@ -127,7 +133,6 @@ fn holds_secret(text: &[u8]) -> bool {
         // The empty tree's name is in many aliases.
         word.len() >= 24 && (3..word.len()).contains(&digits) && word != "4b825dc642cb6eb9a060e54bf8d69288fbee4904"
     };
-    let is_token = |word: &str| word.len() >= 12 && PREFIXES.iter().any(|prefix| word.starts_with(prefix));
     let logs_in = |pair: &[&str]| match pair[0] {
         "-u" | "--user" => pair[1].contains(':') && lower.contains("curl"),
         "-k" | "-K" => lower.contains("openssl"),
@@ -140,12 +145,12 @@ fn holds_secret(text: &[u8]) -> bool {
     MARKS.iter().any(|mark| lower.contains(mark))
         || words.iter().any(|word| without_login(word.as_bytes()).is_some())
         || words.windows(2).any(logs_in)
-        || text.split(|letter: char| !letter.is_ascii_alphanumeric() && !"_-".contains(letter)).any(is_token)
+        || has_token(&text)
         || outside_paths.any(|word| word.split(|letter: char| !letter.is_ascii_alphanumeric()).any(is_random))
 }
 
 /// Whether a URL, or a pattern for URLs, has a password or a token before its host. A short name there is an account.
-pub(super) fn has_password(pattern: &[u8]) -> bool {
+pub(in crate::view) fn has_password(pattern: &[u8]) -> bool {
     let pattern = String::from_utf8_lossy(pattern);
     let login = pattern.split_once("://").and_then(|(_, rest)| rest.split('/').next()?.rsplit_once('@'));
     login.is_some_and(|(login, _)| login.contains(':') || login.len() >= 20 || holds_secret(login.as_bytes()))
