@@ -1,5 +1,7 @@
 //! Reads and writes the syntax of git's settings files. Git itself is never run on the host.
 
+use std::{ffi::OsStr, os::unix::ffi::OsStrExt, path::PathBuf};
+
 use std::ops::Range;
 
 /// One variable of a settings file.
@@ -55,6 +57,30 @@ impl Setting {
 pub fn git_setting(file: &[u8], section: &str, key: &str) -> Option<Vec<u8>> {
     let last = parse(file).ok()?.into_iter().rfind(|setting| setting.is(section, key))?;
     Some(last.value.unwrap_or_else(|| b"true".to_vec()))
+}
+
+/// The places from which one of git's settings files has git take programs or further settings, as they are spelt.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct GitPaths {
+    /// The files that it includes, under any condition. A relative one starts at the file's own folder.
+    pub includes: Vec<PathBuf>,
+    /// Each `core.hooksPath`, and each program that is named as `core.fsmonitor`. A relative one starts at the top of the work tree.
+    pub hooks: Vec<PathBuf>,
+}
+
+/// Reads the contents of one of git's settings files. One that git would reject names nothing.
+pub fn git_paths(file: &[u8]) -> GitPaths {
+    let mut paths = GitPaths::default();
+    for setting in parse(file).unwrap_or_default().iter().filter(|setting| !setting.text().is_empty()) {
+        let path = || PathBuf::from(OsStr::from_bytes(setting.text()));
+        if setting.is("core", "hookspath") || (setting.is("core", "fsmonitor") && setting.text().contains(&b'/')) {
+            paths.hooks.push(path());
+        } else if matches!(&*setting.section, "include" | "includeif") && setting.key == "path" {
+            paths.includes.push(path());
+        }
+    }
+    paths
 }
 
 fn is_name(byte: u8) -> bool {

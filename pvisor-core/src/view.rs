@@ -65,6 +65,8 @@ pub(crate) struct View {
     pub(crate) has_real_paths: bool,
     /// The contents of the user's global ignore file.
     pub(crate) global_ignores: Vec<u8>,
+    /// Each `core.hooksPath` in the user's own settings.
+    pub(crate) hook_folders: Vec<PathBuf>,
     /// What will not work inside as it does outside.
     pub(crate) warnings: Vec<String>,
     limits: Limits,
@@ -106,6 +108,7 @@ impl View {
             knows_home: real_home.is_some(),
             has_real_paths: true,
             global_ignores: Vec::new(),
+            hook_folders: Vec::new(),
             warnings: Vec::new(),
             limits: policy.limits.clone(),
         };

@@ -101,12 +101,21 @@ pub struct StageRequest {
     pub concealed: Vec<PathBuf>,
     /// The contents of the user's global ignore file, which git obeys in the workspace.
     pub global_ignores: Vec<u8>,
+    /// Each `core.hooksPath` in the user's own git settings. A relative one starts at the top of a work tree.
+    pub hook_folders: Vec<PathBuf>,
 }
 
 impl StageRequest {
     /// A request with nothing protected.
     pub fn new(roots: Vec<PathBuf>) -> Self {
-        Self { roots, protected: Vec::new(), masked: Vec::new(), concealed: Vec::new(), global_ignores: Vec::new() }
+        Self {
+            roots,
+            protected: Vec::new(),
+            masked: Vec::new(),
+            concealed: Vec::new(),
+            global_ignores: Vec::new(),
+            hook_folders: Vec::new(),
+        }
     }
 }
 

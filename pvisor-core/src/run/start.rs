@@ -155,7 +155,14 @@ impl Run {
             Some(driver) => {
                 let (protected, global_ignores) = (view.protected(), view.global_ignores.clone());
                 let (masked, concealed) = (view.masked.clone(), view.concealed());
-                let request = StageRequest { roots: view.roots.clone(), protected, masked, concealed, global_ignores };
+                let request = StageRequest {
+                    roots: view.roots.clone(),
+                    hook_folders: view.hook_folders.clone(),
+                    protected,
+                    masked,
+                    concealed,
+                    global_ignores,
+                };
                 Some(driver.prepare(context.clone(), request).await.map_err(Error::driver("filesystem"))?)
             }
             None => None,

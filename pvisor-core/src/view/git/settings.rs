@@ -167,6 +167,9 @@ impl Lender<'_> {
                 fragile.push(setting.subsection.clone());
             }
             let path = self.user.expand(Path::new(OsStr::from_bytes(setting.text())));
+            if setting.is("core", "hookspath") {
+                self.view.hook_folders.push(path.clone().unwrap_or_else(|| OsStr::from_bytes(setting.text()).into()));
+            }
             match (kind, path) {
                 (Kind::Include, _) => {
                     kept.extend(self.include(setting, origin));
