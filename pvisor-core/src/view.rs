@@ -285,7 +285,17 @@ impl View {
     pub(crate) fn protected(&self) -> Vec<PathBuf> {
         let guarded = self.paths.iter().filter(|(path, access)| access.guards() && self.is_staged(path));
         // If one of these moved with its folder, the secret would not move along.
-        let masked = self.masked.iter().filter(|(_, mask)| matches!(mask, Mask::Empty | Mask::Settings));
+        let is_git_folder = |root: &PathBuf| root.join("HEAD").is_file();
+        let stays = |path: &Path| {
+            self.roots
+                .iter()
+                .any(|root| path.starts_with(if is_git_folder(root) { root.clone() } else { root.join(".git") }))
+        };
+        let masked = self.masked.iter().filter(|(path, mask)| match mask {
+            Mask::Empty | Mask::Settings => true,
+            Mask::GitSettings => !stays(path),
+            Mask::Logins => false,
+        });
         guarded.map(|(path, _)| path).chain(masked.map(|(path, _)| path)).cloned().collect()
     }
 

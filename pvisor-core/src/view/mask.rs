@@ -148,7 +148,8 @@ fn in_lines(original: &[u8], clean: fn(&str) -> Option<String>) -> Vec<Swap> {
         let start = at;
         at += line.len() + 1;
         let line = line.trim_ascii_end();
-        Some((start..start + line.len(), clean(&String::from_utf8_lossy(line))?.into_bytes()))
+        // Without its zeros, a line in UTF-16 is judged like any other.
+        Some((start..start + line.len(), clean(&String::from_utf8_lossy(line).replace('\0', ""))?.into_bytes()))
     };
     original.split(|&byte| byte == b'\n').filter_map(swap).collect()
 }
@@ -171,8 +172,18 @@ fn without_logins(line: &str) -> Option<String> {
 }
 
 fn names_secret(name: &str) -> bool {
-    const WORDS: &[&str] =
-        &["_auth", "authident", "apikey", "api_key", "api-key", "access_key", "passw", "secret", "token"];
+    const WORDS: &[&str] = &[
+        "_auth",
+        "authident",
+        "authorization",
+        "apikey",
+        "api_key",
+        "api-key",
+        "access_key",
+        "passw",
+        "secret",
+        "token",
+    ];
     let name = name.to_ascii_lowercase();
     WORDS.iter().any(|word| name.contains(word))
 }

@@ -27,8 +27,6 @@ const IN_FOLDER: &[&str] = &[
     ".pip/pip.conf",
     "condarc",
     "condarc.d/*",
-    "config",
-    "config.toml",
     "envs/*/.condarc",
     "envs/*/pip.conf",
     "etc/npmrc",
@@ -100,7 +98,12 @@ impl View {
     pub(crate) fn mask_secrets(&mut self, policy: &Policy, driver: Option<&dyn FsDriver>, env: &mut Env) {
         let hides = |kind| !policy.show.contains(&kind);
         let is_wanted = |name: &OsStr| ignored_kind(name).is_some_and(|(kind, _)| hides(kind));
-        let survey = driver.and_then(|driver| driver.survey(&self.roots, &self.global_ignores, &is_wanted));
+        // The survey is the one part of a start that grows with the workspace.
+        let is_needed =
+            [Secrets::EnvFiles, Secrets::GitCredentials, Secrets::ToolchainCredentials].into_iter().any(hides);
+        let survey = driver
+            .filter(|_| is_needed)
+            .and_then(|driver| driver.survey(&self.roots, &self.global_ignores, &is_wanted));
         let stage_masks = survey.is_some();
         let Survey { ignored, mut git_folders, skipped } = survey.unwrap_or_default();
         let unread = |folder: PathBuf| format!("no repository was looked for in {}, which is large", folder.display());
@@ -114,11 +117,14 @@ impl View {
         if hides(Secrets::ToolchainCredentials) {
             let within = folders.iter().flat_map(|folder| IN_FOLDER.iter().flat_map(|name| expand(folder, name)));
             let system = IN_SYSTEM.iter().flat_map(|name| expand(Path::new("/"), name));
-            files.extend(within.chain(system).map(|file| (file, Mask::Settings)));
+            let named = env.get(OsStr::new("CARGO_HOME")).map(PathBuf::from).filter(|folder| folder.is_absolute());
+            let cargo = named.into_iter().chain([self.home.join(".cargo")]);
+            let cargo = cargo.flat_map(|folder| ["config", "config.toml"].map(|name| folder.join(name)));
+            files.extend(within.chain(system).chain(cargo).map(|file| (file, Mask::Settings)));
         }
         if hides(Secrets::GitCredentials) {
             git_folders.extend(folders.iter().copied().chain(&self.roots).map(|folder| folder.join(".git")));
-            git_folders.extend(self.roots.iter().filter(|root| root.join("objects").is_dir()).cloned());
+            git_folders.extend(self.roots.iter().filter(|root| root.join("HEAD").is_file()).cloned());
             let global = [self.home.join(".gitconfig"), self.home.join(".config/git/config"), "/etc/gitconfig".into()];
             let git_folders = BTreeSet::from_iter(git_folders);
             files.extend(credentials::files(git_folders, global.into(), |file| self.shows(file)));
@@ -183,7 +189,14 @@ impl View {
                 "accept that with `Policy::accept_git_history`, or hide the git folder too",
             ));
         }
-        self.notes.extend(shown.iter().map(|(path, _)| format!("git's history shows {}", path.display())));
+        for (path, _) in shown {
+            self.notes.push(format!("git's history shows {}", path.display()));
+            // Should a command take the index's mark off a key store, git must fail, and not read it as empty.
+            if self.access(&path) == Some(Access::KeyStore) {
+                self.paths.retain(|(other, _)| *other != path);
+                self.add(path, Access::Hidden);
+            }
+        }
         Ok(())
     }
 }

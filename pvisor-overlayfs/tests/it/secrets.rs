@@ -91,6 +91,17 @@ fn credentials_in_git_folders_stay_outside_and_outlive_a_change_of_settings() {
 }
 
 #[test]
+fn moving_a_folder_loses_none_of_the_credentials_in_it() {
+    let site = Site::new(Backend::Overlay);
+    site.host(
+        "git init -q; echo .npmrc > .gitignore; git init -q a/inner; echo _auth=SECRET > a/.npmrc
+        git -C a/inner remote add origin https://me:SECRET@h.example/app",
+    );
+    apply_all(&site.stage("mv a b"));
+    assert_eq!(site.host(SEARCH), "./a/.npmrc\n./a/inner/.git/config\n");
+}
+
+#[test]
 fn hiding_what_git_would_show_refuses_the_run_unless_it_accepts_that() {
     let histories = [
         "git add -A",
@@ -152,6 +163,9 @@ fn a_key_store_is_never_committed_as_empty() {
     site.host("git add .netrc; git commit -qm key");
     assert!(site.runtime.block_on(at_home(Policy::new()).start()).is_err());
     commit(Policy::new().accept_git_history());
+    let live = site.start_run(at_home(Policy::new().accept_git_history()));
+    live.sh("git read-tree HEAD; echo 3 > f; git commit -qam unmarked || true");
+    apply_all(&live.stage());
     assert_eq!(site.host("git show HEAD:.netrc"), "SECRET\n");
 }
 
