@@ -36,7 +36,7 @@ struct Arguments {
     /// Convert nothing, and list each breach of the format's strict rules.
     #[arg(long, conflicts_with_all = ["to", "jsonl", "strict"])]
     check: bool,
-    /// Refuse a record larger than this.
+    /// Refuse a record larger than this. More than the default raises the other limits on memory too.
     #[arg(long, value_name = "MIB", default_value_t = 256)]
     max_record: usize,
     /// The file, plain, gzip or zstd; `-` for stdin.

@@ -4,7 +4,11 @@ use std::{num::NonZero, path::PathBuf, process::ExitCode};
 
 use clap::Parser;
 use examples::{Result, exit, history, print};
-use pchronicle_core::{Dataset, format::ReadOptions, source::ObjectSource};
+use pchronicle_core::{
+    Dataset,
+    format::{ReadLimits, ReadOptions},
+    source::ObjectSource,
+};
 
 /// Makes or refreshes a Dataset from files, folders and Run Bundles.
 ///
@@ -20,6 +24,9 @@ struct Arguments {
     /// Read every file in this format, without detection
     #[arg(long, value_name = "NAME")]
     format: Option<String>,
+    /// Set aside a file with a record larger than this. More than the default raises the other limits on memory too
+    #[arg(long, value_name = "MIB", default_value_t = 256)]
+    max_record: usize,
     /// Change nothing if any Source cannot be read
     #[arg(long)]
     strict: bool,
@@ -48,9 +55,12 @@ async fn ingest(arguments: Arguments) -> Result<u8> {
     for bucket in buckets {
         ingest = ingest.source(ObjectSource::new(history::location(bucket)?));
     }
+    let mut options =
+        ReadOptions::new().limits(ReadLimits::new().record_bytes(arguments.max_record.saturating_mul(1 << 20)));
     if let Some(name) = arguments.format {
-        ingest = ingest.read_options(ReadOptions::new().format(name));
+        options = options.format(name);
     }
+    ingest = ingest.read_options(options);
     if let Some(threads) = arguments.threads {
         ingest = ingest.threads(threads);
     }

@@ -9,6 +9,15 @@ use pchronicle_core::model::{Step, ToolResult};
 /// Up to this many calls, searching a step is faster than indexing it.
 const FEW_CALLS: usize = 8;
 
+/// A list that is longer than this is not trusted for its length, nor for items that are no objects:
+/// two bytes of text would each become a step, a call or a result.
+pub(crate) const LONG_LIST: usize = 4096;
+
+/// How much room to reserve for what a list's items become.
+pub(crate) fn room_for(list: Node<'_>) -> usize {
+    list.len().min(LONG_LIST)
+}
+
 /// The id of a call that has none.
 pub(crate) fn made_up_id(step_id: i64, index: usize) -> String {
     format!("step-{step_id}-tool-{index}")
@@ -41,7 +50,12 @@ pub(crate) fn list<'a>(node: Node<'a>, out: &mut Output<'_>) -> impl Iterator<It
     if alone.is_some() {
         out.warn(node, "expected an array; read as an array of one");
     }
-    node.items().chain(alone)
+    let is_long = node.len() > LONG_LIST;
+    let is_read = move |item: &Node<'_>| !is_long || item.kind() == Kind::Object;
+    if is_long && let Some(item) = node.items().find(|item| !is_read(item)) {
+        out.error(item, "this list is too long for items that are not objects; skipped them");
+    }
+    node.items().filter(is_read).chain(alone)
 }
 
 /// Finds the call that a result names, in a run whose steps are being appended.

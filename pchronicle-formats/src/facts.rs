@@ -1,6 +1,6 @@
 //! Facts about a run that formats keep among their free-form data.
 
-use pchronicle_core::format::Output;
+use pchronicle_core::format::{Output, Severity};
 use pchronicle_core::json::{Fields, Json, Kind, Node};
 use pchronicle_core::model::{Link, Run, Speaker, Target, Trajectory};
 
@@ -17,6 +17,15 @@ pub(crate) fn absorb(fields: &mut Fields, extra: Node<'_>) {
         _ if extra.is_blank() => {}
         _ => fields.keep_node("extra", extra),
     }
+}
+
+/// Whether each of a document's runs can have a copy of what they have in common. If not, that is reported.
+pub(crate) fn is_cheap_to_share(common: &Fields, runs: usize, out: &mut Output<'_>) -> bool {
+    let is_cheap = runs < 2 || common.to_json().as_json_text().len().saturating_mul(runs) <= 256 << 20;
+    if !is_cheap {
+        out.report_line(Severity::Warning, None, "what the runs share is too large to copy; only the first keeps it");
+    }
+    is_cheap
 }
 
 pub(crate) fn verdict(correct: bool) -> String {

@@ -80,7 +80,11 @@ fn records(text: &str) -> Vec<Json> {
     let (mut parser, mut rest, mut records) = (Parser::default(), text.trim_start(), Vec::new());
     while !rest.is_empty() {
         parser.reset();
-        let Progress::Done(length) = parser.advance(rest, true, 512, &[]) else { return Vec::new() };
+        let Progress::Done(length) =
+            parser.advance(rest, true, crate::json::Bounds { depth: 512, values: usize::MAX }, &[])
+        else {
+            return Vec::new();
+        };
         records.push(parser.root(rest).to_json());
         rest = rest[length..].trim_start();
     }

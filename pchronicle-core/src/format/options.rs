@@ -1,15 +1,28 @@
+use crate::json::Bounds;
+
+const RECORD_BYTES: usize = 256 << 20;
+
 /// Bounds on hostile or accidental input. Passing one refuses the Source at once.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct ReadLimits {
     pub(super) record_bytes: usize,
-    pub(super) depth: usize,
+    pub(super) bounds: Bounds,
+    pub(super) string_bytes: usize,
+    pub(super) held_bytes: usize,
     pub(super) decompressed_bytes: u64,
     pub(super) diagnostics: u64,
 }
 
 impl Default for ReadLimits {
     fn default() -> Self {
-        Self { record_bytes: 256 << 20, depth: 128, decompressed_bytes: 16 << 30, diagnostics: 1000 }
+        Self {
+            record_bytes: RECORD_BYTES,
+            bounds: Bounds::DEFAULT,
+            string_bytes: RECORD_BYTES / 4,
+            held_bytes: RECORD_BYTES * 4,
+            decompressed_bytes: 16 << 30,
+            diagnostics: 1000,
+        }
     }
 }
 
@@ -21,15 +34,26 @@ impl ReadLimits {
 
     /// The size of one record: a line, an item of the root array, or a whole document.
     /// 256 MiB by default, and at most 1 GiB.
+    ///
+    /// More than the default also raises, in proportion, the other limits on memory: 64 MiB for one string, 8,388,608
+    /// keys and values in a record, of which an object is eight, and 1 GiB for what a reader
+    /// [holds](super::Output::hold) across records.
     #[must_use]
     pub fn record_bytes(self, bytes: usize) -> Self {
-        Self { record_bytes: bytes.min(1 << 30), ..self }
+        let scale = bytes.max(RECORD_BYTES);
+        Self {
+            record_bytes: bytes.min(1 << 30),
+            bounds: Bounds { values: scale / (RECORD_BYTES / Bounds::DEFAULT.values), ..self.bounds },
+            string_bytes: scale / 4,
+            held_bytes: scale.saturating_mul(4),
+            ..self
+        }
     }
 
     /// The nesting of arrays and objects in a record. 128 by default, and at most 512.
     #[must_use]
     pub fn depth(self, depth: usize) -> Self {
-        Self { depth: depth.min(512), ..self }
+        Self { bounds: Bounds { depth: depth.min(512), ..self.bounds }, ..self }
     }
 
     /// What a compressed Source may expand to. 16 GiB by default.

@@ -9,6 +9,11 @@ use super::{Diagnostic, Place, ReadError, ReadErrorKind, ReadOptions, Severity};
 use crate::json::{Node, path_step};
 use crate::model::{Run, Speaker, Step, Summary, Trajectory};
 
+/// About what a reader keeps for a run that it has not ended.
+const OPEN_RUN_BYTES: usize = 4 << 10;
+/// No model has a longer name, and each step gets a copy.
+const LONGEST_MODEL_NAME: usize = 1 << 10;
+
 /// What a reader hands out, piece by piece.
 #[derive(Debug, Clone, PartialEq)]
 #[non_exhaustive]
@@ -52,6 +57,8 @@ pub struct Output<'a> {
     next_index: usize,
     open: BTreeMap<usize, Summary>,
     group_is_open: bool,
+    /// What the reader says that it holds, in bytes.
+    held: usize,
     pub(super) keeping: Option<Keeping>,
     pub(super) runs: u64,
     /// By severity.
@@ -75,6 +82,7 @@ impl<'a> Output<'a> {
             next_index: 0,
             open: BTreeMap::new(),
             group_is_open: false,
+            held: 0,
             keeping: None,
             runs: 0,
             counts: [0; 3],
@@ -101,7 +109,19 @@ impl<'a> Output<'a> {
     /// A new run, with the next [`index`](Run::index).
     pub fn new_run(&mut self) -> Run {
         self.next_index += 1;
+        self.hold(OPEN_RUN_BYTES);
         Run { index: self.next_index - 1, format: Some(self.format.to_owned()), ..Run::default() }
+    }
+
+    /// Says that the reader keeps this many more bytes in memory, until it [releases](Self::release) them.
+    /// Past the [limit](super::ReadLimits::record_bytes), asking for the next record refuses the Source.
+    pub fn hold(&mut self, bytes: usize) {
+        self.held = self.held.saturating_add(bytes);
+    }
+
+    /// Takes back what was [held](Self::hold).
+    pub fn release(&mut self, bytes: usize) {
+        self.held = self.held.saturating_sub(bytes);
     }
 
     /// Hands out the next steps of a run. If all their ids are 0, they are numbered by position.
@@ -114,7 +134,8 @@ impl<'a> Output<'a> {
                 step.step_id = summary.steps() as i64 + 1;
             }
             if step.source == Speaker::Agent && step.model_name.is_none() {
-                step.model_name.clone_from(&run.agent.model_name);
+                step.model_name =
+                    run.agent.model_name.as_ref().filter(|name| name.len() <= LONGEST_MODEL_NAME).cloned();
             }
             summary.add(step);
         }
@@ -129,6 +150,7 @@ impl<'a> Output<'a> {
         if let Some(keeping) = &mut self.keeping {
             run.original = keeping.share();
         }
+        self.release(OPEN_RUN_BYTES);
         self.runs += 1;
         self.group_is_open = true;
         self.send(Item::Run(Box::new(run)));
@@ -246,7 +268,14 @@ impl<'a> Output<'a> {
     }
 
     pub(super) fn check(&self) -> Result<(), ReadErrorKind> {
-        if self.stopped { Err(ReadErrorKind::Stopped) } else { Ok(()) }
+        let limit = self.options.limits.held_bytes;
+        match self.stopped {
+            true => Err(ReadErrorKind::Stopped),
+            false if self.held > limit => {
+                Err(ReadErrorKind::Limit { what: "bytes held for runs that have not ended", limit: limit as u64 })
+            }
+            false => Ok(()),
+        }
     }
 
     /// Ends what the format left open, and accounts for the diagnostics beyond the limit.
@@ -258,6 +287,7 @@ impl<'a> Output<'a> {
         if let Some(keeping) = self.keeping.take() {
             keeping.seal();
         }
+        self.held = 0;
         self.end_group();
         for severity in [Severity::Info, Severity::Warning, Severity::Error] {
             let rest = self.counts[severity as usize].saturating_sub(self.options.limits.diagnostics);

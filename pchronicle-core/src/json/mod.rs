@@ -35,5 +35,5 @@ pub(crate) use node::path_step;
 pub use node::{Kind, Node};
 pub use owned::Json;
 pub use parse::SyntaxError;
-pub(crate) use parse::{Parser, Progress};
+pub(crate) use parse::{Bounds, Parser, Progress};
 pub use tree::Tree;

@@ -4,10 +4,10 @@ use std::fmt;
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use serde_json::value::RawValue;
 
-use super::{Node, SyntaxError, Tree};
+use super::{Bounds, Node, SyntaxError, Tree};
 
 /// Room for a record at the deepest limit that can be set, and for what a writer puts around it.
-const STORED_DEPTH: usize = 1024;
+const STORED: Bounds = Bounds { depth: 1024, values: usize::MAX };
 
 /// A JSON value, held as valid text on one line. The default is `null`.
 ///
@@ -75,7 +75,7 @@ impl Json {
 
     /// Parses the text, to look inside.
     pub fn tree(&self) -> Tree<'_> {
-        Tree::parse_within(&self.0, STORED_DEPTH).unwrap_or_else(|_| Tree::null())
+        Tree::parse_within(&self.0, STORED).unwrap_or_else(|_| Tree::null())
     }
 }
 
@@ -107,7 +107,7 @@ impl Serialize for Json {
 impl<'de> Deserialize<'de> for Json {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         let raw = Box::<RawValue>::deserialize(deserializer)?;
-        Ok(Tree::parse_within(raw.get(), STORED_DEPTH).map_err(serde::de::Error::custom)?.root().to_json())
+        Ok(Tree::parse_within(raw.get(), STORED).map_err(serde::de::Error::custom)?.root().to_json())
     }
 }
 

@@ -45,8 +45,25 @@ pub(crate) enum Progress {
     /// The root object has a wrapper key, whose array opens just before this offset.
     Wrapper(&'static str, usize),
     TooDeep(usize),
+    /// The value holds more values than [`Bounds::values`].
+    TooDense,
     Broken(SyntaxError),
 }
+
+/// What a value may hold. Its length does not bound its memory, since two bytes of text can be a token.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) struct Bounds {
+    pub(crate) depth: usize,
+    /// Keys count too, and an object as [`OBJECT_WEIGHT`].
+    pub(crate) values: usize,
+}
+
+impl Bounds {
+    pub(crate) const DEFAULT: Self = Self { depth: 128, values: 8 << 20 };
+}
+
+/// A reader may make a step or a call of each object, which takes far more than a token.
+const OBJECT_WEIGHT: usize = 8;
 
 #[derive(Debug, Clone, Copy, Default, PartialEq)]
 enum Expect {
@@ -69,6 +86,7 @@ pub(crate) struct Parser {
     open: Vec<(u32, u32)>,
     /// How many places so far are not spelt canonically.
     respelt: u32,
+    objects: usize,
     at: usize,
     expect: Expect,
 }
@@ -84,6 +102,7 @@ impl Parser {
         self.repairs.clear();
         *self.tape.repeated_key.get_mut() = 0;
         self.open.clear();
+        self.objects = 0;
         (self.respelt, self.lines, self.at, self.expect) = (0, 0, 0, Expect::Value);
     }
 
@@ -124,7 +143,7 @@ impl Parser {
 
     /// Goes on parsing the value that `text` starts with. `text` must be shorter than 4 GiB, and
     /// extend the text of earlier calls; `whole` says that no more will come.
-    pub(crate) fn advance(&mut self, text: &str, whole: bool, max_depth: usize, wrappers: &[&'static str]) -> Progress {
+    pub(crate) fn advance(&mut self, text: &str, whole: bool, bounds: Bounds, wrappers: &[&'static str]) -> Progress {
         let bytes = text.as_bytes();
         let mut at = self.at;
         let mut expect = self.expect;
@@ -165,7 +184,7 @@ impl Parser {
                     continue;
                 }
                 b'{' | b'[' if wants_value => {
-                    if self.open.len() >= max_depth {
+                    if self.open.len() >= bounds.depth {
                         return Progress::TooDeep(at);
                     }
                     if byte == b'['
@@ -173,6 +192,7 @@ impl Parser {
                     {
                         return Progress::Wrapper(key, at + 1);
                     }
+                    self.objects += usize::from(byte == b'{');
                     self.open.push((self.tape.tokens.len() as u32, self.respelt));
                     self.push(if byte == b'{' { Kind::Object } else { Kind::Array }, at, at);
                     (at, expect) = (at + 1, self.after_comma());
@@ -198,6 +218,9 @@ impl Parser {
                 }
             }
             let Some(&(container, _)) = self.open.last() else { return Progress::Done(at) };
+            if self.tape.tokens.len() + self.objects * (OBJECT_WEIGHT - 1) > bounds.values {
+                return Progress::TooDense;
+            }
             self.tape.tokens[container as usize].first += 1;
             (at, expect) = match bytes.get(at) {
                 Some(b',') => (at + 1, self.after_comma()),

@@ -1,5 +1,5 @@
 use super::parse::Tape;
-use super::{Node, Parser, Progress, SyntaxError};
+use super::{Bounds, Node, Parser, Progress, SyntaxError};
 
 /// A parsed JSON text.
 #[derive(Debug)]
@@ -9,26 +9,28 @@ pub struct Tree<'a> {
 }
 
 impl<'a> Tree<'a> {
-    /// Parses one value, nested at most 128 deep. Unlike a reader, this makes no repairs.
+    /// Parses one value, within the default [limits](crate::format::ReadLimits) on nesting and on the number
+    /// of values. Unlike a reader, this makes no repairs.
     pub fn parse(text: &'a str) -> Result<Self, SyntaxError> {
-        Self::parse_within(text, 128)
+        Self::parse_within(text, Bounds::DEFAULT)
     }
 
     pub(super) fn null() -> Self {
         Self { text: "", tape: Tape::default() }
     }
 
-    pub(super) fn parse_within(text: &'a str, depth: usize) -> Result<Self, SyntaxError> {
+    pub(super) fn parse_within(text: &'a str, bounds: Bounds) -> Result<Self, SyntaxError> {
         let fail = |offset, cause| Err(SyntaxError { offset, cause });
         if u32::try_from(text.len()).is_err() {
             return fail(0, "the text is longer than 4 GiB");
         }
         let mut parser = Parser::default();
         parser.tape.tokens.reserve(16);
-        let end = match parser.advance(text, true, depth, &[]) {
+        let end = match parser.advance(text, true, bounds, &[]) {
             Progress::Done(end) => end,
             Progress::Broken(error) => return Err(error),
             Progress::TooDeep(offset) => return fail(offset, "nested too deeply"),
+            Progress::TooDense => return fail(0, "too many values"),
             Progress::More | Progress::Wrapper(..) => return fail(text.len(), "the text ends in mid-value"),
         };
         match parser.repairs.first() {

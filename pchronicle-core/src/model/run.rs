@@ -181,7 +181,10 @@ impl Summary {
         run.finished_at = run.finished_at.or(self.span.map(|span| span.1));
         run.agent.model_name = run.agent.model_name.take().or(self.model);
         let harness = run.agent.name.as_deref().and_then(Harness::from_name);
-        let prompt = self.prompt.map(|text| harness.map_or_else(|| text.clone(), |it| it.unquote(&text).into_owned()));
+        let prompt = self.prompt.map(|text| match harness {
+            Some(harness) => harness.unquote(&text).into_owned(),
+            None => text,
+        });
         run.task = run.task.take().or_else(|| run.task_id.clone()).or(prompt);
         run.links.steps = self.marks;
         let scopes = harness.into_iter().flat_map(|it| [it.name()].into_iter().chain(run.session_id.as_deref()));

@@ -3,7 +3,7 @@ use pchronicle_core::json::{Fields, Json, Kind, Node};
 use pchronicle_core::model::{Run, Speaker, Step, Timestamp, ToolCall, ToolResult, Trajectory};
 
 use super::{VERSION, chosen_calls, events, is_bare, unsupported};
-use crate::calls::{CallIndex, answer, arguments, failure, list, made_up_id, settle_ids};
+use crate::calls::{CallIndex, LONG_LIST, answer, arguments, failure, list, made_up_id, room_for, settle_ids};
 use crate::facts::{self, absorb};
 use crate::family::Prompts;
 
@@ -23,8 +23,12 @@ pub(super) fn document(root: Node<'_>, out: &mut Output<'_>) -> Vec<Trajectory> 
         out.error(attempts.or(root), "not an ACTF task: it needs an `attempts` object that is not empty; skipped");
     }
     let task_id = out.text(task_id);
-    let mut runs = Vec::new();
+    let (mut runs, is_shared) = (Vec::new(), facts::is_cheap_to_share(&shared, attempts.len(), out));
     for (key, attempt) in attempts.entries() {
+        if attempts.len() > LONG_LIST && attempt.kind() != Kind::Object {
+            out.error(attempt, "an attempt is not an object; skipped");
+            continue;
+        }
         let node = attempt.get("trajectory");
         if node.is_null() {
             out.missing(
@@ -46,7 +50,9 @@ pub(super) fn document(root: Node<'_>, out: &mut Output<'_>) -> Vec<Trajectory> 
             .as_ref()
             .map(|task| if attempts.len() == 1 { task.clone() } else { format!("{task}#attempt-{key}") });
         verdicts(run, attempt, out);
-        run.extra.merge(&shared);
+        if runs.is_empty() || is_shared {
+            run.extra.merge(&shared);
+        }
         facts::attach_leftovers(run, carrier, &format!("/attempts/{}", key.replace('~', "~0").replace('/', "~1")));
         runs.push(read);
     }
@@ -110,7 +116,7 @@ fn trajectory(node: Node<'_>, out: &mut Output<'_>) -> Option<Trajectory> {
     read.run.finished_at = time(finished, "finished_at", &mut extra, out);
     read.run.agent.tools = (!tools.is_blank()).then(|| tools.to_json());
     read.run.extra = extra;
-    read.steps.reserve_exact(steps.len());
+    read.steps.reserve_exact(room_for(steps));
     let (mut prompts, mut calls) = (Prompts::default(), CallIndex::default());
     for node in steps.items() {
         if node.kind() == Kind::Object {
@@ -188,7 +194,7 @@ fn step<'a>(
         step.extra.keep_node("tool_calls", in_reply);
     }
     let made = chosen_calls(tools, in_reply);
-    step.tool_calls.reserve_exact(made.len());
+    step.tool_calls.reserve_exact(room_for(made));
     step.tool_calls.extend(list(made, out).enumerate().map(|(index, node)| call(node, step.step_id, index)));
     if let [only] = step.tool_calls.as_mut_slice() {
         only.duration_ms = only.duration_ms.or(metric.get("env_action_ms").as_f64());

@@ -5,7 +5,7 @@ use pchronicle_core::json::{Kind, Node};
 use pchronicle_core::model::{Link, Relation, Run, Speaker, Step, Target, ToolCall, Trajectory};
 
 use super::{minor_version, observation, unsupported};
-use crate::calls::{CallIndex, arguments, list, made_up_id, settle_ids};
+use crate::calls::{CallIndex, arguments, list, made_up_id, room_for, settle_ids};
 use crate::facts::{self, absorb};
 
 /// Session ids get names of their own, since from v1.7 they resolve nothing.
@@ -216,7 +216,7 @@ fn read_step<'a>(
     observation::metrics(metrics, &mut step, out);
 
     let mut inline = Vec::new();
-    step.tool_calls.reserve_exact(tool_calls.len());
+    step.tool_calls.reserve_exact(room_for(tool_calls));
     for (index, call) in list(tool_calls, out).enumerate() {
         let (call, result) = read_call(call, step.step_id, index, out);
         inline.extend((!result.is_null()).then_some((index, result)));

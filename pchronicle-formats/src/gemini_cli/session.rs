@@ -12,7 +12,7 @@ use pchronicle_core::model::{Content, Link, Relation, Speaker, Step, StepIdentit
 
 use super::is_header;
 use super::tool_call::{is_media, result_of_entry, result_of_response};
-use crate::calls::{answer, arguments, made_up_id};
+use crate::calls::{answer, arguments, list, made_up_id};
 use crate::log::{Log, append, compaction, millis_between, sum_of_counts};
 use crate::state_folder::components;
 
@@ -197,7 +197,7 @@ impl Session {
                 (output.and(sum_of_counts([output, thought])), cached);
             step.metrics.keep_some("thoughts", thought);
         }
-        for (index, entry) in calls.items().enumerate() {
+        for (index, entry) in list(calls, out).enumerate() {
             self.call(id, index, entry, out);
         }
     }

@@ -7,7 +7,7 @@ use pchronicle_core::json::{Fields, Json, Kind, Node};
 use pchronicle_core::model::{Step, ToolResult, Trajectory};
 
 use super::{Shape, message};
-use crate::calls::{CallIndex, answer};
+use crate::calls::{CallIndex, answer, room_for};
 use crate::facts;
 
 /// A conversation, built message by message.
@@ -71,7 +71,7 @@ impl Chat {
 
 /// A chat that is one record.
 pub(super) fn whole(record: Node<'_>, messages: Node<'_>, out: &mut Output<'_>) -> Trajectory {
-    let mut chat = Chat { steps: Vec::with_capacity(messages.len()), ..Chat::default() };
+    let mut chat = Chat { steps: Vec::with_capacity(room_for(messages)), ..Chat::default() };
     messages.items().for_each(|message| chat.add(message, out));
     if messages.is_empty() {
         out.warn(messages, "the chat has no message");
@@ -116,6 +116,8 @@ pub(super) struct Spread {
     /// The chat so far, and which root array it is, if any.
     open: Option<(Chat, Option<u64>)>,
     originals: Vec<Json>,
+    /// About how much memory the chat takes.
+    held: usize,
     /// Where a message of another format was found, and what it is. The whole chat is then left out.
     foreign: Option<(u64, &'static str)>,
 }
@@ -137,6 +139,9 @@ impl Spread {
         if belongs {
             let (chat, _) = self.open.get_or_insert_with(|| (Chat::default(), array));
             self.originals.extend(out.is_lossless().then(|| record.to_json()));
+            let bytes = record.value.size() + 2 * size_of::<Step>();
+            self.held += bytes;
+            out.hold(bytes);
             match shape {
                 Shape::Message => chat.add(record.value, out),
                 Shape::LookAlike(what) => self.foreign = self.foreign.or(Some((record.line, what))),
@@ -148,6 +153,7 @@ impl Spread {
 
     pub(super) fn finish(&mut self, out: &mut Output<'_>) {
         let Some((chat, array)) = self.open.take() else { return };
+        out.release(std::mem::take(&mut self.held));
         let originals = std::mem::take(&mut self.originals);
         if let Some((line, what)) = self.foreign.take() {
             return out.report_line(Severity::Error, Some(line), format_args!("skipped a chat of {what}"));

@@ -4,7 +4,7 @@ use pchronicle_core::format::Output;
 use pchronicle_core::json::{Json, Kind, Node};
 use pchronicle_core::model::{Speaker, Step, ToolCall, ToolResult};
 
-use crate::calls::{arguments, list, made_up_id};
+use crate::calls::{arguments, list, made_up_id, room_for};
 
 pub(super) const RESPONSES: &str = "Responses API items, which are not Chat Completions messages";
 
@@ -99,7 +99,7 @@ pub(super) fn step(message: Node<'_>, step_id: i64, out: &mut Output<'_>) -> Ste
         step.tool_calls.extend((!old_call.is_blank()).then(|| call(old_call, step_id, 0, out)));
     } else {
         step.extra.keep_node("function_call", old_call);
-        step.tool_calls.reserve_exact(calls.len());
+        step.tool_calls.reserve_exact(room_for(calls));
         for (index, node) in list(calls, out).enumerate() {
             step.tool_calls.push(call(node, step_id, index, out));
         }

@@ -91,6 +91,8 @@ impl Corpus {
         let at = self.by_id.get(session_id).copied().unwrap_or_else(|| {
             self.by_id.insert(session_id.to_owned(), self.sessions.len());
             self.sessions.push(Session::new(session_id));
+            let context = history.iter().take_while(|(role, _)| *role != "tool").map(|(_, message)| message.size());
+            out.hold(size_of::<Session>() + context.sum::<usize>() + node.get("tools").size());
             self.sessions.len() - 1
         });
         let session = &mut self.sessions[at];
@@ -116,6 +118,7 @@ impl Corpus {
             session.add_result(*message, (step_id, position), record.line, out);
         }
         let request = request.map(|index| session.request(index, history[index].1, out));
+        out.hold(size_of::<Row>() + reply.size() + node.get("meta_json").size());
         let mut reply = message::step(reply, 0, out);
         reply.extra.remove("role");
         (reply.source, reply.llm_call_count) = (Speaker::Agent, Some(1));
@@ -150,10 +153,12 @@ impl Corpus {
                 by_session.insert(session, *leftovers);
             }
         }
-        let mut runs = Vec::new();
-        for session in self.sessions {
+        let (mut runs, is_shared) = (Vec::new(), facts::is_cheap_to_share(&shared, self.sessions.len(), out));
+        for (position, session) in self.sessions.into_iter().enumerate() {
             let mut trajectory = session.finish(out);
-            trajectory.run.extra.merge(&shared);
+            if position == 0 || is_shared {
+                trajectory.run.extra.merge(&shared);
+            }
             if let Some(leftovers) = by_session.get(&trajectory.run.session_id) {
                 trajectory.run.extra.keep_node(facts::LEFTOVERS, *leftovers);
             }

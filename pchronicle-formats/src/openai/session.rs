@@ -60,6 +60,9 @@ impl Session {
 
     pub(super) fn request(&mut self, index: usize, message: Node<'_>, out: &mut Output<'_>) -> Request {
         let same = self.last_request.take().filter(|last| says(&last.message, message.get("content")));
+        if same.is_none() {
+            out.hold(size_of::<Step>() + message.size());
+        }
         (index, self.last_request.insert(same.unwrap_or_else(|| Rc::new(message::step(message, 0, out)))).clone())
     }
 
@@ -76,6 +79,7 @@ impl Session {
         {
             Some(known) => known.first_seen = known.first_seen.min(seen),
             None => {
+                out.hold(size_of::<Answer>() + message.size());
                 alike.reserve_exact(usize::from(alike.is_empty()));
                 alike.push(Answer { first_seen: seen, line, result: message::result(message, out) });
             }

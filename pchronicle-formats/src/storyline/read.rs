@@ -4,7 +4,7 @@ use pchronicle_core::model::{Link, Relation, Run, Speaker, Step, Target, Timesta
 
 use super::{VERSION, unsupported};
 use crate::atif::observation;
-use crate::calls::{CallIndex, failure, list, made_up_id, settle_ids};
+use crate::calls::{CallIndex, failure, list, made_up_id, room_for, settle_ids};
 use crate::facts::{self, LEFTOVERS, absorb};
 use crate::family::Prompts;
 
@@ -111,7 +111,7 @@ pub(super) fn document(root: Node<'_>, out: &mut Output<'_>) -> Option<Trajector
     read_agent(&mut run, agent, out);
 
     let mut read = Trajectory::new(run);
-    read.steps.reserve_exact(turns.len());
+    read.steps.reserve_exact(room_for(turns));
     let mut reader =
         Turns { default_prompt: prompt, prompts: Prompts::default(), calls: CallIndex::default(), refs: Vec::new() };
     for turn in turns.items() {
@@ -265,7 +265,7 @@ impl<'a> Turns<'a> {
         }
 
         let (mut inline, mut responses) = (Vec::new(), Vec::new());
-        step.tool_calls.reserve_exact(calls.len());
+        step.tool_calls.reserve_exact(room_for(calls));
         for (index, node) in list(calls, out).enumerate() {
             let mut call = ToolCall::default();
             let keys = ["tcid", "fn", "args", "result", "duration_ms", "kind", "response", "extra"];

@@ -9,6 +9,7 @@ mod conformance;
 mod gemini_cli;
 mod harness;
 mod input;
+mod limits;
 mod links;
 mod logs;
 mod openai;

@@ -27,6 +27,8 @@ const PROJECTED: [Table; 4] = [Table::Diagnostics, Table::Runs, Table::Steps, Ta
 /// A Run with more events than this is projected again only when it has grown by an eighth, or an
 /// Attempt ends. Otherwise a very long Run would cost time in the square of its length.
 const ALWAYS_PROJECTED_BYTES: u64 = 16 << 20;
+/// New events of this size are stored before they are projected, since each stage holds several copies of them.
+const STORED_FIRST_BYTES: usize = 8 << 20;
 const KEY_COLUMNS: &[&str] = &["run_id", "attempt_id", "seq", "timestamp", "_digest", "_terminal"];
 
 /// What became of some batches of events.
@@ -173,7 +175,12 @@ impl Writer {
         let (mut encoder, mut spans) = (Encoder::new(self), Vec::new());
         for ((run, ledger), entry) in ledgers.iter().zip(&entries) {
             entry.write(&mut encoder)?;
-            ledger.new.iter().try_for_each(|event| encoder.event(entry.info.id, event))?;
+            let is_large = ledger.new.iter().map(|event| event.payload.get().len()).sum::<usize>() > STORED_FIRST_BYTES;
+            let mut own = is_large.then(|| Encoder::new(self));
+            ledger.new.iter().try_for_each(|event| own.as_mut().unwrap_or(&mut encoder).event(entry.info.id, event))?;
+            if let Some(own) = own {
+                manifest.append(own.finish()?);
+            }
             if is_due(entry) {
                 let events = stored.get(run).into_iter().flatten().chain(ledger.new.iter().copied());
                 let projection = shared.project(manifest, events)?;

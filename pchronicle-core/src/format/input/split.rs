@@ -141,7 +141,7 @@ impl Input<'_> {
         let wrappers = if place == Place::Root { &self.wrappers[..] } else { &[] };
         let error = loop {
             let rest = self.window.rest();
-            match self.parser.advance(rest, self.window.ended, self.limits.depth, wrappers) {
+            match self.parser.advance(rest, self.window.ended, self.limits.bounds, wrappers) {
                 Progress::Done(length) => {
                     self.check_size(length)?;
                     self.window.position =
@@ -156,14 +156,25 @@ impl Input<'_> {
                 }
                 Progress::More => {
                     self.check_size(rest.len())?;
-                    let wanted = self.parser.pending(rest).min(self.limits.record_bytes - rest.len() + 1);
+                    let (pending, longest) = (self.parser.pending(rest), self.limits.string_bytes);
+                    if pending > longest {
+                        return Err(ReadErrorKind::Limit { what: "bytes in one string", limit: longest as u64 });
+                    }
+                    let wanted = pending.min(longest - pending + 1).min(self.limits.record_bytes - rest.len() + 1);
                     if !self.window.extend(wanted)? {
                         break None;
                     }
                 }
                 Progress::TooDeep(offset) => {
                     self.window.consume(offset);
-                    return Err(ReadErrorKind::Limit { what: "levels of nesting", limit: self.limits.depth as u64 });
+                    return Err(ReadErrorKind::Limit {
+                        what: "levels of nesting",
+                        limit: self.limits.bounds.depth as u64,
+                    });
+                }
+                Progress::TooDense => {
+                    let what = "values in one record, where an object counts as eight";
+                    return Err(ReadErrorKind::Limit { what, limit: self.limits.bounds.values as u64 });
                 }
                 Progress::Broken(error) => break Some(error),
             }

@@ -82,8 +82,11 @@ impl<'a> Window<'a> {
         }
         let goal = self.buffer.len() + wanted.max(1);
         while self.buffer.len() < goal && !self.ended {
-            let (base, replaced) = (self.base, &mut self.replaced);
-            self.text.append(CHUNK, &mut self.buffer, |at| replaced.push_back(base + at as u64))?;
+            let (mut found, mut last) = (Vec::new(), None);
+            self.text.append(CHUNK, &mut self.buffer, |at| found.push(at))?;
+            // A record reports only its first, and a binary file has millions. One for each string and line will do.
+            found.retain(|&at| last.replace(at).is_none_or(|last| self.buffer[last..at].contains(['"', '\n'])));
+            self.replaced.extend(found.into_iter().map(|at| self.base + at as u64));
             self.ended = self.text.ended;
         }
         Ok(true)
