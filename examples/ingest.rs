@@ -13,7 +13,7 @@ use pchronicle_core::{
 /// Makes or refreshes a Dataset from files, folders and Run Bundles.
 ///
 /// Only what is new or has changed is read. Exits with 3 if a Snapshot was published but a Source
-/// had to be set aside, and with 1 if nothing was published.
+/// had to be set aside, and with 1 if nothing was published or there was nothing to read.
 #[derive(Parser)]
 struct Arguments {
     /// A folder, or s3://bucket/prefix with the keys in AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY
@@ -68,5 +68,9 @@ async fn ingest(arguments: Arguments) -> Result<u8> {
 
     history::warn(&report);
     print(format_args!("{report}\n"))?;
+    if report.added + report.updated + report.unchanged == 0 && report.set_aside.is_empty() && report.erased.is_empty()
+    {
+        return Err("found nothing to read: no trajectory, log or Run Bundle; name a file outright to read it whatever its name".into());
+    }
     Ok(if report.set_aside.is_empty() { 0 } else { 3 })
 }

@@ -2,10 +2,13 @@
 
 use pchronicle_core::format::{Output, Severity};
 use pchronicle_core::json::{Fields, Json, Kind, Node};
-use pchronicle_core::model::{Link, Run, Speaker, Target, Trajectory};
+use pchronicle_core::model::{CopyScope, Link, Run, Speaker, Target, Trajectory};
 
 /// The key under which a format with no place for a parent is given one.
 const PARENT: &str = "parent_trajectory";
+
+/// The key that says among which runs the steps' identities prove a copy, where that is not among all.
+const COPY_SCOPE: &str = "step_identity_scope";
 
 /// The key of other formats' leftovers, in Storyline's shape.
 pub(crate) const LEFTOVERS: &str = "unknown_fields";
@@ -36,10 +39,17 @@ fn word(node: Node<'_>) -> Option<String> {
     node.scalar().filter(|word| !word.is_empty()).map(str::to_owned)
 }
 
-/// A reward: a number, a boolean, or an object that holds one.
+/// The name of a task. A table with gaps turns its whole numbers into floats, so `7.0` is `7`.
+pub(crate) fn task_id(node: Node<'_>) -> Option<String> {
+    let whole = node.as_i64().filter(|_| node.kind() == Kind::Number);
+    whole.map(|number| number.to_string()).or_else(|| word(node))
+}
+
+/// A reward: a number, a boolean, or an object that holds one, under a usual name or as its only member.
 pub(crate) fn reward(node: Node<'_>) -> Option<f64> {
     let [reward, value, score] = node.pick(["reward", "value", "score"]);
-    let node = reward.or(value).or(score).or(node);
+    let only = node.entries().next().filter(|_| node.len() == 1).map_or(node, |(_, only)| only);
+    let node = reward.or(value).or(score).or(only);
     node.as_f64().or_else(|| node.as_bool().map(f64::from))
 }
 
@@ -58,16 +68,19 @@ pub(crate) fn read(run: &mut Run, data: Node<'_>) {
     if data.is_empty() {
         return;
     }
-    let [task_id, task, task_name, instance_id, parent] =
-        data.pick(["task_id", "task", "task_name", "instance_id", PARENT]);
+    let [stated_id, task, task_name, instance_id, parent, scope] =
+        data.pick(["task_id", "task", "task_name", "instance_id", PARENT, COPY_SCOPE]);
+    if scope.as_str() == Some("family") {
+        run.links.copy_scope = CopyScope::Family;
+    }
     let [id, name] = task.pick(["id", "name"]);
-    run.task = run.task.take().or_else(|| word(task));
+    run.task = run.task.take().or_else(|| task_id(task));
     // A `task` with spaces in it is the task's text, and no name to group by.
-    let label = || word(task).filter(|task| !task.contains(char::is_whitespace));
+    let label = || task_id(task).filter(|task| !task.contains(char::is_whitespace));
     run.task_id = run
         .task_id
         .take()
-        .or_else(|| [task_id, task_name, instance_id, id, name].into_iter().find_map(word))
+        .or_else(|| [stated_id, task_name, instance_id, id, name].into_iter().find_map(task_id))
         .or_else(label);
 
     let [outcome, correct, success, resolved, passed, status, exit_status] =
@@ -123,6 +136,7 @@ pub(crate) fn extra(trajectory: &Trajectory, known: Run) -> Fields {
     let mut extra = run.extra.clone();
     extra.remove(PARENT);
     write(trajectory, &mut extra, known);
+    extra.keep_some(COPY_SCOPE, Some(run.links.copy_scope).filter(|scope| *scope != CopyScope::Global));
     extra.keep_some("run_id", run.run_id.as_ref());
     extra.keep_some("evidence", run.evidence.as_ref());
     extra

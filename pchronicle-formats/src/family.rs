@@ -4,7 +4,7 @@ use std::borrow::Cow;
 
 use pchronicle_core::format::{Encoder, UniqueIds};
 use pchronicle_core::json::{Fields, Json, Node};
-use pchronicle_core::model::{Content, Link, Run, Speaker, Step, Target, ToolResult, Trajectory};
+use pchronicle_core::model::{Content, CopyScope, Link, Run, Speaker, Step, Target, ToolResult, Trajectory};
 
 /// The runs of one call to a writer, with an id and a parent for each.
 pub(crate) struct Family {
@@ -18,8 +18,7 @@ pub(crate) struct Family {
 impl Family {
     pub(crate) fn of(runs: &[Trajectory], out: &mut Encoder<'_>) -> Self {
         let mut family = Self { ids: Vec::new(), parents: Vec::new(), children: vec![Vec::new(); runs.len()] };
-        for (at, Trajectory { run, steps, .. }) in runs.iter().enumerate() {
-            lose_identities(run, steps, out);
+        for (at, Trajectory { run, .. }) in runs.iter().enumerate() {
             family.ids.push(out.unique_id(&own_id(run)));
             family.parents.push(match (out.parent_of(at), &run.links.parent) {
                 (Some(parent), _) => {
@@ -48,9 +47,28 @@ impl Family {
     }
 }
 
-/// No target has a place for the ids by which a fork's copy of a step is recognized.
+/// The key, among a step's free-form data, of the id by which a fork's copy of the step is recognized.
+pub(crate) const IDENTITY: &str = "step_identity";
+
+/// A step's free-form data, with its identity.
+pub(crate) fn step_extra(step: &Step) -> Fields {
+    let mut extra = step.extra.clone();
+    extra.keep_some(IDENTITY, step.identity);
+    extra
+}
+
+/// Takes back the identity that a writer of ours put among a step's free-form data.
+pub(crate) fn restore_identity(step: &mut Step) {
+    step.identity = step.extra.get(IDENTITY).and_then(|identity| identity.deserialize_as().ok());
+    if step.identity.is_some() {
+        step.extra.remove(IDENTITY);
+    }
+}
+
+/// For a target with no links: identities that hold only among relatives reveal nothing there.
 pub(crate) fn lose_identities(run: &Run, steps: &[Step], out: &mut Encoder<'_>) {
-    if steps.iter().any(|step| step.identity.is_some() && !step.is_copied) {
+    if run.links.copy_scope != CopyScope::Global && steps.iter().any(|step| step.identity.is_some() && !step.is_copied)
+    {
         out.lose(run, "the ids that reveal copied steps: a fork that is converted apart counts them again");
     }
 }

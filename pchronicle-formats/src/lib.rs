@@ -54,6 +54,7 @@ mod schema;
 mod state_folder;
 mod storyline;
 mod tool_definitions;
+mod unread;
 
 pub use actf::Actf;
 pub use atif::Atif;

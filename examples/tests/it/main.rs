@@ -4,6 +4,7 @@ mod agents;
 mod approvals;
 mod browser;
 mod evaluation;
+mod ingest;
 mod main_job;
 mod pages;
 mod programs;

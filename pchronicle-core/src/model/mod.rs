@@ -23,6 +23,7 @@ mod resolve;
 mod run;
 mod step;
 mod transcript;
+mod verdict;
 
 pub use bundle::{Relation, Timestamp};
 pub(crate) use calls::Gatherer;
@@ -36,3 +37,4 @@ pub use resolve::{LinkedRun, Parent, Resolution, resolve};
 pub(crate) use run::Summary;
 pub use run::{Agent, Run, Totals, Trajectory};
 pub use step::{Speaker, Step, ToolCall, ToolResult, Usage};
+pub use verdict::passed;

@@ -14,6 +14,38 @@ use crate::fixture::{Fixture, atif};
 #[path = "../../examples/sqlite_source/chats.rs"]
 mod chats;
 
+#[cfg(feature = "s3")]
+#[tokio::test]
+async fn an_odd_key_in_a_bucket_costs_only_its_own_object() {
+    use std::io::{BufRead, BufReader, Write};
+
+    let server = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+    let access = pchronicle_core::S3Access::new("a", "b").endpoint(format!("http://{}", server.local_addr().unwrap()));
+    let keys =
+        ["runs/a.json", "runs/logs//build.txt", "runs/../b.txt", "runs/c&#x1;.txt", "runs//d.json", "runs/z.json"];
+    let entry = |key| {
+        format!("<Contents><Key>{key}</Key><Size>9</Size><LastModified>2026-01-01T00:00:00Z</LastModified></Contents>")
+    };
+    let listing = format!("<ListBucketResult>{}</ListBucketResult>", keys.map(entry).concat());
+    std::thread::spawn(move || {
+        for mut stream in server.incoming().flatten() {
+            let head: Vec<_> =
+                BufReader::new(&stream).lines().map_while(Result::ok).take_while(|line| !line.is_empty()).collect();
+            let (status, body) = match head[0].split(' ').nth(1).unwrap() {
+                path if path.contains("list-type") => (200, listing.clone()),
+                path @ ("/bucket/runs/a.json" | "/bucket/runs/z.json") => (200, atif(path, 1).to_string()),
+                _ => (404, String::new()),
+            };
+            let fields = "connection: close\r\netag: \"1\"\r\nlast-modified: Thu, 01 Jan 2026 00:00:00 GMT";
+            write!(stream, "HTTP/1.1 {status} -\r\n{fields}\r\ncontent-length: {}\r\n\r\n{body}", body.len()).ok();
+        }
+    });
+    let source = ObjectSource::new(Location::s3("s3://bucket/runs", &access).unwrap());
+    let report = Fixture::memory().await.dataset.ingest().source(source).await.unwrap();
+    assert_eq!((report.added, report.set_aside.len()), (2, 1));
+    assert!(report.set_aside[0].reason.contains("rename it"), "{}", report.set_aside[0]);
+}
+
 on_every_store!(objects_conform_and_are_ingested);
 
 async fn objects_conform_and_are_ingested(it: Fixture) {

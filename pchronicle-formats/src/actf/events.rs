@@ -6,6 +6,7 @@ use pchronicle_core::model::{Content, Speaker, Step, ToolResult, Trajectory};
 
 use super::read::{call, new_run};
 use crate::calls::{CallIndex, failure};
+use crate::unread::{Fact, Lacking};
 
 pub(super) fn trajectory(events: Node<'_>, out: &mut Output<'_>) -> Trajectory {
     let mut read = Trajectory::new(new_run(out));
@@ -56,6 +57,7 @@ fn step(message: Node<'_>, by_agent: bool, id: i64, out: &mut Output<'_>) -> Ste
     let [_, content, model, usage] =
         message.split(["role", "content", "model", "usage"], |key, value| step.extra.keep_node(key, value));
     (step.step_id, step.model_name, step.metrics) = (id, out.text(model), usage.into());
+    Lacking::only(Fact::Usage).report([("usage", usage)], out);
     if content.kind() != Kind::Array {
         step.message = content.into();
         return step;

@@ -32,6 +32,10 @@ impl SourceFormat for Actf {
         "actf"
     }
 
+    fn version(&self) -> u32 {
+        1
+    }
+
     fn detect(&self, record: &Record<'_>) -> Detection {
         let [task_id, attempts] = record.value.pick(["task_id", "attempts"]);
         let attempts = attempts.entries().filter(|_| task_id.exists()).map(|(_, attempt)| attempt.get("trajectory"));

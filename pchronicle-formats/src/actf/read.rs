@@ -5,7 +5,8 @@ use pchronicle_core::model::{Run, Speaker, Step, Timestamp, ToolCall, ToolResult
 use super::{VERSION, chosen_calls, events, is_bare, unsupported};
 use crate::calls::{CallIndex, LONG_LIST, answer, arguments, failure, list, made_up_id, room_for, settle_ids};
 use crate::facts::{self, absorb};
-use crate::family::Prompts;
+use crate::family::{Prompts, restore_identity};
+use crate::unread::{Fact, Lacking};
 
 pub(super) fn document(root: Node<'_>, out: &mut Output<'_>) -> Vec<Trajectory> {
     if is_bare(root) {
@@ -22,7 +23,7 @@ pub(super) fn document(root: Node<'_>, out: &mut Output<'_>) -> Vec<Trajectory> 
     if attempts.kind() != Kind::Object || attempts.is_empty() {
         out.error(attempts.or(root), "not an ACTF task: it needs an `attempts` object that is not empty; skipped");
     }
-    let task_id = out.text(task_id);
+    let (named, task_id) = (facts::task_id(task_id), out.text(task_id));
     let (mut runs, is_shared) = (Vec::new(), facts::is_cheap_to_share(&shared, attempts.len(), out));
     for (key, attempt) in attempts.entries() {
         if attempts.len() > LONG_LIST && attempt.kind() != Kind::Object {
@@ -44,7 +45,7 @@ pub(super) fn document(root: Node<'_>, out: &mut Output<'_>) -> Vec<Trajectory> 
         };
         let Some(mut read) = read else { continue };
         let run = &mut read.run;
-        run.task_id.clone_from(&task_id);
+        run.task_id = named.clone().or_else(|| task_id.clone());
         run.attempt_id = Some(key.to_owned());
         run.session_id = task_id
             .as_ref()
@@ -54,6 +55,7 @@ pub(super) fn document(root: Node<'_>, out: &mut Output<'_>) -> Vec<Trajectory> 
             run.extra.merge(&shared);
         }
         facts::attach_leftovers(run, carrier, &format!("/attempts/{}", key.replace('~', "~0").replace('/', "~1")));
+        Lacking::in_run(&read).figures().report(attempt.entries().filter(|(key, _)| *key != "trajectory"), out);
         runs.push(read);
     }
     runs
@@ -145,7 +147,7 @@ fn step<'a>(
     out: &mut Output<'_>,
 ) {
     let mut step = Step::new(Speaker::Agent, String::new());
-    let keys = [
+    let own_keys = [
         "step_id",
         "assistant_content",
         "metric",
@@ -158,13 +160,14 @@ fn step<'a>(
         "extra",
     ];
     let [id, reply, metric, system, user, tools, observed, started, finished, extra] =
-        node.split(keys, |key, value| step.extra.keep_node(key, value));
+        node.split(own_keys, |key, value| step.extra.keep_node(key, value));
     let [content, reasoning, in_reply] =
         reply.split(["content", "reasoning_content", "tool_calls"], |key, value| step.extra.keep_node(key, value));
     let [model, copied] = extra.split(["model_name", "is_copied_context"], |key, value| step.extra.keep(key, value));
     if extra.kind() != Kind::Object {
         absorb(&mut step.extra, extra);
     }
+    restore_identity(&mut step);
     if reply.kind() != Kind::Object || id.is_null() {
         out.warn(node, "a step needs a `step_id` and an `assistant_content` object");
     }
@@ -201,6 +204,10 @@ fn step<'a>(
     } else if super::strict::repeated_call(made, step.step_id).is_some() {
         out.warn(made, "a call id repeats within the step");
     }
+    if step.usage.is_empty() {
+        Lacking::only(Fact::Usage).report(metric.entries(), out);
+    }
+    Lacking::in_step(&step).report(node.entries().filter(|(key, _)| !own_keys.contains(key)), out);
     steps.push(step);
     for node in list(observed, out) {
         calls.attach(steps, observation(node), node, out);

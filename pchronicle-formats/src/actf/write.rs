@@ -93,7 +93,9 @@ fn task(runs: &[Trajectory], out: &mut Encoder<'_>) -> Json {
 }
 
 fn succeeded(run: &Run) -> bool {
-    matches!(run.outcome.as_deref(), Some("succeeded" | "success" | "passed" | "resolved"))
+    // An attempt that came with `correct` keeps it, whatever its score.
+    let reward = run.reward.filter(|_| run.format.as_deref() != Some("actf"));
+    pchronicle_core::model::passed(run.outcome.as_deref(), reward) == Some(true)
 }
 
 fn attempt(trajectory: &Trajectory, mut extra: Fields, out: &mut Encoder<'_>) -> Json {
@@ -103,7 +105,7 @@ fn attempt(trajectory: &Trajectory, mut extra: Fields, out: &mut Encoder<'_>) ->
     take_if(&mut extra, "correct", is_flag);
     attempt.keep("correct", Json::of(&succeeded(run)));
     if run.outcome != Some(facts::verdict(succeeded(run))) {
-        out.lose(run, "the run has no verdict: `correct` is a default");
+        out.lose(run, "the run has no verdict that `correct` repeats: it follows the reward, or is a default");
         extra.set(super::TRUE_OUTCOME, Json::of(&run.outcome));
     }
     attempt.keep("status", take_if(&mut extra, "status", is_text).unwrap_or_else(|| Json::of("completed")));
@@ -201,7 +203,7 @@ fn step(step: &Step, id: i64, before: &[&Step], run: &Run, out: &mut Encoder<'_>
     reply.keep("reasoning_content", Json::of(step.reasoning.as_deref().unwrap_or_default()));
     reply.keep("tool_calls", calls.clone());
 
-    let mut extra = step.extra.clone();
+    let mut extra = family::step_extra(step);
     let mut fields = Fields::new();
     fields.keep("step_id", Json::of(&id));
     fields.keep("assistant_content", reply);

@@ -3,6 +3,7 @@
 pub(crate) mod observation;
 mod read;
 mod strict;
+pub(crate) mod totals;
 mod write;
 
 use pchronicle_core::bundle::BoxError;
@@ -25,6 +26,10 @@ impl Atif {
 impl SourceFormat for Atif {
     fn name(&self) -> &'static str {
         "atif"
+    }
+
+    fn version(&self) -> u32 {
+        1
     }
 
     fn detect(&self, record: &Record<'_>) -> Detection {

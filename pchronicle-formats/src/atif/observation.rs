@@ -6,6 +6,7 @@ use pchronicle_core::model::{Content, Step, ToolResult};
 
 use crate::calls::{CallIndex, answer, failure, list};
 use crate::facts::absorb;
+use crate::unread::{Fact, Lacking};
 
 pub(crate) const REFS: &str = "subagent_trajectory_ref";
 
@@ -130,4 +131,7 @@ pub(crate) fn metrics(node: Node<'_>, step: &mut Step, out: &mut Output<'_>) {
     step.usage.completion_tokens = out.count(completion);
     step.usage.cached_tokens = out.count(cached);
     step.usage.cost_usd = out.number(cost);
+    if [prompt, completion].iter().all(|count| count.is_null()) {
+        Lacking::only(Fact::Usage).report(node.entries().filter(|(key, _)| !known[..4].contains(key)), out);
+    }
 }

@@ -7,6 +7,8 @@ use pchronicle_core::model::{Link, Relation, Run, Speaker, Step, Target, ToolCal
 use super::{minor_version, observation, unsupported};
 use crate::calls::{CallIndex, arguments, list, made_up_id, room_for, settle_ids};
 use crate::facts::{self, absorb};
+use crate::family::restore_identity;
+use crate::unread::{Fact, Lacking};
 
 /// Session ids get names of their own, since from v1.7 they resolve nothing.
 pub(super) const SESSION_NAME: &str = "atif-session:";
@@ -101,6 +103,7 @@ impl Reader<'_, '_> {
         let (index, session) = (run.index, run.session_id.clone());
         let mut trajectory = Trajectory::new(run);
         trajectory.steps = read;
+        let at = self.runs.len();
         self.runs.push(trajectory);
         for (position, child) in children.into_iter().enumerate() {
             let spawn = child.get("trajectory_id").scalar().and_then(|id| spawns.get(id)?.clone());
@@ -112,6 +115,12 @@ impl Reader<'_, '_> {
                 out,
             );
         }
+        let (own, subagents) = self.runs[at..].split_at_mut(1);
+        super::totals::apply(totals, &mut own[0], subagents, out);
+        let lacking = Lacking::in_run(&own[0]);
+        lacking.report(others, out);
+        let lacking = if subagents.is_empty() { lacking } else { lacking.without(Fact::Usage) };
+        lacking.figures().report(extra.entries().chain(totals.entries()), out);
     }
 }
 
@@ -160,7 +169,7 @@ fn read_step<'a>(
     calls: &mut CallIndex,
     out: &mut Output<'_>,
 ) -> observation::Refs<'a> {
-    let mut step = Step::default();
+    let (mut step, mut others) = (Step::default(), Vec::new());
     let keys = [
         "step_id",
         "timestamp",
@@ -177,8 +186,10 @@ fn read_step<'a>(
         "extra",
     ];
     let [id, time, source, message, model, tool_calls, observed, metrics, reasoning, effort, count, copied, extra] =
-        node.split(keys, |key, value| step.extra.keep_node(key, value));
+        node.split(keys, |key, value| others.push((key, value)));
+    others.iter().for_each(|(key, value)| step.extra.keep_node(key, *value));
     absorb(&mut step.extra, extra);
+    restore_identity(&mut step);
     step.step_id = out.count(id).map_or_else(|| steps.len() as i64 + 1, |id| id as i64);
     if id.is_null() {
         out.missing(Severity::Warning, node, "step_id", "the step has no id; numbered by position");
@@ -221,6 +232,10 @@ fn read_step<'a>(
         let (call, result) = read_call(call, step.step_id, index, out);
         inline.extend((!result.is_null()).then_some((index, result)));
         step.tool_calls.push(call);
+    }
+    Lacking::in_step(&step).report(others, out);
+    if step.usage.is_empty() && step.source == Speaker::Agent {
+        Lacking::only(Fact::Usage).report(extra.entries(), out);
     }
     steps.push(step);
     let refs = observation::read(observed, steps, calls, out);

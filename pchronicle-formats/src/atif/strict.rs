@@ -125,6 +125,9 @@ pub(super) fn is_reference(reference: Node<'_>) -> bool {
 
 pub(super) fn trajectory(node: Node<'_>, out: &mut Output<'_>) {
     TRAJECTORY.check(node, out);
+    if node.get("steps").kind() == Kind::Array && node.get("steps").is_empty() {
+        out.error(node.get("steps"), "a trajectory needs at least one step");
+    }
     let old = minor_version(node.get("schema_version")).is_some_and(|minor| minor < 7);
     if old && node.get("session_id").is_null() {
         out.missing(Severity::Error, node, "session_id", "`session_id` is required before v1.7");

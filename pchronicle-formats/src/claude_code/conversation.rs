@@ -10,11 +10,13 @@ use pchronicle_core::model::{
     Content, Link, Relation, Speaker, Step, StepIdentity, Target, Timestamp, ToolCall, ToolResult,
 };
 
+use super::replies::{Belonging, Replies, Signs};
 use super::sessions::{Memory, name};
 use super::{Line, usage};
 use crate::calls::made_up_id;
 use crate::log::{Log, append, is_by_harness, millis_between};
 use crate::media::content_of;
+use crate::unread::{self, Fact, Lacking};
 
 /// Whether a record other than a message makes a step.
 pub(super) fn is_step(line: &Line<'_>) -> bool {
@@ -35,12 +37,6 @@ fn is_typed_in_mid_turn(attachment: Node<'_>) -> bool {
         && !is_by_harness(&Content::from(prompt).text)
 }
 
-/// One model reply, which is spread over a line for each of its blocks.
-struct Reply {
-    step: i64,
-    request: Option<u64>,
-}
-
 pub(super) struct Conversation {
     pub(super) log: Log,
     pub(super) agent: Option<String>,
@@ -49,7 +45,7 @@ pub(super) struct Conversation {
     pub(super) started: HashMap<String, Timestamp>,
     /// The calls that started a subagent and have not said which.
     delegations: BTreeMap<String, Link>,
-    replies: HashMap<u64, Reply>,
+    replies: Replies,
 }
 
 impl Conversation {
@@ -60,7 +56,7 @@ impl Conversation {
             is_inline: false,
             started: HashMap::new(),
             delegations: BTreeMap::new(),
-            replies: HashMap::new(),
+            replies: Replies::default(),
         }
     }
 
@@ -95,8 +91,8 @@ impl Conversation {
 
     /// Takes a line that this run has had before.
     pub(super) fn repeat(&mut self, line: &Line<'_>, memory: &Memory, out: &mut Output<'_>) {
-        let reply = line.message.get("id").scalar().and_then(|id| self.replies.get(&memory.hash(id)));
-        if let Some(step) = reply.and_then(|reply| self.log.step(reply.step, 0)) {
+        let reply = Signs::of(line, memory).and_then(|signs| self.replies.of_repeat(&signs, memory));
+        if let Some(step) = reply.and_then(|step| self.log.step(step, 0)) {
             usage::read(step, line.message.get("usage"), out);
         }
     }
@@ -104,6 +100,7 @@ impl Conversation {
     fn user(&mut self, line: &Line<'_>, copied: bool, out: &mut Output<'_>) {
         let content = line.message.get("content");
         let mut said = Vec::new();
+        self.replies.heard.lines += 1;
         for block in content.items() {
             match block.get("type").as_str() {
                 Some("tool_result") => self.result(block, line, out),
@@ -115,6 +112,7 @@ impl Conversation {
         }
         let message = if content.kind() == Kind::Array { content_of(&said) } else { content.into() };
         let by_harness = line.flag("isMeta") || line.flag("isCompactSummary") || is_by_harness(&message.text);
+        self.replies.heard.prompts += u64::from(!by_harness && said.len() == content.len());
         self.say(message, by_harness, line, copied, out);
     }
 
@@ -157,12 +155,17 @@ impl Conversation {
     }
 
     fn reply(&mut self, line: &Line<'_>, copied: bool, memory: &mut Memory, out: &mut Output<'_>) {
-        let [id, model, content, used, stop] = line.message.pick(["id", "model", "content", "usage", "stop_reason"]);
-        let (id, request) = (id.scalar().filter(|id| !id.is_empty()), line.request.map(|request| memory.hash(request)));
-        let key = id.map(|id| memory.hash(id));
-        let known = key.and_then(|key| self.replies.get(&key));
-        let replayed = known.is_some_and(|known| known.request.zip(request).is_some_and(|(first, now)| first != now));
-        let step_id = match known.map(|known| (known.step, self.log.step(known.step, line.record.size()).is_some())) {
+        let [model, content, used, stop] = line.message.pick(["model", "content", "usage", "stop_reason"]);
+        let signs = Signs::of(line, memory);
+        let (known, replayed) = match signs.as_ref().map_or(Belonging::New, |signs| self.replies.place(signs, memory)) {
+            Belonging::New => (None, false),
+            Belonging::Part(step) => (Some(step), false),
+            Belonging::Replay(step) => (Some(step), true),
+        };
+        let known = known.map(|step| (step, self.log.step(step, line.record.size()).is_some()));
+        let step_id = known.filter(|(_, is_held)| *is_held).map_or(self.log.last_id() + 1, |(step, _)| step);
+        let identity = signs.filter(|_| !replayed).map(|signs| self.replies.add(&signs, step_id, memory));
+        let step_id = match known {
             Some((step_id, true)) => step_id,
             Some(_) if replayed => return,
             late => {
@@ -170,25 +173,28 @@ impl Conversation {
                     out.warn(line.record, "this reply began long before; its further blocks are kept as a copied step");
                 }
                 let index = self.log.run.index as u32;
+                let key = identity.map(|identity| memory.hash(identity));
                 let elsewhere = key.is_some_and(|key| *memory.replies.entry(key).or_insert(index) != index);
                 let mut step = step(line, Speaker::Agent, copied || elsewhere || late.is_some(), out);
                 let synthetic = model.as_str() == Some("<synthetic>") || line.flag("isApiErrorMessage");
                 step.llm_call_count = Some(u64::from(!synthetic));
                 step.model_name = out.text(model).filter(|_| !synthetic);
-                step.identity = id.or(line.uuid).map(|id| StepIdentity::of(&["claude-reply", id]));
+                step.identity = line.uuid.map(|id| StepIdentity::of(&["claude-reply", id]));
                 step.extra.keep_node("message_id", line.message.get("id"));
                 let [effort, agent_type] = line.record.pick(["effort", "attributionAgent"]);
                 step.reasoning_effort = (!effort.is_blank()).then(|| effort.to_json());
                 if !agent_type.is_blank() {
                     self.log.run.extra.set("agent_type", agent_type);
                 }
-                let step_id = self.log.push(step, line.record.size(), out);
-                self.replies.extend(key.map(|key| (key, Reply { step: step_id, request })));
-                step_id
+                self.log.push(step, line.record.size(), out)
             }
         };
         let Some(step) = self.log.step(step_id, 0) else { return };
+        step.identity = identity.or(step.identity);
         usage::read(step, used, out);
+        if step.usage.is_empty() && step.llm_call_count != Some(0) {
+            Lacking::only(Fact::Usage).report([("usage", used)], out);
+        }
         // Early versions logged a price.
         if let Some((_, cost)) = line.others.iter().find(|(key, _)| *key == "costUSD") {
             step.usage.cost_usd = out.number(*cost);
@@ -243,7 +249,13 @@ impl Conversation {
                 self.log.add_result(result, block, out);
             }
             Some("redacted_thinking") if !out.is_lossless() => {}
-            _ => step.extra.keep_node("block", block),
+            _ => {
+                step.extra.keep_node("block", block);
+                // A compaction's block holds the summary, which is no part of the reply.
+                if kind.as_str() != Some("compaction") {
+                    unread::report_part(block, out);
+                }
+            }
         }
     }
 }

@@ -3,6 +3,7 @@
 mod bookkeeping;
 mod conversation;
 mod files;
+mod replies;
 mod sessions;
 mod usage;
 
@@ -30,7 +31,7 @@ impl SourceFormat for ClaudeCode {
     }
 
     fn version(&self) -> u32 {
-        1
+        2
     }
 
     fn survey(&self, root: &str, files: &mut [ListedFile<'_>]) {

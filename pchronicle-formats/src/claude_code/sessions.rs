@@ -1,7 +1,7 @@
 //! Which run each line of a file belongs to, and how those runs are related.
 
 use std::collections::{HashMap, VecDeque};
-use std::hash::{BuildHasher, RandomState};
+use std::hash::{BuildHasher, Hash, RandomState};
 
 use pchronicle_core::bundle::harness::Harness;
 use pchronicle_core::format::{Output, Severity};
@@ -31,7 +31,7 @@ pub(super) struct Memory {
 }
 
 impl Memory {
-    pub(super) fn hash(&self, id: &str) -> u64 {
+    pub(super) fn hash(&self, id: impl Hash) -> u64 {
         self.hasher.hash_one(id)
     }
 }

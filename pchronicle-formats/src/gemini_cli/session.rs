@@ -15,6 +15,7 @@ use super::tool_call::{is_media, result_of_entry, result_of_response};
 use crate::calls::{answer, arguments, list, made_up_id};
 use crate::log::{Log, append, compaction, millis_between, sum_of_counts};
 use crate::state_folder::components;
+use crate::unread::{Fact, Lacking};
 
 /// What Gemini CLI has the model say to a compression's summary, which may itself be any text.
 const AFTER_SUMMARY: &str = "Got it. Thanks for the additional context!";
@@ -196,6 +197,10 @@ impl Session {
             (step.usage.completion_tokens, step.usage.cached_tokens) =
                 (output.and(sum_of_counts([output, thought])), cached);
             step.metrics.keep_some("thoughts", thought);
+        }
+        if step.usage.is_empty() {
+            Lacking::only(Fact::Usage)
+                .report(message.entries().filter(|(key, _)| !matches!(*key, "content" | "toolCalls")), out);
         }
         for (index, entry) in list(calls, out).enumerate() {
             self.call(id, index, entry, out);

@@ -4,11 +4,12 @@ use std::collections::HashMap;
 
 use pchronicle_core::format::{Layout, Output, Place, Record, Severity};
 use pchronicle_core::json::{Fields, Json, Kind, Node};
-use pchronicle_core::model::{Step, ToolResult, Trajectory};
+use pchronicle_core::model::{Content, Step, ToolResult, Trajectory};
 
 use super::{Shape, message};
 use crate::calls::{CallIndex, answer, room_for};
 use crate::facts;
+use crate::unread::Lacking;
 
 /// A conversation, built message by message.
 #[derive(Default)]
@@ -77,10 +78,19 @@ pub(super) fn whole(record: Node<'_>, messages: Node<'_>, out: &mut Output<'_>) 
         out.warn(messages, "the chat has no message");
     }
     let mut trajectory = chat.finish(out);
-    let (run, mut others) = (&mut trajectory.run, false);
+    let (Trajectory { run, steps, .. }, mut others) = (&mut trajectory, Vec::new());
     let [_, model, tools, functions] = record.split(["messages", "model", "tools", "functions"], |key, value| {
-        others = true;
-        run.extra.keep_node(key, value);
+        // Anthropic's requests and some training sets give the system prompt beside the messages.
+        let is_prompt = matches!(key, "system" | "system_prompt") && matches!(value.kind(), Kind::String | Kind::Array);
+        let prompt = is_prompt.then(|| Content::from(value)).filter(|prompt| !prompt.is_empty());
+        match (prompt, steps.first_mut()) {
+            (Some(prompt), Some(first)) if first.message.text == prompt.text => run.extra.keep_node(key, value),
+            (Some(prompt), Some(first)) if first.system_prompt.is_none() => first.system_prompt = Some(prompt),
+            _ => {
+                others.push((key, value));
+                run.extra.keep_node(key, value);
+            }
+        }
     });
     run.agent.model_name = out.text(model);
     run.agent.tools =
@@ -88,12 +98,16 @@ pub(super) fn whole(record: Node<'_>, messages: Node<'_>, out: &mut Output<'_>) 
     if !tools.is_blank() {
         run.extra.keep_node("functions", functions);
     }
-    if others {
+    if !others.is_empty() {
         run.session_id = record.get("session_id").scalar().map(str::to_owned);
         for data in [record, record.get("metadata"), record.get("info")] {
             facts::read(run, data);
         }
         facts::doubt_reward(run, record, out);
+        let (free, others): (Vec<_>, Vec<_>) = others.into_iter().partition(|(key, _)| *key == "metadata");
+        let lacking = Lacking::in_run(&trajectory);
+        lacking.report(others, out);
+        lacking.figures().report(free, out);
     }
     trajectory
 }

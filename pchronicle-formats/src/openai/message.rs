@@ -5,6 +5,7 @@ use pchronicle_core::json::{Json, Kind, Node};
 use pchronicle_core::model::{Speaker, Step, ToolCall, ToolResult};
 
 use crate::calls::{arguments, list, made_up_id, room_for};
+use crate::unread::{self, Lacking};
 
 pub(super) const RESPONSES: &str = "Responses API items, which are not Chat Completions messages";
 
@@ -44,6 +45,14 @@ pub(super) fn foreign(message: Node<'_>) -> Option<&'static str> {
             Some("Bedrock messages (`toolUse` blocks), which are not OpenAI's")
         }
         _ => None,
+    })
+}
+
+/// Whether a message has LlamaFactory's parts, whose text and calls are under `value`.
+pub(super) fn has_value_parts(message: Node<'_>) -> bool {
+    message.get("content").items().any(|part| {
+        let [kind, value, text] = part.pick(["type", "value", "text"]);
+        kind.exists() && value.exists() && !text.exists()
     })
 }
 
@@ -104,6 +113,11 @@ pub(super) fn step(message: Node<'_>, step_id: i64, out: &mut Output<'_>) -> Ste
             step.tool_calls.push(call(node, step_id, index, out));
         }
     }
+    if !step.extra.is_empty() {
+        Lacking::in_step(&step).report(message.entries().filter(|(key, _)| !keys.contains(key)), out);
+    }
+    let is_text = |part: &Node<'_>| part.as_str().or(part.get("text").as_str()).is_some();
+    content.items().filter(|part| !is_text(part)).for_each(|part| unread::report_part(part, out));
     step
 }
 

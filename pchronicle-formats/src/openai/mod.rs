@@ -95,9 +95,17 @@ impl SourceFormat for OpenAiMessages {
         CHATS_NAME
     }
 
+    fn version(&self) -> u32 {
+        1
+    }
+
     fn detect(&self, record: &Record<'_>) -> Detection {
         match shape(record) {
             Shape::LookAlike(what) => Detection::Unsupported(what.to_owned()),
+            // Only detection refuses these, since Datasets hold some that were read as chats.
+            Shape::Chat(messages) if messages.items().any(message::has_value_parts) => {
+                Detection::Unsupported("LlamaFactory messages (`value` parts), which are not OpenAI's".to_owned())
+            }
             Shape::Chat(messages) => (!messages.is_empty()).into(),
             // A list of people may have a `role` too.
             Shape::Message => {
@@ -154,6 +162,10 @@ impl SourceFormat for OpenAiMessages {
 impl SourceFormat for OpenAiRows {
     fn name(&self) -> &'static str {
         ROWS_NAME
+    }
+
+    fn version(&self) -> u32 {
+        1
     }
 
     fn detect(&self, _: &Record<'_>) -> Detection {

@@ -9,6 +9,8 @@ use pchronicle_core::model::{Speaker, ToolCall};
 use super::session::{Row, Session};
 use super::{CHATS_NAME, ROWS, ROWS_NAME, message};
 use crate::facts;
+use crate::family::restore_identity;
+use crate::unread::{self, Fact, Lacking};
 
 /// Labels of the environment. The run keeps the first value of each, and a step those that differ.
 const LABELS: [&str; 6] = ["env_name", "env_id", "dataset_type", "dt", "agent_id", "group_id"];
@@ -68,6 +70,7 @@ impl Corpus {
         let (messages_tree, response_tree) = (decoded(messages), decoded(response));
         let (messages, given) = (within(&messages_tree, messages), response);
         let response = within(&response_tree, given);
+        let completion = response;
         let response = response.get("choices").items().next().map_or(response, |choice| choice.get("message"));
         let is_message = response.is_blank() || response.get("role").exists() || message::says_something(response);
         if !is_message && given.as_str().is_none() {
@@ -135,6 +138,16 @@ impl Corpus {
             ending: None,
         };
         describe(node, &mut row, session, out);
+        restore_identity(&mut row.reply);
+        let is_other =
+            |(key, _): &(&str, Node<'_>)| !matches!(*key, "messages" | "response" | "tools" | "reward" | "step_reward");
+        let lacking = Lacking::in_step(&row.reply);
+        let lacking = if row.reward.is_some() { lacking.without(Fact::Score) } else { lacking };
+        let is_beside_reply = |(key, _): &(&str, Node<'_>)| *key == "usage" && completion.get("choices").exists();
+        lacking.report(node.entries().filter(is_other).chain(completion.entries().filter(is_beside_reply)), out);
+        if let Some(second) = completion.get("choices").items().nth(1) {
+            unread::report(Fact::Message, second, out);
+        }
         session.rows.insert(step_id, Box::new(row));
     }
 

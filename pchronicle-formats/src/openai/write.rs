@@ -1,6 +1,6 @@
 use pchronicle_core::format::Encoder;
 use pchronicle_core::json::{Fields, Json, Node};
-use pchronicle_core::model::{Content, Run, Speaker, Step, ToolCall, Trajectory};
+use pchronicle_core::model::{Content, CopyScope, Run, Speaker, Step, ToolCall, Trajectory};
 
 use super::strict;
 use crate::facts::{self, is_text, take_if};
@@ -253,6 +253,7 @@ pub(super) fn rows(trajectory: &Trajectory, out: &mut Encoder<'_>) {
         return writer.lose(true, "a run with no reply of its own: it was left out");
     };
     writer.lose_run_facts();
+    family::lose_identities(run, &trajectory.steps, writer.out);
     writer.lose(
         !run.extra.is_empty() || run.task_id.is_some() || run.outcome.is_some(),
         "the run's task name, outcome and extra data",
@@ -274,7 +275,7 @@ pub(super) fn rows(trajectory: &Trajectory, out: &mut Encoder<'_>) {
             row.keep_some("response", turn.said.as_ref());
             row.keep_some("tools", tools.as_ref());
             row.keep_some("reward", run.reward.filter(|_| at == last));
-            row.keep_some("meta_json", meta(step));
+            row.keep_some("meta_json", meta(run, step));
             writer.out.record(row);
         } else {
             writer.lose(
@@ -287,12 +288,13 @@ pub(super) fn rows(trajectory: &Trajectory, out: &mut Encoder<'_>) {
     }
 }
 
-fn meta(step: &Step) -> Option<Fields> {
+fn meta(run: &Run, step: &Step) -> Option<Fields> {
     let mut state = family::usage(step);
     state.keep_some("total_latency_ms", step.latency_ms);
     state.keep_some("ttft_ms", step.ttft_ms);
     state.merge(&step.metrics);
     let mut meta = Fields::new();
-    meta.keep("env_state", state.non_empty()?.clone());
-    Some(meta)
+    meta.keep_some("env_state", state.non_empty());
+    meta.keep_some(family::IDENTITY, step.identity.filter(|_| run.links.copy_scope == CopyScope::Global));
+    (!meta.is_empty()).then_some(meta)
 }

@@ -29,6 +29,10 @@ impl SourceFormat for Storyline {
         "storyline"
     }
 
+    fn version(&self) -> u32 {
+        1
+    }
+
     fn detect(&self, record: &Record<'_>) -> Detection {
         match record.value.get("schema_version").as_str() {
             Some(VERSION) => Detection::Yes,

@@ -6,7 +6,8 @@ use super::{VERSION, unsupported};
 use crate::atif::observation;
 use crate::calls::{CallIndex, failure, list, made_up_id, room_for, settle_ids};
 use crate::facts::{self, LEFTOVERS, absorb};
-use crate::family::Prompts;
+use crate::family::{Prompts, restore_identity};
+use crate::unread::{Fact, Lacking};
 
 /// Picks an object's keys. The format is closed, so any other is reported, and then kept all the same.
 fn closed<'a, const N: usize>(
@@ -100,7 +101,7 @@ pub(super) fn document(root: Node<'_>, out: &mut Output<'_>) -> Option<Trajector
     // From rows, `run` is a job, which is no task.
     match origin.get("format").as_str() {
         Some("openai-msg") => run.extra.keep_node("job_id", job),
-        _ => run.task_id = out.text(job),
+        _ => run.task_id = out.text(job).map(|text| facts::task_id(job).unwrap_or(text)),
     }
     let stated = (run.outcome.take(), run.reward.take());
     facts::read(&mut run, extra);
@@ -156,6 +157,13 @@ pub(super) fn document(root: Node<'_>, out: &mut Output<'_>) -> Option<Trajector
     links
         .children
         .extend(out.text(continued).map(|path| Link::new(Target::Path(path), Relation::Continuation).at(last, None)));
+    // A parent's totals may include its children, which are documents of their own and are counted there.
+    if children.is_blank() {
+        crate::atif::totals::apply(totals, &mut read, &[], out);
+    }
+    let free = extra.entries().chain(totals.entries()).chain(task.get("result").entries());
+    let lacking = Lacking::in_run(&read).figures();
+    if read.run.links.children.is_empty() { lacking } else { lacking.without(Fact::Usage) }.report(free, out);
     Some(read)
 }
 
@@ -237,6 +245,7 @@ impl<'a> Turns<'a> {
             prompt,
         ] = closed(node, keys, &mut step.extra, out);
         absorb(&mut step.extra, extra);
+        restore_identity(&mut step);
         step.step_id = id.as_i64().unwrap_or_else(|| {
             out.missing(Severity::Warning, node, "id", "the turn has no whole number for an id; numbered by position");
             read.steps.len() as i64 + 1

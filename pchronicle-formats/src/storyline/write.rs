@@ -158,7 +158,7 @@ struct Turns<'a, 'e> {
 
 impl Turns<'_, '_> {
     fn turn(&mut self, step: &Step, id: i64) -> Json {
-        let (mut turn, mut extra) = (Fields::new(), step.extra.clone());
+        let (mut turn, mut extra) = (Fields::new(), family::step_extra(step));
         turn.keep("id", Json::of(&id));
         let source =
             take_if(&mut extra, "src", |source| is_text(source) && self.run.format.as_deref() == Some("storyline"));

@@ -19,7 +19,8 @@ fn attempts_are_runs_in_file_order_with_their_verdicts() {
         facts,
         [("sort#attempt-10", "sort", "failed", None), ("sort#attempt-2", "sort", "succeeded", Some(0.75))]
     );
-    assert_eq!(read.diagnostics, []);
+    let paths: Vec<_> = read.diagnostics.iter().map(|it| it.path.as_deref()).collect();
+    assert_eq!(paths, [Some(r#"$.attempts["10"].trajectory[3].message.usage"#)]);
 }
 
 #[test]

@@ -123,8 +123,9 @@ fn validation_gives_the_path_of_each_fault() {
         "[1].observation.results[0].source_call_id",
         "[1].observation.results[0].subagent_trajectory_ref[0]",
     ];
-    assert_eq!(faults(&format!("[{},{broken}]", atif(""))), expected.map(|path| format!("$[1].steps{path}")));
-    assert_eq!(faults(&atif("").replace("1.7", "1.6")), ["$.session_id"]);
+    let sound = atif(r#"{"step_id":1,"source":"user","message":"q"}"#);
+    assert_eq!(faults(&format!("[{sound},{broken}]")), expected.map(|path| format!("$[1].steps{path}")));
+    assert_eq!(faults(&sound.replace("1.7", "1.6")), ["$.session_id"]);
 }
 
 #[test]

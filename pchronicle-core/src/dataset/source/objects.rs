@@ -13,7 +13,7 @@ use super::{Source, SourceItem};
 use crate::dataset::background::wait;
 use crate::dataset::log;
 use crate::dataset::open::MARKER;
-use crate::dataset::store::location::{Location, Place};
+use crate::dataset::store::location::{Location, ODD_KEY_MARK, Place};
 
 const PART: u64 = 8 << 20;
 
@@ -81,7 +81,12 @@ impl Source for ObjectSource {
 
     fn open(&self, item: &SourceItem) -> io::Result<Box<dyn Read + Send + '_>> {
         let (store, key) = self.locate(&item.path)?;
-        let response = wait(store.get(&key))?;
+        let response = wait(store.get(&key)).map_err(|error| match error {
+            object_store::Error::NotFound { .. } if item.path.contains(ODD_KEY_MARK) => io::Error::other(format!(
+                "where {ODD_KEY_MARK} stands, its key has an empty part, `.`, `..` or a control character; rename it"
+            )),
+            error => error.into(),
+        })?;
         if response.meta.size <= PART {
             return Ok(Box::new(wait(response.bytes())?.reader()));
         }

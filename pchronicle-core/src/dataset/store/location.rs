@@ -1,5 +1,8 @@
 //! Where a Dataset, or a set of Sources, is kept.
 
+#[cfg(feature = "s3")]
+mod odd_keys;
+
 use std::fmt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -10,6 +13,9 @@ use object_store::prefix::PrefixStore;
 
 #[cfg(feature = "s3")]
 use crate::dataset::error::{Error, Result};
+
+/// Stands in a listed key for what no request can name: an empty part, `.`, `..` or a control character.
+pub(crate) const ODD_KEY_MARK: &str = "\u{fffd}";
 
 /// Where a Dataset is kept. Any path converts into one.
 #[derive(Clone)]
@@ -51,6 +57,7 @@ impl Location {
         }
         // With both keys given, the client never looks for credentials elsewhere.
         let mut builder = object_store::aws::AmazonS3Builder::new()
+            .with_http_connector(odd_keys::Connector)
             .with_bucket_name(bucket)
             .with_access_key_id(&access.key_id)
             .with_secret_access_key(&access.secret)

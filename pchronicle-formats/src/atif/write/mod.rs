@@ -51,6 +51,10 @@ impl<'a> Nest<'a> {
             let spawned = own.then(|| spawns.remove(&step.step_id)).flatten().unwrap_or_default();
             written.push(StepWriter { run, out, spawned }.step(step, id, own));
         }
+        if written.is_empty() {
+            out.lose(run, "the run has no step: wrote an empty one");
+            written.push(Json::decode(r#"{"step_id":1,"source":"system","message":""}"#));
+        }
 
         let mut extra = facts::extra(trajectory, Run::default());
         extra.keep_some("attempt_id", run.attempt_id.as_ref());

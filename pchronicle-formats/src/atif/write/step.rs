@@ -17,7 +17,7 @@ pub(super) struct StepWriter<'a, 'e> {
 
 impl StepWriter<'_, '_> {
     pub(super) fn step(mut self, step: &Step, id: i64, own: bool) -> Json {
-        let (mut fields, mut extra) = (Fields::new(), step.extra.clone());
+        let (mut fields, mut extra) = (Fields::new(), family::step_extra(step));
         extra.keep_some("source_step_id", (own && step.step_id != id).then_some(step.step_id));
         extra.keep_some("finished_at", step.finished_at);
         fields.keep_some("step_id", Some(id));
