@@ -64,6 +64,17 @@ pub(crate) fn is_canonical(kind: &str) -> bool {
     kind.starts_with("attempt.") || kind.starts_with("model.")
 }
 
+/// Refuses the kinds that the manifest and the seal are made from.
+pub(crate) fn check_unreserved(kind: &str) -> Result<()> {
+    const RESERVED: [&str; 6] =
+        ["attempt.created", "attempt.started", "attempt.stopped", "attempt.finished", "evidence", "artifact"];
+    if RESERVED.contains(&kind) {
+        let cause = "only the recorder's own methods write this kind".to_owned();
+        return Err(Error::InvalidRecord { kind: kind.to_owned(), cause });
+    }
+    Ok(())
+}
+
 pub(crate) fn invalid<R: Record>(cause: serde_json::Error) -> Error {
     Error::InvalidRecord { kind: R::KIND.to_owned(), cause: cause.to_string() }
 }

@@ -20,6 +20,8 @@ use crate::{
 /// What the first line has for `prev`.
 pub(crate) const GENESIS: Digest = Digest::from_bytes([0; 32]);
 
+const LARGE: usize = 1 << 20;
+
 const PREV_KEY: &str = ",\"prev\":\"";
 const HASH_KEY: &str = ",\"hash\":\"";
 const HASH_FIELD: usize = HASH_KEY.len() + 64 + "\"}".len();
@@ -52,7 +54,7 @@ impl Writer {
         Self { file, tip, opening, line: Vec::new() }
     }
 
-    /// Appends one event with a single write, so that it outlives this process from then on.
+    /// Appends one event with no buffer left, so that it outlives this process from then on.
     pub(crate) fn append(&mut self, at: Timestamp, kind: &str, payload: &[u8]) -> io::Result<u64> {
         let seq = self.tip.events + 1;
         let line = &mut self.line;
@@ -61,21 +63,29 @@ impl Writer {
         write!(line, r#"{}{seq},"timestamp":"{at}","kind":"#, self.opening)?;
         serde_json::to_writer(&mut *line, kind)?;
         line.extend_from_slice(b",\"payload\":");
-        if payload.contains(&b'\n') {
+        // A large payload is written from where it lies, and not copied.
+        let (opening, mut apart) = (line.len(), &[][..]);
+        if memchr::memchr(b'\n', payload).is_some() {
             // Only embedded raw JSON has line breaks, and only as white space.
             line.extend(payload.iter().map(|&byte| if byte == b'\n' { b' ' } else { byte }));
+        } else if payload.len() > LARGE {
+            apart = payload;
         } else {
             line.extend_from_slice(payload);
         }
         write!(line, "{PREV_KEY}{}\"", self.tip.head)?;
-        let head = Digest::of(line);
+        let split = if apart.is_empty() { 0 } else { opening };
+        let head = blake3::Hasher::new().update(&line[..split]).update(apart).update(&line[split..]).finalize();
+        let head = Digest::from_bytes(head.into());
         writeln!(line, "{HASH_KEY}{head}\"}}")?;
-        if let Err(cause) = self.file.write_all(line) {
+        if let Err(cause) =
+            [&line[..split], apart, &line[split..]].iter().try_for_each(|part| self.file.write_all(part))
+        {
             // Half a line would spoil the next one too.
             self.file.set_len(self.tip.bytes)?;
             return Err(cause);
         }
-        self.tip = Tip { events: seq, bytes: self.tip.bytes + line.len() as u64, head };
+        self.tip = Tip { events: seq, bytes: self.tip.bytes + (line.len() + apart.len()) as u64, head };
         Ok(seq)
     }
 }

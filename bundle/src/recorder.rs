@@ -1,9 +1,10 @@
 //! Writing a Bundle.
 
 use std::{
+    borrow::Cow,
     io::Read,
     path::Path,
-    sync::{Arc, Mutex, MutexGuard},
+    sync::{Arc, Mutex, MutexGuard, OnceLock},
 };
 
 use cap_std::fs::Dir;
@@ -19,7 +20,9 @@ use crate::{
     layout::{BLOBS, JOURNAL, Layout, MANIFEST, UNSEALED},
     lifecycle::{Finished, Started, Stop},
     manifest::Summary,
+    provisional::{self, Log, Provisional, ProvisionalGuard},
     run_record::{self, Decision},
+    secrets::Secrets,
 };
 
 /// Writes the Bundle of one live Attempt. Clones share it, from any thread.
@@ -35,6 +38,8 @@ struct Shared {
     run_id: RunId,
     attempt_id: AttemptId,
     state: Mutex<State>,
+    secrets: Mutex<Arc<Secrets>>,
+    provisional: OnceLock<Arc<Mutex<Log>>>,
 }
 
 #[derive(Debug)]
@@ -115,6 +120,8 @@ impl Recorder {
             run_id: summary.run_id,
             attempt_id: summary.attempt_id,
             state: Mutex::new(State { journal, summary, unrecorded: 0, closed: false }),
+            secrets: Mutex::default(),
+            provisional: OnceLock::new(),
         }))
     }
 
@@ -144,18 +151,60 @@ impl Recorder {
 
     /// Appends a record to the journal, and returns its `seq`.
     pub fn record<R: Record + Serialize>(&self, record: &R) -> Result<u64> {
-        if [Identity::KIND, Started::KIND, Stop::KIND, Finished::KIND, Evidence::KIND, Artifact::KIND]
-            .contains(&R::KIND)
-        {
-            let cause = "only the recorder's own methods write this kind".to_owned();
-            return Err(Error::InvalidRecord { kind: R::KIND.to_owned(), cause });
-        }
+        event::check_unreserved(R::KIND)?;
         self.append(record)
     }
 
     fn append<R: Record + Serialize>(&self, record: &R) -> Result<u64> {
         let payload = encode(record)?;
-        self.state().append(&self.0.layout, Timestamp::now(), R::KIND, &payload)
+        // These are read back to find files and to restrict a fork.
+        let is_exact = matches!(R::KIND, "policy" | "attachment") || R::KIND.starts_with("stage.");
+        self.append_json(R::KIND, &if is_exact { payload } else { self.masked(payload) })
+    }
+
+    pub(crate) fn append_json(&self, kind: &str, payload: &[u8]) -> Result<u64> {
+        self.state().append(&self.0.layout, Timestamp::now(), kind, payload)
+    }
+
+    /// Keeps records of an action that is about to begin, until the guard is dropped. If the host dies before that,
+    /// [`Bundle::recover`] puts them into the journal.
+    pub fn hold(&self, provisional: Provisional) -> Result<ProvisionalGuard> {
+        let layout = &self.0.layout;
+        let log = match self.0.provisional.get() {
+            Some(log) => log,
+            // A sealed Bundle is never recovered.
+            None if self.state().closed => return Ok(ProvisionalGuard(None)),
+            None => {
+                let file = layout.append(UNSEALED)?;
+                self.0.provisional.get_or_init(|| Log::new(file))
+            }
+        };
+        provisional::hold(log, provisional, |line| self.masked(line))
+            .or_else(|cause| Err(cause).during("appending to", layout.at(UNSEALED)))
+    }
+
+    /// Overwrites this value with asterisks in every later record and Artifact: as it is, as JSON, a URL or a shell
+    /// quote it, and in base64 and hexadecimal, also across line breaks. A value of under 8 bytes gives false.
+    pub fn add_secret(&self, secret: &str) -> bool {
+        Arc::make_mut(&mut lock(&self.0.secrets)).add(secret)
+    }
+
+    fn secrets(&self) -> Arc<Secrets> {
+        Arc::clone(&lock(&self.0.secrets))
+    }
+
+    /// These bytes with each [secret](Self::add_secret) overwritten. Their length stays.
+    pub fn mask<'a>(&self, bytes: &'a [u8]) -> Cow<'a, [u8]> {
+        self.secrets().mask(bytes)
+    }
+
+    /// As [`mask`](Self::mask), for JSON that must stay valid.
+    pub fn mask_json<'a>(&self, json: &'a [u8]) -> Cow<'a, [u8]> {
+        self.secrets().mask_json(json)
+    }
+
+    fn masked(&self, json: Vec<u8>) -> Vec<u8> {
+        if let Cow::Owned(masked) = self.mask_json(&json) { masked } else { json }
     }
 
     /// Records that the Attempt was admitted, with what is installed for it.
@@ -178,6 +227,7 @@ impl Recorder {
         if self.state().closed {
             return Err(Error::Sealed { path: layout.path.clone() });
         }
+        let contents = Secrets::clone(&self.secrets()).reader(contents);
         let (digest, bytes) =
             blobs::put(&layout.subfolder(BLOBS)?, contents).during("storing an Artifact in", layout.at(BLOBS))?;
         let artifact = Artifact { name: name.to_owned(), digest, bytes, tool_call_id: tool_call_id.map(str::to_owned) };

@@ -10,16 +10,17 @@ use std::{
 use crate::{
     Bundle, Error, Outcome, Recorder, Result, blobs,
     error::During,
+    event,
     journal::{Reader, Tip, Writer},
-    layout::{BLOBS, JOURNAL, Layout, MANIFEST},
+    layout::{BLOBS, JOURNAL, Layout, MANIFEST, UNSEALED},
     manifest::Summary,
-    run_record,
+    provisional, run_record,
 };
 
 impl Bundle {
     /// Opens a Bundle, and first seals it as [`Outcome::Interrupted`] if its Attempt never finished.
     ///
-    /// The journal and the stage are kept. Half a last line becomes the Artifact `journal-tail`.
+    /// The journal and the stage are kept, and what was [held](Recorder::hold) is added. Half a last line becomes the Artifact `journal-tail`.
     /// A live Attempt is left alone, with [`Error::InUse`]. For the Bundle of a pVisor Run, call
     /// `pvisor_core`'s `recover`, which also clears what the boundary left.
     pub fn recover(path: impl AsRef<Path>) -> Result<Self> {
@@ -48,10 +49,22 @@ impl Bundle {
         // The host may have died between deciding the Run's result and recording it.
         let decided = run_record::read(&layout)?.filter(|decision| decision.attempt_id == summary.attempt_id);
         let finished = summary.finished.is_some();
+        let mut begun = Vec::new();
+        if !finished && layout.dir.exists(UNSEALED) {
+            begun = provisional::standing(layout.read(UNSEALED)?).during("reading", layout.at(UNSEALED))?;
+        }
         let journal = Writer::new(file, summary.run_id, summary.attempt_id, tip);
         let recorder = Recorder::resume(layout, journal, summary);
         if !tail.is_empty() && !finished {
             recorder.add_artifact("journal-tail", None, &tail[..])?;
+        }
+        for held in begun {
+            for (kind, payload) in held.records.iter().filter(|(kind, _)| event::check_unreserved(kind).is_ok()) {
+                recorder.append_json(kind, payload.get().as_bytes())?;
+            }
+            for (name, text) in &held.artifacts {
+                recorder.add_artifact(name, None, text.as_bytes())?;
+            }
         }
         recorder.seal(decided.map_or(Outcome::Interrupted, |decision| decision.outcome))
     }

@@ -4,5 +4,7 @@ mod catalog;
 mod delivery;
 mod fixture;
 mod harness;
+mod provisional;
 mod recording;
+mod secrets;
 mod verification;
