@@ -16,7 +16,7 @@ pub(crate) struct Mandate {
     needs_governor: bool,
     /// The Run that it replays had one.
     replays_governed: bool,
-    /// The Runs that delegated to it.
+    /// The Runs that it descends from, whose trips cover it.
     parents: Vec<RunId>,
     precedent: Option<Arc<Drawn>>,
 }
@@ -24,7 +24,7 @@ pub(crate) struct Mandate {
 /// The journal's record that an Attempt has a governor.
 #[derive(Serialize, Deserialize)]
 pub(super) struct Governed {
-    parents: Vec<RunId>,
+    pub(super) parents: Vec<RunId>,
 }
 
 impl Record for Governed {
@@ -44,7 +44,14 @@ fn recorded(bundle: &Bundle) -> bundle::Result<(Policy, Mandate)> {
             mandate = Mandate { needs_governor: true, parents, ..Mandate::default() };
         }
     }
+    add_parent(&mut mandate.parents, &bundle.manifest().identity);
     Ok((policy, mandate))
+}
+
+/// A fork or a replay would otherwise go on with, and apply, the work of a Run that the breaker has stopped.
+fn add_parent(parents: &mut Vec<RunId>, identity: &Identity) {
+    let parent = identity.parent.as_ref().map(|lineage| lineage.run_id);
+    parents.extend(parent.filter(|parent| !parents.contains(parent)));
 }
 
 impl Gate {
@@ -72,8 +79,8 @@ impl Mandate {
 
     /// Of a replay of the Run that left this precedent.
     pub(crate) fn replaying(precedent: Precedent) -> Self {
-        let replays_governed = precedent.was_governed();
-        Self { replays_governed, precedent: Drawn::new(precedent).map(Arc::new), ..Self::default() }
+        let (replays_governed, parents) = (precedent.was_governed(), precedent.parents.clone());
+        Self { replays_governed, parents, precedent: Drawn::new(precedent).map(Arc::new), ..Self::default() }
     }
 
     /// Notes that it starts from its parent's staged changes, which a plain apply of its own would write unasked.
@@ -84,7 +91,8 @@ impl Mandate {
     /// Compiles the policy's rules, and refuses those that nothing would act on.
     pub(crate) fn oversee(self, policy: &Policy, context: &Context, identity: &Identity) -> Result<Oversight> {
         let recorder = context.recorder();
-        let Self { governor, needs_governor, parents, precedent, .. } = self;
+        let Self { governor, needs_governor, mut parents, precedent, .. } = self;
+        add_parent(&mut parents, identity);
         if needs_governor && governor.is_none() {
             return Err(Error::refused("the Run that it comes from had a governor, and it has none", "give it one"));
         }

@@ -2,7 +2,7 @@
 
 use std::{collections::HashMap, sync::Mutex};
 
-use bundle::{Digest, Event, Record};
+use bundle::{Digest, Event, Record, RunId};
 use serde::Deserialize;
 use serde_json::Value;
 
@@ -12,6 +12,8 @@ use super::mandate::Governed;
 #[derive(Clone, Debug, Default)]
 pub struct Precedent {
     was_governed: bool,
+    /// The Runs that it descends from.
+    pub(super) parents: Vec<RunId>,
     /// The last record of each key, in the order of their first.
     receipts: Vec<Kept>,
     by_key: HashMap<String, usize>,
@@ -41,7 +43,9 @@ impl Record for Whole {
 impl Precedent {
     /// Takes in the journal's next event.
     pub fn note(&mut self, event: &Event) -> bundle::Result<()> {
-        self.was_governed |= event.kind == Governed::KIND;
+        if let Some(Governed { parents }) = event.record()? {
+            (self.was_governed, self.parents) = (true, parents);
+        }
         if let Some((kept, Whole(whole))) = event.record::<Kept>()?.zip(event.record()?) {
             let (at, kept) =
                 (*self.by_key.entry(kept.key.clone()).or_insert(self.receipts.len()), Kept { whole, ..kept });

@@ -32,6 +32,7 @@ mod postgres;
 mod receipts;
 mod storage;
 mod stored;
+mod tokens;
 
 use std::time::Duration;
 

@@ -249,6 +249,32 @@ async fn no_run_starts_under_a_trip_and_a_fork_cannot_shed_its_governor() {
 }
 
 #[tokio::test]
+async fn a_trip_covers_every_fork_of_its_run_until_it_is_reset() {
+    let (site, database) = (Site::new(), Database::sqlite());
+    let authority = database.open().await;
+    let finished = async |run: Run| {
+        run.governor(authority.clone()).start().await.unwrap().finish(Outcome::Succeeded).await.unwrap()
+    };
+    let parent = finished(Run::builder(site.bundle())).await;
+    let child = finished(Run::fork(&parent, site.bundle()).unwrap()).await;
+    let fork = |of| Run::fork(of, site.bundle()).unwrap().governor(authority.clone());
+    let grandchild = fork(&child).start().await.unwrap();
+
+    let scope = TripScope::Run(parent.run_id());
+    authority.trip(scope, TripMode::End, "").await.unwrap();
+    assert_eq!(cause(grandchild.command("true").status().await), Cause::Stopped);
+    for earlier in [&parent, &child] {
+        assert_eq!(cause(fork(earlier).start().await), Cause::Stopped);
+    }
+    let gate = Gate::from_bundle(&child).unwrap().governor(authority.clone());
+    assert_eq!(gate.check(tool("plain")).await.unwrap_err().cause(), Cause::Stopped);
+
+    authority.reset(scope, "").await.unwrap();
+    authority.trip(TripScope::Run(child.run_id()), TripMode::End, "").await.unwrap();
+    fork(&parent).start().await.unwrap();
+}
+
+#[tokio::test]
 async fn a_runs_own_tripwires_stop_it_before_its_next_action() {
     let (site, database) = (Site::new(), Database::sqlite());
     let authority = database.open().await;

@@ -11,6 +11,10 @@ use crate::governance::{
     store::{Cell, Transaction},
 };
 
+/// How long a token holds by default, and one for a single Run.
+const LIFETIME: Duration = Duration::from_hours(30 * 24);
+const RUN_LIFETIME: Duration = Duration::from_hours(24);
+
 /// What a token may do. A token has one role, so the one that asks for an action can never approve it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -44,13 +48,31 @@ pub struct Holder {
     pub expires_at: Option<Timestamp>,
 }
 
+/// Release 0.1 issued tokens without an end. Their lifetime begins when a later release first meets them.
+fn limit_endless(transaction: &mut Transaction<'_>) -> Result<()> {
+    let (end, never) = (later(transaction.now, LIFETIME), || Cell::Integer(i64::MAX));
+    let endless = "SELECT DISTINCT body FROM governance_tokens WHERE tenant = $1 AND expires = $2";
+    for row in transaction.rows(endless, &[never()])? {
+        let Some(Cell::Text(body)) = row.into_iter().next() else { continue };
+        // What cannot be read lets nobody in.
+        let Ok(holder) = serde_json::from_str::<Holder>(&body) else { continue };
+        transaction.execute(
+            "UPDATE governance_tokens SET expires = $2, body = $3 WHERE tenant = $1 AND expires = $4 AND body = $5",
+            &[Cell::time(end), Cell::json(&Holder { expires_at: Some(end), ..holder })?, never(), Cell::Text(body)],
+        )?;
+    }
+    Ok(())
+}
+
 fn forget_expired(transaction: &mut Transaction<'_>) -> Result<()> {
+    limit_endless(transaction)?;
     transaction
         .execute("DELETE FROM governance_tokens WHERE tenant = $1 AND expires <= $2", &[Cell::time(transaction.now)])
 }
 
 impl Authority {
-    /// A handle whose tokens expire this long after it issues them. By default they hold until they are revoked.
+    /// A handle whose tokens expire this long after it issues them. By default that is 30 days, and one day for the
+    /// token of a single Run.
     #[must_use]
     pub fn token_lifetime(&self, lifetime: Duration) -> Self {
         Self { token_lifetime: Some(lifetime), ..self.clone() }
@@ -70,12 +92,13 @@ impl Authority {
         let name = check_label("a holder's name", name)?.to_owned();
         // Row-level security needs the tenant before the token can be looked up.
         let token = format!("pvg_{}_{}", random()?, self.tenant);
-        let (hash, lifetime) = (Digest::of(token.as_bytes()), self.token_lifetime);
+        let hash = Digest::of(token.as_bytes());
+        let lifetime = self.token_lifetime.unwrap_or(if run_id.is_some() { RUN_LIFETIME } else { LIFETIME });
         self.write(move |transaction, actor| {
             forget_expired(transaction)?;
-            let expires_at = lifetime.map(|lifetime| later(transaction.now, lifetime));
+            let end = later(transaction.now, lifetime);
+            let (expires_at, expires) = (Some(end), Cell::time(end));
             let holder = Holder { tenant: transaction.tenant.to_owned(), name, role, run_id, expires_at };
-            let expires = expires_at.map_or(Cell::Integer(i64::MAX), Cell::time);
             transaction.execute(
                 "INSERT INTO governance_tokens (tenant, hash, holder, expires, body) VALUES ($1, $2, $3, $4, $5)",
                 &[Cell::text(hash), Cell::text(&holder.name), expires, Cell::json(&holder)?],
@@ -109,8 +132,16 @@ impl Authority {
     /// Whom a token of any tenant stands for, unless it is unknown, revoked or expired.
     pub async fn authenticate(&self, token: &str) -> Result<Option<Holder>> {
         let Some(Ok(tenant)) = token.splitn(3, '_').nth(2).map(|tenant| self.tenant(tenant)) else { return Ok(None) };
-        let hash = Cell::text(Digest::of(token.as_bytes()));
+        let hash = Digest::of(token.as_bytes());
         let one = "SELECT body FROM governance_tokens WHERE tenant = $1 AND hash = $2 AND expires > $3";
-        tenant.read(move |transaction| transaction.one(one, &[hash, Cell::time(transaction.now)])).await
+        let find = move |transaction: &mut Transaction<'_>| {
+            transaction.one::<Holder>(one, &[Cell::text(hash), Cell::time(transaction.now)])
+        };
+        match tenant.read(find).await? {
+            Some(Holder { expires_at: None, .. }) => {
+                tenant.write(move |transaction, _| limit_endless(transaction).and_then(|()| find(transaction))).await
+            }
+            holder => Ok(holder),
+        }
     }
 }

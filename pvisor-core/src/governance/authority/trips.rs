@@ -16,12 +16,15 @@ use crate::{
     policy::Rulebook,
 };
 
-/// The most parents or tripwires that a request may bring, since each costs a query.
+/// The most tripwires that a request may bring, since each costs a query.
 const MOST: usize = 64;
+/// The longest line of forks and delegates.
+const MOST_PARENTS: usize = 10_000;
+const STANDING: &str = "SELECT body FROM governance_breakers WHERE tenant IN ($1, '*') AND body <> '' ORDER BY scope";
 
 pub(super) fn check_parents(parents: &[RunId]) -> Result<Vec<RunId>> {
-    if parents.len() > MOST {
-        return Err(GovernanceError::invalid("the list of parents", format!("it has more than {MOST}")));
+    if parents.len() > MOST_PARENTS {
+        return Err(GovernanceError::invalid("the list of parents", format!("it has more than {MOST_PARENTS}")));
     }
     Ok(parents.to_vec())
 }
@@ -48,8 +51,11 @@ pub(super) fn covering(
         WHERE tenant IN ($1, '*') AND scope IN ('everyone', 'tenant', $2) AND body <> ''";
     let mut trips: Vec<Trip> =
         transaction.all(wide, &[Cell::text(run_id.map_or(TripScope::Tenant, TripScope::Run))])?;
-    for parent in parents {
-        trips.extend(load(transaction, TripScope::Run(*parent))?);
+    if !parents.is_empty() {
+        let standing: Vec<Trip> = transaction.all(STANDING, &[])?;
+        trips.extend(
+            standing.into_iter().filter(|trip| matches!(trip.scope, TripScope::Run(run) if parents.contains(&run))),
+        );
     }
     Ok(trips.into_iter().max_by_key(|trip| trip.mode))
 }
@@ -141,7 +147,6 @@ impl Authority {
 
     /// The trips that cover any of this tenant's Runs.
     pub async fn trips(&self) -> Result<Vec<Trip>> {
-        let all = "SELECT body FROM governance_breakers WHERE tenant IN ($1, '*') AND body <> '' ORDER BY scope";
-        self.read(move |transaction| transaction.all(all, &[])).await
+        self.read(move |transaction| transaction.all(STANDING, &[])).await
     }
 }
