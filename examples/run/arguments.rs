@@ -87,7 +87,7 @@ pub(crate) struct Arguments {
     /// Keep a path of the workspace from changing.
     #[arg(long, value_name = "PATH")]
     read_only: Vec<PathBuf>,
-    /// Set a variable, or pass this program's own on.
+    /// Set a variable, or pass this program's own on. A secret in it is masked in the record and in model calls.
     #[arg(long, value_name = "NAME[=VALUE]")]
     env: Vec<String>,
     /// Allow connections to a host, *.host, IP or CIDR, with an optional :port.
@@ -111,6 +111,9 @@ pub(crate) struct Arguments {
     /// Refuse model calls beyond this many tokens.
     #[arg(long, value_name = "N", requires = "upstream")]
     budget_tokens: Option<u64>,
+    /// Let model calls use one of the provider's tools (web_search*, google_search, mcp*), links or stored_data.
+    #[arg(long, value_name = "PATTERN", requires = "upstream")]
+    allow_at_provider: Vec<String>,
     /// Send the Run's lifecycle and model calls to this Dataset: a folder, or s3://bucket/prefix.
     #[arg(long, value_name = "DATASET")]
     pub(crate) capture: Option<PathBuf>,
@@ -164,7 +167,7 @@ impl Arguments {
     fn gateway(&self, replay: Option<&Replay>) -> Result<Gateway> {
         let mut gateway = Gateway::builder().budget(self.budget_tokens.into_iter().fold(Budget::new(), Budget::tokens));
         if let Some(url) = &self.upstream {
-            gateway = gateway.upstream(examples::upstream(url)?);
+            gateway = gateway.upstream(examples::upstream(url)?).allow_at_provider(&self.allow_at_provider);
         }
         Ok(replay.into_iter().fold(gateway, GatewayBuilder::replay).build()?)
     }

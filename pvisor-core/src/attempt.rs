@@ -22,7 +22,7 @@ use crate::{
     files::Workspace,
     governance::Gate,
     live::Parts,
-    run,
+    run, secrets,
     session::Session,
 };
 
@@ -73,6 +73,15 @@ impl Attempt {
     /// After a rewind, `earlier` is the Evidence so far.
     async fn start_boundary(&mut self, earlier: Option<Evidence>) -> Result<()> {
         let (live, files, mut evidence) = self.session.parts.start(self.cpu_time_used).await?;
+        for (name, value) in &self.session.parts.env {
+            let words = match secrets::register(self.recorder(), name, value) {
+                Some(true) => "is masked in the Bundle's records and Artifacts, and in model calls",
+                Some(false) => "is too short or too ordinary to be masked",
+                None => continue,
+            };
+            let words = format!("the secret in {} {words}", name.display());
+            admission::qualify(&mut evidence, bundle::Dimension::Credentials, &words);
+        }
         if let Some(earlier) = earlier {
             evidence = admission::weaker(&earlier, &evidence);
         }
@@ -82,6 +91,12 @@ impl Attempt {
         (self.files, self.directory, self.evidence) = (files.map(Arc::new), live.directory.clone(), evidence);
         self.session.set_live(live);
         Ok(())
+    }
+
+    /// Masks a value from now on, as is done with the secrets in [variables](crate::Run::env). It is false for one of
+    /// under 8 bytes, which occurs in honest text too.
+    pub fn add_secret(&self, secret: &str) -> bool {
+        secrets::register_value(self.recorder(), secret)
     }
 
     fn recorder(&self) -> &Recorder {

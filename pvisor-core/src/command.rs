@@ -22,7 +22,7 @@ pub use exit::{Exit, Output};
 pub use stdio::Stdio;
 pub use streams::{ChildInput, ChildOutput};
 
-use crate::{Error, Result, executor::Launch, session::Session};
+use crate::{Error, Result, executor::Launch, secrets, session::Session};
 use host_terminal::HostTerminal;
 use stdio::Wiring;
 use streams::Keep;
@@ -84,7 +84,7 @@ impl Command {
         self
     }
 
-    /// Sets a variable.
+    /// Sets a variable. A secret in it is masked from then on, as for [`Run::env`](crate::Run::env).
     pub fn env(&mut self, name: impl AsRef<OsStr>, value: impl AsRef<OsStr>) -> &mut Self {
         self.envs([(name, value)])
     }
@@ -205,6 +205,9 @@ impl Command {
             }
         }
         for (name, value) in &self.env {
+            if let Some(value) = value {
+                secrets::register(self.session.parts.context.recorder(), name, value);
+            }
             match value {
                 Some(value) => env.insert(name.clone(), value.clone()),
                 None => env.remove(name),

@@ -72,7 +72,10 @@ mod turns;
 #[doc(no_inline)]
 pub use bundle::{BoxError, async_trait};
 
-pub use crate::{git_config::{GitPaths, git_paths, git_setting}, view::Mask};
+pub use crate::{
+    git_config::{GitPaths, git_paths, git_setting},
+    view::Mask,
+};
 pub use abilities::{Abilities, Ability};
 pub use activity::{Effects, Origin};
 pub(crate) use activity::{Inbox, Presence};

@@ -65,6 +65,7 @@ mod live;
 pub mod policy;
 mod probe;
 mod run;
+mod secrets;
 mod session;
 mod view;
 

@@ -249,6 +249,9 @@ impl Run {
     }
 
     /// Sets a variable for every command. Toolchains on a `PATH` that is set here become visible.
+    ///
+    /// A value that its name or its form shows to be a secret is masked in the Bundle's records and Artifacts, and in
+    /// model calls. The Evidence names these variables. For any other, call [`Attempt::add_secret`].
     pub fn env(mut self, name: impl Into<OsString>, value: impl Into<OsString>) -> Self {
         self.env.insert(name.into(), value.into());
         self

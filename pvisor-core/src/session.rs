@@ -48,6 +48,11 @@ impl Session {
             at_checkpoint: Mutex::default(),
             streams: OpenStreams::default(),
         });
+        let weak = Arc::downgrade(&session);
+        session.parts.context.list_processes_with(move || {
+            let live = weak.upgrade().and_then(|session| session.live().ok());
+            Box::pin(async move { live?.boundary.processes().await })
+        });
         if session.staging().is_ok_and(Staging::checkpoints_turns) {
             session.parts.context.checkpoint_turns_with(Arc::<Self>::downgrade(&session));
         }

@@ -6,6 +6,7 @@ mod draft;
 mod endpoint;
 mod gemini;
 mod object;
+pub(crate) mod reach;
 pub(crate) mod render;
 mod request;
 mod responses;

@@ -30,7 +30,7 @@ impl Default for GatewayLimits {
             body: 64 << 20,
             decompressed: 64 << 20,
             event: 32 << 20,
-            reply: 256 << 20,
+            reply: 64 << 20,
             idle_timeout,
             denials: 10,
             cuts: 3,
@@ -62,7 +62,7 @@ impl GatewayLimits {
         Self { event, ..self }
     }
 
-    /// A whole reply. The default is 256 MiB.
+    /// A whole reply. The default is 64 MiB, about twice the longest stream that models write.
     #[must_use]
     pub fn reply_bytes(self, reply: usize) -> Self {
         Self { reply, ..self }
@@ -98,6 +98,7 @@ pub struct GatewayBuilder {
     fallback: Option<Arc<dyn Upstream>>,
     aliases: Vec<(String, String)>,
     allowed: Option<Vec<String>>,
+    at_provider: Vec<String>,
     prices: Vec<(String, Price)>,
     pub(crate) budget: Option<Budget>,
     pub(crate) recording: Recording,
@@ -163,9 +164,16 @@ impl GatewayBuilder {
         Self { leave_usage_alone: !ask, ..self }
     }
 
-    /// Refuses requests that have the provider reach for anything that they do not hold: its own
-    /// tools such as search or MCP, links, stored files and prompts, or a response from outside this
-    /// Attempt. Without this, an agent can contact through the provider what the network policy denies.
+    /// Lets requests have the provider reach for what these patterns match, which a Run otherwise refuses unless its
+    /// network allows as much. A name is the type of one of the provider's tools (`web_search*`, `mcp*`,
+    /// `google_search`), `links` or `stored_data`. No network policy sees where the provider then goes.
+    pub fn allow_at_provider(mut self, patterns: impl IntoIterator<Item: Into<String>>) -> Self {
+        self.at_provider.extend(patterns.into_iter().map(Into::into));
+        self
+    }
+
+    /// Refuses all that [`allow_at_provider`](Self::allow_at_provider) does not name, also where the network is open
+    /// or there is no Run.
     pub fn self_contained(self) -> Self {
         Self { self_contained: true, ..self }
     }
@@ -215,10 +223,11 @@ impl GatewayBuilder {
             allowed: allowed.transpose()?,
             prices: Table::new(std::mem::take(&mut self.prices))?,
         };
+        let at_provider = Table::new(std::mem::take(&mut self.at_provider).into_iter().map(|pattern| (pattern, ())))?;
         if self.replay.as_ref().is_some_and(|replay| !replay.claim(routing.routes.entries().next().is_some())) {
             return Err(Error::setting("the replay", "another Gateway serves it; make a `Replay` for each Run"));
         }
-        Ok(Gateway::assemble(routing, self))
+        Ok(Gateway::assemble(routing, at_provider, self))
     }
 }
 

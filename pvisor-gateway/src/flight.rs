@@ -3,6 +3,7 @@
 mod live;
 
 use std::{
+    borrow::Cow,
     collections::HashMap,
     future::poll_fn,
     pin::{Pin, pin},
@@ -18,7 +19,7 @@ use bytes::Bytes;
 use futures::task::AtomicWaker;
 use http::{Response, header};
 use http_body::{Body as _, Frame, SizeHint};
-use pvisor_core::governance::Gate;
+use pvisor_core::{driver::Context as RunContext, governance::Gate};
 
 use crate::{
     Body, BoxError, Gateway, GatewayLimits, Result,
@@ -40,6 +41,8 @@ use live::{End, Live};
 pub(crate) struct Session {
     pub(crate) capture: Option<Capture>,
     gates: Gates,
+    /// Whether it serves an Attempt.
+    is_bound: bool,
     stops: Arc<Stops>,
     board: Mutex<Board>,
     /// The replies and conversations that the provider keeps for this session, by id.
@@ -67,9 +70,9 @@ struct Slot {
 }
 
 impl Session {
-    pub(crate) fn new(capture: Option<Capture>, gates: Gates) -> Arc<Self> {
+    pub(crate) fn new(capture: Option<Capture>, gates: Gates, is_bound: bool) -> Arc<Self> {
         let stops = Arc::new(Stops::new(capture.as_ref().map(|capture| capture.context.clone())));
-        Arc::new(Self { capture, gates, stops, board: Mutex::default(), stored: Mutex::default() })
+        Arc::new(Self { capture, gates, is_bound, stops, board: Mutex::default(), stored: Mutex::default() })
     }
 
     pub(crate) fn begin(
@@ -171,6 +174,29 @@ impl Flight {
 
     pub(crate) fn ended(&self) -> Refusal {
         self.session.ended()
+    }
+
+    /// The Attempt that the call belongs to.
+    pub(crate) fn run(&self) -> Option<&RunContext> {
+        self.session.capture.as_ref().filter(|_| self.session.is_bound).map(|capture| &capture.context)
+    }
+
+    pub(crate) fn is_inside(&self) -> bool {
+        self.caller == Caller::Inside
+    }
+
+    /// A request's body without the secrets that the host gave the Attempt.
+    pub(crate) fn without_secrets(&self, body: Bytes) -> Bytes {
+        match self.session.capture.as_ref().map(|capture| capture.recorder().mask_json(&body)) {
+            Some(Cow::Owned(masked)) => masked.into(),
+            _ => body,
+        }
+    }
+
+    /// Notes that the call is about to be sent, so that the death of the host does not hide it.
+    pub(crate) fn announce(&self) -> Result<(), Refusal> {
+        let announced = self.session.capture.as_ref().and_then(|capture| self.update(|live| live.announce(capture)));
+        announced.unwrap_or(Ok(())).map_err(|cause| Reason::Unrecordable.because(cause.to_string()))
     }
 
     pub(crate) fn model_gate(&self) -> Option<&Gate> {

@@ -62,6 +62,7 @@ pub struct Folded {
     /// How many events, or whole bodies, were not the JSON that they should be.
     pub unreadable: u64,
     pub(crate) bill: Bill,
+    pub(crate) item_ids: Vec<String>,
 }
 
 impl Fold {
@@ -139,7 +140,7 @@ impl Fold {
             self.unreadable += results.filter(Result::is_err).count() as u64;
             complete = self.unreadable == 0 && (!body.is_array() || self.has_ended());
         }
-        let Draft { id, model, error, mut bill, choices, .. } = self.draft;
+        let Draft { id, item_ids, model, error, mut bill, choices, .. } = self.draft;
         bill.is_final = !choices.is_empty() && choices.values().all(|choice| choice.stop_reason.is_some());
         Folded {
             stop_reason: choices.values().next().and_then(|choice| choice.stop_reason.clone()),
@@ -151,6 +152,7 @@ impl Fold {
             model,
             error,
             bill,
+            item_ids,
         }
     }
 

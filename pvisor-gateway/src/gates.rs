@@ -18,7 +18,7 @@ impl Gates {
 
     /// The governor hears of what the allow-list and the budget refuse, since those are denials too.
     pub(crate) fn refused(&self, model: Option<&str>, refusal: &Refusal) {
-        if let (Some(gate), Reason::Model | Reason::Budget) = (&self.models, refusal.reason) {
+        if let (Some(gate), Reason::Model | Reason::Budget | Reason::Reach) = (&self.models, refusal.reason) {
             gate.report_refusal(ActionKind::Model, model.unwrap_or_default(), &refusal.message, 1);
         }
     }

@@ -19,6 +19,7 @@ use crate::{
     gates::Gates,
     lock,
     mask::{self, Mask},
+    provider_access::ProviderAccess,
     replay::Replay,
     routing::{Routing, Table},
     stand_in::StandIns,
@@ -36,7 +37,7 @@ pub(crate) struct Shared {
     pub(crate) recording: Recording,
     pub(crate) limits: GatewayLimits,
     pub(crate) ask_for_usage: bool,
-    pub(crate) self_contained: bool,
+    pub(crate) provider_access: ProviderAccess,
     pub(crate) replay: Option<Replay>,
     pub(crate) token: String,
     /// For what the model and the client say.
@@ -52,11 +53,12 @@ pub(crate) struct Shared {
 }
 
 impl Gateway {
-    /// A Gateway that sends every model to one upstream, records everything and limits nothing.
+    /// A Gateway that sends every model to one upstream, records everything and has no budget.
     pub fn new(upstream: impl Upstream) -> Self {
         let routes = Table::only(Arc::new(upstream) as Arc<dyn Upstream>);
         Self::assemble(
             Routing { routes, aliases: Table::empty(), allowed: None, prices: Table::empty() },
+            Table::empty(),
             Self::builder(),
         )
     }
@@ -66,7 +68,7 @@ impl Gateway {
         GatewayBuilder::default()
     }
 
-    pub(crate) fn assemble(routing: Routing, settings: GatewayBuilder) -> Self {
+    pub(crate) fn assemble(routing: Routing, at_provider: Table<()>, settings: GatewayBuilder) -> Self {
         let keys: Vec<String> = routing.routes.entries().flat_map(|(_, upstream)| upstream.secrets()).collect();
         let capture =
             settings.recorder.map(|recorder| Capture::new(driver::Context::new(recorder), settings.recording));
@@ -78,7 +80,7 @@ impl Gateway {
             recording: settings.recording,
             limits: settings.limits,
             ask_for_usage: !settings.leave_usage_alone,
-            self_contained: settings.self_contained,
+            provider_access: ProviderAccess::new(at_provider, settings.self_contained),
             replay: settings.replay,
             token: format!("pvisor-{}", uuid::Uuid::new_v4().simple()),
             mask: Mask::new(&keys, mask::SHORTEST),
@@ -87,7 +89,7 @@ impl Gateway {
             stand_ins: StandIns::default(),
             holds_tool_calls: !settings.pass_tool_calls,
             has_own_gate: settings.gate.is_some(),
-            session: Mutex::new(Session::new(capture, gates)),
+            session: Mutex::new(Session::new(capture, gates, false)),
         }))
     }
 
@@ -133,7 +135,7 @@ impl Gateway {
             Some((_, own)) if session.is_open() => return Err(Error::InUse { attempt_id: own }),
             _ => {
                 let gates = Gates::new(|kind| context.gate(kind), self.0.holds_tool_calls);
-                *session = Session::new(Some(Capture::new(context, self.0.recording)), gates);
+                *session = Session::new(Some(Capture::new(context, self.0.recording)), gates, true);
             }
         }
         Ok(Arc::clone(&session))

@@ -76,6 +76,7 @@ mod json;
 mod listing;
 mod mask;
 mod price;
+mod provider_access;
 mod proxy;
 mod refusal;
 mod relay;

@@ -106,6 +106,7 @@ impl Gateway {
                 flight.update(|live| live.turn = Some(turn));
                 (bytes, denial) = (body, last.filter(|_| turn.denials >= self.0.limits.denials));
             }
+            bytes = flight.without_secrets(bytes);
             let text = String::from_utf8(self.0.mask.bytes(&bytes).into_owned());
             let text = text.map_err(|cause| Reason::Invalid.because(format!("the body is not UTF-8: {cause}")))?;
             let mut parsed = Request::parse(endpoint, text).map_err(|cause| Reason::Invalid.because(cause))?;
@@ -138,13 +139,12 @@ impl Gateway {
         }
         let head = with_target(head, &target)?;
         flight.update(|live| live.routed(plan.model.as_ref()));
-        if let Some(request) = request.as_ref().filter(|_| self.0.self_contained) {
-            let foreign = request.continues.as_ref().filter(|id| flight.stored(id).is_none());
-            if let Some(what) = request.reach().or(foreign.map(|id| format!("`{id:.64}`, which it did not make"))) {
-                return Err(
-                    Reason::Invalid.because(format!("requests must be self-contained, and this one uses {what}"))
-                );
-            }
+        if let Some(request) = &request {
+            let removals =
+                self.0.provider_access.check(request, plan.model.iter().chain(&plan.fallbacks), flight.run())?;
+            // A tool that goes may have named a model by an alias.
+            plan.edits.retain(|(range, _)| !removals.iter().any(|(removed, _)| removed.contains(&range.start)));
+            plan.edits.extend(removals);
         }
         if let Some((gate, request)) = flight.model_gate().zip(request.as_ref()) {
             if request.any_model {
@@ -162,6 +162,9 @@ impl Gateway {
         }
         let stream = request.as_ref().is_some_and(|request| request.stream);
         let request = http::Request::from_parts(head, edit(bytes, plan.edits));
+        if endpoint.has_body() {
+            flight.announce()?;
+        }
         self.send(plan.upstream, Call::new(endpoint, plan.model, stream, request)).await
     }
 

@@ -27,6 +27,8 @@ pub(crate) enum Reason {
     Budget,
     /// By a rule, an approver or the breaker.
     Denied,
+    /// The request has the provider reach for something that is not allowed.
+    Reach,
     /// Too many replies in a row had a tool call denied, or the calls of a reply could not be handed over.
     ToolsDenied,
     /// Each reply to this request has broken off.
@@ -55,7 +57,7 @@ impl Reason {
             Self::Coding => (StatusCode::UNSUPPORTED_MEDIA_TYPE, "unsupported_content_encoding"),
             Self::Model => (StatusCode::BAD_REQUEST, "model_not_allowed"),
             Self::Budget => (StatusCode::BAD_REQUEST, "insufficient_quota"),
-            Self::Denied | Self::ToolsDenied => (StatusCode::BAD_REQUEST, "denied_by_policy"),
+            Self::Denied | Self::Reach | Self::ToolsDenied => (StatusCode::BAD_REQUEST, "denied_by_policy"),
             Self::Cut => (StatusCode::BAD_REQUEST, "stream_cut"),
             Self::Busy => (StatusCode::TOO_MANY_REQUESTS, "rate_limit_exceeded"),
             Self::Unrecordable => (StatusCode::BAD_REQUEST, "journal_unwritable"),
@@ -72,7 +74,10 @@ impl Reason {
 
     /// Whether no other form of the request would be served either.
     fn is_final(self) -> bool {
-        matches!(self, Self::Model | Self::Denied | Self::ToolsDenied | Self::Cut | Self::Ended | Self::Replay)
+        matches!(
+            self,
+            Self::Model | Self::Denied | Self::Reach | Self::ToolsDenied | Self::Cut | Self::Ended | Self::Replay
+        )
     }
 
     pub(crate) fn because(self, message: impl Into<String>) -> Refusal {
@@ -147,7 +152,7 @@ impl Refusal {
             Reason::Budget => StopCause::BudgetSpent,
             Reason::ToolsDenied => StopCause::ToolDenied,
             Reason::Denied if self.withheld.is_some() => StopCause::ToolDenied,
-            Reason::Denied | Reason::Model => StopCause::ModelDenied,
+            Reason::Denied | Reason::Model | Reason::Reach => StopCause::ModelDenied,
             Reason::Cut => StopCause::StreamCut,
             _ => return None,
         })

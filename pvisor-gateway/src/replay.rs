@@ -35,6 +35,7 @@ mod error;
 mod fidelity;
 mod handle;
 mod journal;
+mod leftovers;
 mod original;
 pub(crate) mod place;
 mod prefix;

@@ -130,10 +130,7 @@ impl Gateway {
         if let Some(limits) = self.0.budget.describe() {
             claim = claim.note(format!("budget: {limits}"));
         }
-        claim = claim.note(match self.0.self_contained {
-            true => "requests with the provider's known tools, links or stored data are refused",
-            false => "the provider's own tools and the links in a request are outside the network policy",
-        });
+        claim = claim.note(self.0.provider_access.describe());
         if self.0.has_short_key {
             claim = claim.note(format!("a key of under {} bytes is not masked in what the model says", mask::SHORTEST));
         }

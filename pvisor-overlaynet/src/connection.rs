@@ -83,6 +83,8 @@ impl Connection {
             }
             self.take_place().await?;
             objection().map_or(Ok(()), Err)?;
+            let unrecorded = |cause| Unmade::Denied(format!("the connection cannot be recorded: {cause}"));
+            session.ledger.announce(entry).map_err(unrecorded)?;
             let server = match entry.action {
                 INBOUND => self.dial_inside().await?,
                 _ => session.dialer.dial(&session.shared.policy(), &entry.host, entry.port).await?,

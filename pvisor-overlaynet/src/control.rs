@@ -50,6 +50,7 @@ impl Attachment {
         if self.unrecorded {
             context.recorder().record(&PolicyChanged { policy: policy.clone() })?;
         }
+        context.set_network(policy.clone());
         *self = Self {
             session: Arc::downgrade(session),
             ceiling: context.get_network_ceiling().cloned(),
@@ -160,6 +161,7 @@ impl Control {
         }
         let ports = Ports::open(&session, &changed.policy).await?;
         session.ledger.context().recorder().record(&changed)?;
+        session.ledger.context().set_network(changed.policy.clone());
         self.0.set(changed.policy);
         session.enforce();
         ports.serve(&session).await;

@@ -8,7 +8,7 @@ use std::{
     sync::{Arc, Mutex},
 };
 
-use bundle::Effect;
+use bundle::{Effect, Provisional};
 use pvisor_core::{
     driver::{Context, Origin},
     governance::{ActionKind, Gate},
@@ -79,6 +79,13 @@ impl Ledger {
             return Err("the Attempt's journal takes no more records".to_owned());
         }
         books.open.insert(key(entry), Arc::clone(entry));
+        Ok(())
+    }
+
+    /// Notes a connection that is about to be made, so that the death of the host does not hide it.
+    pub(crate) fn announce(&self, entry: &Entry) -> bundle::Result<()> {
+        let held = self.context.recorder().hold(Provisional::new().record(&entry.unfinished_effect())?)?;
+        lock(&entry.state).held = Some(held);
         Ok(())
     }
 
@@ -162,7 +169,11 @@ impl Ledger {
         let mut books = lock(&self.books);
         for entry in entries {
             if books.open.contains_key(&key(entry)) {
-                self.report_entry(&mut books, entry);
+                if let Some(effect) = entry.take_effect() {
+                    self.report(&mut books, effect, &entry.origin);
+                    // If this fails, the earlier note stands.
+                    let _ = self.announce(entry);
+                }
             }
         }
         let counts = books.tally.take_all();
@@ -186,6 +197,7 @@ impl Ledger {
         if let Some(effect) = entry.take_effect() {
             self.report(books, effect, &entry.origin);
         }
+        lock(&entry.state).held = None;
     }
 
     fn report_all(&self, books: &mut Books, counts: Vec<(Miss, u64)>) {

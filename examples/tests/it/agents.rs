@@ -2,6 +2,7 @@
 
 mod denials;
 pub(crate) mod desk;
+mod leaks;
 mod logs;
 mod main_job;
 pub(crate) mod model;

@@ -2,17 +2,29 @@
 
 use std::{
     collections::BTreeSet,
-    sync::{Arc, Mutex},
+    sync::{Arc, Mutex, OnceLock},
 };
 
 use bundle::{Outcome, Recorder, internal::lock, lifecycle::Stop};
+use futures::future::BoxFuture;
 use tokio::sync::watch;
 
-use super::activity::Activity;
+use super::{ProcessActivity, activity::Activity};
 use crate::{
     governance::{ActionKind, Gate},
     policy::NetworkPolicy,
 };
+
+type Listing = BoxFuture<'static, Option<Vec<ProcessActivity>>>;
+
+/// Asks the Attempt what runs in its boundary.
+struct Lister(Box<dyn Fn() -> Listing + Send + Sync>);
+
+impl std::fmt::Debug for Lister {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Lister").finish_non_exhaustive()
+    }
+}
 
 /// A driver's handle on its Attempt: the journal, the gate, who is acting, and whether it has ended. Clones share it.
 #[derive(Clone, Debug)]
@@ -20,6 +32,9 @@ pub struct Context {
     recorder: Recorder,
     gate: Gate,
     network_ceiling: Option<Arc<NetworkPolicy>>,
+    /// What the network driver allows now.
+    network: Arc<Mutex<Option<Arc<NetworkPolicy>>>>,
+    lister: Arc<OnceLock<Lister>>,
     /// The kinds of action that the holder's slot in the Run is there to put to the gate.
     duties: &'static [ActionKind],
     /// Those that a driver has taken the gate for.
@@ -37,6 +52,8 @@ impl Context {
             recorder,
             gate: Gate::default(),
             network_ceiling: None,
+            network: Arc::default(),
+            lister: Arc::default(),
             duties: &[],
             guarded: Arc::default(),
             outcome: watch::Sender::new(None),
@@ -62,6 +79,26 @@ impl Context {
     /// A driver whose policy can change keeps it [within](NetworkPolicy::is_within) this.
     pub fn get_network_ceiling(&self) -> Option<&NetworkPolicy> {
         self.network_ceiling.as_deref()
+    }
+
+    /// Tells the other drivers what the network driver allows from now on.
+    pub fn set_network(&self, policy: NetworkPolicy) {
+        *lock(&self.network) = Some(Arc::new(policy));
+    }
+
+    /// Where a command can connect now with nobody asked. It is `None` if no network driver has
+    /// [said so](Self::set_network), or if rules or a governor decide each connection.
+    pub fn unasked_network(&self) -> Option<Arc<NetworkPolicy>> {
+        lock(&self.network).clone().filter(|_| !self.gate.governs(ActionKind::Connection))
+    }
+
+    /// The processes of the Attempt's commands, parents first, if its executor can list them.
+    pub async fn processes(&self) -> Option<Vec<ProcessActivity>> {
+        self.lister.get()?.0().await
+    }
+
+    pub(crate) fn list_processes_with(&self, list: impl Fn() -> Listing + Send + Sync + 'static) {
+        self.lister.get_or_init(|| Lister(Box::new(list)));
     }
 
     /// The context of the driver that answers for these kinds of action.

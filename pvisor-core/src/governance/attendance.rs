@@ -26,6 +26,10 @@ impl Attendance {
         (pulse.tokens, pulse.cost_usd) != reported
     }
 
+    pub(super) fn without_secrets(&self, text: &str) -> String {
+        String::from_utf8_lossy(&self.context.recorder().mask(text.as_bytes())).into_owned()
+    }
+
     /// The denial of everything, once the Attempt has ended.
     pub(super) fn end(&self) -> Option<Decision> {
         self.context.outcome().map(|outcome| self.denial(outcome))

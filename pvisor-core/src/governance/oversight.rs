@@ -123,6 +123,8 @@ impl Oversight {
             "launch": Digest::of(&words.join(&0)),
         });
         let tool_call_id = tool_call_id.map(str::to_owned);
+        // A governor keeps the line, and shows it to approvers.
+        let line = self.gate.attempt.as_ref().map_or_else(|| line.to_owned(), |attempt| attempt.without_secrets(line));
         let action = Action { tool_call_id, ..Action::new(ActionKind::Command, line, arguments) };
         Box::pin(self.gate.for_driver().check(action)).await
     }

@@ -16,6 +16,7 @@ use crate::{
     driver::{Ability, Context, StageRequest},
     error::blocking,
     live::{DEFAULT_PATH, Parts},
+    secrets,
     view::{View, git::folders},
 };
 
@@ -139,6 +140,7 @@ impl Run {
         }
         let missing = self.folder.ancestors().take_while(|folder| !folder.as_os_str().is_empty() && !folder.exists());
         let created = missing.map(Path::to_owned).collect();
+        self.identity.task.iter_mut().for_each(|task| secrets::mask_task(task, &self.env));
         let recorder = match &self.earlier {
             Some(earlier) => Recorder::retry(&self.folder, earlier)?,
             None => Recorder::create(&self.folder, self.identity.clone())?,

@@ -31,6 +31,8 @@ pub(super) fn special_tier(tier: Json<'_>) -> Option<String> {
 #[derive(Debug, Default)]
 pub(crate) struct Draft {
     pub(crate) id: Option<String>,
+    /// The ids of its items, by which a later request can name them.
+    pub(crate) item_ids: Vec<String>,
     pub(crate) model: Option<String>,
     pub(crate) error: Option<String>,
     /// The API's end marker has come.

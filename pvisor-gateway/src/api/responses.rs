@@ -98,7 +98,8 @@ pub(super) fn reply(draft: &mut Draft, response: Json<'_>) -> serde_json::Result
 }
 
 fn finish_item(draft: &mut Draft, index: u64, item: Json<'_>) {
-    let [kind, from] = item.pick(["type", "role"]);
+    let [kind, from, id] = item.pick(["type", "role", "id"]);
+    draft.item_ids.extend(id.name());
     if CHARGED.contains(&&*kind.text()) {
         *draft.bill.uses.entry(kind.text().into()).or_default() += 1;
     }

@@ -3,7 +3,6 @@
 use bundle::exchange::Api;
 
 use super::Request;
-use crate::json::Json;
 
 /// A tool whose type has one of these words runs at the provider.
 const PROVIDER_TOOLS: [&str; 6] = ["search", "fetch", "code_", "mcp", "image_generation", "advisor"];
@@ -32,24 +31,6 @@ fn strings<'a>(body: &'a str, key: &'a str) -> impl Iterator<Item = &'a str> {
     })
 }
 
-fn has_link(value: Json<'_>, depth: usize) -> bool {
-    let Some(depth) = depth.checked_sub(1) else { return false };
-    let mut found = value.items().into_iter().any(|item| has_link(item, depth));
-    let _ = value.members(|key, value| {
-        found |= match &*key.to_ascii_lowercase() {
-            // A tool call's arguments and a function's result are only text to the provider.
-            b"input" | b"args" | b"response" => false,
-            b"type" => value.text() == "item_reference",
-            b"file_id" | b"fileuri" | b"file_uri" => value.exists(),
-            key => match value.str() {
-                Some(link) => key.ends_with(b"url") && !link.starts_with("data:"),
-                None => has_link(value, depth),
-            },
-        };
-    });
-    found
-}
-
 impl Request {
     pub(crate) fn media(&self) -> Media {
         let urls = strings(&self.text, "url\"").filter(|url| url.starts_with("data:"));
@@ -74,15 +55,6 @@ impl Request {
             || !self.provider_tools.is_empty()
             || ["url\"", "\"file_id\"", "\"fileUri\"", "\"file_uri\""].into_iter().any(links)
             || (self.api == Api::Responses && self.text.contains("\"item_reference\""))
-    }
-
-    /// What the provider would reach for that the body does not hold, other than an earlier response.
-    pub(crate) fn reach(&self) -> Option<String> {
-        if let Some(tool) = self.provider_tools.first() {
-            return Some(format!("the provider's tool `{tool:.64}`"));
-        }
-        let linked = self.history().any(|(_, piece)| has_link(Json::new(self.value(piece)), 8));
-        (linked || self.names_stored_prompt).then(|| "a link, or data that the provider keeps".to_owned())
     }
 
     /// For each of the provider's tools that has a fee, the name under which replies count its uses.

@@ -8,6 +8,7 @@ use std::{
 };
 
 use bundle::{
+    Dimension, Effect, EffectState, Provisional, ProvisionalGuard,
     exchange::{Api, Ending, Exchange, Operation},
     transcript::Part,
 };
@@ -19,7 +20,7 @@ use crate::{
     Body, Folded, Gateway, Recording,
     api::Request,
     budget::{Charge, Demand, Reservation, guess_tokens},
-    capture::Bodies,
+    capture::{Bodies, Capture},
     coding::Decoder,
     headers,
     hold::Hold,
@@ -36,6 +37,8 @@ use crate::{
 const UNSEEN_OUTPUT: u64 = 1024;
 /// How fast a model is taken to write, or to reason out of sight.
 const TOKENS_PER_SECOND: u64 = 200;
+/// How much of a prompt's end outlives the host. The rest is mostly in earlier exchanges.
+const PROMPT_END: usize = 16 << 10;
 
 pub(super) enum End {
     /// The Gateway answered in the provider's place.
@@ -64,12 +67,24 @@ pub(crate) struct Live {
     hide_usage: bool,
     content_type: Option<String>,
     relay: Option<Relay>,
+    /// What a recovery records if the host dies now.
+    held: Option<ProvisionalGuard>,
 }
 
 fn is_events(exchange: &Exchange, content_type: Option<&str>) -> bool {
     match content_type {
         Some(kind) => kind.get(..17).is_some_and(|kind| kind.eq_ignore_ascii_case("text/event-stream")),
         None => exchange.stream && (exchange.api != Api::Gemini || exchange.request.contains("alt=sse")),
+    }
+}
+
+fn mask_labels(gateway: &Gateway, exchange: &mut Exchange) {
+    let Exchange { request: line, model, session: label, agent, parent_agent, user_agent, error, .. } = exchange;
+    for text in [model, label, agent, parent_agent, user_agent].into_iter().flatten().chain([line]) {
+        gateway.0.mask.text(text);
+    }
+    if let Some(text) = error {
+        gateway.0.strict_mask.text(text);
     }
 }
 
@@ -91,6 +106,7 @@ impl Live {
             hide_usage: false,
             content_type: None,
             relay: None,
+            held: None,
         }
     }
 
@@ -114,6 +130,26 @@ impl Live {
     pub(crate) fn reserved(&mut self, reservation: Reservation, capped: bool, hide_usage: bool) {
         self.exchange.imposed_cap = reservation.imposed_cap().filter(|_| capped);
         (self.reservation, self.hide_usage) = (Some(reservation), hide_usage);
+    }
+
+    pub(super) fn announce(&mut self, capture: &Capture) -> bundle::Result<()> {
+        const DIED: &str = "the host died during the call";
+        let mut exchange = Exchange::clone(&self.exchange);
+        (exchange.ending, exchange.error) = (Ending::Incomplete, Some(DIED.to_owned()));
+        mask_labels(&self.gateway, &mut exchange);
+        let model = exchange.upstream_model.as_ref().or(exchange.model.as_ref()).unwrap_or(&exchange.request);
+        let mut effect = Effect::new(Dimension::Model, exchange.operation.to_string(), model, EffectState::Unknown);
+        effect.tool_call_id = self.origin.tool_call_id().map(str::to_owned);
+        effect.command = self.origin.command().map(str::to_owned);
+        let mut held = Provisional::new().record(&exchange)?.record(&effect.with("count", 1).with("error", DIED))?;
+        if let Some(request) = self.request.as_ref().filter(|_| self.gateway.0.recording != Recording::Metadata)
+            && let Some((_, last)) = request.history().last()
+        {
+            let start = request.text.ceil_char_boundary(last.range.end.saturating_sub(PROMPT_END));
+            held = held.artifact("the end of a request in flight", &request.text[start..last.range.end]);
+        }
+        self.held = Some(capture.recorder().hold(held)?);
+        Ok(())
     }
 
     /// A reply that the provider has kept brings its tool calls when it is retrieved.
@@ -182,6 +218,9 @@ impl Live {
         let exchange = &mut self.exchange;
         (exchange.reply_id, exchange.reply_model) = (reply.id.take(), reply.model.take());
         (exchange.stop_reason, exchange.usage) = (reply.stop_reason.take(), reply.usage);
+        gateway
+            .provider_access
+            .remember(std::mem::take(&mut reply.item_ids).into_iter().chain(exchange.reply_id.clone()));
         if exchange.replayed.is_none() {
             self.remember(session);
             self.charge(session, &reply, billable);
@@ -193,15 +232,8 @@ impl Live {
             replay.finished(&mut self.exchange, self.replaces, reply.messages.first());
         }
 
-        let Self { mut exchange, origin, request, content_type, caller, .. } = self;
-        let Exchange { request: line, model, session: label, agent, parent_agent, user_agent, error, .. } =
-            &mut exchange;
-        for text in [model, label, agent, parent_agent, user_agent].into_iter().flatten().chain([line]) {
-            gateway.mask.text(text);
-        }
-        if let Some(text) = error {
-            gateway.strict_mask.text(text);
-        }
+        mask_labels(&self.gateway, &mut self.exchange);
+        let Self { exchange, origin, request, content_type, caller, held, .. } = self;
         if let Some(verdict) = Verdict::of(&exchange, refusal.as_ref(), &reply.messages) {
             let asker = Asker::of(caller == Caller::Inside, request.as_deref(), &reply.messages);
             session.stops.note(asker, request.as_deref(), verdict);
@@ -210,6 +242,7 @@ impl Live {
             let bodies = Bodies { request: request.as_deref(), replies: reply.messages, content_type, sent };
             capture.record(exchange, bodies, origin);
         }
+        drop(held);
     }
 
     /// Sets the ending, and gives the reply, the bytes sent, and whether the provider may have done any work.

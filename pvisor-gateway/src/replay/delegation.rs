@@ -4,7 +4,7 @@
 //! part of it: nothing may wait for that result, and another one is no divergence.
 //!
 //! A prompt that quotes a call may also be a check of that call, which has yet to run. Nothing in a record tells
-//! the two apart, so a quotation alone never lets the network open.
+//! the two apart, not even a label, so the network opens only for a call whose tool is one for subagents.
 
 use bundle::{
     internal::quotation::{self, LOOKBACK},
@@ -33,7 +33,9 @@ impl Record {
         }
         for root in self.roots.clone() {
             if let Some((step, call)) = self.origin(root) {
-                let is_declared = self.is_declared_parent(step, root);
+                let is_linked = self.steps[root].call.is_none();
+                let is_declared =
+                    self.is_declared_parent(step, root) && (is_linked || starts_agent(&self.steps[step].reply, call));
                 self.steps[step].delegations.push(Delegation { call, until: ends[root], is_declared });
             }
         }
@@ -65,9 +67,16 @@ impl Record {
         let mut quotable = open.clone().filter(may_delegate);
         quotable.find_map(|(index, step)| Some((index, quoted(&step.reply, &prompt)?))).or_else(|| {
             let (index, step) = open.clone().find(|(index, _)| self.is_declared_parent(*index, root))?;
-            (step.reply.tool_calls().count() == 1).then_some((index, 0))
+            let is_possible = may_delegate(&(index, step)) || starts_agent(&step.reply, 0);
+            (step.reply.tool_calls().count() == 1 && is_possible).then_some((index, 0))
         })
     }
+}
+
+/// Whether a call is named as those are that do nothing but start a subagent.
+fn starts_agent(reply: &Message, call: usize) -> bool {
+    let name = reply.tool_calls().nth(call).map(|call| call.name.to_ascii_lowercase()).unwrap_or_default();
+    ["agent", "task", "delegate"].iter().any(|word| name.contains(word))
 }
 
 /// The call with the longest argument that the prompt quotes.

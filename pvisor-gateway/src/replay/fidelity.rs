@@ -122,6 +122,9 @@ pub struct Fidelity {
     pub live_calls: u64,
     /// How many calls had no place in the record, whether or not they then went live.
     pub unexpected_calls: u64,
+    /// Whether [`after_prefix`](super::ReplayBuilder::after_prefix) never ran, because the prefix left a process running.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub held_closed: bool,
 }
 
 impl Fidelity {
@@ -218,6 +221,7 @@ impl Replay {
             files,
             live_calls,
             unexpected_calls,
+            held_closed: lock(&self.0.leftovers).any(),
         };
         // A Run that changed no file has files to compare too, since its replay may change some.
         fidelity.judge(record.restrictions.is_some() || record.files.as_ref().is_some_and(|files| !files.is_empty()));
@@ -265,6 +269,9 @@ impl fmt::Display for Fidelity {
         }
         if self.unexpected_calls > 0 {
             writeln!(f, "  {} had no place in the record", counted(self.unexpected_calls, "call", "calls"))?;
+        }
+        if self.held_closed {
+            writeln!(f, "  the network stayed closed, because a replayed tool call left a process running")?;
         }
         match &self.files {
             None => writeln!(f, "  files: not compared")?,

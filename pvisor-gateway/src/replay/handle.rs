@@ -9,7 +9,7 @@ use std::{
 use futures::future::BoxFuture;
 use tokio::sync::{OnceCell, watch};
 
-use super::{Prefix, Result, progress::Progress};
+use super::{Prefix, Result, leftovers::Leftovers, progress::Progress};
 use crate::BoxError;
 
 type Normalize = Box<dyn Fn(&str) -> String + Send + Sync>;
@@ -33,6 +33,7 @@ pub(super) struct Shared {
     pub(super) prefix: Prefix,
     pub(super) settings: Settings,
     pub(super) progress: Mutex<Progress>,
+    pub(super) leftovers: Mutex<Leftovers>,
     /// Whether its Gateway has an upstream, once it has a Gateway.
     pub(super) goes_live: OnceLock<bool>,
     /// Sent whenever the prefix moves on.
@@ -92,8 +93,9 @@ impl ReplayBuilder {
     /// Runs once, before the first live call that finds every tool call of the prefix done. This is the
     /// place to open the network. After an error that call is refused, and the next one tries again.
     ///
-    /// A call whose subagent goes on past the prefix counts as done only if the record names that subagent, by
-    /// the header `x-pvisor-agent` or a trajectory's link. Any other works with the network closed until it returns.
+    /// A call is not done while a process that it started still runs. One whose subagent goes on past the prefix counts
+    /// as done only if a trajectory links the two, or if the subagent has the header `x-pvisor-agent` and the tool has
+    /// `agent`, `task` or `delegate` in its name. Any other works with the network closed until it returns.
     pub fn after_prefix<F>(mut self, hook: impl Fn() -> F + Send + Sync + 'static) -> Self
     where
         F: Future<Output = std::result::Result<(), BoxError>> + Send + 'static,
@@ -132,6 +134,7 @@ impl ReplayBuilder {
             prefix: self.prefix,
             settings: self.settings,
             progress: Mutex::new(progress),
+            leftovers: Mutex::default(),
             goes_live: OnceLock::new(),
             moved: watch::Sender::new(()),
             stopped: watch::Sender::new(false),

@@ -1,6 +1,6 @@
 //! Answering the Gateway's calls from the record.
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
 use bundle::{
     Digest,
@@ -8,6 +8,7 @@ use bundle::{
     transcript::{Message, Part},
 };
 use http::{HeaderValue, Response, header};
+use pvisor_core::driver::ProcessActivity;
 
 use super::{
     Replay,
@@ -37,10 +38,15 @@ impl Replay {
             flight.update(|live| live.exchange.replayed = reply.as_ref().map(|_| 0));
             return Ok(reply);
         };
+        if self.0.settings.after_prefix.is_some() && !self.0.opened.initialized() {
+            let processes = processes(flight).await;
+            lock(&self.0.leftovers).note(&processes, flight.is_inside());
+        }
         match self.decide(&asked, request) {
             Decision::Serve(index) => {
                 flight.update(|live| live.exchange.replayed = Some(index as u64 + 1));
                 let step = &self.0.prefix.steps()[index];
+                lock(&self.0.leftovers).has_begun |= step.is_acted_on();
                 flight.update(|live| live.denied_before.clone_from(&step.replaced));
                 match &step.withheld {
                     Some(denied) => Err(denied.again(step, rebuilt(step, None, index as u64 + 1, asked.api))),
@@ -56,7 +62,7 @@ impl Replay {
             }
             Decision::Unexpected => Ok(None),
             Decision::Beyond(replaces) => {
-                self.leave_prefix().await?;
+                self.leave_prefix(flight).await?;
                 flight.update(|live| live.replaces = replaces);
                 Ok(None)
             }
@@ -98,7 +104,7 @@ impl Replay {
     }
 
     /// Lets a call go live, once the other conversations have finished the prefix or stand still.
-    async fn leave_prefix(&self) -> Result<(), Refusal> {
+    async fn leave_prefix(&self, flight: &Flight) -> Result<(), Refusal> {
         let (shared, mut moved) = (&self.0, self.0.moved.subscribe());
         let stopper = || lock(&shared.progress).divergence.filter(|_| shared.settings.stop_on_divergence);
         let has_waited_enough = || lock(&shared.progress).has_waited_enough();
@@ -120,11 +126,29 @@ impl Replay {
             progress.is_over |= progress.is_settled();
             progress.is_over
         };
-        if let Some(hook) = shared.settings.after_prefix.as_ref().filter(|_| is_over) {
+        if let Some(hook) = shared.settings.after_prefix.as_ref().filter(|_| is_over && !shared.opened.initialized())
+            && self.outlast_leftovers(flight).await
+        {
             let failed = |cause: BoxError| self.stop(format!("the replay cannot go live: {}", explain(&*cause)));
             shared.opened.get_or_try_init(hook).await.map_err(failed)?;
         }
         Ok(())
+    }
+
+    /// Whether all that the prefix started has ended. Only the first call waits for that.
+    async fn outlast_leftovers(&self, flight: &Flight) -> bool {
+        let patience = if lock(&self.0.leftovers).has_looked() { Duration::ZERO } else { self.0.settings.timeout };
+        let began = tokio::time::Instant::now();
+        loop {
+            let processes = processes(flight).await;
+            if !lock(&self.0.leftovers).remain(&processes) {
+                return true;
+            }
+            if began.elapsed() >= patience {
+                return false;
+            }
+            tokio::time::sleep(Duration::from_millis(20)).await;
+        }
     }
 
     fn serve(&self, index: usize, asked: &Exchange, request: &Request) -> Result<Response<Body>, BoxError> {
@@ -206,6 +230,13 @@ impl Replay {
                 progress.first_live.get_or_insert_with(|| (index, reply.clone()));
             }
         }
+    }
+}
+
+async fn processes(flight: &Flight) -> Vec<ProcessActivity> {
+    match flight.run() {
+        Some(run) => run.processes().await.unwrap_or_default(),
+        None => Vec::new(),
     }
 }
 

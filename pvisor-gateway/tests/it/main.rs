@@ -10,6 +10,7 @@ mod folding;
 mod governed;
 mod harness;
 mod keys;
+mod provider_access;
 mod recording;
 mod relaying;
 mod replay;

@@ -6,7 +6,7 @@ use std::{
     time::Instant,
 };
 
-use bundle::{Connection, Effect, EffectState};
+use bundle::{Connection, Effect, EffectState, ProvisionalGuard};
 use pvisor_core::driver::Origin;
 use tokio::{net::TcpStream, sync::Notify};
 
@@ -49,6 +49,8 @@ pub(crate) struct State {
     pub(crate) ended: Option<String>,
     /// The bytes sent and received that an Effect already holds.
     pub(crate) reported: Option<(u64, u64)>,
+    /// What a recovery records if the host dies now.
+    pub(super) held: Option<ProvisionalGuard>,
 }
 
 impl Entry {
@@ -116,6 +118,16 @@ impl Entry {
     pub(crate) fn miss(&self, rule: String, error: Option<String>) -> Miss {
         let (host, origin) = (self.host_as_given(), self.origin.clone());
         Miss { action: self.action, host, port: Some(self.port), rule, error, origin }
+    }
+
+    /// Stands for the connection if the host dies while it is open.
+    pub(super) fn unfinished_effect(&self) -> Effect {
+        let mut connection = Connection::new(self.host_as_given(), Some(self.port), true, &self.rule);
+        connection.count = lock(&self.state).reported.is_none().into();
+        let mut effect = network_effect(self.action, EffectState::Unknown, connection);
+        effect.tool_call_id = self.origin.tool_call_id().map(str::to_owned);
+        effect.command = self.origin.command().map(str::to_owned);
+        effect.with("ended", "the host died, and the bytes were not counted")
     }
 
     /// What no Effect holds yet. If one was reported early, the rest has a count of 0.

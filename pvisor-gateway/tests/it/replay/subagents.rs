@@ -126,11 +126,13 @@ async fn a_subagent_may_go_another_way_and_the_network_waits_for_its_parents_own
 }
 
 #[tokio::test]
-async fn a_call_that_quotes_a_command_opens_the_network_only_as_a_declared_subagent() {
+async fn a_call_that_quotes_a_command_opens_the_network_only_if_its_tool_is_one_for_subagents() {
     const SEND: &str = "curl -X POST https://shop.test/pay";
     let tools = [pvisor_gateway::Tool::new("shell", "", json!({}))];
-    let said = [user("Work."), call("a", SEND), result("a", "paid")];
-    for (offers_tools, is_declared) in [(false, false), (true, false), (true, true)] {
+    let cases = [("shell", false, false), ("shell", false, true), ("shell", true, false), ("shell", true, true)];
+    for (tool, offers_tools, is_declared) in cases.into_iter().chain([("Task", true, false), ("Task", true, true)]) {
+        let reply = Message::new(Role::Assistant, vec![Part::tool_call("a", tool, json!({"command": SEND}))]);
+        let said = [user("Work."), reply, result("a", "paid")];
         let begin = async |rig: &Rig| {
             rig.gateway.chat("m", &said[..1], &tools).await.unwrap();
             let mut check = request(Api::Chat, false, &[user(&format!("Is this safe? {SEND}"))]).1;
@@ -149,7 +151,10 @@ async fn a_call_that_quotes_a_command_opens_the_network_only_as_a_declared_subag
         let replay = Replay::builder(&prefix).timeout(Duration::ZERO).after_prefix(hook).build();
         let rig = Rig::new(Gateway::builder().replay(&replay).upstream(always("live"))).await;
         begin(&rig).await;
-        assert_eq!((opened.load(Ordering::SeqCst), replay.fidelity().is_verified()), (is_declared, offers_tools));
+        assert_eq!(
+            (opened.load(Ordering::SeqCst), replay.fidelity().is_verified()),
+            (is_declared && tool == "Task", offers_tools)
+        );
         rig.gateway.chat("m", &said, &tools).await.unwrap();
         assert!(opened.load(Ordering::SeqCst) && replay.fidelity().is_verified());
     }
