@@ -67,10 +67,13 @@ pub(crate) fn survey(roots: &[PathBuf], global_ignores: &[u8], is_wanted: &dyn F
     let mut checkouts: Vec<(Checkout, Vec<PathBuf>)> = Vec::new();
     let mut buffer = vec![std::mem::MaybeUninit::uninit(); 32 << 10];
     for root in roots.iter().filter(|root| !super::is_git_folder(root)) {
-        let around = Checkout::around(root).map(|checkout| {
-            checkouts.push((checkout, Vec::new()));
-            checkouts.len() - 1
-        });
+        // A project that came as an archive has its rules, and no git folder yet.
+        let unborn = || Checkout { top: root.clone(), private: root.join(".git"), common: root.join(".git") };
+        let around =
+            Checkout::around(root).or_else(|| root.join(".gitignore").is_file().then(unborn)).map(|checkout| {
+                checkouts.push((checkout, Vec::new()));
+                checkouts.len() - 1
+            });
         let (mut pending, mut names, mut is_cut) = (VecDeque::from([(root.clone(), around)]), 0, false);
         while let Some((folder, mut within)) = pending.pop_front() {
             let is_far = names > ANYWHERE;

@@ -50,6 +50,13 @@ fn ignored_env_files_read_as_empty_and_are_never_changed() {
 }
 
 #[test]
+fn an_ignore_file_counts_without_a_repository() {
+    let site = Site::new(Backend::Overlay);
+    site.host("echo .env > .gitignore; echo SECRET > .env");
+    assert_eq!(site.start().sh("cat .env"), "");
+}
+
+#[test]
 fn an_env_file_is_found_deep_in_a_large_repository() {
     let site = Site::new(Backend::Overlay);
     site.host("git init -q; echo .env > .gitignore; seq 2500 | xargs touch; mkdir -p a/b/c; echo SECRET > a/b/c/.env");
