@@ -176,12 +176,13 @@ impl Arguments {
     fn profile(&self) -> Result<Option<Profile>> {
         let read = |path: &PathBuf| -> Result<Profile> { Ok(serde_json::from_slice(&std::fs::read(path)?)?) };
         let own = self.agent_file.as_ref().map(|path| read(path).map_err(|it| format!("{}: {it}", path.display())));
-        let Some(mut profile) = own.transpose()?.or(self.agent.clone()) else {
-            if let Some(name) = Profile::for_command(&self.command).as_ref().map(Profile::name) {
-                message(format_args!("hint: without `--agent {name}`, this agent may fail or do nothing"));
-            }
-            return Ok(None);
-        };
+        let profile = own.transpose()?.or(self.agent.clone());
+        let is_given =
+            |wanted: &Profile| profile.as_ref().is_some_and(|it| it.get_program().ends_with(wanted.get_program()));
+        if let Some(wanted) = Profile::for_command(&self.command).filter(|wanted| !is_given(wanted)) {
+            message(format_args!("hint: without `--agent {}`, this agent may fail or do nothing", wanted.name()));
+        }
+        let Some(mut profile) = profile else { return Ok(None) };
         let program = Path::new(&self.command[0]);
         if program.is_absolute() && program.file_name() == profile.get_program().file_name() {
             profile = profile.program(program);

@@ -20,6 +20,8 @@ mod template;
 mod user_files;
 #[cfg(feature = "user-settings")]
 mod user_settings;
+#[cfg(feature = "user-settings")]
+mod user_text;
 
 pub use profile::{Profile, UnknownProfile};
 pub(crate) use setup::Setup;

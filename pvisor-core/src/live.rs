@@ -124,16 +124,13 @@ impl Parts {
         Ok((Live { boundary, services, directory: sealed.directory, env }, workspace, evidence))
     }
 
-    /// Gives a command what the agent's profile has for it, or logs that it starts a known agent without one.
+    /// Gives a command what the agent's profile has for it, and logs that it starts a known agent without one.
     pub(crate) fn adapt_to_agent(&self, argv: &mut Vec<OsString>, live: &Live) {
-        match &self.agent_setup {
-            Some(setup) => setup.adapt(argv, home_in(&live.env)),
-            None => {
-                if let Some(profile) = Profile::for_command(argv.get(..1).unwrap_or_default()) {
-                    tracing::warn!(agent = profile.name(), "an agent starts without its `Run::profile`, and may fail");
-                }
-            }
+        let wanted = Profile::for_command(argv.get(..1).unwrap_or_default());
+        if let Some(wanted) = wanted.filter(|wanted| !self.agent_setup.as_ref().is_some_and(|it| it.serves(wanted))) {
+            tracing::warn!(agent = wanted.name(), "an agent starts without its `Run::profile`, and may fail");
         }
+        self.agent_setup.iter().for_each(|setup| setup.adapt(argv, home_in(&live.env)));
     }
 }
 

@@ -63,6 +63,33 @@ fn parts_of(value: &str) -> Vec<&str> {
     found
 }
 
+/// The secrets in a line of prose, code or settings: a well-known token, a URL's password, a value with a telling name.
+#[cfg(feature = "user-settings")]
+pub(crate) fn in_line(line: &str) -> Vec<&str> {
+    let is_word = |c: char| c.is_ascii_alphanumeric() || "-_.+".contains(c);
+    let is_marked = |word: &&str| PREFIXES.split_whitespace().any(|prefix| word.starts_with(prefix));
+    let mut found: Vec<_> =
+        line.split(|c| !is_word(c)).filter(is_marked).filter(|word| looks_like_token(word)).collect();
+    let logins = line.split("://").skip(1).filter_map(|rest| rest.split(['/', ' ']).next()?.rsplit_once('@'));
+    found.extend(logins.filter_map(|(login, _)| Some(login.split_once(':')?.1)));
+    let parts = || line.split_inclusive([':', '=']).zip(line.match_indices([':', '=']));
+    for (before, (at, _)) in parts() {
+        let name =
+            before.trim_end_matches([':', '=', '"', '\'', ' ']).rsplit(|c| !is_word(c)).next().unwrap_or_default();
+        if names_secret(name) {
+            let rest = line[at + 1..].trim_start_matches(['"', '\'', ' ']);
+            let rest = rest.strip_prefix("Bearer ").or(rest.strip_prefix("Basic ")).unwrap_or(rest);
+            let value = rest.split(['"', '\'', '`', ' ', ',', ';', '&', '\r', '\n']).next().unwrap_or_default();
+            // A name in code, such as `args.api_key`, is neither quoted nor likely to have a digit.
+            let is_quoted = line[at + 1..].trim_start().starts_with(['"', '\'']);
+            let is_literal = is_quoted || value.contains(|c: char| c.is_ascii_digit());
+            found.extend(Some(value).filter(|value| is_literal && value.len() >= 8));
+        }
+    }
+    found.retain(|part| !part.is_empty() && !is_ordinary(part) && !part.contains(['$', '{', '(', '<', '[']));
+    found
+}
+
 /// Has a value masked, and the tokens in it, since a tool may print one line of a key. False if it is too short.
 pub(crate) fn register_value(recorder: &Recorder, value: &str) -> bool {
     let credentials = value.strip_prefix("Bearer ").or(value.strip_prefix("Basic "));

@@ -82,11 +82,11 @@ impl Profile {
             |settings: &[&str]| settings.iter().flat_map(|it| ["-c".to_owned(), (*it).into()]).collect::<Vec<_>>();
         let kept = "model review_model model_reasoning_effort model_reasoning_summary model_verbosity personality \
             plan_mode_reasoning_effort model_context_window model_auto_compact_token_limit instructions \
-            developer_instructions compact_prompt project_doc_max_bytes project_doc_fallback_filenames \
+            developer_instructions model_instructions_file compact_prompt project_doc_max_bytes project_doc_fallback_filenames \
             tool_output_token_limit hide_agent_reasoning show_raw_agent_reasoning file_opener features tui notice \
             profiles.*.model profiles.*.model_reasoning_effort profiles.*.model_reasoning_summary \
             profiles.*.model_verbosity profiles.*.personality";
-        words(".codex/AGENTS.md .codex/AGENTS.override.md .codex/prompts .codex/rules .codex/skills .agents/skills")
+        words(".codex/*.md .codex/prompts .codex/rules .codex/skills .agents/skills")
             .fold(Self::new("codex", "codex"), Self::user_instructions)
             .install_folder(".codex/packages")
             // A provider of its own, since the built-in one wants a login and tries a websocket first.
@@ -111,7 +111,7 @@ impl Profile {
             ]))
             .force_option("--sandbox", "danger-full-access")
             .force_option("-s", "danger-full-access")
-            .user_settings(".codex/config.toml", words(kept))
+            .user_settings(".codex/{config,*.config}.toml", words(kept))
             .user_folder_variable(".codex", "CODEX_HOME")
     }
 
@@ -128,7 +128,7 @@ impl Profile {
         let kept = "ui output model context.fileName context.fileFiltering context.importFormat general.vimMode \
             general.preferredEditor general.checkpointing general.maxAttempts tools.core tools.exclude tools.useRipgrep \
             tools.truncateToolOutputThreshold tools.shell.enableInteractiveShell tools.shell.inactivityTimeout skills";
-        words(".gemini/*.md .gemini/commands .gemini/agents .gemini/skills .gemini/keybindings.json .agents/skills")
+        words(".gemini/*.md .gemini/commands .gemini/agents .gemini/skills .gemini/policies .gemini/keybindings.json .agents/skills")
             .fold(Self::new("gemini-cli", "gemini"), Self::user_instructions)
             // These outrank the settings of the user and of the project.
             .file("settings.json", settings.to_string())

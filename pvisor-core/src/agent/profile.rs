@@ -189,7 +189,8 @@ impl Profile {
         self
     }
 
-    /// Names a settings file in the user's home, and adds to the keys that `with_user_settings` copies from it.
+    /// Names a settings file in the user's home, and adds to the keys that `with_user_settings` copies from it. The
+    /// last part of the path may be a pattern.
     ///
     /// A key is a path with dots, in which `*` stands for any one name. The file's ending says whether it is JSON, TOML,
     /// YAML or `.env`.

@@ -84,6 +84,11 @@ impl Setup {
         Ok(())
     }
 
+    /// Whether it is for the same program as `other`.
+    pub(crate) fn serves(&self, other: &Profile) -> bool {
+        self.profile.program.ends_with(&other.program)
+    }
+
     fn stands_in(&self) -> bool {
         self.program.is_some() && self.profile.changes_arguments()
     }

@@ -4,12 +4,12 @@ use std::{
     ffi::{OsStr, OsString},
     fs,
     io::{self, Read},
-    path::{Path, PathBuf},
+    path::{Component, Path, PathBuf},
 };
 
 use globset::Glob;
 
-use super::{profile::Profile, user_settings};
+use super::{profile::Profile, user_settings, user_text};
 use crate::error::{Error, Result};
 
 const MOST_BYTES: u64 = 64 << 20;
@@ -37,6 +37,7 @@ fn unreadable(path: &Path) -> impl Fn(io::Error) -> Error {
 
 struct Copier<'a> {
     profile: &'a mut Profile,
+    home: &'a Path,
     bytes_left: u64,
     /// The real paths of the folders that are being copied, so that a link back to one is not followed.
     open: Vec<PathBuf>,
@@ -59,9 +60,40 @@ impl Copier<'_> {
         let Ok(real) = source.canonicalize() else { return Ok(()) };
         if real.is_file() && !is_key_file(source) && !is_key_file(&real) {
             let contents = self.read(&real).map_err(unreadable(source))?;
-            self.profile.copied.insert(target.to_owned(), contents);
+            match String::from_utf8(contents) {
+                Ok(text) if text.contains("PRIVATE KEY-----") => {}
+                Ok(text) => {
+                    self.profile.copied.insert(target.to_owned(), user_text::without_credentials(&text).into());
+                    if target.extension().is_some_and(|ending| ending == "md") {
+                        self.copy_imports(&text, source, target)?;
+                    }
+                }
+                Err(binary) => drop(self.profile.copied.insert(target.to_owned(), binary.into_bytes())),
+            }
         } else if real.is_dir() && self.open.len() < DEEPEST && !self.open.iter().any(|open| open.starts_with(&real)) {
             self.copy_entries(&real, target, |_| true)?;
+        }
+        Ok(())
+    }
+
+    /// Copies what instructions import from the home, to where the agent will look for it.
+    fn copy_imports(&mut self, text: &str, source: &Path, target: &Path) -> Result<()> {
+        for import in user_text::imports(text).map(Path::new) {
+            let (from, to) = match import.strip_prefix("~").or(import.strip_prefix(self.home)) {
+                Ok(within) => (self.home.join(within), within.to_owned()),
+                Err(_) => (source.with_file_name(import), target.with_file_name(import)),
+            };
+            let to = to.components().try_fold(PathBuf::new(), |mut plain, part| match part {
+                Component::Normal(name) => Some(plain.join(name)),
+                Component::CurDir => Some(plain),
+                Component::ParentDir => plain.pop().then_some(plain),
+                _ => None,
+            });
+            if let Some(to) = to.filter(|to| !self.profile.copied.contains_key(to) && self.open.len() < DEEPEST) {
+                self.open.push(from.clone());
+                self.copy(&from, &to)?;
+                self.open.pop();
+            }
         }
         Ok(())
     }
@@ -102,19 +134,30 @@ impl Profile {
             });
             moved.unwrap_or_else(|| home.join(path))
         };
-        let mut copier = Copier { profile: &mut self, bytes_left: MOST_BYTES, open: Vec::new() };
-        for path in &user.instructions {
-            let (Some(folder), Some(name)) = (path.parent(), path.file_name()) else { continue };
+        let mut copier = Copier { profile: &mut self, home, bytes_left: MOST_BYTES, open: Vec::new() };
+        // The folder of a path on the host, and whether a name in it matches the path's last part.
+        let locate = |path: &Path| -> Result<Option<_>> {
+            let (Some(folder), Some(name)) = (path.parent(), path.file_name()) else { return Ok(None) };
             let pattern = Glob::new(&name.to_string_lossy()).map_err(io::Error::other).map_err(unreadable(path))?;
-            let pattern = pattern.compile_matcher();
-            if let Some(source) = on_host(folder).canonicalize().ok().filter(|source| source.is_dir()) {
-                copier.copy_entries(&source, folder, |name| pattern.is_match(name))?;
+            let source = on_host(folder).canonicalize().ok().filter(|source| source.is_dir());
+            Ok(source.map(|source| (source, folder.to_owned(), pattern.compile_matcher())))
+        };
+        for path in &user.instructions {
+            if let Some((source, folder, pattern)) = locate(path)? {
+                copier.copy_entries(&source, &folder, |name| pattern.is_match(name))?;
             }
         }
-        for (path, keys) in user.settings.iter().filter(|(path, _)| on_host(path).is_file()) {
-            let source = on_host(path);
-            let kept = copier.read(&source).and_then(|contents| user_settings::keep(path, &contents, keys));
-            copier.profile.copied.insert(path.clone(), kept.map_err(unreadable(&source))?.into());
+        for (path, keys) in &user.settings {
+            let Some((source, folder, pattern)) = locate(path)? else { continue };
+            for entry in fs::read_dir(&source).map_err(unreadable(&source))? {
+                let entry = entry.map_err(unreadable(&source))?;
+                let (file, target) = (entry.path(), folder.join(entry.file_name()));
+                if pattern.is_match(entry.file_name()) && file.is_file() {
+                    let kept = copier.read(&file).and_then(|contents| user_settings::keep(&target, &contents, keys));
+                    let kept = user_text::without_credentials(&kept.map_err(unreadable(&file))?);
+                    copier.profile.copied.insert(target, kept.into());
+                }
+            }
         }
         Ok(self)
     }

@@ -118,6 +118,16 @@ async fn the_install_folder_is_shown_and_nothing_beside_it() {
 }
 
 #[tokio::test]
+async fn the_program_behind_the_users_own_wrapper_is_shown() {
+    let site = Site::new();
+    install(&site, "home/tools/node_modules/.bin/agent", PRINT_ARGUMENTS);
+    let wrapper =
+        install(&site, "wrappers/agent", "#!/bin/sh\nexec \"$HOME/tools/node_modules/.bin/agent\" mine \"$@\"\n");
+    let attempt = linked(&site, &wrapper).profile(Profile::new("mine", "agent").args(["ours"])).start().await.unwrap();
+    assert_eq!(works(&attempt, "agent").await, "<mine><ours>");
+}
+
+#[tokio::test]
 async fn a_link_in_the_workspace_shows_nothing() {
     let site = Site::new();
     let outside = install(&site, "elsewhere/node_modules/private/agent", PRINT_ARGUMENTS);

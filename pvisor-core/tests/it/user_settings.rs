@@ -72,3 +72,49 @@ async fn instructions_and_skills_come_along_through_links_and_without_their_keys
         "./CLAUDE.md\n./skills/auth/run\n./skills/auth/tokens.md\n./skills/plain/SKILL.md\nran\n"
     );
 }
+
+#[tokio::test]
+async fn credentials_within_instructions_stay_outside_and_code_stays_whole() {
+    let site = Site::new();
+    let code =
+        "token = args.api_token\nkey = os.environ[\"API_KEY\"]\nAuthorization: Bearer $TOKEN\nmax_tokens: 40000000\n";
+    site.write("home/.claude/skills/a/run.py", code);
+    site.write("home/.claude/skills/a/config.json", r#"{"api_key": "first-s3cr3t", "url": "db://me:s3cr3t@host/"}"#);
+    site.write("home/.claude/skills/a/deploy", "-----BEGIN OPENSSH PRIVATE KEY-----\ns3cr3t\n");
+    site.write(
+        "home/.claude/CLAUDE.md",
+        "Use ghp_s3cr3t0123456789abcdefghij, or `curl -H 'Authorization: Bearer s3cr3t99'`.",
+    );
+    site.write(
+        "home/.claude/agents/a.md",
+        "---\nname: a\nmcpServers:\n  - a:\n      args: [s3cr3t]\nmodel: m\n---\nhooks: stay\n",
+    );
+    let script = "cd ~/.claude; grep -r s3cr3t .; cat agents/a.md skills/a/run.py";
+    assert_eq!(
+        inside(&site, Profile::claude_code(), script).await,
+        format!("---\nname: a\nmodel: m\n---\nhooks: stay\n{code}")
+    );
+}
+
+#[tokio::test]
+async fn imports_further_profiles_and_rules_come_along() {
+    let site = Site::new();
+    site.write("home/.claude/CLAUDE.md", "See @docs/a.md and @~/notes/b.md, not @../../out.md or @~/.netrc.\n");
+    site.write("home/.claude/docs/a.md", "@../../notes/c.txt @a.md\n");
+    for path in [
+        "home/notes/b.md",
+        "home/notes/c.txt",
+        "home/notes/d.md",
+        "home/.netrc",
+        "out.md",
+        "home/.gemini/policies/p.toml",
+    ] {
+        site.write(path, "");
+    }
+    site.write("home/.codex/fast.config.toml", "model = 'small'\nexperimental_bearer_token = 'x'\n");
+    let found =
+        inside(&site, Profile::claude_code(), "cd; find . -name '*.md' -o -name '*.txt' -o -name .netrc | sort").await;
+    assert_eq!(found, "./.claude/CLAUDE.md\n./.claude/docs/a.md\n./notes/b.md\n./notes/c.txt\n");
+    assert_eq!(inside(&site, Profile::codex(), "cat ~/.codex/fast.config.toml").await, "model = \"small\"\n");
+    assert_eq!(inside(&site, Profile::gemini_cli(), "ls ~/.gemini/policies").await, "p.toml\n");
+}

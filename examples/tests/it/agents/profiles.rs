@@ -139,6 +139,7 @@ fn an_agent_without_its_profile_gets_a_hint_and_an_unknown_profile_the_list() {
     };
     assert!(said("a", 127, &["--", "/nowhere/codex", "exec", "Fix it"]).contains("--agent codex"));
     assert!(said("b", 0, &["--", "sh", "-c", "exit 0; claude -p 'Fix it'"]).contains("--agent claude-code"));
+    assert!(said("f", 127, &["--agent", "codex", "--", "claude"]).contains("--agent claude-code"));
     assert_eq!(said("c", 0, &["--", "echo", "claude"]), "");
     assert!(said("d", 2, &["--agent", "claude", "--", "true"]).contains("claude-code, codex, gemini-cli"));
     assert!(said("e", 0, &["--agent", "codex", "--", "true"]).contains("--upstream"));
