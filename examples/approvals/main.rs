@@ -50,7 +50,7 @@ struct Arguments {
     /// Your name in the audit chain.
     #[arg(long, default_value = "operator")]
     name: String,
-    /// Revoke the runners' tokens of earlier starts. Otherwise they hold, so that Runs outlive a restart.
+    /// Revoke the runners' tokens of earlier starts. Otherwise they hold for their 30 days, so that Runs outlive a restart.
     #[arg(long)]
     revoke: bool,
     /// Also start a Run that keeps asking for approval.

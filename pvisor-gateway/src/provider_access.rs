@@ -18,6 +18,8 @@ use crate::{
     routing::Table,
 };
 
+/// How each refusal begins, by which a replay knows it in the record.
+pub(crate) const REFUSED: &str = "requests must be self-contained";
 const LINKS: &str = "links";
 const STORED_DATA: &str = "stored_data";
 
@@ -111,7 +113,7 @@ impl ProviderAccess {
             }
             let rule = format!("the host has not allowed `{name:.64}` at the provider");
             let Some(removal) = removal else {
-                let message = format!("requests must be self-contained, and this one uses {what}: {rule}");
+                let message = format!("{REFUSED}, and this one uses {what}: {rule}");
                 return Err(Reason::Reach.because(message));
             };
             edits.push(removal);

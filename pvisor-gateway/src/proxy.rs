@@ -117,6 +117,9 @@ impl Gateway {
         let named =
             in_path.map(|(name, _)| name).or(request.as_ref().and_then(|request| Some(&request.models.first()?.0)));
         flight.update(|live| live.asked(named.cloned(), request.clone()));
+        if let Some((replay, request)) = self.0.replay.as_ref().zip(request.as_ref()) {
+            replay.refuse_again(|| self.0.provider_access.check(request, named.into_iter(), flight.run()))?;
+        }
         if let Some(replay) = &self.0.replay
             && let Some(reply) = replay.answer(flight, endpoint, request.as_deref()).await?
         {

@@ -12,7 +12,7 @@ use super::{GovernanceError, Result};
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum TripScope {
-    /// One Run, and those that it has delegated to.
+    /// One Run, and its delegates, forks and replays.
     Run(RunId),
     /// All of one tenant's.
     Tenant,
@@ -193,7 +193,7 @@ pub struct Pulse {
     pub run_id: RunId,
     /// The Attempt.
     pub attempt_id: AttemptId,
-    /// The Runs that delegated to this one.
+    /// The Runs that this one descends from.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub parents: Vec<RunId>,
     /// The start of its task.

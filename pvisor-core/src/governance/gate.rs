@@ -29,7 +29,7 @@ pub struct Gate {
     /// Without a governor, it denies everything.
     pub(super) needs_governor: bool,
     pub(super) run_id: Option<RunId>,
-    /// The Runs that delegated to that one.
+    /// The Runs that that one descends from.
     pub(super) parents: Vec<RunId>,
     /// The receipts of the Run that this one replays.
     pub(super) precedent: Option<Arc<Drawn>>,

@@ -170,7 +170,8 @@ impl Walk<'_> {
         let is_report = is_in(REPORTS, &kind);
         for (key, value) in &object.members {
             match &*plain(key) {
-                key if is_in(TEXT, key) || (is_report && key != "content") => {}
+                key if is_in(TEXT, key) || (is_report && matches!(key, "url" | "source" | "tabs" | "statechanges")) => {
+                }
                 "tools" if kind != "mcp_list_tools" && kind != "mcp_tool_listing" => self.tools(*value, depth + 1)?,
                 "tools" => {}
                 "definition" => self.tool(*value, depth + 1)?,

@@ -235,7 +235,9 @@ impl Live {
         mask_labels(&self.gateway, &mut self.exchange);
         let Self { exchange, origin, request, content_type, caller, held, .. } = self;
         if let Some(verdict) = Verdict::of(&exchange, refusal.as_ref(), &reply.messages) {
-            let asker = Asker::of(caller == Caller::Inside, request.as_deref(), &reply.messages);
+            // An agent can do its work without the provider's tools, so that refusal overrules no success.
+            let is_optional = refusal.as_ref().is_some_and(|refusal| refusal.reason == Reason::Reach);
+            let asker = Asker::of(caller == Caller::Inside && !is_optional, request.as_deref(), &reply.messages);
             session.stops.note(asker, request.as_deref(), verdict);
         }
         if let Some(capture) = &session.capture {

@@ -24,6 +24,7 @@ use super::{
     serving::is_turn,
     withheld::Denied,
 };
+use crate::provider_access;
 
 #[derive(Default)]
 struct Reader {
@@ -114,6 +115,8 @@ impl Reader {
             reply = Some(Body { content_type: wire.content_type, bytes: wire.reply.into() });
         }
         let reply = reply.filter(|reply| !reply.bytes.is_empty());
+        let refusal = exchange.error.as_ref().filter(|_| exchange.ending == Ending::Refused);
+        self.record.refusals.extend(refusal.filter(|words| words.starts_with(provider_access::REFUSED)).cloned());
         let is_turn = is_turn(&exchange);
         let is_complete = exchange.ending == Ending::Complete;
         if let (false, true, Some(body), Some(reply)) = (is_turn, is_complete, &body, &reply) {

@@ -1,6 +1,10 @@
 //! The record that is replayed: a tree of steps.
 
-use std::{collections::BTreeMap, fmt, sync::Arc};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    fmt,
+    sync::Arc,
+};
 
 use bundle::{
     Bundle, Digest, Identity,
@@ -34,6 +38,8 @@ pub(super) struct Record {
     /// The steps that begin a conversation.
     pub(super) roots: Vec<usize>,
     pub(super) side_calls: Vec<SideCall>,
+    /// The words with which requests were refused for what they had the provider reach for.
+    pub(super) refusals: BTreeSet<String>,
     /// The task and the agent, and as its parent the original itself.
     pub(super) identity: Identity,
     /// For each step, an imported trajectory's own number for the latest reply of its main conversation.

@@ -69,6 +69,15 @@ impl Replay {
         }
     }
 
+    /// Refuses a request again that the original refused, since its tool's result holds those words.
+    pub(crate) fn refuse_again<T>(&self, check: impl FnOnce() -> Result<T, Refusal>) -> Result<(), Refusal> {
+        let refusals = &self.0.prefix.record.refusals;
+        match (!refusals.is_empty()).then(check) {
+            Some(Err(refusal)) if refusals.contains(&refusal.message) => Err(refusal),
+            _ => Ok(()),
+        }
+    }
+
     fn goes_live(&self) -> bool {
         self.0.goes_live.get() == Some(&true)
     }

@@ -10,7 +10,10 @@ use pvisor_core::{
     driver::{Attached, Context, HostLoopback, ModelDriver},
     policy::NetworkPolicy,
 };
-use pvisor_gateway::{Gateway, GatewayBuilder};
+use pvisor_gateway::{
+    Gateway, GatewayBuilder,
+    replay::{Original, Replay},
+};
 use serde_json::{Value, json};
 use tokio::join;
 
@@ -185,4 +188,22 @@ async fn a_call_in_flight_outlives_the_host_and_neither_has_the_runs_secret() {
     assert!(fs::read_to_string(prompt).unwrap().contains("It is **************."));
     assert!(!rig.journal().contains("made-up-secret"));
     assert_eq!(endings(rig.exchanges()), [Ending::Complete]);
+}
+
+#[tokio::test]
+async fn a_replay_refuses_in_the_same_words_what_the_original_refused() {
+    let search = json!({"model": "m", "input": "Hi", "tools": [{"type": "web_search"}]});
+    let (rig, _context, _attached) = in_run(scripted()).await;
+    let refusal = rig.post(RESPONSES, &search).await.text;
+    rig.post(CHAT, hi()).await;
+    let replay = Replay::new(&Original::from_bundle(&rig.seal()).unwrap().prefix(1).unwrap());
+
+    let mut rig = Rig::new(scripted()).await;
+    rig.gateway = Gateway::builder().replay(&replay).build().unwrap();
+    let _attached =
+        rig.gateway.attach(Context::new(rig.recorder.clone()), Arc::new(HostLoopback::new())).await.unwrap();
+    rig.server = rig.gateway.listen().await.unwrap();
+    assert_eq!(rig.post(RESPONSES, &search).await.text, refusal);
+    assert_eq!(rig.post(CHAT, hi()).await.status, 200);
+    assert!(replay.fidelity().is_verified());
 }

@@ -133,7 +133,10 @@ impl Stage {
                 allowed: connection.allowed,
                 rule: printable::text(&connection.rule),
                 count: connection.count,
-                traffic: format!("{} / {}", text::size(connection.bytes_sent), text::size(connection.bytes_received)),
+                traffic: match effect.state {
+                    bundle::EffectState::Unknown => "unknown".to_owned(),
+                    _ => format!("{} / {}", text::size(connection.bytes_sent), text::size(connection.bytes_received)),
+                },
                 origin: shown(&effect.tool_call_id).or(shown(&effect.command)).unwrap_or_default(),
             })
         });

@@ -29,7 +29,7 @@ pub struct LiveRun {
     pub run_id: RunId,
     /// The Attempt.
     pub attempt_id: AttemptId,
-    /// The Runs that delegated to it.
+    /// The Runs that it descends from.
     pub parents: Vec<RunId>,
     /// The actor that runs it.
     pub runner: String,
@@ -57,7 +57,7 @@ fn load(transaction: &mut Transaction<'_>, pulse: &Pulse, actor: &str) -> Result
     }
 }
 
-/// The Runs that delegated to this one, as its host has said. An agent that asks for itself would leave them out.
+/// The Runs that this one descends from, as its host has said. An agent that asks for itself would leave them out.
 pub(super) fn parents(transaction: &mut Transaction<'_>, run_id: RunId) -> Result<Vec<RunId>> {
     let attempts = "SELECT body FROM governance_runs WHERE tenant = $1 AND run_id = $2";
     let attempts: Vec<LiveRun> = transaction.all(attempts, &[Cell::text(run_id)])?;
