@@ -1,7 +1,7 @@
 //! Runs read-only SQL on a Dataset, or straight on trajectory files.
 
 use std::{
-    io::{self, BufWriter, IsTerminal, Write},
+    io::{self, BufWriter, Write},
     path::PathBuf,
     process::ExitCode,
     time::Duration,
@@ -68,16 +68,13 @@ async fn query(arguments: Arguments) -> Result<u8> {
         query = query.memory_limit(bytes);
     }
     if let Some(format) = arguments.export {
-        let exported = tables.export(format).runs(query).write_to(Stdout).on_progress(history::bar()).await?;
+        let exported =
+            tables.export(format).runs(query).write_to(Stdout::default()).on_progress(history::bar()).await?;
         exported.losses.iter().for_each(|loss| message(format_args!("not carried over: {loss}")));
     } else if arguments.json {
         print_json(query).await?;
     } else {
-        let mut table = pretty_format_batches(&query.collect().await?)?.to_string();
-        if io::stdout().is_terminal() {
-            // What an agent's tools printed must not steer this terminal.
-            table = table.replace(|c: char| c.is_control() && c != '\n', " ");
-        }
+        let table = pretty_format_batches(&query.collect().await?)?;
         print(format_args!("{table}\n"))?;
     }
     Ok(0)
@@ -86,7 +83,7 @@ async fn query(arguments: Arguments) -> Result<u8> {
 async fn print_json(query: Query) -> Result {
     let mut batches = query.stream().await?;
     let options = WriterBuilder::new().with_explicit_nulls(true);
-    let mut writer = options.build::<_, JsonArray>(BufWriter::new(Stdout));
+    let mut writer = options.build::<_, JsonArray>(BufWriter::new(Stdout::default()));
     while let Some(batch) = batches.next().await {
         writer.write(&batch?)?;
     }
@@ -95,12 +92,24 @@ async fn print_json(query: Query) -> Result {
     Ok(writeln!(out).and_then(|()| out.flush())?)
 }
 
-/// Standard output, where a reader that has gone away, as `head` does, ends the program quietly.
-struct Stdout;
+/// Standard output for JSON, with escapes for what could steer a terminal. A reader that has gone away, as `head` does,
+/// ends the program quietly.
+#[derive(Default)]
+struct Stdout {
+    /// The start of a character whose end is still to come.
+    rest: Vec<u8>,
+}
 
 impl Write for Stdout {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        io::stdout().write(bytes).map_err(end_if_closed)
+        self.rest.extend(bytes);
+        let whole = match str::from_utf8(&self.rest) {
+            Err(cause) if cause.error_len().is_none() => cause.valid_up_to(),
+            _ => self.rest.len(),
+        };
+        let text = bundle::text::json(&String::from_utf8_lossy(&self.rest[..whole]));
+        self.rest.drain(..whole);
+        io::stdout().write_all(text.as_bytes()).map(|()| bytes.len()).map_err(end_if_closed)
     }
 
     fn flush(&mut self) -> io::Result<()> {

@@ -48,7 +48,7 @@ struct Index {
 #[non_exhaustive]
 pub enum ArchiveError {
     /// The archive is cut short, altered, or something else.
-    #[error("the archive is damaged, or is no Bundle's: {}", cause.escape_debug())]
+    #[error("the archive is damaged, or is no Bundle's: {}", crate::text::line(cause))]
     #[non_exhaustive]
     Damaged {
         /// What is wrong.

@@ -89,7 +89,7 @@ impl Effect {
 /// One line for a person, such as `denied: connect "example.com:443"`. The target is quoted, since an agent chose it.
 impl fmt::Display for Effect {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}: {} {:?}", self.state, self.action.escape_debug(), self.target)
+        write!(f, "{}: {} {:?}", self.state, crate::text::line(&self.action), self.target)
     }
 }
 

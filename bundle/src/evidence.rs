@@ -118,16 +118,11 @@ impl Evidence {
 impl fmt::Display for Evidence {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         for (dimension, claim) in self.iter() {
-            writeln!(f, "{dimension:<12} {:<9} {}", claim.level, printable(&claim.mechanism))?;
+            writeln!(f, "{dimension:<12} {:<9} {}", claim.level, crate::text::line(&claim.mechanism))?;
             for note in &claim.notes {
-                writeln!(f, "{:22} - {}", "", printable(note))?;
+                writeln!(f, "{:22} - {}", "", crate::text::line(note))?;
             }
         }
         Ok(())
     }
-}
-
-/// A foreign Bundle's Evidence is outside text, and goes to a terminal.
-fn printable(text: &str) -> String {
-    text.replace(char::is_control, "\u{fffd}")
 }

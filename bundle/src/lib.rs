@@ -26,6 +26,7 @@
 //! | Check, list or clean up Bundles | [`Bundle::verify`], [`Bundle::list`], [`Retention`] | |
 //! | Speak to a model in no provider's shape | [`transcript`] | |
 //! | Read a coding agent's prompts, tool results and scripts | [`harness`] | |
+//! | Show an agent's text in a terminal | [`text`] | |
 //! | Send captured events somewhere | [`EventSink`], [`conformance::event_sink`] | |
 //! | Record from a driver | [`Recorder`], [`Record`], [`Attachment`] | |
 //! | Move a Bundle as one file | `archive`, `BundleCodec` | `archive` |
@@ -58,6 +59,7 @@ mod recovery;
 mod run_record;
 mod secrets;
 mod settlement;
+pub mod text;
 mod timestamp;
 pub mod transcript;
 mod verify;

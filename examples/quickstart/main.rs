@@ -100,7 +100,7 @@ async fn agent_loop(attempt: &Attempt, gateway: &Gateway, model: &str) -> Result
     for _ in 0..20 {
         let reply = gateway.chat(model, &history, &tools).await?.message;
         if !reply.has_tool_calls() {
-            return Ok(print(format_args!("agent: {}\n", printable(&reply.plain_text())))?);
+            return Ok(print(format_args!("agent: {}\n", reply.plain_text()))?);
         }
         history.push(reply.clone());
         for call in reply.tool_calls() {
@@ -120,13 +120,8 @@ async fn shell(attempt: &Attempt, tool_call_id: &str, command: &str) -> Result<S
     for effect in output.status.effects().iter().filter(|effect| effect.connection.is_some()) {
         result += &format!("[connection to {}: {}]\n", effect.target, effect.state);
     }
-    print(format_args!("$ {}\n{}", printable(command), printable(&result)))?;
+    print(format_args!("$ {command}\n{result}"))?;
     Ok(format!("{result}({})", output.status))
-}
-
-/// What an agent writes must not steer the terminal.
-fn printable(text: &str) -> String {
-    text.replace(|c: char| c.is_control() && c != '\n' && c != '\t', "\u{fffd}")
 }
 
 fn state(project: &Path) -> Result<&'static str> {

@@ -100,7 +100,7 @@ impl Options {
     pub(crate) fn prepare(&self) -> Result<bool> {
         let Some(api) = self.prepare else { return Ok(false) };
         let prefix = self.prefix(None, None)?.ok_or("--prepare needs --replay")?;
-        print(format_args!("{:#}\n", prefix.messages(api)?))?;
+        examples::print_json(&prefix.messages(api)?)?;
         Ok(true)
     }
 

@@ -41,18 +41,23 @@ fn trusting<C: Clone, E>(url: &str, client: C, trust: impl Fn(C, &[u8]) -> Resul
     authorities.iter().fold(client, |client, pem| trust(client.clone(), pem).unwrap_or(client))
 }
 
-/// Writes a result to stdout. A reader that has gone away, as `head` does, is no error.
+/// Writes a result to stdout, with escapes for what could steer a terminal. A reader that has gone away, as `head` does, is no error.
 pub fn print(text: impl Display) -> io::Result<()> {
     let mut stdout = io::stdout().lock();
-    match write!(stdout, "{text}").and_then(|()| stdout.flush()) {
+    match stdout.write_all(bundle::text::lines(text.to_string()).as_bytes()).and_then(|()| stdout.flush()) {
         Err(cause) if cause.kind() == io::ErrorKind::BrokenPipe => Ok(()),
         other => other,
     }
 }
 
-/// Writes a line to stderr, whether or not anyone reads it.
+/// Prints JSON, with JSON's own escapes.
+pub fn print_json(value: &serde_json::Value) -> io::Result<()> {
+    print(bundle::text::json(&format!("{value:#}\n")))
+}
+
+/// Writes a line to stderr with the same escapes, whether or not anyone reads it.
 pub fn message(text: impl Display) {
-    let _ = writeln!(io::stderr(), "{text}");
+    let _ = writeln!(io::stderr(), "{}", bundle::text::lines(text.to_string()));
 }
 
 /// Turns a program's result into its exit status, with `failure` and a message for an error.

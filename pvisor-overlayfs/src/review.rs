@@ -83,16 +83,8 @@ impl Review {
     ///
     /// The keys are the names of the fields. A later release may add keys and values, and changes none.
     pub fn to_json(&self) -> String {
-        let mut safe = String::new();
         // Plain data with string keys always serializes.
-        for character in serde_json::to_string_pretty(self).unwrap_or_default().chars() {
-            if character == '\n' || !printable::is_unsafe(character) {
-                safe.push(character);
-            } else {
-                safe.extend(character.encode_utf16(&mut [0; 2]).iter().map(|unit| format!("\\u{unit:04x}")));
-            }
-        }
-        safe
+        bundle::text::json(&serde_json::to_string_pretty(self).unwrap_or_default())
     }
 }
 

@@ -13,4 +13,5 @@ mod replay;
 mod reports;
 mod rules;
 mod stored;
+mod terminal;
 mod turns;

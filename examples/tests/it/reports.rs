@@ -189,7 +189,7 @@ fn markup_stays_text_and_no_cell_is_a_formula() {
         for link in links {
             let file = link.replace("my%20%28runs%29", "my (runs)");
             let page = fs::read_to_string(folder.path().join(file.trim_end_matches("#step-2"))).unwrap();
-            assert!(page.contains("id=\"step-2\"") && page.contains("\\u{202e}\\u{1b}[2J") && !page.contains("<img"));
+            assert!(page.contains("id=\"step-2\"") && page.contains("\\u{202e}\\x1b[2J") && !page.contains("<img"));
         }
         let fields: Vec<_> = csv::Reader::from_reader(csv.as_bytes()).records().map(Result::unwrap).collect();
         let fields: Vec<_> = fields.iter().flatten().filter(|field| field.parse::<f64>().is_err()).collect();

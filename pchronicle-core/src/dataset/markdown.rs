@@ -3,19 +3,15 @@
 use std::borrow::Cow;
 use std::sync::LazyLock;
 
-use regex::{Captures, Regex};
+use regex::Regex;
 
 /// The text without a terminal's colours, and with escapes for the characters that could move, reorder
 /// or hide what stands round them.
 pub(crate) fn visible(text: &str) -> Cow<'_, str> {
-    static UNSEEN: LazyLock<Regex> = LazyLock::new(|| {
-        let hidden = r"[\p{Cc}\u{2028}-\u{202e}\u{2066}-\u{2069}\u{e0000}-\u{e007f}&&[^\n\t]]";
-        Regex::new(&format!(r"\x1b\[[0-9;]*m|\r+\n|({hidden})")).expect("the pattern is valid")
-    });
-    UNSEEN.replace_all(text, |found: &Captures<'_>| match found.get(1) {
-        Some(character) => character.as_str().escape_default().to_string(),
-        None => if found[0].ends_with('\n') { "\n" } else { "" }.to_owned(),
-    })
+    static COLOURS: LazyLock<Regex> =
+        LazyLock::new(|| Regex::new(r"\x1b\[[0-9;]*m|\r+(\n)").expect("the pattern is valid"));
+    let plain = COLOURS.replace_all(text, "$1");
+    if plain.contains(bundle::text::is_unsafe) { bundle::text::lines(&*plain).into() } else { plain }
 }
 
 /// The text on one line, to stand in a paragraph, a list or a table's cell.
@@ -58,6 +54,6 @@ mod tests {
 
     #[test]
     fn colours_go_and_other_control_characters_show() {
-        assert_eq!(visible("\x1b[31ma\x1b[0m\r\n\tb\x1b[2J\u{202e}\0"), "a\n\tb\\u{1b}[2J\\u{202e}\\u{0}");
+        assert_eq!(visible("\x1b[31ma\x1b[0m\r\n\tb\x1b[2J\u{202e}\0"), "a\n\tb\\x1b[2J\\u{202e}\\x00");
     }
 }

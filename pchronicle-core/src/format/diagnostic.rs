@@ -65,18 +65,25 @@ impl Diagnostic {
 }
 
 fn locate(source: &str, line: Option<u64>) -> String {
-    line.map_or_else(|| source.to_owned(), |line| format!("{source}:{line}"))
+    let source = bundle::text::line(source);
+    line.map_or_else(|| source.clone(), |line| format!("{source}:{line}"))
 }
 
 impl fmt::Display for Diagnostic {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}: {}: {}", locate(&self.source_name, self.line), self.severity.as_str(), self.detail())
+        write!(
+            f,
+            "{}: {}: {}",
+            locate(&self.source_name, self.line),
+            self.severity.as_str(),
+            bundle::text::line(self.detail())
+        )
     }
 }
 
 /// Why a Source as a whole could not be read. A format makes one with [`Output::refuse`](super::Output::refuse).
 #[derive(Debug, thiserror::Error)]
-#[error("{}: {kind}", locate(source_name, *line))]
+#[error("{}: {}", locate(source_name, *line), bundle::text::line(kind.to_string()))]
 #[non_exhaustive]
 pub struct ReadError {
     /// The name of the Source.

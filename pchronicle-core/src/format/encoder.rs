@@ -33,9 +33,10 @@ impl Loss {
 impl fmt::Display for Loss {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let run = self.first_run_key.as_ref().map_or_else(|| self.first_run_index.to_string(), ToString::to_string);
+        let (what, run) = (bundle::text::line(self.what.as_bytes()), bundle::text::line(run));
         match self.count {
-            1 => write!(f, "{} (in run {run})", self.what),
-            count => write!(f, "{} ({count} times, first in run {run})", self.what),
+            1 => write!(f, "{what} (in run {run})"),
+            count => write!(f, "{what} ({count} times, first in run {run})"),
         }
     }
 }

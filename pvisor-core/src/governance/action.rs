@@ -114,7 +114,7 @@ impl Action {
 /// The kind and the start of the name, fit for a terminal.
 impl fmt::Display for Action {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "the {} `{:.200}`", self.kind, self.name.replace(char::is_control, "\u{fffd}"))
+        write!(f, "the {} `{:.200}`", self.kind, bundle::text::line(&self.name))
     }
 }
 

@@ -200,7 +200,7 @@ impl From<&Trip> for Decision {
 
 /// An action that must not happen. Its message is fit to be given to the model.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
-#[error("{subject} was denied: {}", reason.replace(char::is_control, " "))]
+#[error("{subject} was denied: {}", bundle::text::line(reason.replace('\n', " ")))]
 pub struct Denial {
     subject: String,
     cause: Cause,

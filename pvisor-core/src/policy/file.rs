@@ -100,7 +100,11 @@ fn read(bytes: &[u8], path: Option<&Path>) -> Result<Policy, PolicyFileError> {
     }
     let invalid = |Fault(span, cause): Fault| {
         let line = 1 + bytes.iter().take(span.start).filter(|byte| **byte == b'\n').count();
-        PolicyFileError::Invalid { path: path.map(Path::to_owned), line, cause: cause.replace(char::is_control, " ") }
+        PolicyFileError::Invalid {
+            path: path.map(Path::to_owned),
+            line,
+            cause: bundle::text::line(cause.replace('\n', " ")),
+        }
     };
     let text = str::from_utf8(bytes).map_err(|cause| invalid(Fault(cause.valid_up_to()..0, cause.to_string())))?;
     let Head { version } = toml::from_str(text).map_err(|cause| invalid(cause.into()))?;

@@ -237,7 +237,7 @@ impl fmt::Display for ReplayVerdict {
 
 /// What an agent wrote must not steer a terminal, nor pass for a line of the report.
 fn quote(f: &mut fmt::Formatter<'_>, text: &str) -> fmt::Result {
-    let harmless = |line: &str| line.replace(|c: char| c.is_control() && c != '\t', "\u{fffd}");
+    let harmless = |line: &str| bundle::text::line(line);
     text.lines().try_for_each(|line| writeln!(f, "    {}", harmless(line)))
 }
 
