@@ -9,7 +9,7 @@ use std::{
 
 use bundle::{BundleCodec, archive::TarZstd};
 use clap::{Parser, Subcommand};
-use examples::{Result, message, print, write_file};
+use examples::{Result, message, print, print_json, write_file};
 use pvisor_core::Run;
 use pvisor_overlayfs::{Error, Selection, Stage};
 use tokio::runtime::Runtime;
@@ -43,7 +43,8 @@ enum Action {
         /// Merge text that has also changed in the workspace.
         #[arg(long)]
         merge: bool,
-        /// Also apply flagged changes that are not named: git hooks and config, setuid files, links that leave.
+        /// Also apply flagged changes that are not named: hooks, the settings of git, agents and editors, setuid
+        /// files, links that leave.
         #[arg(long)]
         flagged: bool,
         /// Leave this path or glob out. Repeat it for several.
@@ -99,6 +100,11 @@ fn review(arguments: Arguments) -> Result<u8> {
         message(format_args!("imported Run {}; name its checkout with --workspace", bundle.run_id()));
         return Ok(0);
     }
+    if let Some(Action::Drop) = arguments.action {
+        Stage::discard(&arguments.bundle)?;
+        message("dropped");
+        return Ok(0);
+    }
     let bundle = Run::recover(&arguments.bundle)?;
     let open = || {
         let stage = Stage::open_at(&bundle, &arguments.workspace)?;
@@ -121,7 +127,6 @@ fn review(arguments: Arguments) -> Result<u8> {
             })?;
         }
         Some(Action::Undo) => print(open()?.undo()?)?,
-        Some(Action::Drop) => open()?.drop().map(|()| message("dropped"))?,
         Some(Action::Verify) => {
             let verification = bundle.verify()?;
             print(&verification)?;
@@ -130,7 +135,7 @@ fn review(arguments: Arguments) -> Result<u8> {
         Some(Action::Checkpoints) => {
             let stage = open()?;
             let listed = serde_json::json!({ "checkpoints": stage.checkpoints()?, "usage": stage.disk_usage()? });
-            print(format_args!("{listed:#}\n"))?;
+            print_json(&listed)?;
         }
         Some(Action::Export { file }) => {
             // Opening gathers the stage of an Attempt whose host died.
@@ -139,7 +144,7 @@ fn review(arguments: Arguments) -> Result<u8> {
                 .or_else(|error| if matches!(error, Error::NoStage { .. }) { Ok(()) } else { Err(error) })?;
             write_file(file, |out| Ok(TarZstd::new().export(&bundle, out)?))?;
         }
-        Some(Action::Import { .. }) => {}
+        Some(Action::Import { .. } | Action::Drop) => {}
     }
     Ok(0)
 }

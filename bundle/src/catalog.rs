@@ -23,7 +23,7 @@ pub struct Listed {
     pub path: PathBuf,
     /// Its manifest, or why it has none to show: it is live, interrupted, damaged or newer.
     pub manifest: Result<Manifest>,
-    /// The size of its files. It is zero unless the Bundle is finished.
+    /// The size of its files, without their holes. It is zero unless the Bundle is finished.
     pub bytes: u64,
 }
 
@@ -53,6 +53,14 @@ impl Bundle {
     }
 }
 
+/// A file's length without its holes.
+fn taken(metadata: &cap_std::fs::Metadata) -> u64 {
+    #[cfg(unix)]
+    return metadata.len().min(cap_std::fs::MetadataExt::blocks(metadata).saturating_mul(512));
+    #[cfg(not(unix))]
+    metadata.len()
+}
+
 fn size(dir: &Dir, depth: usize, seen: &mut HashSet<u64>) -> io::Result<u64> {
     const DEEPEST: usize = 256;
     let mut bytes = 0u64;
@@ -60,7 +68,7 @@ fn size(dir: &Dir, depth: usize, seen: &mut HashSet<u64>) -> io::Result<u64> {
         let name = entry?.file_name();
         let metadata = dir.symlink_metadata(&name)?;
         let more = if !metadata.is_dir() {
-            if seen.insert(metadata.ino()) { metadata.len() } else { 0 }
+            if seen.insert(metadata.ino()) { taken(&metadata) } else { 0 }
         } else if depth < DEEPEST {
             match dir.open_dir_nofollow(&name).and_then(|below| size(&below, depth + 1, seen)) {
                 // The kernel's own scratch folder in an overlay has mode 000.

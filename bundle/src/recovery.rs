@@ -11,6 +11,7 @@ use crate::{
     Bundle, Error, Outcome, Recorder, Result, blobs,
     error::During,
     event,
+    internal::folder::RESERVE,
     journal::{Reader, Tip, Writer},
     layout::{BLOBS, JOURNAL, Layout, MANIFEST, UNSEALED},
     manifest::Summary,
@@ -37,6 +38,8 @@ impl Bundle {
             return Self::open(path);
         }
 
+        // The disk may be full, and the reserve was kept for this.
+        let _ = layout.dir.remove_file(RESERVE);
         let (summary, tip) = scan(&layout)?;
         let mut tail = Vec::new();
         let read = file.seek(SeekFrom::Start(tip.bytes)).and_then(|_| file.read_to_end(&mut tail));

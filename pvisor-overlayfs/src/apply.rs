@@ -4,6 +4,7 @@
 //! After a failure, [`recovery`] has it finished, or taken back by [`rollback`].
 
 mod batch;
+mod diff3;
 mod governed;
 mod group;
 mod ledger;

@@ -1,9 +1,11 @@
 //! File contents by digest. Small ones share a pack, and each larger one has a file.
 
 mod pack;
+mod sparse;
 mod stream;
 
 use std::{
+    collections::HashSet,
     ffi::OsStr,
     fs::File,
     io::{self, Read, Write},
@@ -13,9 +15,13 @@ use std::{
 use bundle::{Attachment, Digest, internal::folder};
 use cap_std::fs::Dir;
 
-pub(crate) use stream::{hash, is_text, read_up_to, write_sparsely};
+pub(crate) use sparse::copy_sparsely;
+pub(crate) use stream::{hash, hash_file, is_text, read_up_to};
 
-use self::pack::{PACK, Pack};
+use self::{
+    pack::{PACK, Pack},
+    stream::write_sparsely,
+};
 use crate::{
     Error, Result,
     error::{During, found},
@@ -37,15 +43,38 @@ pub(crate) struct Contents {
     dir: Dir,
     path: PathBuf,
     pack: Pack,
+    /// The files beside the pack when it was opened, and the small ones that were linked since. Small contents are
+    /// among them only if the disk had no room to copy them.
+    loose: HashSet<Digest>,
+    /// How many more bytes may be copied in, where there is a way to do without.
+    room: u64,
 }
 
 impl Contents {
     pub(crate) fn open(dir: &Dir, path: PathBuf) -> Result<Self> {
-        Ok(Self { dir: dir.try_clone().during("opening", || &path)?, pack: Pack::open(dir, &path.join(PACK))?, path })
+        let loose = Self::loose_files(dir).during("listing", || &path)?.into_iter().map(|(_, digest)| digest).collect();
+        let (pack, dir) = (Pack::open(dir, &path.join(PACK))?, dir.try_clone().during("opening", || &path)?);
+        Ok(Self { dir, pack, path, loose, room: u64::MAX })
     }
 
     pub(crate) fn has(&self, blob: Blob) -> bool {
-        if blob.size <= PACKED { self.pack.has(blob) } else { self.dir.exists(loose(blob)) }
+        self.pack.has(blob)
+            || ((blob.size > PACKED || self.loose.contains(&blob.digest)) && self.dir.exists(loose(blob)))
+    }
+
+    /// Leaves most of what the disk has free to the log and the journal. See [`Self::has_room`].
+    pub(crate) fn spare_the_disk(&mut self) {
+        self.room = tree::free_bytes(&self.dir) / 8;
+    }
+
+    /// Whether so many bytes can be copied in, which then count as taken.
+    pub(crate) fn has_room(&mut self, bytes: u64) -> bool {
+        self.room.checked_sub(bytes).map(|left| self.room = left).is_some()
+    }
+
+    /// Whether these small contents have a file of their own, which version 1 did not allow.
+    pub(crate) fn is_unpacked(&self, blob: Blob) -> bool {
+        blob.size <= PACKED && !self.pack.has(blob) && self.loose.contains(&blob.digest)
     }
 
     /// Forgets what a power cut has spoilt, so that it is stored anew.
@@ -68,7 +97,7 @@ impl Contents {
             return Ok(blob);
         }
         if blob.size > PACKED {
-            return self.put_large(bytes);
+            return self.put_large(|file| write_sparsely(bytes, file));
         }
         self.pack.append(&self.dir, blob, bytes).during("writing", || self.path.join(PACK))?;
         Ok(blob)
@@ -78,12 +107,26 @@ impl Contents {
     pub(crate) fn put(&mut self, source: impl Read) -> Result<Blob> {
         let (mut head, mut rest) = (Vec::with_capacity(64 << 10), source.take(PACKED + 1));
         rest.read_to_end(&mut head).during("reading a file into", || &self.path)?;
-        if head.len() as u64 <= PACKED { self.put_bytes(&head) } else { self.put_large(head.chain(rest.into_inner())) }
+        if head.len() as u64 <= PACKED {
+            return self.put_bytes(&head);
+        }
+        self.put_large(|file| write_sparsely(head.chain(rest.into_inner()), file))
     }
 
-    fn put_large(&mut self, source: impl Read) -> Result<Blob> {
+    /// Stores a file as long as it is now, so one that grows faster than it is read holds nothing up.
+    pub(crate) fn put_file(&mut self, file: &File) -> Result<Blob> {
+        match read_up_to(file, PACKED).during("reading a file into", || &self.path)? {
+            Some(bytes) => self.put_bytes(&bytes),
+            None => self.put_large(|store| sparse::digest(file, Some(store))).inspect(|blob| {
+                // It may have shrunk meanwhile.
+                self.loose.insert(blob.digest);
+            }),
+        }
+    }
+
+    fn put_large(&mut self, write: impl FnOnce(&File) -> io::Result<Blob>) -> Result<Blob> {
         let stored = self.dir.create(SCRATCH).and_then(|file| {
-            let blob = write_sparsely(source, &file.into_std())?;
+            let blob = write(&file.into_std())?;
             self.dir.rename(SCRATCH, &self.dir, loose(blob))?;
             Ok(blob)
         });
@@ -93,37 +136,41 @@ impl Contents {
         stored.during("storing a file in", || &self.path)
     }
 
-    /// Takes a large file that nobody will write again by a hard link. Returns whether that worked.
+    /// Takes a file that nobody will write again by a hard link. Returns whether that worked.
     pub(crate) fn link(&mut self, blob: Blob, dir: &Dir, name: &OsStr) -> bool {
-        blob.size > PACKED && dir.hard_link(name, &self.dir, loose(blob)).is_ok()
+        let linked = !blob.sparse && dir.hard_link(name, &self.dir, loose(blob)).is_ok();
+        self.loose.extend(linked.then_some(blob.digest));
+        linked
     }
 
     /// Takes `blob` from another store, if that has it.
     pub(crate) fn share(&mut self, other: &Self, blob: Blob) -> Result<()> {
-        if self.has(blob) || !other.has(blob) || self.link(blob, &other.dir, loose(blob).as_ref()) {
+        let linked = || blob.size > PACKED && other.dir.hard_link(loose(blob), &self.dir, loose(blob)).is_ok();
+        if self.has(blob) || !other.has(blob) || linked() {
             return Ok(());
         }
-        let copied = self.put(other.reader(blob)?)?;
+        let stored = other.reader(blob)?;
+        let copied = match blob.sparse {
+            true => self.put_large(|file| Ok(Blob { digest: write_sparsely(stored, file)?.digest, ..blob }))?,
+            false => self.put(stored)?,
+        };
         other.check(blob, copied)
     }
 
-    /// The contents, unchecked.
+    /// The contents as they are stored, unchecked.
     pub(crate) fn reader(&self, blob: Blob) -> Result<Box<dyn Read>> {
-        if blob.size <= PACKED {
-            return Ok(Box::new(io::Cursor::new(self.read_packed(blob)?)));
+        if let Some(bytes) = self.pack.read(blob).during("reading", || self.path.join(PACK))? {
+            return Ok(Box::new(io::Cursor::new(bytes)));
         }
         let file =
             found(folder::open_regular(&self.dir, loose(blob))).during("opening", || self.path.join(loose(blob)));
-        Ok(Box::new(file?.ok_or_else(|| self.missing(blob))?.take(blob.size.saturating_add(1))))
-    }
-
-    fn read_packed(&self, blob: Blob) -> Result<Vec<u8>> {
-        self.pack.read(blob).during("reading", || self.path.join(PACK))?.ok_or_else(|| self.missing(blob))
+        let most = blob.size.saturating_add(if blob.sparse { blob.size } else { 1 });
+        Ok(Box::new(file?.ok_or_else(|| self.missing(blob))?.take(most)))
     }
 
     /// The checked contents, if they are held here and small enough for memory.
     pub(crate) fn read(&self, blob: Blob, limit: u64) -> Result<Option<Vec<u8>>> {
-        if blob.size > limit || !self.has(blob) {
+        if blob.size > limit || blob.sparse || !self.has(blob) {
             return Ok(None);
         }
         let mut bytes = Vec::with_capacity(blob.size as usize);
@@ -133,11 +180,13 @@ impl Contents {
 
     /// Fills an empty file with the checked contents.
     pub(crate) fn fill(&self, blob: Blob, mut file: &File, path: impl FnOnce() -> PathBuf) -> Result<()> {
+        if blob.sparse {
+            return self.check(blob, sparse::expand(self.reader(blob)?, file).during("writing", path)?);
+        }
         if blob.size > PACKED {
             return self.check(blob, write_sparsely(self.reader(blob)?, file).during("writing", path)?);
         }
-        let bytes = self.read_packed(blob)?;
-        self.check(blob, Blob::of(&bytes))?;
+        let bytes = self.read(blob, PACKED)?.ok_or_else(|| self.missing(blob))?;
         file.write_all(&bytes).during("writing", path)
     }
 

@@ -9,6 +9,7 @@ use std::{
 use serde::Serialize;
 
 use crate::{
+    autorun::Autorun,
     git::Place,
     history::State,
     node::{self, Node},
@@ -32,6 +33,8 @@ pub enum Flag {
     LinkOutside,
     /// The Run's policy hides it or makes it read-only. Not even naming it applies it.
     Protected,
+    /// A coding agent, an editor, a shell or a git hook on the host would run it, or take commands from it.
+    Autorun,
 }
 
 impl fmt::Display for Flag {
@@ -39,6 +42,7 @@ impl fmt::Display for Flag {
         f.write_str(match self {
             Self::GitHook => "git would run this hook",
             Self::GitConfig => "git settings can run programs",
+            Self::Autorun => "the host's tools would run this unasked",
             Self::Setuid => "setuid or setgid bit",
             Self::LinkOutside => "the link leaves the workspace",
             Self::Protected => "protected by the policy",
@@ -48,14 +52,20 @@ impl fmt::Display for Flag {
 
 /// Sets the flag of each item.
 pub(crate) fn raise(setup: &Setup, state: &State, hosts: &mut Hosts, items: &mut [Item]) {
+    let folders = hosts.iter().map(|host| host.as_ref().map(|host| host.at(&RelPath::default()))).collect();
+    let users: Vec<_> = setup.hook_folders.iter().map(|folder| folder.as_path().to_owned()).collect();
+    let autorun = Autorun::find(folders, items, &users);
     for item in items {
         let uproots = |protected: &Key| protected.is_within(&item.key) && !node::is_folder(item.after.as_ref());
         item.flag = if setup.protects(&item.key) || setup.protected.iter().any(uproots) {
             Some(Flag::Protected)
         } else {
             item.after.as_ref().and_then(|after| {
-                let git = Place::of(setup, &item.key).and_then(|place| place.flag(after));
-                git.or_else(|| match after {
+                let runs = match Place::of(setup, &item.key) {
+                    Some(place) => place.flag(after).or_else(|| autorun.flag_by_place(&item.key, after)),
+                    None => autorun.flag(&item.key, after),
+                };
+                runs.or_else(|| match after {
                     Node::File { mode, .. } if mode & 0o6000 != 0 => Some(Flag::Setuid),
                     Node::Link { target } => leads_out(setup, state, hosts, &item.key, target.as_path()),
                     _ => None,

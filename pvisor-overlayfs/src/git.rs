@@ -5,7 +5,9 @@ pub(crate) mod exposure;
 pub(crate) mod index;
 pub(crate) mod masks;
 mod objects;
+mod reftable;
 pub(crate) mod sparse;
+mod split;
 pub(crate) mod summary;
 pub(crate) mod survey;
 pub(crate) mod tracked;
@@ -68,6 +70,11 @@ impl<'a> Place<'a> {
     pub(crate) fn is_index(&self) -> bool {
         let in_refs = self.names.contains(&&b"refs"[..]);
         matches!(self.names[..], [b"index"]) || (self.is_nested() && !in_refs && self.names.ends_with(&[b"index"]))
+    }
+
+    /// Whether it is one of the binary files that hold refs.
+    pub(crate) fn is_reftable(&self) -> bool {
+        matches!(self.names[..], [.., b"reftable", name] if name != reftable::LIST.as_bytes())
     }
 
     /// Whether it is an object, a pack or a folder of them, whose name says what it holds.

@@ -16,9 +16,9 @@ use serde::{Deserialize, Serialize};
 use crate::{
     Error, Result,
     error::{During, found},
-    node::{self, Node, Stamp},
+    node::{self, Blob, Node, Stamp},
     path::{Key, RelPath},
-    record::{self, VERSION},
+    record::{self, NEWEST, VERSION},
 };
 
 pub(crate) const LOG: &str = "changes.jsonl";
@@ -131,6 +131,15 @@ impl Line {
         self.reverted.retain(|key| !is_unseen(key));
     }
 
+    /// Raises its version if it has a sparse file, or contents that `is_new` to the format, which older readers would miss.
+    pub(crate) fn set_version(&mut self, is_new: impl Fn(Blob) -> bool) {
+        let staged = self.staged.iter().filter_map(|(_, staged)| staged.node.as_ref());
+        let mut blobs = staged.chain(self.bases.iter().filter_map(|(_, base)| base.node())).filter_map(Node::blob);
+        if blobs.any(|blob| blob.sparse || is_new(blob)) {
+            self.version = NEWEST;
+        }
+    }
+
     /// The paths that it changes.
     pub(crate) fn keys(&self) -> impl Iterator<Item = &Key> {
         self.staged.iter().map(|(key, _)| key).chain(&self.reverted)
@@ -226,7 +235,8 @@ impl Log {
                 self.dir.open_with(LOG, OpenOptions::new().write(true).create(true).follow(FollowSymlinks::No))?;
             let file = file.into_std();
             file.set_len(self.end)?;
-            file.write_all_at(&bytes, self.end)?;
+            // Half a line would keep the last free space of a full disk.
+            file.write_all_at(&bytes, self.end).inspect_err(|_| _ = file.set_len(self.end))?;
             if line.occasion == Occasion::End {
                 file.sync_all()?;
                 folder::sync(&self.dir)?;

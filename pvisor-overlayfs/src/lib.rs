@@ -63,6 +63,7 @@
 //! ```
 
 mod apply;
+mod autorun;
 mod clock;
 mod conflict;
 mod contents;

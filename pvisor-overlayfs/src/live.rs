@@ -7,6 +7,7 @@ mod layer;
 mod listing;
 mod overlay;
 mod owners;
+mod reserve;
 mod session;
 mod unchanged;
 

@@ -41,11 +41,14 @@ pub(crate) enum Node {
 pub(crate) struct Blob {
     pub(crate) digest: Digest,
     pub(crate) size: u64,
+    /// They are mostly zeros, and the digest is that of their compact form.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub(crate) sparse: bool,
 }
 
 impl Blob {
     pub(crate) fn of(bytes: &[u8]) -> Self {
-        Self { digest: Digest::of(bytes), size: bytes.len() as u64 }
+        Self { digest: Digest::of(bytes), size: bytes.len() as u64, sparse: false }
     }
 }
 
@@ -60,6 +63,10 @@ impl Node {
 
     pub(crate) fn blob(&self) -> Option<Blob> {
         if let Self::File { blob, .. } = self { Some(*blob) } else { None }
+    }
+
+    pub(crate) fn is_sparse(&self) -> bool {
+        self.blob().is_some_and(|blob| blob.sparse)
     }
 
     pub(crate) fn mode_mut(&mut self) -> Option<&mut u32> {

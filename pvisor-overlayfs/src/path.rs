@@ -99,6 +99,11 @@ impl RelPath {
         Self(Bytes([self.bytes(), separator, names].concat()))
     }
 
+    /// Goes up to the ancestor whose path has so many bytes.
+    pub(crate) fn truncate(&mut self, length: usize) {
+        self.0.0.truncate(length);
+    }
+
     /// What follows `ancestor`, if this is `ancestor` or lies below it.
     pub(crate) fn after(&self, ancestor: &Self) -> Option<&OsStr> {
         let rest = self.bytes().strip_prefix(ancestor.bytes())?;
@@ -110,7 +115,10 @@ impl Ord for RelPath {
     fn cmp(&self, other: &Self) -> Ordering {
         let (ours, theirs) = (self.bytes(), other.bytes());
         let rank = |byte: u8| if byte == b'/' { 0 } else { byte };
-        match ours.iter().zip(theirs).find(|(one, other)| one != other) {
+        // The long start that deep paths share is passed over in large steps.
+        let steps = ours.chunks_exact(128).zip(theirs.chunks_exact(128)).take_while(|(one, other)| one == other);
+        let shared = 128 * steps.count();
+        match ours[shared..].iter().zip(&theirs[shared..]).find(|(one, other)| one != other) {
             Some((&one, &other)) => rank(one).cmp(&rank(other)),
             None => ours.len().cmp(&theirs.len()),
         }

@@ -18,6 +18,8 @@ use crate::{
 
 /// The version of these records, and of every file of the stage.
 pub(crate) const VERSION: u64 = 1;
+/// That of a line of the log, or of a batch, with contents that are stored in a way that version 1 lacks.
+pub(crate) const NEWEST: u64 = 2;
 
 /// The Bundle's folder for the stage.
 pub(crate) const STAGE: &str = "stage";
@@ -55,6 +57,9 @@ pub(crate) struct Setup {
     pub(crate) ignores: Vec<OuterIgnores>,
     #[serde(default, skip_serializing_if = "Masks::is_empty")]
     pub(crate) masks: Masks,
+    /// Each `core.hooksPath` in the user's own git settings.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub(crate) hook_folders: Vec<Bytes>,
 }
 
 /// The workspace's work tree, if its git folder is another root.
@@ -193,8 +198,8 @@ pub(crate) fn parse<T: DeserializeOwned>(bytes: &[u8], path: &Path) -> Result<T>
     // The head of what this release wrote, which spares a large document a second pass.
     if !bytes.starts_with(format!("{{\"version\":{VERSION},").as_bytes()) {
         let Head { version } = serde_json::from_slice(bytes).map_err(|cause| Error::damaged(path, cause))?;
-        if version > VERSION {
-            return Err(Error::NewerVersion { path: path.to_owned(), found: version, supported: VERSION });
+        if version > NEWEST {
+            return Err(Error::NewerVersion { path: path.to_owned(), found: version, supported: NEWEST });
         }
     }
     serde_json::from_slice(bytes).map_err(|cause| Error::damaged(path, cause))

@@ -1,7 +1,7 @@
 //! Choosing what to apply.
 
 use std::{
-    collections::BTreeSet,
+    collections::{BTreeSet, HashSet},
     path::{Component, Path, PathBuf},
 };
 
@@ -158,11 +158,15 @@ fn glob<'a>(stage: &'a Stage, pattern: &Path) -> Result<Vec<&'a Key>> {
     let glob =
         glob.map_err(|cause| Error::InvalidGlob { pattern: pattern.clone(), cause: cause.kind().to_string() })?;
     let matcher = glob.compile_matcher();
+    let mut missed = HashSet::new();
     let matches = |key: &&Key| {
         // A glob does not reach into a git folder, whose files are not the user's to pick from.
         let outer = Place::of(&stage.setup, key).map_or_else(|| (*key).clone(), |place| place.repository);
-        let mut paths = outer.ancestors().chain([outer]).filter(|key| !key.path.is_root());
-        paths.any(|key| matcher.is_match(stage.setup.shown(&key)))
+        let is_match = |key: &Key| !key.path.is_root() && matcher.is_match(stage.setup.shown(key));
+        let folders: Vec<Key> = outer.ancestors().take_while(|folder| !missed.contains(folder)).collect();
+        let found = folders.iter().any(is_match);
+        missed.extend(folders.into_iter().filter(|_| !found));
+        found || is_match(&outer)
     };
     let keys: Vec<_> = stage.state.changes.keys().filter(matches).collect();
     if keys.is_empty() { Err(Error::NoMatch { pattern }) } else { Ok(keys) }

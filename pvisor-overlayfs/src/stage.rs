@@ -2,13 +2,14 @@
 
 use std::{
     fmt,
+    io::{self, ErrorKind},
     path::{Path, PathBuf},
     sync::Arc,
 };
 
 use bundle::{Attachment, Bundle, Effect, EffectState};
 use cap_fs_ext::DirExt;
-use pvisor_core::driver::CheckpointId;
+use pvisor_core::{Run, driver::CheckpointId};
 
 use crate::{
     Backend, Error, Recovery, Result,
@@ -20,6 +21,7 @@ use crate::{
     live::{Capture, Inheritance},
     lock::Lock,
     node::{self, Blob},
+    path::RelPath,
     record::{Journal, Parent, STAGE, Setup},
     survey::{Hosts, Item, Survey},
     tree::{self, Tree},
@@ -162,14 +164,37 @@ impl Stage {
         let _lock = Lock::exclusive(self.bundle.path())?;
         if !self.bundle.is_released(STAGE)? {
             self.recover()?;
-            // On a full disk there is no room to note anything, and this is how a user makes room.
-            if let Err(cause) = self.bundle.release(STAGE) {
-                tracing::warn!(%cause, "freeing the stage before noting that it is dropped");
-                tree::remove_all(self.bundle.dir(), STAGE).during("removing", || self.bundle.path().join(STAGE))?;
-                self.bundle.release(STAGE)?;
-            }
+            release(&self.bundle)?;
         }
         self.free()
+    }
+
+    /// As [`drop`](Self::drop), for the Bundle in this folder, whatever state it was left in.
+    ///
+    /// Where the Attempt never finished its stage, nothing is gathered first, so this works on a disk too full to
+    /// [`open`](Self::open) it.
+    ///
+    /// # Errors
+    /// [`Error::NoStage`], or [`Error::Bundle`] if the Attempt is still running.
+    pub fn discard(bundle_dir: impl AsRef<Path>) -> Result<()> {
+        let path = bundle_dir.as_ref();
+        let is_full = |cause: &io::Error| matches!(cause.kind(), ErrorKind::StorageFull | ErrorKind::QuotaExceeded);
+        let bundle = match Bundle::recover(path) {
+            Err(bundle::Error::Io { cause, .. }) if is_full(&cause) => {
+                Tree::open(path)?.remove(&RelPath::default().join(STAGE))?;
+                Bundle::recover(path)?
+            }
+            other => other?,
+        };
+        if let Err(cause) = Run::recover(path) {
+            tracing::warn!(%cause, "what the boundary left could not be cleared");
+        }
+        let (sealed, lock) = (Journal::read(&bundle)?.sealed, Lock::exclusive(path)?);
+        if !sealed && !bundle.is_released(STAGE)? && bundle.late_attachments()?.is_none() {
+            release(&bundle)?;
+        }
+        drop(lock);
+        Self::open(&bundle)?.drop()
     }
 
     fn free(&self) -> Result<()> {
@@ -254,6 +279,15 @@ impl Stage {
         };
         Ok(Inheritance { parent, since: self.setup.since, protected: self.setup.protected.clone(), state, stores })
     }
+}
+
+/// Notes that the stage is dropped. On a full disk there is no room to note anything, and this is how a user makes room.
+fn release(bundle: &Bundle) -> Result<()> {
+    let Err(cause) = bundle.release(STAGE) else { return Ok(()) };
+    tracing::warn!(%cause, "freeing the stage before noting that it is dropped");
+    tree::remove_all(bundle.dir(), STAGE).during("removing", || bundle.path().join(STAGE))?;
+    Ledger::remove(bundle)?;
+    Ok(bundle.release(STAGE)?)
 }
 
 /// A root that is now reached through a link is somewhere else.

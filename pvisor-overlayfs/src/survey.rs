@@ -217,7 +217,7 @@ fn compare(stage: &Stage, bases: &Bases, is_imported: bool, item: &mut Item, hos
     item.meta = host.stat(path)?;
     item.now = match (&item.meta, &item.base) {
         (Some(meta), Base::Known { node, stamp: Some(stamp) }) if meta.stamp == *stamp => Some(node.clone()),
-        (Some(meta), _) => host.node(path, meta)?,
+        (Some(meta), base) => host.node_like(path, meta, base.node().into_iter().chain(&item.after))?,
         (None, _) => None,
     };
     if is_imported {

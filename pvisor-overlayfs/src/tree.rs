@@ -18,12 +18,11 @@ use rustix::{
     io::Errno,
 };
 
-pub(crate) use entry::{finish_file, meta, remove_all, subfolder};
+pub(crate) use entry::{finish_file, free_bytes, meta, remove_all, subfolder};
 
 use self::entry::{chmod, handle};
 use crate::{
-    Result,
-    contents::hash,
+    Result, contents,
     error::{During, found},
     node::{Meta, Node},
     path::{Bytes, RelPath},
@@ -33,8 +32,9 @@ use crate::{
 #[derive(Debug)]
 pub(crate) struct Tree {
     path: PathBuf,
-    root: Arc<Dir>,
     cursor: (RelPath, Arc<Dir>),
+    /// The folders above the cursor, from the root down, each with the length of its path. Only some stay open.
+    trail: Vec<(usize, Option<Arc<Dir>>)>,
     /// The user whose own files are opened even if their modes forbid it.
     prying: Option<u32>,
     /// Folders that were opened up, with the modes that they get back.
@@ -47,15 +47,15 @@ impl Tree {
         let mut tree = Self::observe(path)?;
         let user = rustix::process::geteuid();
         tree.prying = (!user.is_root()).then(|| user.as_raw());
-        tree.pry(&RelPath::default(), &Arc::clone(&tree.root))?;
+        tree.pry(&RelPath::default(), &Arc::clone(&tree.cursor.1))?;
         Ok(tree)
     }
 
     /// A tree that reading leaves exactly as it is.
     pub(crate) fn observe(path: &Path) -> Result<Self> {
         let root = Arc::new(Dir::open_ambient_dir(path, ambient_authority()).during("opening", || path)?);
-        let cursor = (RelPath::default(), Arc::clone(&root));
-        Ok(Self { path: path.to_owned(), root, cursor, prying: None, pried: Vec::new() })
+        let cursor = (RelPath::default(), root);
+        Ok(Self { path: path.to_owned(), cursor, trail: Vec::new(), prying: None, pried: Vec::new() })
     }
 
     /// The full path, for messages.
@@ -75,8 +75,8 @@ impl Tree {
 
     /// The folder at `path`, or `None` if a name on the way is missing, a link or a file.
     pub(crate) fn folder(&mut self, path: &RelPath) -> Result<Option<Arc<Dir>>> {
-        if path.after(&self.cursor.0).is_none() {
-            self.forget();
+        while path.after(&self.cursor.0).is_none() {
+            self.go_up();
         }
         let rest = path.after(&self.cursor.0).unwrap_or_default();
         for name in Path::new(rest) {
@@ -86,14 +86,38 @@ impl Tree {
                 other => Arc::new(other.during("opening", || self.at(&next))?),
             };
             self.pry(&next, &dir)?;
-            self.cursor = (next, dir);
+            self.go_down(next, dir);
         }
         Ok(Some(Arc::clone(&self.cursor.1)))
     }
 
-    /// To be called when a folder has been moved or removed.
-    pub(crate) fn forget(&mut self) {
-        self.cursor = (RelPath::default(), Arc::clone(&self.root));
+    /// The deepest folder on the way to `path` that is there, which may be `path` itself.
+    pub(crate) fn deepest_folder(&mut self, path: &RelPath) -> Result<RelPath> {
+        self.folder(path).map(|_| self.cursor.0.clone())
+    }
+
+    /// The nearest folders stay open, and ever fewer of the rest, so a step up is cheap at any depth.
+    fn go_down(&mut self, path: RelPath, dir: Arc<Dir>) {
+        const NEAR: usize = 16;
+        let (above, dir) = std::mem::replace(&mut self.cursor, (path, dir));
+        self.trail.push((above.bytes().len(), Some(dir)));
+        let depth = self.trail.len() - 1;
+        for stride in [1, NEAR, NEAR * NEAR] {
+            if let Some(far) = depth.checked_sub(NEAR * stride).filter(|far| far % (NEAR * stride) != 0) {
+                self.trail[far].1 = None;
+            }
+        }
+    }
+
+    /// Moves the cursor to the nearest folder above it that is open.
+    fn go_up(&mut self) {
+        while let Some((length, dir)) = self.trail.pop() {
+            if let Some(dir) = dir {
+                self.cursor.0.truncate(length);
+                self.cursor.1 = dir;
+                return;
+            }
+        }
     }
 
     fn holder(&mut self, path: &RelPath) -> Result<Option<Arc<Dir>>> {
@@ -193,7 +217,7 @@ impl Tree {
     /// The contents of a regular file of at most `limit` bytes.
     pub(crate) fn read(&mut self, path: &RelPath, limit: u64) -> Result<Option<Vec<u8>>> {
         let Some(file) = self.open_file(path)? else { return Ok(None) };
-        crate::contents::read_up_to(&file, limit).during("reading", || self.at(path))
+        contents::read_up_to(&file, limit).during("reading", || self.at(path))
     }
 
     /// What is at `path`, of which `meta` was just taken. A file is read for its digest.
@@ -201,8 +225,8 @@ impl Tree {
         let mode = meta.mode;
         Ok(match meta.kind {
             FileType::RegularFile => {
-                let blob = self.open_file(path)?.map(hash).transpose().during("reading", || self.at(path))?;
-                blob.map(|blob| Node::file(blob, meta))
+                let blob = self.open_file(path)?.as_ref().map(contents::hash_file).transpose();
+                blob.during("reading", || self.at(path))?.map(|blob| Node::file(blob, meta))
             }
             FileType::Symlink => match fs::readlinkat(self.parent(path)?, path.name(), Vec::new()) {
                 Err(Errno::NOENT | Errno::INVAL) => None,
@@ -215,16 +239,35 @@ impl Tree {
         })
     }
 
-    /// What is at `path` now.
-    pub(crate) fn look(&mut self, path: &RelPath) -> Result<Option<Node>> {
-        self.stat(path)?.map_or(Ok(None), |meta| self.node(path, &meta))
+    /// As [`Self::node`], to be compared with `stored` nodes. Version 1 named even a sparse file by all its bytes.
+    pub(crate) fn node_like<'a>(
+        &mut self,
+        path: &RelPath,
+        meta: &Meta,
+        stored: impl IntoIterator<Item = &'a Node>,
+    ) -> Result<Option<Node>> {
+        let node = self.node(path, meta)?;
+        if !node.as_ref().is_some_and(Node::is_sparse) {
+            return Ok(node);
+        }
+        let blobs: Vec<_> = stored.into_iter().filter_map(Node::blob).filter(|it| it.size == meta.stamp.size).collect();
+        if blobs.is_empty() || blobs.iter().any(|blob| blob.sparse) {
+            return Ok(node);
+        }
+        let blob = self.open_file(path)?.map(contents::hash).transpose().during("reading", || self.at(path))?;
+        Ok(blob.map(|blob| Node::file(blob, meta)))
+    }
+
+    /// What is at `path` now, to be compared with `stored`.
+    pub(crate) fn look(&mut self, path: &RelPath, stored: Option<&Node>) -> Result<Option<Node>> {
+        self.stat(path)?.map_or(Ok(None), |meta| self.node_like(path, &meta, stored))
     }
 
     /// Sets the mode of the folder at `path`, if one is there.
     pub(crate) fn set_folder_mode(&mut self, path: &RelPath, mode: u32) -> Result<()> {
         let Some(dir) = self.folder(path)? else { return Ok(()) };
         self.pried.retain(|(pried, ..)| pried != path);
-        self.forget();
+        self.go_up();
         let set = meta(&dir).and_then(|meta| if meta.mode == mode { Ok(()) } else { chmod(&dir, mode) });
         set.during("setting the mode of", || self.at(path))
     }

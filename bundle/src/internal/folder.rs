@@ -10,6 +10,9 @@ use std::{
 use cap_fs_ext::{DirExt, FollowSymlinks, OpenOptionsFollowExt, OpenOptionsSyncExt};
 use cap_std::fs::{Dir, OpenOptions};
 
+/// The file with which a driver keeps disk space free while an Attempt runs. Recovery removes it first.
+pub const RESERVE: &str = "reserve";
+
 /// Opens a regular file for reading. A link, FIFO or device in a foreign Bundle is an error, not a hang.
 pub fn open_regular(dir: &Dir, path: impl AsRef<Path>) -> io::Result<File> {
     let file = dir.open_with(path, OpenOptions::new().read(true).follow(FollowSymlinks::No).nonblock(true))?;

@@ -58,7 +58,7 @@ impl<'a> Group<'a> {
     pub(super) fn is_at(&self, host: &mut Tree, place: &RelPath) -> Result<bool> {
         let (mut wanted, mut found) = (0, 1);
         for (path, _, node) in self.created(place) {
-            let there = host.look(&path)?;
+            let there = host.look(&path, Some(node))?;
             if !(node::same(there.as_ref(), Some(node)) || (node.is_folder() && node::is_folder(there.as_ref()))) {
                 return Ok(false);
             }

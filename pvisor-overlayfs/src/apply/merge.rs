@@ -1,5 +1,6 @@
 //! Three-way merges of one file.
 
+use super::diff3::{self, pick};
 use crate::{
     ConflictKind, Result, Stage,
     contents::{self, TEXT_LIMIT},
@@ -14,11 +15,6 @@ pub(crate) struct Merged {
     pub(crate) node: Node,
     /// Its contents, unless they are those of one side.
     pub(crate) text: Option<Vec<u8>>,
-}
-
-/// Takes the side that changed, if only one did.
-fn pick<T: PartialEq>(base: T, host: T, staged: T) -> Option<T> {
-    if host == base || host == staged { Some(staged) } else { (staged == base).then_some(host) }
 }
 
 /// Merges a conflicting change with the host's file, or says which conflict remains.
@@ -45,6 +41,6 @@ pub(crate) fn merge(stage: &Stage, item: &Item, host: &mut Tree) -> Result<Resul
     let [Some(base), Some(ours), Some(theirs)] = sides.map(|side| side.filter(|bytes| contents::is_text(bytes))) else {
         return Ok(Err(conflict));
     };
-    Ok(diffy::merge_bytes(&base, &ours, &theirs)
+    Ok(diff3::join(&base, &ours, &theirs)
         .map_or(Err(ConflictKind::Overlapping), |text| merged(Blob::of(&text), Some(text))))
 }

@@ -12,13 +12,13 @@ use super::{
 };
 use crate::{
     Conflict, ConflictKind, Error, Result, Selection, Stage, clock,
-    contents::Contents,
+    contents::{Contents, PACKED},
     error::During,
     git::Place,
     history::Base,
     node::{self, Blob, Nanos, Node},
     path::Key,
-    record::{Setup, VERSION},
+    record::{NEWEST, Setup, VERSION},
     survey::{Hosts, Item, Survey},
     tree::Tree,
 };
@@ -111,7 +111,7 @@ fn spare_objects(setup: &Setup, items: &mut Vec<Item>, hosts: &mut Hosts, since:
             continue;
         }
         let (host, mut files) = (host(hosts, setup, &top)?, Vec::new());
-        for name in ["HEAD", "packed-refs", "refs", "worktrees"] {
+        for name in ["HEAD", "packed-refs", "refs", "reftable", "worktrees"] {
             let path = top.path.join(name);
             files.extend(host.stat(&path)?.map(|meta| (path.clone(), meta)));
             host.walk(&path, |_, path, meta| {
@@ -148,13 +148,15 @@ fn batch(stage: &Stage, id: u64, items: Vec<Item>, undoes: Option<u64>, hosts: &
         link_of: item.link_of,
     });
     let planned_at = clock::fence(stage.bundle.dir()).during("touching", || stage.bundle.path())?;
+    let moves: Vec<Move> = moves.collect();
+    let is_sparse = moves.iter().flat_map(|one| [&one.from, &one.to]).flatten().any(Node::is_sparse);
     let mut batch = Batch {
-        version: VERSION,
+        version: if is_sparse { NEWEST } else { VERSION },
         id,
         planned_at,
         undoes,
         roots: roots.collect(),
-        moves: moves.collect(),
+        moves,
         modes: Vec::new(),
     };
     set_times(&mut batch, if undoes.is_some() { Nanos::MAX } else { stage.setup.since });
@@ -243,12 +245,14 @@ pub(super) fn save(
         grown = true;
         let (host, path) = (host(hosts, setup, &one.key)?, &one.key.path);
         step().during("saving", || host.at(path))?;
-        if host.stat(path)?.is_some_and(|meta| Some(meta.stamp) == one.stamp && meta.is_linkable())
+        if blob.size > PACKED
+            && host.stat(path)?.is_some_and(|meta| Some(meta.stamp) == one.stamp && meta.is_linkable())
             && saved.link(blob, &*host.parent(path)?, path.name())
         {
             continue;
         }
-        if host.open_file(path)?.map(|file| saved.put(file)).transpose()? != Some(blob) {
+        let put = |file| if blob.sparse { saved.put_file(&file) } else { saved.put(file) };
+        if host.open_file(path)?.map(put).transpose()? != Some(blob) {
             return Err(Error::Conflicts(vec![Conflict { path: setup.shown(&one.key), kind: ConflictKind::Modified }]));
         }
     }

@@ -59,7 +59,7 @@ fn withdraw(host: &mut Tree, group: &Group<'_>) -> Result<bool> {
     } else if exchanged {
         return put_back(host, group, &fresh, top);
     } else {
-        let there = host.look(place)?;
+        let there = host.look(place, top.from.as_ref())?;
         return Ok(there.is_none() || node::same(there.as_ref(), top.from.as_ref()));
     };
     renamed.map(|()| true).during("taking back", || host.at(place))

@@ -281,5 +281,5 @@ fn is_unchanged(host: &mut Tree, displaced: &RelPath, one: &Move) -> Result<bool
     // Renaming has moved the change time.
     let steady = one.stamp.is_some_and(|stamp| node::Stamp { ctime: meta.stamp.ctime, ..stamp } == meta.stamp)
         && one.from.as_ref().and_then(Node::mode).is_none_or(|mode| mode == meta.mode);
-    Ok(steady || node::same(host.node(displaced, &meta)?.as_ref(), one.from.as_ref()))
+    Ok(steady || node::same(host.node_like(displaced, &meta, one.from.as_ref())?.as_ref(), one.from.as_ref()))
 }

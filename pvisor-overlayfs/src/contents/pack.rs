@@ -60,7 +60,7 @@ impl Pack {
             (&mut reader).take(96).read_until(b'\n', &mut header)?;
             let parsed = std::str::from_utf8(&header).ok().and_then(|header| {
                 let (digest, size) = header.strip_suffix('\n')?.split_once(' ')?;
-                Some(Blob { digest: digest.parse().ok()?, size: size.parse().ok()? })
+                Some(Blob { digest: digest.parse().ok()?, size: size.parse().ok()?, sparse: false })
             });
             let start = self.end + header.len() as u64;
             let Some(blob) = parsed.filter(|blob| blob.size <= PACKED && start + blob.size <= length) else {

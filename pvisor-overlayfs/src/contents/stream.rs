@@ -16,7 +16,12 @@ const CHUNK: usize = 256 << 10;
 pub(crate) fn hash(source: impl Read) -> io::Result<Blob> {
     let mut hasher = blake3::Hasher::new();
     hasher.update_reader(source)?;
-    Ok(Blob { digest: Digest::from_bytes(hasher.finalize().into()), size: hasher.count() })
+    Ok(Blob { digest: Digest::from_bytes(hasher.finalize().into()), size: hasher.count(), sparse: false })
+}
+
+/// The name of a file's contents, for which its holes are not read.
+pub(crate) fn hash_file(file: &File) -> io::Result<Blob> {
+    super::sparse::digest(file, None)
 }
 
 /// A whole file from its start, or `None` if it is longer than `limit`.
@@ -32,7 +37,7 @@ pub(crate) fn read_up_to(mut file: &File, limit: u64) -> io::Result<Option<Vec<u
 }
 
 /// Copies into an empty file. Long runs of zeros become holes, so a sparse file stays sparse.
-pub(crate) fn write_sparsely(mut source: impl Read, file: &File) -> io::Result<Blob> {
+pub(super) fn write_sparsely(mut source: impl Read, file: &File) -> io::Result<Blob> {
     static ZEROS: [u8; CHUNK] = [0; CHUNK];
     let (mut hasher, mut chunk) = (blake3::Hasher::new(), Vec::with_capacity(CHUNK));
     while (&mut source).take(CHUNK as u64).read_to_end(&mut chunk)? > 0 {
@@ -43,7 +48,7 @@ pub(crate) fn write_sparsely(mut source: impl Read, file: &File) -> io::Result<B
         chunk.clear();
     }
     file.set_len(hasher.count())?;
-    Ok(Blob { digest: Digest::from_bytes(hasher.finalize().into()), size: hasher.count() })
+    Ok(Blob { digest: Digest::from_bytes(hasher.finalize().into()), size: hasher.count(), sparse: false })
 }
 
 /// Git's test: text has no zero byte near its start.

@@ -8,6 +8,7 @@ use std::{
 use super::{
     index::{self, Layout},
     objects::{HostObjects, Id, Kind, parse_id},
+    reftable::{self, Stack},
     worktree::{Checkout, read},
 };
 use crate::{contents::PACKED, path::RelPath};
@@ -114,6 +115,13 @@ fn tips(checkout: &Checkout) -> VecDeque<Id> {
     }
     files.push(read(&checkout.common, "packed-refs", index::LIMIT));
     files.push(read(&checkout.private, "logs/HEAD", index::LIMIT));
+    for folder in HashSet::from([&checkout.private, &checkout.common]).iter().map(|folder| folder.join("reftable")) {
+        let (list, mut stack) = (read(&folder, reftable::LIST, PACKED).unwrap_or_default(), Stack::new());
+        for name in String::from_utf8_lossy(&list).lines().filter(|name| !name.contains('/')) {
+            read(&folder, name, reftable::LIMIT).and_then(|table| stack.add(&table));
+        }
+        files.extend(stack.refs.values().cloned().chain([stack.head_log()]).map(|text| Some(text.into_bytes())));
+    }
     files.iter().flatten().flat_map(|file| file.split(|byte| b" \n^".contains(byte)).filter_map(parse_id)).collect()
 }
 

@@ -1,6 +1,9 @@
 //! Git's index, by what it means. Even `git status` rewrites its bytes, to refresh the stat data.
 
-use std::{collections::HashMap, ffi::CStr};
+use std::{
+    collections::{HashMap, HashSet},
+    ffi::CStr,
+};
 
 use bundle::Digest;
 
@@ -8,6 +11,8 @@ use crate::{
     Result,
     contents::Contents,
     node::{Blob, Node},
+    path::RelPath,
+    tree::Tree,
 };
 
 /// The largest index that is read.
@@ -20,27 +25,68 @@ pub(crate) struct Index {
     pub(crate) meaning: Digest,
     /// The entries are those of a tree that git has stored, as after a commit or a checkout.
     pub(crate) is_stored: bool,
+    /// In a sparse index, one that ends with `/` stands for a whole folder.
     pub(crate) paths: Vec<Vec<u8>>,
+    /// If it is split, the name of the file beside it that has the other entries.
+    pub(crate) shared: Option<String>,
+}
+
+/// Whether a file is among an index's paths, or in a folder that one of them stands for.
+pub(crate) fn holds(paths: &HashSet<Vec<u8>>, file: &[u8]) -> bool {
+    paths.contains(file) || (0..file.len()).any(|at| file[at] == b'/' && paths.contains(&file[..=at]))
+}
+
+/// An entry without its stat data.
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) struct Meaning {
+    path: Vec<u8>,
+    /// Its flags, its mode and its object.
+    pub(super) rest: Vec<u8>,
+}
+
+fn entries(bytes: &[u8]) -> Option<(Vec<Meaning>, Layout<'_>)> {
+    let mut entries = Vec::new();
+    let layout = Layout::of(bytes, |entry| {
+        // The low twelve bits of the flags are the length of the name, which a split index may leave out.
+        let (object, flags) = entry.fixed[40..].split_at(entry.fixed.len() - 42);
+        let rest = [&[flags[0] & 0xf0], entry.extended, &entry.fixed[24..28], object].concat();
+        entries.push(Meaning { path: entry.path.to_vec(), rest });
+    })?;
+    Some((entries, layout))
 }
 
 impl Index {
-    /// Reads versions 2 to 4, of a SHA-1 or a SHA-256 repository.
-    pub(crate) fn parse(bytes: &[u8]) -> Option<Self> {
-        let (mut meaning, mut paths) = (blake3::Hasher::new(), Vec::new());
-        let layout = Layout::of(bytes, |entry| {
-            meaning.update(&entry.fixed[24..28]).update(&entry.fixed[40..]).update(entry.extended);
-            meaning.update(entry.path).update(&[0]);
-            paths.push(entry.path.to_vec());
-        })?;
+    /// Reads versions 2 to 4, of a SHA-1 or a SHA-256 repository. For a split index, `beside` reads a file of its folder.
+    pub(crate) fn parse(bytes: &[u8], beside: impl FnOnce(&str) -> Option<Vec<u8>>) -> Option<Self> {
+        let ((mut all, layout), mut meaning) = (entries(bytes)?, blake3::Hasher::new());
+        let link = layout.extensions.iter().find(|(name, _)| *name == b"link");
+        let link = link
+            .and_then(|(_, body)| body.split_at_checked(layout.hash))
+            .filter(|(id, _)| id.iter().any(|&byte| byte != 0));
+        let shared = link.map(|(id, _)| format!("sharedindex.{}", super::objects::hex(id)));
+        if let Some(((id, bitmaps), name)) = link.zip(shared.as_ref()) {
+            all = super::split::join(entries(&beside(name)?)?.0, &all, bitmaps)?;
+            // Git deletes a shared file that its index no longer needs, so two that need different ones never agree.
+            meaning.update(id);
+        }
+        for entry in &all {
+            meaning.update(&entry.rest).update(&entry.path).update(&[0]);
+        }
         let mut is_stored = false;
         for (name, body) in layout.extensions {
             is_stored |= name == b"TREE" && body.first() == Some(&0) && body.get(1) != Some(&b'-');
             // An extension in lower case is part of the meaning, and the others are caches.
-            if name[0].is_ascii_lowercase() {
+            if name[0].is_ascii_lowercase() && name != b"link" {
                 meaning.update(name).update(body);
             }
         }
-        Some(Self { meaning: Digest::from_bytes(meaning.finalize().into()), is_stored, paths })
+        let paths = all.into_iter().map(|entry| entry.path).collect();
+        Some(Self { meaning: Digest::from_bytes(meaning.finalize().into()), is_stored, paths, shared })
+    }
+
+    /// Reads an index that belongs at `path` of the host's, where the rest of a split one is.
+    pub(crate) fn parse_at(bytes: &[u8], host: &mut Tree, path: &RelPath) -> Option<Self> {
+        Self::parse(bytes, |name| host.read(&path.parent()?.join(name), LIMIT).ok()?)
     }
 }
 
@@ -175,19 +221,34 @@ pub(super) fn varint(rest: &mut &[u8]) -> Option<usize> {
 pub(crate) struct Comparer(HashMap<Blob, Option<Digest>>);
 
 impl Comparer {
-    pub(crate) fn meaning(&mut self, node: Option<&Node>, contents: &Contents) -> Result<Option<Digest>> {
+    pub(crate) fn meaning(
+        &mut self,
+        node: Option<&Node>,
+        contents: &Contents,
+        host: &mut Tree,
+        path: &RelPath,
+    ) -> Result<Option<Digest>> {
         let Some(blob) = node.and_then(Node::blob) else { return Ok(None) };
         if let Some(meaning) = self.0.get(&blob) {
             return Ok(*meaning);
         }
-        let meaning = contents.read(blob, LIMIT)?.and_then(|bytes| Index::parse(&bytes)).map(|index| index.meaning);
+        let meaning = contents
+            .read(blob, LIMIT)?
+            .and_then(|bytes| Index::parse_at(&bytes, host, path))
+            .map(|index| index.meaning);
         self.0.insert(blob, meaning);
         Ok(meaning)
     }
 
-    pub(crate) fn agree(&mut self, one: Option<&Node>, other: Option<&Node>, contents: &Contents) -> Result<bool> {
-        let meaning = self.meaning(one, contents)?;
-        Ok(meaning.is_some() && meaning == self.meaning(other, contents)?)
+    pub(crate) fn agree(
+        &mut self,
+        [one, other]: [Option<&Node>; 2],
+        contents: &Contents,
+        host: &mut Tree,
+        path: &RelPath,
+    ) -> Result<bool> {
+        let meaning = self.meaning(one, contents, host, path)?;
+        Ok(meaning.is_some() && meaning == self.meaning(other, contents, host, path)?)
     }
 }
 
@@ -214,7 +275,7 @@ mod tests {
     #[test]
     fn the_meaning_follows_the_entries_and_not_their_stat_data() {
         let [one, refreshed, staged] =
-            [(1, 1), (2, 1), (1, 2)].map(|(stat, object)| Index::parse(&index(stat, object)).unwrap());
+            [(1, 1), (2, 1), (1, 2)].map(|(stat, object)| Index::parse(&index(stat, object), |_| None).unwrap());
         assert_eq!(one.paths, [b"a"]);
         assert!(one == refreshed && one != staged);
     }
@@ -231,8 +292,8 @@ mod tests {
             let mut bytes = [index(1, 1), tail].concat();
             edits.into_iter().for_each(|(at, byte)| bytes[at] = byte);
             bytes.truncate(length);
-            prop_assert!(Index::parse(&bytes).is_none_or(|index| index.paths.len() <= bytes.len() / 62));
-            let paths = |bytes: &[u8]| Index::parse(bytes).map(|index| index.paths);
+            prop_assert!(Index::parse(&bytes, |_| None).is_none_or(|index| index.paths.len() <= bytes.len() / 62));
+            let paths = |bytes: &[u8]| Index::parse(bytes, |_| None).map(|index| index.paths);
             prop_assert_eq!(with_skips(&bytes, |_, _| true).and_then(|marked| paths(&marked)), paths(&bytes));
         }
     }

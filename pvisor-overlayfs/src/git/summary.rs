@@ -14,6 +14,7 @@ use serde::Serialize;
 use super::{
     commits,
     objects::{Id, parse_id},
+    reftable::{self, Stack},
     worktree::Checkout,
 };
 use crate::{
@@ -23,6 +24,7 @@ use crate::{
     path::Key,
     printable,
     review::{Outline, Sources, serialize_path},
+    survey::Item,
 };
 
 /// What the Attempt did to one git repository.
@@ -40,6 +42,8 @@ pub struct Repository {
     pub unread: Vec<String>,
     /// The refs that point somewhere else.
     pub refs: Vec<RefChange>,
+    /// Whether refs changed in a form that could not be read, so that `refs` and `commits` may lack some.
+    pub refs_unread: bool,
     /// Whether the entries of an index changed.
     pub index: bool,
     /// How many of git's own files and folders this stands for.
@@ -97,43 +101,65 @@ impl Repository {
         let items = &outline.repositories[top];
         // For the repository itself and for each submodule: the commits in its reflog, its own tips, and fetched ones.
         let mut starts = BTreeMap::<String, [Vec<Id>; 3]>::new();
-        let mut text = |key: &Key, node: Option<&Node>| -> Result<Option<String>> {
-            Ok(sources.read(key, node, TEXT_LIMIT)?.map(|bytes| String::from_utf8_lossy(&bytes).into_owned()))
-        };
-        let (mut loose, mut packed) = (BTreeMap::new(), None);
-        let (mut commits, mut index) = (Vec::<Commit>::new(), false);
+        let (mut loose, mut packed, mut stacked) = (BTreeMap::new(), None, Vec::new());
+        let (mut commits, mut index, mut is_repacked) = (Vec::<Commit>::new(), false, false);
+        let storage = config(top, sources)?.and_then(|config| git_setting(&config, "extensions", "refstorage"));
+        let mut refs_unread = storage.is_some_and(|storage| !matches!(&storage[..], b"files" | b"reftable"));
         for item in items {
             let name = item.key.path.after(&top.path).unwrap_or_default().to_string_lossy().into_owned();
             let names: Vec<&str> = name.split('/').collect();
             // The name of a submodule can have slashes.
-            let is_own = |at: &usize| ["HEAD", "index", "logs", "refs"].contains(&names[*at]);
+            let is_own =
+                |at: &usize| ["HEAD", "index", "logs", "packed-refs", "refs", "reftable"].contains(&names[*at]);
             let own = match names[0] {
                 "worktrees" => names.get(2..).unwrap_or_default(),
                 "modules" => (2..names.len()).find(is_own).map_or(&[][..], |at| &names[at..]),
                 _ => &names,
             };
             index |= own == ["index"];
-            if !matches!(own, ["HEAD" | "packed-refs"] | ["refs", ..] | ["logs", "HEAD"]) {
+            if !matches!(own, ["HEAD" | "packed-refs"] | ["refs", ..] | ["logs", "HEAD"] | ["reftable", reftable::LIST])
+            {
                 continue;
             }
-            let sides = [text(&item.key, item.before())?, text(&item.key, item.after.as_ref())?];
+            let mut sides = [None, None];
+            for (side, node) in sides.iter_mut().zip([item.before(), item.after.as_ref()]) {
+                *side = sources.read(&item.key, node, TEXT_LIMIT)?.map(|it| String::from_utf8_lossy(&it).into_owned());
+                refs_unread |= side.is_none() && node.and_then(Node::blob).is_some();
+            }
             let module = if names[0] == "modules" { names[..names.len() - own.len()].join("/") } else { String::new() };
             let [logged, tips, fetched] = starts.entry(module).or_default();
-            let tip = sides[1].as_ref().and_then(|text| parse_id(text.trim().as_bytes()));
-            match own {
-                ["refs", "remotes", ..] => fetched.extend(tip),
-                ["refs", "notes" | "stash", ..] => {}
-                ["packed-refs"] => {
-                    let [before, after] = sides.each_ref().map(|side| unpack(side.as_deref().unwrap_or_default()));
-                    for (name, id) in after.iter().filter(|(name, id)| before.get(*name) != Some(id)) {
-                        match name.split('/').nth(1) {
-                            Some("remotes") => fetched.extend(parse_id(id.as_bytes())),
-                            Some("heads") => tips.extend(parse_id(id.as_bytes())),
-                            _ => {}
-                        }
+            let mut moved_to = |name: &str, id: &str| match name.split('/').nth(1) {
+                Some("remotes") => fetched.extend(parse_id(id.as_bytes())),
+                Some("notes" | "stash") => {}
+                _ => tips.extend(parse_id(id.as_bytes())),
+            };
+            if let ["reftable", _] = own {
+                let (Some(old), Some(new)) = (stack(item, &sides, 0, sources)?, stack(item, &sides, 1, sources)?)
+                else {
+                    refs_unread = true;
+                    continue;
+                };
+                let prefix: String = names[..names.len() - own.len()].iter().flat_map(|name| [*name, "/"]).collect();
+                for name in old.refs.keys().chain(new.refs.keys()).collect::<BTreeSet<_>>() {
+                    let [old, new] = [&old, &new].map(|side| side.refs.get(name).cloned());
+                    // `ORIG_HEAD` and its like are notes of git's own.
+                    if old != new && (name == "HEAD" || name.starts_with("refs/")) {
+                        new.iter().for_each(|id| moved_to(name, id));
+                        stacked.push(RefChange { name: format!("{prefix}{name}"), old, new });
                     }
                 }
-                _ => tips.extend(tip),
+                let gained = gained([old, new].map(|side| Some(side.head_log())));
+                logged.extend(gained.iter().filter_map(|commit| parse_id(commit.id.as_bytes())));
+                commits.extend(gained);
+                continue;
+            }
+            if let ["packed-refs"] = own {
+                let [before, after] = sides.each_ref().map(|side| unpack(side.as_deref().unwrap_or_default()));
+                let moved = after.iter().filter(|(name, id)| before.get(*name) != Some(id));
+                let branches = moved.filter(|(name, _)| matches!(name.split('/').nth(1), Some("heads" | "remotes")));
+                branches.for_each(|(name, id)| moved_to(name, id));
+            } else {
+                sides[1].iter().for_each(|text| moved_to(&own.join("/"), text.trim()));
             }
             match own {
                 ["logs", _] => {
@@ -141,7 +167,15 @@ impl Repository {
                     logged.extend(gained.iter().filter_map(|commit| parse_id(commit.id.as_bytes())));
                     commits.extend(gained);
                 }
-                ["packed-refs"] => packed = Some(sides.map(|side| unpack(&side.unwrap_or_default()))),
+                ["packed-refs"] => {
+                    let prefix = name.strip_suffix("packed-refs").unwrap_or_default();
+                    for (all, side) in packed.get_or_insert_with(<[Refs; 2]>::default).iter_mut().zip(sides) {
+                        all.extend(
+                            unpack(&side.unwrap_or_default()).into_iter().map(|(it, id)| (format!("{prefix}{it}"), id)),
+                        );
+                    }
+                    is_repacked |= prefix.is_empty();
+                }
                 _ => drop(loose.insert(name, sides.map(|side| side.map(|text| target(&text))))),
             }
         }
@@ -151,15 +185,13 @@ impl Repository {
                 .read_host(&top.join(path.as_path()), TEXT_LIMIT)?
                 .map(|bytes| String::from_utf8_lossy(&bytes).into()))
         };
-        let packed = match packed {
-            Some(packed) => packed,
-            None => {
-                let refs = unpack(&on_host("packed-refs")?.unwrap_or_default());
-                [refs.clone(), refs]
-            }
-        };
+        let mut packed = packed.unwrap_or_default();
+        if !is_repacked {
+            let refs = unpack(&on_host("packed-refs")?.unwrap_or_default());
+            packed.iter_mut().for_each(|side| side.extend(refs.clone()));
+        }
         let repacked = packed.iter().flat_map(Refs::keys).filter(|name| packed[0].get(*name) != packed[1].get(*name));
-        let mut refs = Vec::new();
+        let mut refs = stacked;
         for name in loose.keys().chain(repacked).collect::<BTreeSet<_>>() {
             // A loose ref that the Attempt left alone hides the packed one on both sides.
             if !loose.contains_key(name) && on_host(name)?.is_some() {
@@ -170,10 +202,14 @@ impl Repository {
             });
             refs.extend((old != new).then(|| RefChange { name: name.clone(), old, new }));
         }
+        // A repository with reftables keeps files that only tell older programs to stay away.
+        let is_stub = |target: &Option<String>| target.as_deref() == Some("refs/heads/.invalid");
+        refs.retain(|it| !is_stub(&it.old) && !is_stub(&it.new) && !format!("/{}", it.name).ends_with("/refs/heads"));
         let deleted = items.iter().any(|item| item.key == *top && item.after.is_none());
         let path = sources.stage.setup.shown(top);
         let (committed, unread) = Default::default();
-        let mut repository = Self { path, commits, committed, unread, refs, index, files: items.len(), deleted };
+        let mut repository =
+            Self { path, commits, committed, unread, refs, refs_unread, index, files: items.len(), deleted };
         for (module, starts) in starts {
             repository.add_committed(&top.join(module), starts, outline, sources)?;
         }
@@ -214,7 +250,7 @@ impl Repository {
 
 /// The top of a git folder's work tree, as it was while the Attempt ran.
 fn work_tree(git_folder: &Key, sources: &mut Sources<'_>) -> Result<PathBuf> {
-    let (setup, config) = (&sources.stage.setup, git_folder.join("config"));
+    let setup = &sources.stage.setup;
     if let Some(known) =
         setup.work_tree.as_ref().filter(|it| it.index.root == git_folder.root && git_folder.path.is_root())
     {
@@ -225,11 +261,7 @@ fn work_tree(git_folder: &Key, sources: &mut Sources<'_>) -> Result<PathBuf> {
     if let Some(checkout) = checkouts.find(|checkout| checkout.common == folder) {
         return Ok(checkout.top);
     }
-    let settings = match sources.stage.state.changes.get(&config) {
-        Some(staged) => sources.read(&config, staged.node.as_ref(), TEXT_LIMIT)?,
-        None => sources.read_host(&config, TEXT_LIMIT)?,
-    };
-    let named = settings.and_then(|settings| git_setting(&settings, "core", "worktree"));
+    let named = config(git_folder, sources)?.and_then(|settings| git_setting(&settings, "core", "worktree"));
     let usual = if folder.ends_with(".git") { ".." } else { "." };
     let mut top = PathBuf::new();
     for part in folder.join(named.as_deref().map_or(Path::new(usual), |it| OsStr::from_bytes(it).as_ref())).components()
@@ -237,6 +269,36 @@ fn work_tree(git_folder: &Key, sources: &mut Sources<'_>) -> Result<PathBuf> {
         if part == Component::ParentDir { _ = top.pop() } else { top.push(part) }
     }
     Ok(top)
+}
+
+/// A git folder's settings, as the Attempt left them.
+fn config(git_folder: &Key, sources: &mut Sources<'_>) -> Result<Option<Vec<u8>>> {
+    let config = git_folder.join("config");
+    match sources.stage.state.changes.get(&config) {
+        Some(staged) => sources.read(&config, staged.node.as_ref(), TEXT_LIMIT),
+        None => sources.read_host(&config, TEXT_LIMIT),
+    }
+}
+
+/// What the tables say that one side of a changed list names: the old at 0, and the new at 1.
+fn stack(list: &Item, texts: &[Option<String>; 2], side: usize, sources: &mut Sources<'_>) -> Result<Option<Stack>> {
+    let (state, mut stack) = (&sources.stage.state, Stack::new());
+    for name in texts[side].iter().flat_map(|text| text.lines()) {
+        let name = crate::path::RelPath::parse(name.as_bytes());
+        let Some(key) = list.key.parent().zip(name).map(|(folder, name)| folder.join(name.as_path())) else {
+            return Ok(None);
+        };
+        // A table never changes, so any copy will do.
+        let staged = state.changes.get(&key).and_then(|staged| staged.node.as_ref()).or(state.base(&key).node());
+        let table = match staged {
+            Some(node) => sources.read(&key, Some(node), reftable::LIMIT)?,
+            None => sources.read_host(&key, reftable::LIMIT)?,
+        };
+        if table.and_then(|table| stack.add(&table)).is_none() {
+            return Ok(None);
+        }
+    }
+    Ok(Some(stack))
 }
 
 fn target(text: &str) -> String {
@@ -292,6 +354,7 @@ impl fmt::Display for Repository {
         let parts = [
             (!self.commits.is_empty()).then(|| format!("{} commit{plural} ({})", self.commits.len(), some(commits))),
             (!self.refs.is_empty()).then(|| some(refs)),
+            self.refs_unread.then(|| "its refs could NOT all be read, and may have moved".to_owned()),
             (!self.unread.is_empty())
                 .then(|| format!("the files of {} could NOT be read", some(self.unread.iter().map(|id| short(id))))),
             (self.index && self.commits.is_empty()).then(|| "index changed".to_owned()),

@@ -25,7 +25,7 @@ impl Tracked {
         for folder in file.ancestors().skip(1) {
             if let Folder::Top(paths) = self.0.entry(folder.to_owned()).or_insert_with(|| examine(folder)) {
                 let name = file.strip_prefix(folder).unwrap_or(file).as_os_str().as_bytes();
-                return paths.as_ref().is_none_or(|paths| paths.contains(name));
+                return paths.as_ref().is_none_or(|paths| index::holds(paths, name));
             }
         }
         false
@@ -44,6 +44,8 @@ fn examine(folder: &Path) -> Folder {
     if git.is_dir() && !git.join("index").exists() {
         return Folder::Top(Some(HashSet::new()));
     }
-    let index = git.canonicalize().ok().and_then(|git| Index::parse(&read(&git, "index", index::LIMIT)?));
-    Folder::Top(index.map(|index| index.paths.into_iter().collect()))
+    let read = |name: &str| read(&git.canonicalize().ok()?, name, index::LIMIT);
+    Folder::Top(
+        read("index").and_then(|bytes| Index::parse(&bytes, read)).map(|index| index.paths.into_iter().collect()),
+    )
 }

@@ -56,13 +56,15 @@ fn present(item: &Item, host: &mut Tree, limit: u64) -> Result<Option<Vec<u8>>> 
 
 /// `git status` rewrites the index, and leaves its entries alone.
 fn was_only_refreshed(item: &Item, host: &mut Tree, contents: &Contents) -> Result<bool> {
-    let Some(index) = present(item, host, index::LIMIT)?.and_then(|bytes| Index::parse(&bytes)) else {
+    let path = &item.key.path;
+    let Some(index) = present(item, host, index::LIMIT)?.and_then(|bytes| Index::parse_at(&bytes, host, path)) else {
         return Ok(false);
     };
     if item.base == Base::Lost {
-        return Ok(index.is_stored);
+        // The host's git may have deleted the shared file that the Attempt's split index needs.
+        return Ok(index.is_stored && index.shared.is_none());
     }
-    Ok(Comparer::default().meaning(item.base.node(), contents)? == Some(index.meaning))
+    Ok(Comparer::default().meaning(item.base.node(), contents, host, path)? == Some(index.meaning))
 }
 
 /// `git gc` moves a ref into `packed-refs`, and leaves its value alone.

@@ -3,7 +3,6 @@
 use std::{
     collections::{BTreeMap, HashMap},
     fs::File,
-    io::Seek,
     path::PathBuf,
     sync::Arc,
 };
@@ -13,10 +12,9 @@ use cap_std::fs::Dir;
 use pvisor_core::driver::{Attribution, Attributions};
 
 use super::{
-    baseline::{Baseline, Hint, Keep},
+    baseline::{Baseline, Keep},
     layer::{self, Layer},
-    listing::{Listing, Witness},
-    overlay,
+    listing::{self, Listing, Witness},
     unchanged::{Scan, Unchanged},
 };
 use crate::{
@@ -101,6 +99,7 @@ impl Capture {
             if let Some(layers) = journal.layers.as_ref().filter(|_| !bundle.is_imported()) {
                 for (root, choice) in layers.choices.iter().enumerate() {
                     capture.layers.push(Layer::reopen(&capture.path, layers.generation, root, choice.backend)?);
+                    capture.listings[root] = Arc::new(Listing::load(&capture.path, root));
                 }
             }
             capture.take(Occasion::End, &Attributions::default())?;
@@ -113,6 +112,9 @@ impl Capture {
     pub(super) fn take(&mut self, occasion: Occasion, attributions: &Attributions) -> Result<()> {
         let is_end = occasion == Occasion::End;
         let began = if is_end { 0 } else { clock::fence(&self.dir).during("touching", || &self.path)? };
+        if is_end {
+            self.contents.spare_the_disk();
+        }
         let last = std::mem::take(&mut self.scans);
         let scan = |(root, layer): (usize, &Layer)| Scan::take(&layer.path, began, last.get(root));
         let (scans, mut unchanged): (Vec<_>, Vec<_>) =
@@ -156,7 +158,8 @@ impl Capture {
         })
     }
 
-    pub(super) fn record(&mut self, line: Line) -> Result<()> {
+    pub(super) fn record(&mut self, mut line: Line) -> Result<()> {
+        line.set_version(|blob| self.contents.is_unpacked(blob));
         if line.occasion == Occasion::End {
             if self.log.is_empty() && line.is_empty() {
                 return Ok(());
@@ -192,11 +195,18 @@ impl Capture {
         let host = host.or_else(|_| {
             std::fs::create_dir_all(&nowhere).during("creating", || &nowhere).and_then(|()| Tree::open(&nowhere))
         })?;
-        let mut baseline = Baseline { host, since: self.setup.since, witness, pinned: &self.pinned[root] };
+        let mut baseline =
+            Baseline { host, since: self.setup.since, witness, pinned: &self.pinned[root], moved: HashMap::new() };
+        // The outermost folder above the present path that was gone at the last checkpoint.
+        let mut removed: Option<Key> = None;
         let (mut differing, mut linked) = (Vec::new(), HashMap::new());
         let sparse = git::sparse::SparseIndex::in_root(&self.setup, root);
         for (path, meta) in layer.touched(&mut tree, &mut baseline.host, unchanged)? {
             let key = Key::new(root, path);
+            let was_removed = removed.as_ref().is_some_and(|folder| key.is_within(folder));
+            if !was_removed && self.state.changes.get(&key).is_some_and(|was| !node::is_folder(was.node.as_ref())) {
+                removed = Some(key.clone());
+            }
             let marked = sparse.iter().find(|index| index.is_at(&key));
             let is_lent = |meta: Meta| marked.is_some() && self.lent_indexes.contains(&meta.stamp);
             if meta.is_some_and(|meta| is_lent(meta) || self.setup.masks.is_untouched(&key, &meta)) {
@@ -204,34 +214,29 @@ impl Capture {
             }
             let place = git::Place::of(&self.setup, &key);
             let is_index = place.as_ref().is_some_and(git::Place::is_index);
+            let is_reftable = place.as_ref().is_some_and(git::Place::is_reftable);
             // Where a ref has no file of its own, its base is a line of this one.
             if let Some(packed) = place.and_then(|place| place.packed_refs())
                 && !self.state.bases.contains_key(&packed)
                 && !bases.contains_key(&packed)
             {
-                let hint = Hint { folder_mode: None, copied_up: &mut || Ok(false) };
-                let base = baseline.base(&packed.path, hint, Keep::Text, &mut self.contents)?;
+                let base = baseline.base(&packed.path, None, Keep::Text, &mut self.contents)?;
                 bases.insert(packed, base);
             }
             let base = match self.state.bases.get(&key).or(bases.get(&key)) {
                 Some(base) => base,
                 None => {
-                    let copied_up =
-                        &mut || meta.map_or(Ok(false), |meta| overlay::was_copied_up(&mut tree, &key.path, &meta));
-                    let hint = Hint { folder_mode: meta.filter(Meta::is_folder).map(|meta| meta.mode), copied_up };
+                    let staged_mode = meta.filter(Meta::is_folder).map(|meta| meta.mode);
                     let keep = match () {
                         () if self.setup.protects(&key) => Keep::Nothing,
-                        () if is_index => Keep::Index,
+                        () if is_index || is_reftable => Keep::Index,
                         () => Keep::Text,
                     };
-                    let removed = |folder: Key| {
-                        self.state.changes.get(&folder).is_some_and(|staged| !node::is_folder(staged.node.as_ref()))
-                    };
-                    let base = match baseline.base(&key.path, hint, keep, &mut self.contents)? {
+                    let base = match baseline.base(&key.path, staged_mode, keep, &mut self.contents)? {
                         // A deletion must not pass for no change.
                         Base::Absent if is_gone && meta.is_none() => Base::Lost,
                         // All that the folder held when it was removed has a base by now, so the host added this.
-                        Base::Known { .. } if key.ancestors().any(removed) => Base::Lost,
+                        Base::Known { .. } if was_removed => Base::Lost,
                         base => base,
                     };
                     bases.entry(key.clone()).or_insert(base)
@@ -275,7 +280,8 @@ impl Capture {
                     Some(node)
                 }
             };
-            let refreshed = is_index && self.indexes.agree(base.node(), node.as_ref(), &self.contents)?;
+            let refreshed = is_index
+                && self.indexes.agree([base.node(), node.as_ref()], &self.contents, &mut baseline.host, &key.path)?;
             if !base.is(node.as_ref()) && !refreshed {
                 let shared = meta.filter(|meta| meta.is_file() && meta.links > 1);
                 let first =
@@ -305,7 +311,8 @@ impl Capture {
         for entry in dir.entries()? {
             let name = entry?.file_name();
             let text = name.to_string_lossy();
-            if text.starts_with(layer::PREFIX) && !kept.as_ref().is_some_and(|kept| text.starts_with(kept)) {
+            let is_kept = kept.as_ref().is_some_and(|kept| text.starts_with(kept) || text.starts_with(listing::FILE));
+            if text.starts_with(layer::PREFIX) && !is_kept {
                 tree::remove_all(dir, &name)?;
             }
         }
@@ -325,9 +332,9 @@ fn store(
     if !meta.is_file() {
         return layer.node(path, meta);
     }
-    let Some(mut file) = layer.open_file(path)? else { return Ok(None) };
-    if meta.stamp.size > PACKED {
-        let blob = contents::hash(&file).during("reading", || layer.at(path))?;
+    let Some(file) = layer.open_file(path)? else { return Ok(None) };
+    if meta.stamp.size > PACKED || !contents.has_room(meta.stamp.size) {
+        let blob = contents::hash_file(&file).during("reading", || layer.at(path))?;
         let node = Node::file(blob, meta);
         if base.is(Some(&node))
             || contents.has(blob)
@@ -335,8 +342,6 @@ fn store(
         {
             return Ok(Some(node));
         }
-        file.rewind().during("reading", || layer.at(path))?;
     }
-    // A file that grows faster than it is read must not hold the checkpoint up.
-    Ok(Some(Node::file(contents.put(std::io::Read::take(file, meta.stamp.size))?, meta)))
+    Ok(Some(Node::file(contents.put_file(&file)?, meta)))
 }

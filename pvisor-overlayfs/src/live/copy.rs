@@ -122,8 +122,8 @@ fn duplicate_one(host: &mut Tree, layer: &mut Tree, path: &RelPath, meta: &Meta)
 fn clone(mut original: &File, mut copy: &File, meta: &Meta) -> io::Result<()> {
     if rustix::fs::ioctl_ficlone(copy, original).is_ok() {
         Ok(())
-    } else if meta.allocated < meta.stamp.size / 2 {
-        contents::write_sparsely(original, copy).map(drop)
+    } else if meta.allocated < meta.stamp.size {
+        contents::copy_sparsely(original, copy)
     } else {
         io::copy(&mut original, &mut copy).map(drop)
     }
@@ -165,5 +165,9 @@ impl Witness for Index {
 
     fn folder(&self, path: &RelPath) -> Option<Seen> {
         self.entries.get(path)?.folder.map(|(inode, mode)| Seen { inode, mode })
+    }
+
+    fn began(&self) -> Option<Nanos> {
+        None
     }
 }

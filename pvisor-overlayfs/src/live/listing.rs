@@ -6,8 +6,8 @@
 use std::{
     collections::{HashMap, VecDeque},
     ffi::OsStr,
-    hash::{BuildHasher, RandomState},
-    path::PathBuf,
+    os::unix::ffi::OsStrExt,
+    path::{Path, PathBuf},
     sync::{
         Arc, Mutex,
         atomic::{AtomicBool, Ordering},
@@ -18,11 +18,19 @@ use std::{
 
 use bundle::internal::lock;
 use rustix::fs::FileType;
+use serde::{Deserialize, Serialize};
 
-use crate::{Result, error::During, node::Nanos, path::RelPath, tree::Tree};
+use crate::{
+    Result,
+    error::During,
+    node::Nanos,
+    path::RelPath,
+    record::{self, VERSION},
+    tree::Tree,
+};
 
 /// A folder as it was.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub(crate) struct Seen {
     pub(crate) inode: u64,
     pub(crate) mode: u32,
@@ -34,28 +42,63 @@ pub(crate) trait Witness {
     fn had(&self, path: &RelPath) -> Option<bool>;
     /// The folder that was at `path`, if one is known.
     fn folder(&self, path: &RelPath) -> Option<Seen>;
+    /// When that start was, if it can be later than the stage's baseline, as for a fork.
+    fn began(&self) -> Option<Nanos>;
 }
 
 /// The folders that a background scan has reached before the host changed them. Names are kept as
 /// hashes, eight bytes each.
 #[derive(Debug, Default)]
-pub(crate) struct Listing {
-    hasher: RandomState,
-    folders: Mutex<HashMap<u64, (Seen, Names)>>,
+pub(crate) struct Listing(Mutex<Listed>);
+
+#[derive(Debug, Default, Serialize, Deserialize)]
+struct Listed {
+    version: u64,
+    began: Option<Nanos>,
+    folders: HashMap<u64, (Seen, Box<[u64]>)>,
 }
 
-type Names = Box<[u64]>;
+/// The start of the name of a root's listing in the stage.
+pub(super) const FILE: &str = "live-listing-";
+
+pub(super) fn file(stage: &Path, root: usize) -> PathBuf {
+    stage.join(format!("{FILE}{root}"))
+}
+
+fn hash(bytes: &[u8]) -> u64 {
+    let digest = blake3::hash(bytes);
+    u64::from_le_bytes(std::array::from_fn(|at| digest.as_bytes()[at]))
+}
+
+impl Listing {
+    /// What a host that died had saved. Where that is missing or torn, nothing is known.
+    pub(super) fn load(stage: &Path, root: usize) -> Self {
+        let file = file(stage, root);
+        let listed = std::fs::read(&file).ok().and_then(|bytes| record::parse(&bytes, &file).ok());
+        Self(Mutex::new(listed.unwrap_or_default()))
+    }
+
+    fn save(&self, file: &Path) {
+        let bytes = serde_json::to_vec(&*lock(&self.0));
+        if let Err(cause) = bytes.map_err(Into::into).and_then(|bytes| std::fs::write(file, bytes)) {
+            tracing::warn!(%cause, "if the host dies, more of its own changes will count as conflicts");
+        }
+    }
+}
 
 impl Witness for Listing {
     fn had(&self, path: &RelPath) -> Option<bool> {
-        let folders = lock(&self.folders);
-        let (_, names) = folders.get(&self.hasher.hash_one(path.parent()?))?;
-        Some(names.binary_search(&self.hasher.hash_one(path.name())).is_ok())
+        let listed = lock(&self.0);
+        let (_, names) = listed.folders.get(&hash(path.parent()?.bytes()))?;
+        Some(names.binary_search(&hash(path.name().as_bytes())).is_ok())
     }
 
     fn folder(&self, path: &RelPath) -> Option<Seen> {
-        let folders = lock(&self.folders);
-        folders.get(&self.hasher.hash_one(path)).map(|(seen, _)| *seen)
+        lock(&self.0).folders.get(&hash(path.bytes())).map(|(seen, _)| *seen)
+    }
+
+    fn began(&self) -> Option<Nanos> {
+        lock(&self.0).began
     }
 }
 
@@ -65,6 +108,7 @@ struct Scan {
     listing: Arc<Listing>,
     began: Nanos,
     queue: VecDeque<RelPath>,
+    file: PathBuf,
 }
 
 impl Scan {
@@ -76,13 +120,13 @@ impl Scan {
                 return self.queue.push_front(folder);
             }
         }
+        self.listing.save(&self.file);
     }
 
     fn list(&mut self, folder: &RelPath, more: &mut impl FnMut() -> bool) -> Result<bool> {
         let (mut names, mut below, mut whole) = (Vec::new(), Vec::new(), more());
-        let hasher = &self.listing.hasher;
         self.tree.scan(folder, |name: &OsStr, kind| {
-            names.push(hasher.hash_one(name));
+            names.push(hash(name.as_bytes()));
             if matches!(kind, FileType::Directory | FileType::Unknown) {
                 below.push(folder.join(name));
             }
@@ -96,7 +140,7 @@ impl Scan {
         if let Some(meta) = self.tree.stat(folder)?.filter(|meta| meta.is_folder() && meta.stamp.predates(self.began)) {
             names.sort_unstable();
             let listed = (Seen { inode: meta.stamp.inode, mode: meta.mode }, names.into());
-            lock(&self.listing.folders).insert(hasher.hash_one(folder), listed);
+            lock(&self.listing.0).folders.insert(hash(folder.bytes()), listed);
         }
         Ok(true)
     }
@@ -110,12 +154,14 @@ pub(crate) struct Scanner {
 }
 
 impl Scanner {
-    pub(crate) fn start(root: PathBuf, began: Nanos, listing: Arc<Listing>) -> Result<Self> {
+    /// The finished listing is saved as `file`.
+    pub(crate) fn start(root: PathBuf, began: Nanos, listing: Arc<Listing>, file: PathBuf) -> Result<Self> {
         /// So many names are listed on the spot, which spares a small root the thread and the race.
         const AT_ONCE: usize = 128;
         /// The rest waits so long, in order not to compete with the start of the boundary, or with a short Run.
         const HEAD_START: Duration = Duration::from_millis(50);
-        let mut scan = Scan { tree: Tree::observe(&root)?, listing, began, queue: [RelPath::default()].into() };
+        *lock(&listing.0) = Listed { version: VERSION, began: Some(began), folders: HashMap::new() };
+        let mut scan = Scan { tree: Tree::observe(&root)?, listing, began, file, queue: [RelPath::default()].into() };
         let mut budget = 0..AT_ONCE;
         scan.run(|| budget.next().is_some());
         let stop = Arc::new(AtomicBool::new(false));

@@ -14,7 +14,7 @@ use super::{
 use crate::{
     Result,
     error::During,
-    node::{self, Meta, Node},
+    node::{self, Node},
     path::{Key, RelPath},
     tree::Tree,
 };
@@ -59,7 +59,7 @@ pub(super) fn touched(upper: &mut Tree, host: &mut Tree, unchanged: &Unchanged) 
         for path in upper.list(&folder)?.into_iter().map(|name| folder.join(name)).filter(|path| !unchanged.holds(path))
         {
             let Some(meta) = upper.stat(&path)? else { continue };
-            if !meta.is_folder() || has_mark(upper, &path, &meta, "user.overlay.opaque")? == Some(b'y') {
+            if !meta.is_folder() || is_opaque(upper, &path)? {
                 hiding.push(path.clone());
             }
             folders.extend(meta.is_folder().then(|| path.clone()));
@@ -77,21 +77,11 @@ pub(super) fn touched(upper: &mut Tree, host: &mut Tree, unchanged: &Unchanged) 
     Ok(touched)
 }
 
-/// Whether the kernel made this by copying something of the host's.
-pub(super) fn was_copied_up(upper: &mut Tree, path: &RelPath, meta: &Meta) -> Result<bool> {
-    Ok(has_mark(upper, path, meta, "user.overlay.origin")?.is_some())
-}
-
-/// The first byte of an attribute, or zero if it is empty.
-fn has_mark(upper: &mut Tree, path: &RelPath, meta: &Meta, name: &str) -> Result<Option<u8>> {
-    let file = match meta.kind {
-        FileType::Directory => upper.read_folder(path)?,
-        FileType::RegularFile => upper.open_file(path)?,
-        _ => None,
-    };
+/// Whether a folder hides the host's, as it does once it was deleted and made again.
+fn is_opaque(upper: &mut Tree, path: &RelPath) -> Result<bool> {
     let mut value = [0; 256];
-    match file.map(|file| fs::fgetxattr(file, name, &mut value)) {
-        None | Some(Err(Errno::NODATA | Errno::NOTSUP | Errno::ACCESS)) => Ok(None),
-        Some(read) => read.map(|_| Some(value[0])).during("reading the attributes of", || upper.at(path)),
+    match upper.read_folder(path)?.map(|folder| fs::fgetxattr(folder, "user.overlay.opaque", &mut value)) {
+        None | Some(Err(Errno::NODATA | Errno::NOTSUP | Errno::ACCESS)) => Ok(false),
+        Some(read) => read.map(|_| value[0] == b'y').during("reading the attributes of", || upper.at(path)),
     }
 }

@@ -18,8 +18,9 @@ use pvisor_core::driver::{
 use super::{
     Capture,
     layer::{Layer, Source},
-    listing::Scanner,
+    listing::{self, Scanner},
     overlay, owners,
+    reserve::Reserve,
     unchanged::Unchanged,
 };
 use crate::{
@@ -60,6 +61,7 @@ struct Inner {
     began: Nanos,
     layers: Option<Layers>,
     scanners: Vec<Scanner>,
+    reserve: Option<Reserve>,
     checkpoints: u64,
     finished: bool,
 }
@@ -89,6 +91,7 @@ impl Session {
             work_tree,
             ignores,
             masks: git::masks::Masks::new(request)?,
+            hook_folders: request.hook_folders.iter().map(|folder| folder.as_path().into()).collect(),
             version: VERSION,
             roots: roots.collect(),
             protected: protected.into_iter().collect(),
@@ -115,8 +118,9 @@ impl Session {
                 state.changes,
             ))?;
         }
-        let (layers, scanners) = (None, Vec::new());
-        let inner = Inner { context, capture, required, began, layers, scanners, checkpoints: 0, finished: false };
+        let (layers, scanners, reserve) = (None, Vec::new(), Reserve::take(recorder.dir()));
+        let inner =
+            Inner { context, capture, required, began, layers, scanners, reserve, checkpoints: 0, finished: false };
         Ok(Self { inner: Arc::new(Mutex::new(inner)), turn_bytes, superseded_bytes: AtomicU64::new(0) })
     }
 
@@ -203,7 +207,8 @@ impl Inner {
         for (root, choice) in record.choices.iter().enumerate() {
             let host = capture.setup.root(root);
             if choice.backend == Backend::Overlay && self.layers.is_none() {
-                self.scanners.push(Scanner::start(host.to_owned(), self.began, Arc::clone(&capture.listings[root]))?);
+                let (listing, file) = (Arc::clone(&capture.listings[root]), listing::file(&capture.path, root));
+                self.scanners.push(Scanner::start(host.to_owned(), self.began, listing, file)?);
             }
             let source = Source { root, host, state: &state, contents: &capture.contents };
             let layer = Layer::build(&capture.path, record.generation, choice.backend, &source)?;
@@ -254,6 +259,7 @@ impl Inner {
 
     fn finish(&mut self, attributions: &Attributions) -> Result<()> {
         self.scanners.clear();
+        self.reserve = None;
         self.capture.take(Occasion::End, attributions)?;
         self.finished = true;
         self.capture.pinned.clear();

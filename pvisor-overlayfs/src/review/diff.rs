@@ -70,6 +70,9 @@ impl Texts {
 fn side(item: &Item, node: Option<&Node>, sources: &mut Sources<'_>) -> Result<Texts> {
     let text = |new| Texts::Text { old: Vec::new(), new };
     let Some(blob) = node.and_then(Node::blob) else { return Ok(text(Vec::new())) };
+    if blob.sparse {
+        return Ok(Texts::Binary);
+    }
     if let Some(bytes) = sources.read(&item.key, node, TEXT_LIMIT)? {
         return Ok(if contents::is_text(&bytes) { text(bytes) } else { Texts::Binary });
     }

@@ -7,6 +7,7 @@
 use std::{
     collections::{BTreeMap, HashMap, HashSet},
     fmt,
+    rc::Rc,
 };
 
 use ignore::{
@@ -67,7 +68,8 @@ impl fmt::Display for Ignored {
 /// The rules of the host, or those that the Attempt left.
 struct Rules<'a> {
     staged: bool,
-    files: HashMap<Key, Gitignore>,
+    /// For each folder, the rules in it and above it, the nearest first.
+    files: HashMap<Key, Vec<Rc<(RelPath, Gitignore)>>>,
     /// Those from outside the workspace, each with the way from its folder to the workspace.
     outer: &'a [(RelPath, Gitignore)],
     /// For each folder, the outermost ignored one that holds it or is it.
@@ -100,13 +102,18 @@ impl<'a> Rules<'a> {
 
     /// The pattern that ignores `key` itself.
     fn pattern(&mut self, key: &Key, is_folder: bool, sources: &mut Sources<'_>) -> Result<Option<String>> {
-        for folder in key.ancestors() {
-            if !self.files.contains_key(&folder) {
-                let [exclude, own] =
-                    [".git/info/exclude", ".gitignore"].map(|name| self.read(&folder.join(name), PACKED, sources));
-                self.files.insert(folder.clone(), compile(&String::from_utf8_lossy(&[exclude?, own?].join(&b'\n'))));
-            }
-            match self.files[&folder].matched(key.path.after(&folder.path).unwrap_or_default(), is_folder) {
+        let unknown: Vec<Key> = key.ancestors().take_while(|folder| !self.files.contains_key(folder)).collect();
+        for folder in unknown.into_iter().rev() {
+            let [exclude, own] =
+                [".git/info/exclude", ".gitignore"].map(|name| self.read(&folder.join(name), PACKED, sources));
+            let rules = compile(&String::from_utf8_lossy(&[exclude?, own?].join(&b'\n')));
+            let own = (!rules.is_empty()).then(|| Rc::new((folder.path.clone(), rules)));
+            let above = folder.parent().into_iter().flat_map(|parent| self.files[&parent].clone());
+            let chain = own.into_iter().chain(above).collect();
+            self.files.insert(folder, chain);
+        }
+        for (folder, rules) in key.parent().iter().flat_map(|parent| &self.files[parent]).map(|file| &**file) {
+            match rules.matched(key.path.after(folder).unwrap_or_default(), is_folder) {
                 Match::None => {}
                 Match::Ignore(glob) => return Ok(Some(glob.original().to_owned())),
                 Match::Whitelist(_) => return Ok(None),
@@ -188,14 +195,17 @@ pub(super) fn fold(rows: &mut Vec<Row<'_>>, sources: &mut Sources<'_>) -> Result
             Some(it) => (it.index.clone(), RelPath::below(it.top.as_path(), setup.root(0)).unwrap_or_default()),
             None => (Key::new(0, RelPath::default().join(".git/index")), RelPath::default()),
         };
-        let paths = Index::parse(&rules.read(&index, git::index::LIMIT, sources)?).into_iter().flat_map(|it| it.paths);
-        tracked.extend(paths.filter_map(|path| Some(RelPath::parse(&path)?.after(&way)?.to_owned())));
+        let bytes = rules.read(&index, git::index::LIMIT, sources)?;
+        let beside = |name: &str| rules.read(&index.parent()?.join(name), git::index::LIMIT, sources).ok();
+        let Some(found) = Index::parse(&bytes, beside) else { continue };
+        let way = if way.is_root() { Vec::new() } else { [way.bytes(), b"/"].concat() };
+        tracked.extend(found.paths.iter().filter_map(|path| Some(path.strip_prefix(&way[..])?.to_vec())));
     }
     let (mut folded, mut lines) = (vec![false; rows.len()], Vec::new());
     let mut on_host = Tracked::default();
     let mut is_tracked = |item: &Item| {
         let host = sources.hosts[item.key.root].as_ref().filter(|_| item.now.is_some());
-        (item.key.root == 0 && tracked.contains(item.key.path.as_path().as_os_str()))
+        (item.key.root == 0 && git::index::holds(&tracked, item.key.path.bytes()))
             || host.is_some_and(|host| on_host.may_hold(&host.at(&item.key.path)))
     };
     for (name, mut members) in groups {

@@ -97,10 +97,13 @@ impl<W: Write> Patch<'_, '_, W> {
             Some(flag) => Some(flag.to_string()),
             None if Place::of(setup, &row.item.key).is_some() => Some("it is one of git's own files".to_owned()),
             // Its old side would be the host's edit, which the patch would then take out.
-            None if [row.item, row.old()].iter().any(|item| item.base == Base::Lost) => {
+            None if [row.item, row.old()].iter().any(|item| item.base == Base::Lost && item.now.is_some()) => {
                 Some(format!("CONFLICT: {}", ConflictKind::BaseLost))
             }
             None if row.item.key.root != 0 => Some("it is outside the workspace".to_owned()),
+            None if old.iter().chain(&new).any(|side| side.node.is_sparse()) => {
+                Some("a patch would spell out the holes of a sparse file".to_owned())
+            }
             None if old.is_none() && new.is_none() => Some("a patch holds only files and links".to_owned()),
             None => None,
         };

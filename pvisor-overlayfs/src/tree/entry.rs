@@ -65,3 +65,9 @@ pub(crate) fn subfolder(dir: &Dir, name: &str) -> io::Result<Dir> {
         _ => dir.open_dir_nofollow(name),
     }
 }
+
+/// What an ordinary user may still write on the filesystem of `file`. One that does not say has no limit.
+pub(crate) fn free_bytes(file: &impl AsFd) -> u64 {
+    let found = fs::fstatvfs(file).ok().filter(|found| found.f_blocks > 0);
+    found.map_or(u64::MAX, |found| found.f_bavail.saturating_mul(found.f_frsize))
+}

@@ -73,7 +73,7 @@ fn the_keys_of_the_reviews_json_are_the_specified_ones() {
         "binary": false, "lines": {"added": 1, "removed": 0}, "tool_call_id": null, "turn": null,
     });
     assert_eq!((&review["version"], &review["changes"]), (&json!(1), &json!([change])));
-    assert_keys(&review["repositories"][0], "path commits committed unread refs index files deleted");
+    assert_keys(&review["repositories"][0], "path commits committed unread refs refs_unread index files deleted");
     assert_keys(&review["repositories"][0]["commits"][0], "id subject");
     assert_keys(&review["repositories"][0]["refs"][0], "name old new");
     assert_keys(&review["ignored"][0], "name added modified deleted conflicts bytes");
@@ -98,21 +98,21 @@ fn a_newer_stage_and_a_bundle_without_one_are_refused() {
         newer.inspect(|newer| _ = recorder.record(newer).unwrap());
         Stage::open(&recorder.seal(Outcome::Succeeded).unwrap()).unwrap_err()
     };
-    assert!(matches!(open(Some(Newer { version: 2 })), Error::NewerVersion { found: 2, supported: 1, .. }));
+    assert!(matches!(open(Some(Newer { version: 3 })), Error::NewerVersion { found: 3, supported: 2, .. }));
     assert!(matches!(open(None), Error::NoStage { .. }));
 }
 
 #[test]
 fn a_newer_log_pack_or_batch_is_refused() {
     let site = Site::new(Backend::Copy);
-    assert!(matches!(Stage::open(&with_log(&site, json!({"version": 2}))), Err(Error::NewerVersion { found: 2, .. })));
+    assert!(matches!(Stage::open(&with_log(&site, json!({"version": 3}))), Err(Error::NewerVersion { found: 3, .. })));
     for file in ["stage/contents.pack", "state/staging/contents.pack", "state/staging/applied-1.json"] {
         site.host("printf 'a\\0' > binary");
         let bundle = site.run("echo b > binary");
         Stage::open(&bundle).unwrap().apply(Selection::all()).unwrap();
-        shell(bundle.path(), format!("sed -i '1s/\"version\":1/\"version\":2/' {file}"));
+        shell(bundle.path(), format!("sed -i '1s/\"version\":1/\"version\":3/' {file}"));
         let undone = Stage::open(&bundle).and_then(|stage| stage.undo());
-        assert!(matches!(undone, Err(Error::NewerVersion { found: 2, .. })), "{file}: {undone:?}");
+        assert!(matches!(undone, Err(Error::NewerVersion { found: 3, .. })), "{file}: {undone:?}");
     }
 }
 

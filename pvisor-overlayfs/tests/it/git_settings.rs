@@ -207,12 +207,12 @@ fn dotfiles_in_the_workspace_bring_in_nothing_else() {
 #[test]
 fn the_review_folds_what_the_user_ignores_everywhere() {
     let user = User::new(
-        "printf '.idea/\\n*.swp\\n' > list; git config -f part core.excludesFile '~/list'
+        "printf '.notes/\\n*.swp\\n' > list; git config -f part core.excludesFile '~/list'
          git config --global includeIf.onbranch:main.path part; echo '!kept.swp' > ../workspace/.gitignore",
     );
     let (_, stage) =
-        user.within(user.run(), "mkdir .idea; touch .idea/a a.swp b.swp kept.swp forced.swp; git add -f forced.swp");
+        user.within(user.run(), "mkdir .notes; touch .notes/a a.swp b.swp kept.swp forced.swp; git add -f forced.swp");
     assert_eq!(changes(&stage), ["added forced.swp", "added kept.swp"]);
     let folded: Vec<_> = stage.review().unwrap().ignored.into_iter().map(|line| line.name).collect();
-    assert_eq!(folded, ["*.swp", ".idea/"]);
+    assert_eq!(folded, ["*.swp", ".notes/"]);
 }

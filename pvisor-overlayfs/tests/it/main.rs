@@ -24,17 +24,22 @@ macro_rules! on_both_backends {
 
 mod apply;
 mod archive;
+mod autorun;
 mod checkpoints;
 mod conflicts;
 mod crashes;
 mod drift;
 mod format;
+mod full_disk;
 mod git;
+mod git_formats;
 mod git_layouts;
 mod git_settings;
 mod governed;
 #[cfg(feature = "html")]
 mod html;
+mod killed;
+mod load;
 mod owners;
 mod property;
 mod review;

@@ -1,0 +1,282 @@
+//! Finds the paths that the host's own tools run, or take commands from, without being asked: the settings and hooks of
+//! coding agents, editors and shells, and git's hooks wherever its settings or a link put them.
+
+use std::{
+    collections::{BTreeMap, HashSet},
+    ffi::OsStr,
+    fs,
+    os::unix::ffi::OsStrExt,
+    path::{Component, Path, PathBuf},
+};
+
+use pvisor_core::driver::git_paths;
+use serde_json::Value;
+
+use crate::{
+    Flag,
+    contents::PACKED,
+    git::worktree::{self, Checkout},
+    node::Node,
+    path::{Key, RelPath},
+    survey::Item,
+};
+
+/// Files, and folders with all in them, at any depth and in any case.
+const NAMES: &[&str] = &[
+    // Coding agents: hooks, MCP servers, plugins, and skills and commands that run a shell.
+    ".aider.conf.yml",
+    ".amazonq",
+    ".claude",
+    ".clinerules/hooks",
+    ".codex",
+    ".continue",
+    ".crush.json",
+    ".cursor",
+    ".factory",
+    ".gemini",
+    ".github/hooks",
+    ".kilocode",
+    ".kiro",
+    ".mcp.json",
+    ".opencode",
+    ".qwen",
+    ".roo",
+    ".windsurf",
+    "crush.json",
+    "opencode.json",
+    "opencode.jsonc",
+    // Editors: tasks that start when the folder opens, and settings that name programs.
+    ".devcontainer",
+    ".devcontainer.json",
+    ".dir-locals-2.el",
+    ".dir-locals.el",
+    ".exrc",
+    ".helix",
+    ".idea",
+    ".lazy.lua",
+    ".nvim.lua",
+    ".nvimrc",
+    ".vscode",
+    ".zed",
+    // Shells, on entering the folder.
+    ".config/mise",
+    ".config/mise.toml",
+    ".direnv",
+    ".envrc",
+    ".envrc.local",
+    ".mise.local.toml",
+    ".mise.toml",
+    "mise.local.toml",
+    "mise.toml",
+    // What the usual git hooks read their commands from.
+    ".husky",
+    ".lefthook",
+    ".lefthook.yaml",
+    ".lefthook.yml",
+    ".pre-commit-config.yaml",
+    "lefthook-local.yml",
+    "lefthook.json",
+    "lefthook.toml",
+    "lefthook.yaml",
+    "lefthook.yml",
+];
+
+/// The agents' settings in which a `command` and its `args` may name a script of the project's.
+const WITH_COMMANDS: &[&str] = &[
+    ".claude/settings.json",
+    ".claude/settings.local.json",
+    ".codex/hooks.json",
+    ".cursor/hooks.json",
+    ".cursor/mcp.json",
+    ".gemini/settings.json",
+    ".mcp.json",
+];
+
+/// As many as the kernel follows.
+const LINKS: usize = 40;
+
+/// Whether a path has one of the [`NAMES`] in it, or is a link that could supply the rest of one.
+fn has_name(path: &RelPath, node: &Node) -> bool {
+    let path = path.bytes().to_ascii_lowercase();
+    let (mut rest, is_link) = (&path[..], matches!(node, Node::Link { .. }));
+    loop {
+        let starts =
+            |text: &[u8], start: &[u8]| text.strip_prefix(start).is_some_and(|it| matches!(it, [] | [b'/', ..]));
+        let matches = |name: &&str| starts(rest, name.as_bytes()) || (is_link && starts(name.as_bytes(), rest));
+        // Agents keep whole checkouts in these, whose files are the project's.
+        let is_checkout = rest.starts_with(b".claude/worktrees/") || rest.starts_with(b".gemini/worktrees/");
+        let slash = rest.iter().position(|&byte| byte == b'/');
+        if (rest.starts_with(b".") || slash.is_none()) && !is_checkout && NAMES.iter().any(matches) {
+            return true;
+        }
+        let Some(slash) = slash else { return rest.ends_with(b".code-workspace") };
+        rest = &rest[slash + 1..];
+    }
+}
+
+/// How much a path of the host's stands for.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Reach {
+    /// A folder or a link on the way. Replacing it leads the tool elsewhere.
+    Way,
+    /// The top of a work tree that is also its folder of hooks.
+    Hooks,
+    /// It, and all below it.
+    All,
+}
+
+/// Where the host's settings and links lead its tools, whether or not anything is there yet.
+#[derive(Default)]
+pub(crate) struct Autorun {
+    /// By absolute path in lower case.
+    places: BTreeMap<(Vec<u8>, Reach), Flag>,
+    seen: HashSet<PathBuf>,
+    folders: Vec<Option<PathBuf>>,
+}
+
+fn lower(path: &Path) -> Vec<u8> {
+    path.as_os_str().as_bytes().to_ascii_lowercase()
+}
+
+impl Autorun {
+    /// Looks at the top of each root, and at each folder that has a change below it. `users` has the values of
+    /// `core.hooksPath` in the user's own settings.
+    pub(crate) fn find(folders: Vec<Option<PathBuf>>, items: &[Item], users: &[PathBuf]) -> Self {
+        let mut found = Self::default();
+        let mut above: HashSet<Key> = (0..folders.len()).map(|root| Key::new(root, RelPath::default())).collect();
+        for item in items.iter().filter(|item| item.after.is_some()) {
+            _ = item.key.ancestors().all(|folder| above.insert(folder));
+        }
+        // What the Attempt made holds nothing of the host's.
+        for item in items.iter().filter(|item| item.creates_folder()) {
+            above.remove(&item.key);
+        }
+        for key in above {
+            let Some(folder) = folders[key.root].as_ref().map(|root| root.join(key.path.as_path())) else { continue };
+            let folder: PathBuf = folder.components().collect();
+            let checkout =
+                if key.path.is_root() { Checkout::around(&folder) } else { Checkout::at(&folder).ok().flatten() };
+            checkout.iter().for_each(|checkout| found.add_repository(checkout, users));
+            found.add_project(&folder);
+        }
+        Self { folders, ..found }
+    }
+
+    fn add_project(&mut self, folder: &Path) {
+        let present: HashSet<_> =
+            fs::read_dir(folder).into_iter().flatten().flatten().map(|it| it.file_name()).collect();
+        let is_present = |name: &&&str| name.split('/').next().is_some_and(|first| present.contains(OsStr::new(first)));
+        for name in NAMES.iter().filter(is_present) {
+            self.add_links(&folder.join(name), Flag::Autorun, 3);
+        }
+        for name in WITH_COMMANDS.iter().filter(is_present) {
+            let (settings, mut words) = (read(&folder.join(name)).unwrap_or_default(), Vec::new());
+            command_words(&serde_json::from_slice(&settings).unwrap_or_default(), false, &mut words);
+            for script in words.iter().map(|word| folder.join(word)).filter(|script| !script.is_dir()) {
+                self.add(&script, Flag::Autorun, Reach::All);
+            }
+        }
+    }
+
+    fn add_repository(&mut self, checkout: &Checkout, users: &[PathBuf]) {
+        let mut files = vec![checkout.common.join("config"), checkout.private.join("config.worktree")];
+        let mut hooks = users.to_vec();
+        while let Some(file) = files.pop() {
+            let real = self.add(&file, Flag::GitConfig, Reach::All);
+            // The same settings can serve several work trees.
+            if !self.seen.insert(checkout.top.join(real.strip_prefix("/").unwrap_or(&real))) {
+                continue;
+            }
+            let named = git_paths(&read(&real).unwrap_or_default());
+            let beside = |path: PathBuf| match path.strip_prefix("~") {
+                Ok(rest) => std::env::home_dir().unwrap_or_default().join(rest),
+                Err(_) => path,
+            };
+            files.extend(named.includes.into_iter().map(|it| file.parent().unwrap_or(&file).join(beside(it))));
+            hooks.extend(named.hooks.into_iter().map(beside));
+        }
+        self.add_links(&checkout.common.join("hooks"), Flag::GitHook, 1);
+        for folder in hooks.iter().map(|folder| checkout.top.join(folder)) {
+            let is_top = folder.canonicalize().is_ok_and(|real| real == checkout.top);
+            self.add(&folder, Flag::GitHook, if is_top { Reach::Hooks } else { Reach::All });
+            self.add_links(&folder, Flag::GitHook, u32::from(!is_top));
+        }
+    }
+
+    /// Adds what `path` leads to if that is elsewhere, and the same for what lies up to `depth` folders below it.
+    fn add_links(&mut self, path: &Path, flag: Flag, depth: u32) {
+        if path.is_symlink() || path.parent().is_some_and(Path::is_symlink) {
+            self.add(path, flag, Reach::All);
+        }
+        let entries = (depth > 0).then(|| fs::read_dir(path).ok()).flatten().into_iter().flatten().flatten();
+        for entry in entries.filter(|entry| entry.file_type().is_ok_and(|kind| !kind.is_file())) {
+            if !["worktrees", "node_modules"].iter().any(|name| entry.file_name() == *name) {
+                self.add_links(&entry.path(), flag, depth - 1);
+            }
+        }
+    }
+
+    /// Follows the links in `path`, whose end need not exist, and notes each step. Returns the end.
+    fn add(&mut self, path: &Path, flag: Flag, reach: Reach) -> PathBuf {
+        let steps =
+            |path: &Path| path.components().rev().map(|step| PathBuf::from(step.as_os_str())).collect::<Vec<_>>();
+        let (mut here, mut ahead, mut links) = (PathBuf::new(), steps(path), 0..LINKS);
+        while let Some(step) = ahead.pop() {
+            match step.components().next() {
+                Some(Component::CurDir) => {}
+                Some(Component::ParentDir) => _ = here.pop(),
+                _ => here.push(step),
+            }
+            self.places.entry((lower(&here), Reach::Way)).or_insert(flag);
+            if let Some(target) = fs::read_link(&here).ok().filter(|_| links.next().is_some()) {
+                here.pop();
+                ahead.extend(steps(&target));
+            }
+        }
+        self.places.entry((lower(&here), reach)).or_insert(flag);
+        here
+    }
+
+    /// How putting `node` at `key` could make one of the host's tools run something.
+    pub(crate) fn flag(&self, key: &Key, node: &Node) -> Option<Flag> {
+        self.flag_by_place(key, node)
+            .or_else(|| (!node.is_folder() && has_name(&key.path, node)).then_some(Flag::Autorun))
+    }
+
+    /// The same by the host's settings and links alone, for git's own files: a branch may have any name.
+    pub(crate) fn flag_by_place(&self, key: &Key, node: &Node) -> Option<Flag> {
+        self.folders[key.root].as_ref().filter(|_| !node.is_folder()).and_then(|root| {
+            let (path, top) = (lower(&root.join(key.path.as_path())), root.as_os_str().len());
+            let at = |end: usize, reach| self.places.get(&(path[..end].to_vec(), reach)).copied();
+            let mut ends = (top..path.len()).filter(|&end| path[end] == b'/');
+            let name = key.path.name().as_bytes();
+            let is_hook = name == b"update" || (name.contains(&b'-') && !name.contains(&b'.'));
+            (at(path.len(), Reach::All))
+                .or_else(|| at(path.len(), Reach::Way).filter(|_| matches!(node, Node::Link { .. })))
+                .or_else(|| at(ends.clone().next_back().filter(|_| is_hook)?, Reach::Hooks))
+                .or_else(|| ends.find_map(|end| at(end, Reach::All)))
+        })
+    }
+}
+
+fn read(file: &Path) -> Option<Vec<u8>> {
+    let real = file.canonicalize().ok()?;
+    worktree::read(real.parent()?, real.file_name()?.to_str()?, PACKED)
+}
+
+/// The words of each `command` and `args` that look like a file of the project, without the variable for its folder.
+fn command_words(value: &Value, is_command: bool, words: &mut Vec<String>) {
+    match value {
+        Value::Object(members) => {
+            members.iter().for_each(|(key, value)| command_words(value, key == "command" || key == "args", words));
+        }
+        Value::Array(values) => values.iter().for_each(|value| command_words(value, is_command, words)),
+        Value::String(command) if is_command => {
+            for word in command.replace(['"', '\''], "").split([' ', ';', '&', '|', '\n']) {
+                let path = if word.starts_with('$') { word.split_once('/').map_or("", |(_, rest)| rest) } else { word };
+                words.extend(path.contains(['/', '.']).then(|| path.to_owned()));
+            }
+        }
+        _ => {}
+    }
+}

@@ -1,0 +1,70 @@
+//! What the host's own tools would run unasked is flagged, and held back.
+
+use pvisor_core::Run;
+use pvisor_overlayfs::{Backend, Flag, Selection, Stage};
+
+use crate::site::Site;
+
+fn write(files: &str) -> String {
+    format!("for f in {files}; do mkdir -p $(dirname $f); echo true >> $f; done")
+}
+
+/// Each flagged path, which a plain apply has then left as it was.
+fn held(site: &Site, stage: &Stage) -> Vec<(String, Flag)> {
+    let (before, changes) = (site.tree(), stage.review().unwrap().changes);
+    let flagged: Vec<_> = changes.into_iter().filter_map(|change| Some((change.path, change.flag?))).collect();
+    let applied = stage.apply(Selection::all()).unwrap();
+    assert_eq!(applied.held.into_iter().map(|held| (held.path, held.flag)).collect::<Vec<_>>(), flagged);
+    let after = site.tree();
+    flagged.iter().for_each(|(path, _)| assert_eq!(before.get(path), after.get(path), "{path:?}"));
+    flagged.into_iter().map(|(path, flag)| (path.display().to_string(), flag)).collect()
+}
+
+fn all(flag: Flag, paths: &str) -> Vec<(String, Flag)> {
+    paths.split_whitespace().map(|path| (path.to_owned(), flag)).collect()
+}
+
+on_both_backends! {
+    fn the_settings_of_agents_editors_and_shells_are_held_even_if_ignored(site) {
+        site.host("git init -q; printf '.vscode/\\n.claude/\\n.env*\\n' > .gitignore");
+        let flagged = ".Cursor/mcp.json .claude/settings.local.json .claude/worktrees/w/.mcp.json .codex/config.toml .envrc \
+                       .gemini/settings.json .github/hooks/h.json .mcp.json .opencode/plugin/x.js .vscode/tasks.json \
+                       a.code-workspace app/.envrc app/opencode.json";
+        let plain = ".claude/worktrees/w/main.rs .github/CODEOWNERS CLAUDE.md app/my.envrc src/claude/settings.json";
+        let stage = site.stage(write(&format!("{flagged} {plain}")));
+        assert_eq!(held(&site, &stage), all(Flag::Autorun, flagged));
+        site.host(format!("cat {plain}"));
+        stage.apply(Selection::paths([".envrc"])).unwrap();
+        assert_eq!(site.read(".envrc"), "true\n");
+    }
+
+    fn the_folder_of_hooks_is_held_wherever_the_settings_put_it(site) {
+        site.host("git init -q; git config includeIf.onbranch:other.path ../team.conf; git config -f team.conf include.path more.conf
+                   git config -f more.conf core.hooksPath tools/absent
+                   git init -q nested; git -C nested config core.hooksPath h/_; mkdir -p nested/h/_; echo '*' > nested/h/_/.gitignore");
+        let stage = site.stage(write("more.conf nested/h/_/pre-commit nested/h/other tools/absent/pre-push tools/lint"));
+        let expected = [all(Flag::GitConfig, "more.conf"), all(Flag::GitHook, "nested/h/_/pre-commit tools/absent/pre-push")];
+        assert_eq!(held(&site, &stage), expected.concat());
+        let stage = site.stage("rm -r tools; mkdir mine; ln -s mine tools");
+        assert_eq!(held(&site, &stage), all(Flag::GitHook, "tools"));
+    }
+
+    fn what_a_link_or_a_hook_setting_leads_to_is_held(site) {
+        site.host(r#"git init -q; mkdir -p .git/hooks shared/claude; ln -s ../../scripts/check .git/hooks/pre-commit
+                     ln -s shared/claude .claude; ln -s shared/rc .envrc
+                     echo '{"hooks":{"Stop":[{"hooks":[{"command":"sh \"$CLAUDE_PROJECT_DIR\"/scripts/stop.sh src"}]}]}}' > .claude/settings.json"#);
+        let stage = site.stage(write("scripts/check scripts/other scripts/stop.sh shared/claude/settings.json shared/rc src/a"));
+        let expected = [all(Flag::GitHook, "scripts/check"), all(Flag::Autorun, "scripts/stop.sh shared/claude/settings.json shared/rc")];
+        assert_eq!(held(&site, &stage), expected.concat());
+    }
+}
+
+#[test]
+fn the_folder_of_hooks_in_the_users_own_settings_is_held() {
+    let site = Site::new(Backend::Copy);
+    site.host("git init -q; git config -f ../global core.hooksPath my-hooks");
+    let env = [("HOME", site.top.join("home")), ("GIT_CONFIG_GLOBAL", site.top.join("global"))];
+    let live = site.start_run(Run::builder(site.next_bundle()).toolchains_of(env).filesystem(site.driver()));
+    live.sh(write("my-hooks/pre-commit other"));
+    assert_eq!(held(&site, &live.stage()), all(Flag::GitHook, "my-hooks/pre-commit"));
+}
