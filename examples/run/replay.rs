@@ -8,7 +8,7 @@ use std::{
 };
 
 use bundle::Relation;
-use examples::{Result, message, print};
+use examples::{Result, message, print_json};
 use pchronicle_core::{format::ReadOptions, model::Trajectory};
 use pvisor_core::{Bundle, Run};
 use pvisor_gateway::{
@@ -100,7 +100,7 @@ impl Options {
     pub(crate) fn prepare(&self) -> Result<bool> {
         let Some(api) = self.prepare else { return Ok(false) };
         let prefix = self.prefix(None, None)?.ok_or("--prepare needs --replay")?;
-        examples::print_json(&prefix.messages(api)?)?;
+        print_json(&prefix.messages(api)?)?;
         Ok(true)
     }
 
