@@ -54,7 +54,9 @@ enum Action {
     Rebuild,
     /// Check every stored byte. Exits with 3 if a file is damaged
     Verify,
-    /// Erase a file, a Bundle or a captured Run from all of history. Exits with 3 if bytes remain
+    /// Make a damaged Dataset whole again, and say what was lost
+    Repair,
+    /// Erase a file and its copies, a Bundle or a captured Run from all of history. Exits with 3 if bytes remain
     Erase {
         /// Its source_id in the sources table
         source: SourceId,
@@ -70,6 +72,11 @@ async fn main() -> ExitCode {
 }
 
 async fn act(Arguments { dataset, action }: Arguments) -> Result<u8> {
+    if let Action::Repair = action {
+        let done = Dataset::repair(location(&dataset)?, pchronicle_formats::registry()).on_progress(bar()).await?;
+        print(format_args!("{done}\n"))?;
+        return Ok(0);
+    }
     let dataset = Dataset::open(location(&dataset)?).await?.with_formats(pchronicle_formats::registry());
     let (mut lines, mut faults) = (Vec::new(), Vec::new());
     match action {
@@ -108,13 +115,14 @@ async fn act(Arguments { dataset, action }: Arguments) -> Result<u8> {
         }
         Action::Rebuild => lines.push(dataset.rebuild().on_progress(bar()).await?.id().to_string()),
         Action::Verify => faults.extend(dataset.verify().on_progress(bar()).await?.iter().map(ToString::to_string)),
+        Action::Repair => unreachable!("a repair does not wait for the Dataset to open"),
         Action::Erase { source, reason } => {
             let done = dataset.erase_source(source, reason).on_progress(bar()).await?;
             lines.push(format!("retired {} Snapshots and {} Revisions", done.snapshots.len(), done.revisions.len()));
-            lines.extend(
-                done.copies.iter().map(|copy| format!("the same bytes are still in {} ({})", copy.path, copy.id)),
+            faults.extend(
+                done.copies.iter().map(|it| format!("remains in {}, beside other runs: erase {} too", it.path, it.id)),
             );
-            lines.extend(done.augmented.iter().map(|id| format!("Revision {id} may still quote it: derive it again")));
+            faults.extend(done.augmented.iter().map(|id| format!("Revision {id} may still quote it: derive it again")));
             faults
                 .extend(dataset.check_erasure(&done.tombstone).await?.iter().map(|file| format!("remains in {file}")));
         }

@@ -154,6 +154,11 @@ impl<'a> Row<'a> {
         }
     }
 
+    /// Whether its file has this column, which one of an earlier version may not.
+    pub(crate) fn has(self, name: &str) -> bool {
+        self.batch.column_by_name(name).is_some()
+    }
+
     pub(crate) fn string(self, name: &str) -> Option<String> {
         self.text(name).map(str::to_owned)
     }

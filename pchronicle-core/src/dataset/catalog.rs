@@ -21,6 +21,9 @@ pub(crate) const EVENTS: &str = "events";
 /// The `format` of an ingested Bundle.
 pub(crate) const BUNDLE: &str = "bundle";
 
+/// Opens the `path` of a file whose path was lost to damage.
+pub(crate) const RECOVERED: &str = "recovered:";
+
 /// Opens each `_reader`. Raise it when the same runs or events would give other rows. It is not the
 /// crate's version, which would change every Snapshot's id at each release.
 pub(crate) const READER: &str = "1";
@@ -45,10 +48,12 @@ pub enum SourceStatus {
     SetAside,
     /// A captured Run that has no terminal result yet.
     InProgress,
+    /// All of it, as it was before other runs took its path.
+    Replaced,
 }
 
 impl SourceStatus {
-    const ALL: [Self; 5] = [Self::Ok, Self::Partial, Self::Stale, Self::SetAside, Self::InProgress];
+    const ALL: [Self; 6] = [Self::Ok, Self::Partial, Self::Stale, Self::SetAside, Self::InProgress, Self::Replaced];
 
     fn name(self) -> &'static str {
         match self {
@@ -57,6 +62,7 @@ impl SourceStatus {
             Self::Stale => "stale",
             Self::SetAside => "set_aside",
             Self::InProgress => "in_progress",
+            Self::Replaced => "replaced",
         }
     }
 }
@@ -98,12 +104,14 @@ pub(crate) struct Entry {
     pub(crate) version: Option<String>,
     /// For a captured Run, how many bytes of its events the other tables reflect.
     pub(crate) projected: Option<u64>,
+    /// For a file, about which commit first had it. Of equal runs, the first to arrive is the one that counts.
+    pub(crate) arrived: Option<u64>,
 }
 
 impl Entry {
     pub(crate) fn new(id: SourceId, path: String, status: SourceStatus) -> Self {
         let info = SourceInfo { id, path, format: None, digest: None, bytes: None, status, run_id: None, reason: None };
-        Self { info, reader: None, version: None, projected: None }
+        Self { info, reader: None, version: None, projected: None, arrived: None }
     }
 
     pub(crate) fn is(&self, format: &str) -> bool {
@@ -113,6 +121,11 @@ impl Entry {
     /// Whether its bytes are in `originals`.
     pub(crate) fn is_pinned(&self) -> bool {
         self.info.run_id.is_none() && self.info.digest.is_some()
+    }
+
+    /// Whether it has the rows of a file whose pinned bytes were lost to damage.
+    pub(crate) fn has_lost_its_bytes(&self) -> bool {
+        self.info.run_id.is_none() && self.info.digest.is_none() && self.info.status != SourceStatus::SetAside
     }
 
     /// Whether `reader` made its rows, in an ingest or a rebuild.
@@ -132,7 +145,7 @@ impl Entry {
         row.text(&*id.to_string()).text(&**path).text(format.as_deref());
         row.text(digest.map(|digest| digest.to_string()).as_deref()).count(*bytes).text(status.name());
         row.text(reason.as_deref()).text(run_id.map(|run| run.to_string()).as_deref());
-        row.text(self.reader.as_deref()).text(self.version.as_deref()).count(self.projected);
+        row.text(self.reader.as_deref()).text(self.version.as_deref()).count(self.projected).count(self.arrived);
         Ok(())
     }
 
@@ -153,6 +166,7 @@ impl Entry {
             reader: row.string("_reader"),
             version: row.string("_version"),
             projected: row.count("_projected"),
+            arrived: row.has("_arrived").then(|| row.count("_arrived")).flatten(),
         })
     }
 

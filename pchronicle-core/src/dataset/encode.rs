@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use arrow::array::{AsArray, RecordBatch};
+use arrow::array::{AsArray, RecordBatch, new_null_array};
 use parquet::arrow::ArrowWriter;
 use parquet::arrow::arrow_writer::ArrowWriterOptions;
 use parquet::basic::{Compression, Encoding, ZstdLevel};
@@ -96,7 +96,11 @@ impl<'a> TableEncoder<'a> {
             last = Some((id, source));
             self.count_row(source);
         }
-        let batch = RecordBatch::try_new(Arc::clone(self.rows.schema()), batch.columns().to_vec());
+        // A file of an earlier version lacks the columns that were added since.
+        let (schema, mut columns) = (self.rows.schema(), batch.columns().to_vec());
+        let added = schema.fields().iter().skip(columns.len());
+        columns.extend(added.map(|field| new_null_array(field.data_type(), batch.num_rows())));
+        let batch = RecordBatch::try_new(Arc::clone(schema), columns);
         self.encode(&batch.map_err(Error::internal)?)
     }
 

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use super::error::Error;
 
-/// Names a Source in a Dataset: 16 hexadecimal digits, which depend on its path alone.
+/// Names a Source in a Dataset: 16 hexadecimal digits, which depend on its path, and on how many Sources that path had before.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 #[serde(into = "String", try_from = "String")]
 pub struct SourceId(u64);

@@ -7,7 +7,8 @@ use std::collections::{BTreeSet, HashMap, HashSet};
 use std::sync::Arc;
 
 use super::batch::{self, Row, Rows, replace};
-use super::catalog::EVENTS;
+use super::catalog::{EVENTS, SourceStatus};
+use super::copies::Copies;
 use super::encode::Encoder;
 use super::error::{Error, Result};
 use super::id::SourceId;
@@ -15,7 +16,7 @@ use super::manifest::Manifest;
 use super::normalize::{run_key, split_run_key};
 use super::table::{Columns, Kind, Table};
 use super::writer::Writer;
-use crate::model::{LinkedRun, Links, ModelCalls, Relation, Target, Usage, file_name, mark_captured, resolve};
+use crate::model::{Link, LinkedRun, Links, ModelCalls, Relation, Target, Usage, file_name, mark_captured, resolve};
 
 const COLUMNS: &[&str] =
     &["run_key", "parent_run_key", "parent_relation", "parent_step", "parent_tool_call_id", "_links", "_copied"];
@@ -83,6 +84,9 @@ type Changes = HashMap<String, (Arc<Linked>, Resolved)>;
 
 impl Writer {
     pub(crate) fn relink(&self, manifest: &mut Manifest, family: Family) -> Result<()> {
+        if family == Family::Files {
+            self.set_copies_apart(manifest)?;
+        }
         self.relink_alone(manifest, family)?;
         if family == Family::Files { self.relink_alone(manifest, Family::Captured) } else { Ok(()) }
     }
@@ -143,12 +147,16 @@ impl Writer {
 
     fn changed_links(&self, manifest: &Manifest, family: Family) -> Result<Changes> {
         let catalog = self.shared.catalog(manifest)?;
-        let files = manifest.files(Table::Runs);
-        let opened = self.shared.open(files)?;
+        let files = [manifest.files(Table::Runs), manifest.files(Table::RunCopies)].concat();
+        let opened = self.shared.open(&files)?;
+        // A path names its latest Source. Earlier ones lie beside it.
+        let replaced = catalog.iter().filter(|entry| entry.info.status == SourceStatus::Replaced);
+        let replaced: HashMap<_, _> =
+            replaced.map(|entry| (entry.info.id, format!("{}#{}", entry.info.path, entry.info.id))).collect();
         let members = |family: Family| {
             let path = |source| {
                 let entry = catalog.get(source).filter(|entry| entry.is(EVENTS) == (family == Family::Captured));
-                entry.map(|entry| entry.info.path.as_str())
+                entry.map(|entry| replaced.get(&source).unwrap_or(&entry.info.path).as_str())
             };
             let mut runs = Vec::new();
             for (file, open) in files.iter().zip(&opened) {
@@ -172,23 +180,43 @@ impl Writer {
             parents.retain(|(path, run)| replayed.contains(&(file_name(path), run.index)));
             runs.extend(parents);
         }
-        let linked: Vec<_> = runs.iter().map(|(path, run)| LinkedRun::new(path, run.index, &run.links)).collect();
+        let copies =
+            if runs.len() > own || family == Family::Files { self.shared.copies(manifest)? } else { Copies::new() };
+        // A copy owns no step and answers to no name. It only leads to the run that counts, from its own place.
+        let stand_in = |(_, run): &(&str, &Arc<Linked>)| {
+            let (source, index) = *copies.get(&(run.source, run.index)).filter(|_| family == Family::Files)?;
+            let path = replaced.get(&source).unwrap_or(&catalog.get(source)?.info.path).clone();
+            let parent = Some(Link::new(Target::Imported { path, index, name: None }, Relation::Fork));
+            Some(Links { parent, children: run.links.children.clone(), ..Links::default() })
+        };
+        let stand_ins: Vec<_> = runs.iter().map(stand_in).collect();
+        let linked = runs.iter().zip(&stand_ins);
+        let linked: Vec<_> = linked
+            .map(|((path, run), links)| LinkedRun::new(path, run.index, links.as_ref().unwrap_or(&run.links)))
+            .collect();
+        let counts = |run: &Linked| !copies.contains_key(&(run.source, run.index));
         let mut resolutions = resolve(&linked);
         if has_logs {
             let mut captured = members(Family::Captured)?;
             captured.sort_by_key(|(path, run)| (*path, run.index));
             let captured: Vec<&ModelCalls> = captured.iter().map(|(_, run)| &run.links.calls).collect();
-            let mut logs: Vec<_> =
-                runs.iter().zip(&mut resolutions).filter(|((_, run), _)| !run.links.calls.is_empty()).collect();
+            let mut logs: Vec<_> = runs
+                .iter()
+                .zip(&mut resolutions)
+                .filter(|((_, run), _)| counts(run) && !run.links.calls.is_empty())
+                .collect();
             logs.sort_by_key(|((path, run), _)| (*path, run.index));
             let logs = logs.into_iter().map(|((_, run), resolution)| (&run.links.calls, &mut resolution.copied_steps));
             mark_captured(&captured, &mut logs.collect::<Vec<_>>());
         }
         let mut changes = Changes::new();
-        for ((_, run), resolution) in runs[..own].iter().zip(resolutions) {
+        for ((_, run), resolution) in runs[..own].iter().zip(resolutions).filter(|((_, run), _)| counts(run)) {
             let parent = resolution.parent.as_ref();
+            let place = parent.map(|parent| (runs[parent.run].1.source, runs[parent.run].1.index));
             let now = Resolved {
-                parent: parent.map(|parent| run_key(runs[parent.run].1.source, runs[parent.run].1.index)),
+                parent: place
+                    .map(|place| *copies.get(&place).unwrap_or(&place))
+                    .map(|(source, index)| run_key(source, index)),
                 relation: parent.map(|parent| parent.relation),
                 step: parent.and_then(|parent| parent.step_id),
                 call: parent.and_then(|parent| parent.tool_call_id.clone()),

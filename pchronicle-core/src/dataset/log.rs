@@ -5,15 +5,17 @@ use std::fmt;
 use std::sync::Arc;
 
 use bundle::{Digest, Timestamp};
+use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
 use super::background::lock;
 use super::error::{Error, Missing, Result};
+use super::fingerprint::Fingerprint;
 use super::id::{RevisionId, SnapshotId};
 use super::label::LabelFile;
 use super::manifest::Manifest;
 use super::shared::Shared;
-use super::store::{LOG, document};
+use super::store::{LOG, SPARE, document};
 use super::upkeep::Tombstone;
 
 /// What published a Snapshot.
@@ -31,6 +33,8 @@ pub enum SnapshotKind {
     Rebuild,
     /// Something was erased.
     Erase,
+    /// Damaged files were replaced or given up.
+    Repair,
 }
 
 impl fmt::Display for SnapshotKind {
@@ -79,6 +83,33 @@ pub(crate) struct Erasures {
     pub(crate) tombstones: Vec<Tombstone>,
     /// The successor of each retired Snapshot and Revision.
     pub(crate) retired: BTreeMap<Digest, Digest>,
+    /// The runs of each erased file, so that they are refused in any other file too.
+    #[serde(default)]
+    pub(crate) fingerprints: Vec<Vec<Fingerprint>>,
+}
+
+/// The Snapshots that a commit can reach, oldest first, and the commits and files of history that cannot be read.
+#[derive(Default)]
+pub(crate) struct History {
+    pub(crate) versions: Vec<Version>,
+    pub(crate) damage: Vec<Error>,
+}
+
+impl History {
+    pub(crate) fn whole(self) -> Result<Vec<Version>> {
+        self.damage.into_iter().next().map_or(Ok(self.versions), Err)
+    }
+}
+
+/// Adds damage to the list. Any other failure is passed on.
+pub(crate) fn note<T>(result: Result<T>, damage: &mut Vec<Error>) -> Result<Option<T>> {
+    match result {
+        Err(error @ Error::Damaged { .. }) => {
+            damage.push(error);
+            Ok(None)
+        }
+        other => other.map(Some),
+    }
 }
 
 impl Commit {
@@ -104,7 +135,7 @@ pub(crate) fn sequence_of(path: &str) -> Option<u64> {
     path.strip_prefix(LOG)?.strip_prefix('/')?.strip_suffix(".json")?.parse().ok()
 }
 
-fn decode(sequence: u64, bytes: &[u8]) -> Result<Commit> {
+pub(crate) fn decode(sequence: u64, bytes: &[u8]) -> Result<Commit> {
     let commit: Commit = document::decode(&path(sequence), bytes)?;
     match commit.sequence == sequence {
         true => Ok(commit),
@@ -115,13 +146,15 @@ fn decode(sequence: u64, bytes: &[u8]) -> Result<Commit> {
 impl Shared {
     /// The latest commit.
     pub(crate) fn head(&self) -> Result<Arc<Commit>> {
+        // Read first: the copy is written after its commit, so a sound log is never behind it.
+        let least = self.spare()?.map_or(0, |spare| spare.sequence);
         let known = lock(&self.head).clone();
         // Old commits are deleted oldest first. So if a commit has no successor, and is then still
         // there itself, its successor was never written.
-        if let Some(known) = known {
-            let last = self.last_in_a_row(known.sequence)?;
+        if let Some(known) = &known {
+            let last = self.last_in_a_row(known.sequence.max(least))?;
             if last == known.sequence && self.store.exists(&path(last))? {
-                return Ok(known);
+                return Ok(Arc::clone(known));
             }
             if let Some(bytes) = self.store.get(&path(last))? {
                 return Ok(self.advance(decode(last, &bytes)?));
@@ -132,11 +165,38 @@ impl Shared {
             let listed = self.store.list(LOG)?;
             let latest = listed.iter().filter_map(|file| sequence_of(&file.path)).max();
             let latest = latest.ok_or_else(|| Error::damaged(LOG, "it holds no commit"))?;
+            if latest < least && vanished.replace(latest) == Some(latest) {
+                return Err(Error::damaged(path(least), "the latest commit is missing; `repair` puts it back"));
+            } else if latest < least {
+                // A listing can miss a commit that is written while older ones are deleted.
+                continue;
+            }
             match self.store.get(&path(latest))? {
                 Some(bytes) => return Ok(self.advance(decode(latest, &bytes)?)),
                 None if vanished == Some(latest) => return Err(Error::missing(path(latest))),
                 None => vanished = Some(latest),
             }
+        }
+    }
+
+    /// The copy of the latest commit, which shows if that is lost. A crash may leave it behind the log, or unreadable.
+    pub(crate) fn spare(&self) -> Result<Option<Commit>> {
+        match self.store.get(SPARE)?.map(|bytes| document::decode(SPARE, &bytes)) {
+            Some(Err(Error::Damaged { .. })) => Ok(None),
+            other => other.transpose(),
+        }
+    }
+
+    /// Makes `commit`, which was just published as `bytes`, the copy of the latest one.
+    pub(crate) fn save_spare(&self, commit: &Commit, mut bytes: Bytes) -> Result<()> {
+        let mut sequence = commit.sequence;
+        loop {
+            self.store.replace(SPARE, bytes, &commit.writer)?;
+            // That may have overwritten the copy of a later commit.
+            let last = self.last_in_a_row(sequence)?;
+            let later = if last > sequence { self.store.get(&path(last))? } else { None };
+            let Some(later) = later else { return Ok(()) };
+            (sequence, bytes) = (last, later);
         }
     }
 
@@ -170,27 +230,48 @@ impl Shared {
 
     /// Every Snapshot that can still be opened as of `head`, oldest first.
     pub(crate) fn versions(&self, head: &Commit) -> Result<Vec<Version>> {
-        let mut versions = match &head.checkpoint {
-            Some(checkpoint) => self.store.document(&checkpoint.path)?,
-            None => Vec::new(),
-        };
-        versions.extend(self.versions_from(head, head.horizon())?);
-        Ok(versions)
+        self.history(head)?.whole()
+    }
+
+    /// As [`versions`](Self::versions), for work that may forget Snapshots. It passes over those whose commits are
+    /// damaged, and counts them, unless one that is kept by name or for a Revision may be among them.
+    pub(crate) fn readable_versions(&self, head: &Commit) -> Result<(Vec<Version>, usize)> {
+        let history = self.history(head)?;
+        let is_found = |id: &SnapshotId| history.versions.iter().any(|version| version.id == *id);
+        match history.damage.is_empty() || self.wanted(head)?.iter().all(is_found) {
+            true => Ok((history.versions, history.damage.len())),
+            false => Ok((history.whole()?, 0)),
+        }
+    }
+
+    /// The Snapshots that are kept by name or for a Revision.
+    pub(crate) fn wanted(&self, head: &Commit) -> Result<HashSet<SnapshotId>> {
+        let revised = self.revisions(head)?.into_iter().map(|revision| revision.info.snapshot_id);
+        Ok(revised.chain(head.kept.values().copied()).collect())
+    }
+
+    pub(crate) fn history(&self, head: &Commit) -> Result<History> {
+        let mut history = self.versions_from(head, head.horizon())?;
+        if let Some(checkpoint) = &head.checkpoint {
+            let earlier: Option<Vec<Version>> = note(self.store.document(&checkpoint.path), &mut history.damage)?;
+            history.versions.splice(..0, earlier.unwrap_or_default());
+        }
+        Ok(history)
     }
 
     /// The Snapshots of the commits from number `first` to `head`.
-    pub(crate) fn versions_from(&self, head: &Commit, first: u64) -> Result<Vec<Version>> {
-        let mut versions = Vec::new();
+    pub(crate) fn versions_from(&self, head: &Commit, first: u64) -> Result<History> {
+        let mut history = History::default();
         let sequences: Vec<u64> = (first..head.sequence).collect();
         for sequences in sequences.chunks(256) {
             let paths: Vec<_> = sequences.iter().copied().map(path).collect();
             for (sequence, bytes) in sequences.iter().zip(self.store.get_all(&paths)?) {
-                let bytes = bytes.ok_or_else(|| Error::missing(path(*sequence)))?;
-                versions.push(decode(*sequence, &bytes)?.snapshot);
+                let commit = bytes.map_or_else(|| Err(Error::missing(path(*sequence))), |it| decode(*sequence, &it));
+                history.versions.extend(note(commit, &mut history.damage)?.map(|commit| commit.snapshot));
             }
         }
-        versions.push(head.snapshot.clone());
-        Ok(versions)
+        history.versions.push(head.snapshot.clone());
+        Ok(history)
     }
 
     /// Runs `read` on the latest commit, and again if upkeep deleted files from under it.
@@ -214,9 +295,10 @@ impl Shared {
         if head.snapshot.id == id {
             return Ok(head.snapshot.clone());
         }
-        let found = self.versions(head)?.into_iter().rfind(|version| version.id == id);
+        let History { versions, mut damage } = self.history(head)?;
+        let found = versions.into_iter().rfind(|version| version.id == id);
         let retired = |successor| Error::RetiredSnapshot { id, successor: SnapshotId(successor) };
-        found.ok_or_else(|| self.gone(head, Missing::Snapshot, id.0, retired))
+        found.ok_or_else(|| damage.pop().unwrap_or_else(|| self.gone(head, Missing::Snapshot, id.0, retired)))
     }
 
     /// Why a Revision cannot be opened.

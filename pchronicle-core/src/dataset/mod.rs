@@ -9,10 +9,12 @@ mod background;
 mod batch;
 mod browse;
 mod catalog;
+mod copies;
 mod encode;
 mod error;
 mod events;
 mod export;
+mod fingerprint;
 mod id;
 mod ingest;
 #[cfg(any(feature = "report", feature = "training"))]
@@ -67,4 +69,4 @@ pub use store::location::Location;
 pub use store::location::S3Access;
 pub use table::Table;
 pub use tables::{ParquetFile, Tables};
-pub use upkeep::{Compaction, Erasure, GarbageCollection, SnapshotRetention, Tombstone};
+pub use upkeep::{Compaction, Erasure, GarbageCollection, Lost, Repair, SnapshotRetention, Tombstone};

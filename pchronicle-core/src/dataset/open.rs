@@ -16,7 +16,7 @@ use super::manifest::Manifest;
 use super::shared::Shared;
 use super::store::lease::Lease;
 use super::store::location::{Location, Place};
-use super::store::{DATA, LEASES, LOG, Store, document};
+use super::store::{DATA, LEASES, LOG, SPARE, Store, document};
 use crate::format::Registry;
 
 /// The file that makes a folder a Dataset, and gives its format version.
@@ -111,7 +111,7 @@ impl fmt::Debug for Dataset {
     }
 }
 
-fn not_a_dataset(location: &Location, reason: impl ToString) -> Error {
+pub(crate) fn not_a_dataset(location: &Location, reason: impl ToString) -> Error {
     Error::NotADataset { location: location.to_string(), reason: reason.to_string() }
 }
 
@@ -133,7 +133,7 @@ fn make_folder(folder: &Path) -> std::io::Result<()> {
     builder.recursive(true).create(folder)
 }
 
-fn is_marked(store: &Store) -> Result<bool> {
+pub(crate) fn is_marked(store: &Store) -> Result<bool> {
     let Some(bytes) = store.get(MARKER)? else { return Ok(false) };
     // Someone's own `dataset.json`, among their trajectories, is no marker.
     if memchr::memmem::find(&bytes, document::FORMAT.as_bytes()).is_none() && store.list(LOG)?.is_empty() {
@@ -142,11 +142,15 @@ fn is_marked(store: &Store) -> Result<bool> {
     document::decode::<IgnoredAny>(&store.url(MARKER), &bytes).map(|_| true)
 }
 
+fn is_ours(store: &Store, path: &str) -> bool {
+    matches!(store.get(path), Ok(Some(bytes)) if document::decode::<IgnoredAny>(path, &bytes).is_ok())
+}
+
 /// Several processes may do this at once, and any of them may die halfway.
 fn create(store: &Store) -> Result<()> {
     let ours = [DATA, LEASES, LOG];
     let mut foreign: Vec<_> = store.top_level()?.into_iter().filter(|name| !ours.contains(&name.as_str())).collect();
-    foreign.retain(|name| name != "lost+found");
+    foreign.retain(|name| name != "lost+found" && !(name == SPARE && is_ours(store, SPARE)));
     if foreign.is_empty() {
         let is_foreign =
             |path: &String| log::sequence_of(path).is_none() && super::store::lease::writer_of(path).is_none();
@@ -183,7 +187,7 @@ fn create(store: &Store) -> Result<()> {
         labels,
     };
     let first = document::encode(&first)?;
-    if store.list(LOG)?.is_empty() {
+    if store.list(LOG)?.is_empty() && !store.exists(SPARE)? {
         store.publish(&log::path(0), first.clone(), &lease.id)?;
         if store.folder().is_none() && store.publish(&log::path(0), first, &lease.id)? {
             let reason = "the store ignores conditional writes, so two writers could lose a commit";

@@ -1,6 +1,6 @@
 //! What all handles of one open Dataset share, and the reads and edits that they all need.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::{Arc, Mutex};
 
 use arrow::array::RecordBatch;
@@ -59,6 +59,19 @@ impl Shared {
             let (batches, error) = batches.map_or_else(|error| (None, Some(Err(error))), |ok| (Some(ok), None));
             batches.into_iter().flatten().chain(error)
         }))
+    }
+
+    /// How many live rows each Source has in `tables`. Only the seals are read.
+    pub(crate) fn rows_by_source(&self, manifest: &Manifest, tables: &[Table]) -> Result<BTreeMap<SourceId, usize>> {
+        let mut rows = BTreeMap::new();
+        for files in tables.iter().map(|table| manifest.files(*table)) {
+            for (open, file) in self.open(files)?.iter().zip(files) {
+                for source in open.sources().collect::<BTreeSet<_>>().difference(&file.superseded) {
+                    *rows.entry(*source).or_default() += open.count(*source);
+                }
+            }
+        }
+        Ok(rows)
     }
 
     /// Makes the rows that `sources` have in `tables` no longer count.

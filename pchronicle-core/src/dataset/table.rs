@@ -28,6 +28,14 @@ pub enum Table {
     /// The pinned bytes of each Source, in chunks. SQL does not show it.
     #[doc(hidden)]
     Originals,
+    /// The hashes by which each run of a file is known again. SQL does not show it.
+    Fingerprints,
+    /// The rows of `runs` that are copies of other runs. SQL does not show it.
+    RunCopies,
+    /// The steps of those copies. SQL does not show it.
+    StepCopies,
+    /// Their tool calls. SQL does not show it.
+    ToolCallCopies,
 }
 
 /// What a column holds, which decides its type and how it is encoded.
@@ -70,7 +78,7 @@ mod columns {
     pub(super) const SOURCES: Columns = &[
         ("source_id", Text), ("path", Text), ("format", Name), ("digest", Text), ("bytes", Count),
         ("status", Name), ("reason", Text), ("source_run_id", Text),
-        ("_reader", Name), ("_version", Text), ("_projected", Count),
+        ("_reader", Name), ("_version", Text), ("_projected", Count), ("_arrived", Count),
     ];
     pub(super) const DIAGNOSTICS: Columns = &[
         ("source_id", Name), ("line", Count), ("byte_offset", Count), ("severity", Name), ("message", Text),
@@ -108,6 +116,9 @@ mod columns {
     pub(super) const ORIGINALS: Columns = &[
         ("source_id", Name), ("byte_offset", Count), ("chunk", Bytes),
     ];
+    pub(super) const FINGERPRINTS: Columns = &[
+        ("source_id", Text), ("position", Count), ("reader", Name), ("fingerprint", Text),
+    ];
     /// Not stored as Parquet: it is made from the Revisions' records.
     pub(crate) const REVISIONS: Columns = &[
         ("revision_id", Text), ("parents", Text), ("snapshot_id", Text), ("kind", Name), ("recipe", Text),
@@ -128,7 +139,7 @@ pub(crate) fn schema_of(columns: &[(&str, Kind)]) -> SchemaRef {
 }
 
 impl Table {
-    pub(crate) const ALL: [Self; 8] = [
+    pub(crate) const ALL: [Self; 12] = [
         Self::Sources,
         Self::Diagnostics,
         Self::Runs,
@@ -137,11 +148,15 @@ impl Table {
         Self::Events,
         Self::Effects,
         Self::Originals,
+        Self::Fingerprints,
+        Self::RunCopies,
+        Self::StepCopies,
+        Self::ToolCallCopies,
     ];
 
     /// The tables that SQL shows, beside `revisions` and `labels`.
     pub(crate) fn public() -> impl Iterator<Item = Self> {
-        Self::ALL.into_iter().filter(|table| *table != Self::Originals)
+        Self::ALL.into_iter().filter(|table| *table < Self::Originals)
     }
 
     /// The table's name in SQL and in a commit.
@@ -155,6 +170,10 @@ impl Table {
             Self::Events => "events",
             Self::Effects => "effects",
             Self::Originals => "originals",
+            Self::Fingerprints => "fingerprints",
+            Self::RunCopies => "run_copies",
+            Self::StepCopies => "step_copies",
+            Self::ToolCallCopies => "tool_call_copies",
         }
     }
 
@@ -162,18 +181,19 @@ impl Table {
         match self {
             Self::Sources => columns::SOURCES,
             Self::Diagnostics => columns::DIAGNOSTICS,
-            Self::Runs => columns::RUNS,
-            Self::Steps => columns::STEPS,
-            Self::ToolCalls => columns::TOOL_CALLS,
+            Self::Runs | Self::RunCopies => columns::RUNS,
+            Self::Steps | Self::StepCopies => columns::STEPS,
+            Self::ToolCalls | Self::ToolCallCopies => columns::TOOL_CALLS,
             Self::Events => columns::EVENTS,
             Self::Effects => columns::EFFECTS,
             Self::Originals => columns::ORIGINALS,
+            Self::Fingerprints => columns::FINGERPRINTS,
         }
     }
 
     /// The columns that SQL shows.
     pub(crate) fn sql_schema(self) -> SchemaRef {
-        static SCHEMAS: LazyLock<[SchemaRef; 8]> = LazyLock::new(|| {
+        static SCHEMAS: LazyLock<[SchemaRef; Table::ALL.len()]> = LazyLock::new(|| {
             Table::ALL.map(|table| {
                 let columns = table.columns();
                 let is_shown = |(at, (name, _)): &(usize, &(&str, Kind))| {

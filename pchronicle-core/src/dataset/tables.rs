@@ -60,14 +60,14 @@ impl Tables {
         files.collect()
     }
 
-    /// The Sources, sorted by path.
+    /// The Sources, sorted by path. Those of one path come oldest first.
     pub async fn sources(&self) -> Result<Vec<SourceInfo>> {
         let tables = self.clone();
         background::run(move || {
             let catalog = tables.dataset.shared.catalog(&tables.manifest)?;
-            let mut sources: Vec<_> = catalog.iter().map(|entry| entry.info.clone()).collect();
-            sources.sort_unstable_by(|a, b| a.path.cmp(&b.path));
-            Ok(sources)
+            let mut entries: Vec<_> = catalog.iter().collect();
+            entries.sort_unstable_by_key(|entry| (&entry.info.path, entry.arrived));
+            Ok(entries.into_iter().map(|entry| entry.info.clone()).collect())
         })
         .await
     }

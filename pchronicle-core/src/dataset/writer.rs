@@ -114,11 +114,14 @@ impl Writer {
         fail_point("commit-ready")?;
         lock(&self.written).in_doubt = true;
         // A request that is retried after a lost reply collides with itself.
-        let won = store.publish(&path, bytes.clone(), &self.lease.id)? || store.get(&path)? == Some(bytes);
+        let won = store.publish(&path, bytes.clone(), &self.lease.id)? || store.get(&path)? == Some(bytes.clone());
         if won {
             fail_point("committed")?;
             // Without its lease, this writer may have filled the place of a deleted commit.
             self.lease.check(store)?;
+            if let Err(error) = self.shared.save_spare(commit, bytes) {
+                tracing::warn!(%error, "the commit has no spare copy");
+            }
         }
         let written = &mut *lock(&self.written);
         written.in_doubt = false;

@@ -122,7 +122,7 @@ const COUNTS: &str =
 async fn an_ingest_that_dies_at_any_step_is_whole_or_absent(fixture: impl AsyncFn() -> Fixture) {
     let it = fixture().await;
     for (trial, n) in trials(&COMMIT).zip(0..) {
-        ["a", "b"].iter().for_each(|name| drop(it.write(&format!("{n}{name}.json"), atif(name, 1))));
+        ["a", "b"].iter().for_each(|name| drop(it.write(&format!("{n}{name}.json"), atif(name, n))));
         let (before, after) = (json!([[2 * n, 4 * n, 2 * n]]), json!([[2 * n + 2, 4 * n + 4, 2 * n + 2]]));
         let succeeded = interrupt(&it, &json!(["ingest", it.inputs]), trial.0, trial.1);
         let found = it.rows(COUNTS).await;
@@ -154,7 +154,7 @@ async fn upkeep_that_dies_at_any_step_loses_nothing(fixture: impl AsyncFn() -> F
     let kept = it.ingest().await.snapshot.id();
     it.dataset.keep("first", kept).await.unwrap();
     for (trial, n) in trials(&[&COMMIT[..], &["sweeping", "log-trimmed"]].concat()).zip(2..) {
-        it.write(&format!("{n}.json"), atif("a", 1));
+        it.write(&format!("{n}.json"), atif("a", n));
         let id = it.ingest().await.snapshot.id();
         interrupt(&it, &json!(["upkeep"]), trial.0, trial.1);
         let dataset = it.reopen().await;
@@ -169,7 +169,7 @@ async fn upkeep_that_dies_at_any_step_loses_nothing(fixture: impl AsyncFn() -> F
 async fn an_erasure_that_dies_at_any_step_is_finished_by_the_next(fixture: impl AsyncFn() -> Fixture) {
     let it = fixture().await;
     for (trial, n) in trials(&[&COMMIT[..], &["erased", "sweeping"]].concat()).zip(1..) {
-        it.write(&format!("{n}.json"), atif("stays", 1));
+        it.write(&format!("{n}.json"), atif("stays", n));
         let path = it.write(&format!("secret{n}.json"), atif("secret", n));
         let sources = it.ingest().await.snapshot.sources().await.unwrap();
         let secret = sources.iter().find(|source| source.path == path.to_str().unwrap()).unwrap().id;
@@ -185,7 +185,7 @@ async fn an_erasure_that_dies_at_any_step_is_finished_by_the_next(fixture: impl 
 async fn writers_in_several_processes_lose_no_commit(fixture: impl AsyncFn() -> Fixture) {
     let it = fixture().await;
     let start = |writer| {
-        (0..6).for_each(|n| drop(it.write(&format!("{writer}/{n}.json"), atif("a", 1))));
+        (0..6).for_each(|n| drop(it.write(&format!("{writer}/{n}.json"), atif(&format!("{writer}"), n))));
         it.spawn(&json!({"work": ["one by one", it.inputs.join(format!("{writer}"))]}).to_string()).spawn().unwrap()
     };
     let mut writers: Vec<_> = (0..4).map(start).collect();

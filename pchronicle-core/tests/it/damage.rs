@@ -67,10 +67,10 @@ async fn a_newer_version_is_refused_and_left_alone(it: Fixture) {
     let before = it.files().await;
     for file in &before {
         let good = it.read_file(file).await;
-        it.replace_file(file, String::from_utf8_lossy(&good).replace("\"version\":1", "\"version\":2").into()).await;
+        it.replace_file(file, String::from_utf8_lossy(&good).replace("\"version\":2", "\"version\":3").into()).await;
         let error = Dataset::open_or_create(it.dataset.location().clone()).await.unwrap_err();
         assert!(
-            matches!(&error, Error::NewerVersion { path, found: 2, supported: 1, .. } if path.ends_with(file)),
+            matches!(&error, Error::NewerVersion { path, found: 3, supported: 2, .. } if path.ends_with(file)),
             "{error}"
         );
         it.replace_file(file, good).await;

@@ -106,12 +106,12 @@ async fn an_erased_run_takes_its_bundle_and_stays_away(it: Fixture) {
 }
 
 #[tokio::test]
-async fn a_copy_that_was_ingested_earlier_is_pointed_out() {
+async fn a_source_that_once_had_the_same_bytes_is_pointed_out() {
     let it = Fixture::folder().await;
     ["a.json", "copy.json"].iter().for_each(|name| drop(it.write(name, atif("a", 1))));
     it.ingest().await;
     // Only an older Snapshot now has the copy's bytes.
-    it.write("copy.json", atif("changed", 1));
+    it.write("copy.json", atif("a", 2));
     it.ingest().await;
     let erased = source(&it, "/a.json").await;
     for _ in 0..2 {

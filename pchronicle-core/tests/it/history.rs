@@ -70,7 +70,7 @@ async fn collection_spares_what_is_kept_or_revised(it: Fixture) {
     dataset.remove_revision(revision.id()).await.unwrap();
     dataset.collect_garbage(ruthless()).await.unwrap();
     let files = it.files().await;
-    assert_eq!(files.iter().filter(|file| file.ends_with(".parquet")).count(), 5, "{files:?}");
+    assert_eq!(files.iter().filter(|file| file.ends_with(".parquet")).count(), 6, "{files:?}");
     assert!(files.iter().filter(|file| file.starts_with("log/")).count() <= 2, "{files:?}");
     assert!(files.contains(&"data/notes.txt".to_owned()));
 

@@ -10,6 +10,7 @@ mod capture;
 mod cluster;
 #[cfg(feature = "report")]
 mod comparisons;
+mod copies;
 mod crashes;
 mod damage;
 mod erasure;
@@ -22,6 +23,7 @@ mod labels;
 mod links;
 mod outside;
 mod redaction;
+mod repair;
 mod revisions;
 #[cfg(feature = "s3")]
 mod seaweed;

@@ -71,10 +71,10 @@ async fn objects_conform_and_are_ingested(it: Fixture) {
     let padded = format!("{}\n{}{}\n", atif("b", 100), " ".repeat(9 << 20), atif("c", 100));
     it.replace_file("logs/large.jsonl", padded.into()).await;
     assert_eq!(it.dataset.ingest().source(under("logs")).strict().await.unwrap().added, 21);
-    it.replace_file("logs/0.json", atif("a", 10).to_string().into()).await;
+    it.replace_file("logs/0.json", atif("a", 30).to_string().into()).await;
     let report = it.dataset.ingest().source(under("logs")).source(under("logs/1.json")).await.unwrap();
     assert_eq!((report.added, report.updated, report.unchanged), (0, 1, 20));
-    assert_eq!(it.rows("SELECT sum(prompt_tokens) FROM runs").await, json!([[400]]));
+    assert_eq!(it.rows("SELECT sum(prompt_tokens) FROM runs").await, json!([[420]]));
     for name in ["own/dataset.json", "own/log/1.json", "own/train_dataset.json", "own/train_more.json"] {
         it.replace_file(name, atif(name, 1).to_string().into()).await;
     }
@@ -193,7 +193,7 @@ async fn an_item_that_changes_while_it_is_read_is_pinned_only_in_a_state_that_it
 
         // A log that never stops growing is still taken, as far as it had come.
         let growing = Restless::new(
-            move |opened| line(1) + &format!("{}\n", atif("b", 1)).repeat(opened + 1),
+            move |opened| line(1) + &(0..=opened).map(|n| format!("{}\n", atif("b", n as u64))).collect::<String>(),
             |opened| opened + 9,
         );
         for runs in [2, 4] {

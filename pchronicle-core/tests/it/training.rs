@@ -20,6 +20,12 @@ fn answered(session: &str, answer: &str) -> Value {
     run
 }
 
+/// A later try that went just the same way.
+fn retried(mut run: Value) -> Value {
+    run["steps"][1]["timestamp"] = "2026-01-01T20:00:09Z".into();
+    run
+}
+
 fn lines(folder: &Path, name: &str) -> Vec<Value> {
     fs::read_to_string(folder.join(name)).unwrap().lines().map(|line| serde_json::from_str(line).unwrap()).collect()
 }
@@ -63,7 +69,8 @@ fn check_chat(example: &Value) {
 #[tokio::test]
 async fn accepting_a_copy_does_not_undo_a_rejection() {
     let it = Fixture::folder().await;
-    for (file, run) in [("a", "x"), ("b", "x"), ("c", "y")] {
+    it.write("b.json", retried(answered("x", "Yes.")));
+    for (file, run) in [("a", "x"), ("c", "y")] {
         it.write(&format!("{file}.json"), answered(run, "Yes."));
     }
     let snapshot = it.ingest().await.snapshot;
@@ -85,7 +92,7 @@ async fn only_accepted_runs_go_out_redacted_and_as_a_revision() {
             answered(name, &format!("Ask sam@example.org in /home/sam/src about CUST-42, {name}.")),
         );
     }
-    it.write("good-copy.json", answered("good", "Ask sam@example.org in /home/sam/src about CUST-42, good."));
+    it.write("good-copy.json", retried(answered("good", "Ask sam@example.org in /home/sam/src about CUST-42, good.")));
     let snapshot = it.ingest().await.snapshot;
     let label = async |session, author| Label::new(key(&snapshot, session).await, author);
     let mut labels = vec![
@@ -266,7 +273,7 @@ async fn forks_that_say_the_same_after_different_histories_are_different_runs() 
 async fn an_erasure_names_the_exports_that_may_keep_what_its_labels_said() {
     let it = Fixture::folder().await;
     it.write("a.json", answered("x", "Yes."));
-    it.write("b.json", answered("x", "Yes.").to_string() + " ");
+    it.write("b.json", retried(answered("x", "Yes.")).to_string());
     let snapshot = it.ingest().await.snapshot;
     let twins = snapshot.runs(RunFilter::new()).await.unwrap();
     snapshot

@@ -157,6 +157,14 @@ pub(super) async fn every_snapshot_and_revision_has_its_rows(set: Set) {
 
 pub(super) async fn a_dataset_takes_more_and_is_rebuilt(set: Set) {
     let dataset = open(&set).await;
+    // The logs now lie elsewhere than when they were stored.
+    let labelled =
+        "SELECT run_key, task, prompt_tokens, verdict FROM runs LEFT JOIN labels USING (run_key) ORDER BY 1, 4";
+    let before = rows(&dataset.snapshot().await.unwrap(), labelled).await;
+    let moved = dataset.ingest().path(set.at("inputs")).await.unwrap();
+    assert!(moved.added > 0);
+    assert_eq!(rows(&moved.snapshot, labelled).await, before);
+
     set.write("more/new.json", atif("new", None));
     set.write("more/erased.json", atif("private", None));
     let report = dataset.ingest().path(set.at("more")).path(set.at("finished")).await.unwrap();

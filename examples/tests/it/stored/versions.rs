@@ -19,7 +19,7 @@ use super::{Set, bundles::half_applied, runs::Picky};
 fn raised(bytes: &[u8]) -> Vec<u8> {
     let key = br#""version":"#;
     let at = bytes.windows(key.len()).position(|window| window == key).expect("it has no version") + key.len();
-    [&bytes[..at], b"99", bytes[at..].trim_ascii_start().strip_prefix(b"1").unwrap()].concat()
+    [&bytes[..at], b"99", &bytes[at..].trim_ascii_start()[1..]].concat()
 }
 
 /// A copy of the set in which one file is newer.

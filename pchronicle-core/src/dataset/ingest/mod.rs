@@ -2,6 +2,7 @@
 
 mod bundles;
 mod fetch;
+mod overwrite;
 mod pool;
 mod rebuild;
 mod refresh;
@@ -15,6 +16,7 @@ use std::num::NonZero;
 use std::path::PathBuf;
 use std::sync::Arc;
 
+pub(crate) use rebuild::Reread;
 pub use report::{IngestReport, Obstacle, SetAside};
 
 use super::error::Result;

@@ -4,11 +4,13 @@ use std::collections::{BTreeSet, HashMap};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use super::overwrite::ids_at;
 use super::report::{IngestReport, SetAside};
 use super::survey::{Listed, Survey};
 use super::worker::{Outcome, Settings, Task};
 use super::{Ingest, bundles, pool};
-use crate::dataset::catalog::{Catalog, Entry, SourceStatus};
+use crate::dataset::catalog::{Catalog, Entry, RECOVERED, SourceStatus};
+use crate::dataset::copies::Holders;
 use crate::dataset::error::{Error, Result, cause};
 use crate::dataset::id::SourceId;
 use crate::dataset::links::Family;
@@ -63,6 +65,7 @@ pub(super) fn run(ingest: &Ingest, meter: &Meter) -> Result<IngestReport> {
         added: 0,
         updated: 0,
         unchanged: 0,
+        overwritten: Vec::new(),
         set_aside: Vec::new(),
         partial: Vec::new(),
         erased: Vec::new(),
@@ -72,7 +75,8 @@ pub(super) fn run(ingest: &Ingest, meter: &Meter) -> Result<IngestReport> {
     let formats: Vec<_> = dataset.formats.formats().map(|format| (format.name(), format.version())).collect();
     let attempt = name_hash(format!("{} {formats:?} {:?}", env!("CARGO_PKG_VERSION"), ingest.options).as_bytes());
     let options = ingest.options.clone().lossless(false);
-    let settings = Settings { writer: &writer, formats: &dataset.formats, options, attempt, rebuilding: false, meter };
+    let (formats, sequence) = (&dataset.formats, head.sequence + 1);
+    let settings = Settings { writer: &writer, formats, options, attempt, rebuilding: false, sequence, meter };
     let mut obsolete = obsolete_failures(&catalog, &roots, &listed, &bundles);
     let tasks = choose(listed, &settings, &catalog, &graveyard, &mut report)?;
     let bundles = bundles::choose(bundles, &catalog, &graveyard, &mut report);
@@ -89,9 +93,10 @@ pub(super) fn run(ingest: &Ingest, meter: &Meter) -> Result<IngestReport> {
         }
     }
     meter.advance(0)?;
-    let mut erased = BTreeSet::new();
+    let mut merged = Merged::default();
     let mut head = writer.commit(|head, next| {
-        let mut changed = merge(&settings, head, next, &files, &tasks, &outcomes, &mut erased)?;
+        merged = merge(&settings, head, next, &files, &tasks, &outcomes)?;
+        let mut changed = merged.any;
         if !obsolete.is_empty() {
             let catalog = shared.catalog(&next.snapshot.tables)?;
             let standing = obsolete.iter().filter(|entry| catalog.get(entry.info.id) == Some(entry));
@@ -107,7 +112,11 @@ pub(super) fn run(ingest: &Ingest, meter: &Meter) -> Result<IngestReport> {
     })?;
     for (task, outcome) in tasks.iter().zip(&outcomes) {
         match entry_after(task, outcome) {
-            Some(entry) if !erased.contains(&task.id) => {
+            Some(entry) if merged.overwritten.contains(&task.id) => {
+                report.count(entry, None, true);
+                report.overwritten.push(task.item.path.clone());
+            }
+            Some(entry) if !merged.erased.contains(&task.id) => {
                 report.count(entry, task.prior.as_deref(), matches!(outcome, Outcome::Read(_)));
             }
             None if matches!(outcome, Outcome::Side) => report.side_files.push(task.item.path.clone()),
@@ -179,10 +188,10 @@ fn choose<'a>(
 ) -> Result<Vec<Task<'a>>> {
     let (mut tasks, mut seen) = (Vec::new(), HashMap::new());
     for Listed { source, item, role } in &listed {
-        let id = SourceId::of_path(&item.path);
+        let (id, _) = ids_at(&item.path, catalog, graveyard);
         let (prior, twin) = (catalog.get(id), seen.insert(id, item.path.as_str()));
         let holder = twin.or(prior.map(|prior| prior.info.path.as_str()));
-        if holder.is_some_and(|path| path != item.path)
+        if holder.is_some_and(|path| path != item.path && !path.starts_with(RECOVERED))
             || item.path.starts_with("run:")
             || item.path.starts_with("bundle:")
         {
@@ -221,8 +230,17 @@ fn is_later(task: &Task<'_>, ours: &Entry, theirs: &Entry) -> bool {
     }
 }
 
-/// Adds what was read to `next`, given what other writers did meanwhile. Says whether anything
-/// is left to add. `erased` receives the Sources that a tombstone keeps out.
+/// What became of the Sources that were read.
+#[derive(Default)]
+pub(super) struct Merged {
+    /// Whether anything was left to add.
+    pub(super) any: bool,
+    /// Those that a tombstone keeps out.
+    erased: BTreeSet<SourceId>,
+    overwritten: BTreeSet<SourceId>,
+}
+
+/// Adds what was read to `next`, given what other writers did meanwhile.
 pub(super) fn merge(
     settings: &Settings<'_>,
     head: &Commit,
@@ -230,24 +248,27 @@ pub(super) fn merge(
     files: &Manifest,
     tasks: &[Task<'_>],
     outcomes: &[Outcome],
-    erased: &mut BTreeSet<SourceId>,
-) -> Result<bool> {
+) -> Result<Merged> {
     let (writer, shared) = (settings.writer, &settings.writer.shared);
-    let (catalog, graveyard) = (shared.catalog(&head.snapshot.tables)?, Graveyard::of(&*shared.erasures(head)?));
+    let (catalog, erasures) = (shared.catalog(&next.snapshot.tables)?, shared.erasures(head)?);
+    let (graveyard, mut erased) = (Graveyard::of(&erasures), BTreeSet::new());
+    if !erasures.fingerprints.is_empty() && !settings.rebuilding {
+        let holders = Holders::of(&erasures.fingerprints, &shared.catalog(files)?, &shared.prints(files)?);
+        erased = &holders.only | &holders.among_others;
+    }
     let (mut replaced, mut noted, mut overtaken) = (BTreeSet::new(), BTreeSet::new(), BTreeSet::new());
     for (task, outcome) in tasks.iter().zip(outcomes) {
         let (Outcome::Read(entry) | Outcome::Noted(entry)) = outcome else { continue };
         let theirs = catalog.get(task.id).filter(|now| Some(*now) != task.prior.as_ref());
         let is_read = matches!(outcome, Outcome::Read(_));
         let is_better = |theirs: &Arc<Entry>| {
-            !is_read || !entry.is_pinned() || settings.rebuilding || !is_later(task, entry, theirs)
+            let is_past = theirs.info.status == SourceStatus::Replaced;
+            !is_read || !entry.is_pinned() || settings.rebuilding || is_past || !is_later(task, entry, theirs)
         };
         let is_new_content = is_read && !settings.rebuilding;
         let set = match theirs {
-            _ if graveyard.holds_source(task.id) => &mut *erased,
-            _ if is_new_content && entry.info.digest.is_some_and(|digest| graveyard.holds_bytes(digest)) => {
-                &mut *erased
-            }
+            _ if graveyard.holds_source(task.id) || erased.contains(&task.id) => &mut erased,
+            _ if is_new_content && entry.info.digest.is_some_and(|digest| graveyard.holds_bytes(digest)) => &mut erased,
             Some(theirs) if is_better(theirs) => &mut overtaken,
             _ if is_read => &mut replaced,
             _ => &mut noted,
@@ -255,19 +276,26 @@ pub(super) fn merge(
         set.insert(task.id);
     }
     if replaced.is_empty() && noted.is_empty() {
-        return Ok(false);
+        return Ok(Merged { erased, ..Merged::default() });
     }
     let mut files = files.clone();
     shared.supersede(&mut files, &Table::ALL, &overtaken)?;
     if !erased.is_empty() {
-        writer.purge(&mut files, erased, &mut Default::default(), &Meter::new(None))?;
+        writer.purge(&mut files, &erased, &mut Default::default(), &Meter::new(None))?;
     }
     let tables = &mut next.snapshot.tables;
-    shared.supersede(tables, &Table::ALL, &replaced)?;
-    shared.supersede(tables, &[Table::Sources], &noted)?;
+    let mut overwritten = BTreeSet::new();
+    if !replaced.is_empty() && !settings.rebuilding {
+        overwritten = writer.overwritten(tables, &files, &replaced, settings.formats)?;
+    }
+    if !overwritten.is_empty() {
+        writer.keep_both(&catalog, &graveyard, &mut files, &overwritten, next.sequence)?;
+    }
+    shared.supersede(tables, &Table::ALL, &(&replaced - &overwritten))?;
+    shared.supersede(tables, &[Table::Sources], &(&noted | &overwritten))?;
     tables.append(files);
     if !replaced.is_empty() {
         writer.relink(tables, Family::Files)?;
     }
-    Ok(true)
+    Ok(Merged { any: true, erased, overwritten })
 }

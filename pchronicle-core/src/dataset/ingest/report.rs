@@ -3,6 +3,7 @@
 use crate::dataset::catalog::{Entry, SourceInfo, SourceStatus};
 use crate::dataset::id::SourceId;
 use crate::dataset::snapshot::Snapshot;
+use crate::dataset::table::Table;
 use crate::format::{Diagnostic, FileRole, ReadError, ReadErrorKind, Severity};
 
 /// What an ingest did with each Source that it was given.
@@ -17,6 +18,9 @@ pub struct IngestReport {
     pub updated: u64,
     /// How many were as before.
     pub unchanged: u64,
+    /// The paths whose earlier runs are no longer all there, as after another run wrote over the file.
+    /// The earlier contents stay, as a [`Replaced`](SourceStatus::Replaced) Source, and the new ones count as added.
+    pub overwritten: Vec<String>,
     /// Those that could not be read, now or when they last changed.
     pub set_aside: Vec<SetAside>,
     /// Those that were read now, but for some broken records. `diagnostics` has the lines.
@@ -166,6 +170,7 @@ impl std::fmt::Display for IngestReport {
         write!(f, "{added} added, {updated} updated, {unchanged} unchanged, {} set aside", set_aside.len())?;
         let others = [
             (partial.len(), "read in part"),
+            (self.overwritten.len(), "overwritten and kept"),
             (erased.len(), "erased"),
             (ignored.len(), "not opened"),
             (side_files.len(), "side file(s)"),
@@ -173,6 +178,10 @@ impl std::fmt::Display for IngestReport {
         for (count, what) in others.into_iter().filter(|(count, _)| *count > 0) {
             write!(f, ", {count} {what}")?;
         }
-        write!(f, "; {} runs in Snapshot {}", info.runs, info.id)
+        write!(f, "; {} runs", info.runs)?;
+        match self.snapshot.manifest.rows(Table::RunCopies) {
+            0 => write!(f, " in Snapshot {}", info.id),
+            copies => write!(f, " in Snapshot {}, not counting {copies} copies", info.id),
+        }
     }
 }

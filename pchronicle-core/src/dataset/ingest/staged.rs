@@ -2,6 +2,7 @@
 
 use crate::dataset::encode::Encoder;
 use crate::dataset::error::Result;
+use crate::dataset::fingerprint::{Fingerprint, Fingerprinter};
 use crate::dataset::id::SourceId;
 use crate::dataset::manifest::Manifest;
 use crate::dataset::writer::Writer;
@@ -17,15 +18,26 @@ pub(super) struct Staged<'a> {
     items: Vec<Item>,
     bytes: usize,
     own: Option<Encoder<'a>>,
+    fingerprinter: Fingerprinter,
+    prints: Vec<(usize, Fingerprint)>,
 }
 
 impl<'a> Staged<'a> {
     pub(super) fn new(writer: &'a Writer, source: SourceId) -> Self {
-        Self { writer, source, items: Vec::new(), bytes: 0, own: None }
+        Self {
+            writer,
+            source,
+            items: Vec::new(),
+            bytes: 0,
+            own: None,
+            fingerprinter: Fingerprinter::default(),
+            prints: Vec::new(),
+        }
     }
 
     /// Adds the rows to `shared`, or their own files to `large`.
-    pub(super) fn release(self, shared: &mut Encoder<'_>, large: &mut Manifest) -> Result<()> {
+    pub(super) fn release(self, shared: &mut Encoder<'_>, large: &mut Manifest, reader: &str) -> Result<()> {
+        shared.fingerprints(self.source, reader, &self.prints)?;
         match self.own {
             Some(own) => own.finish().map(|files| large.append(files)),
             None => self.items.iter().try_for_each(|item| write(shared, self.source, item)),
@@ -33,6 +45,7 @@ impl<'a> Staged<'a> {
     }
 
     pub(super) fn push(&mut self, item: Item) -> Result<()> {
+        self.prints.extend(self.fingerprinter.push(&item));
         self.bytes += match &item {
             Item::Steps { steps, .. } => steps.iter().map(weight).sum(),
             _ => 1 << 10,

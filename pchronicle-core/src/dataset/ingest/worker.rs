@@ -55,6 +55,8 @@ pub(super) struct Settings<'a> {
     pub(super) attempt: String,
     /// Whether the items are pinned bytes that are read again.
     pub(super) rebuilding: bool,
+    /// The number of the commit after the one that the work began on.
+    pub(super) sequence: u64,
     pub(super) meter: &'a Meter,
 }
 
@@ -102,7 +104,7 @@ impl<'a> Worker<'a> {
             Ok(outcome) => outcome,
             Err(failure)
                 if task.role.is_some_and(|role| failure.is_expected_of(role))
-                    && task.prior.as_ref().is_none_or(|prior| !prior.is_pinned()) =>
+                    && task.prior.as_ref().is_none_or(|prior| prior.info.status == SourceStatus::SetAside) =>
             {
                 Outcome::Side
             }
@@ -204,17 +206,19 @@ impl<'a> Worker<'a> {
         digest: Digest,
         version: Option<String>,
     ) -> Result<Outcome> {
-        rows.release(&mut self.encoder, &mut self.large)?;
         let status = if report.errors > 0 { SourceStatus::Partial } else { SourceStatus::Ok };
         let mut entry = Entry::new(task.id, task.item.path.clone(), status);
         (entry.info.format, entry.info.digest, entry.info.bytes) =
             (Some(report.format.into()), Some(digest), Some(bytes));
         let reader = self.settings.formats.get(report.format).map(reader_of).unwrap_or_default();
+        rows.release(&mut self.encoder, &mut self.large, &reader)?;
         (entry.reader, entry.version) = (Some(reader.clone()), version);
+        let prior = task.prior.as_ref().filter(|prior| prior.info.status != SourceStatus::SetAside);
+        entry.arrived = prior.map_or(Some(self.settings.sequence), |prior| prior.arrived);
         if let Some(prior) = task.prior.as_ref().filter(|_| self.settings.rebuilding) {
             (entry.reader, entry.version) = (Some(prior.next_reader(&reader)), prior.version.clone());
-            if prior.info.status == SourceStatus::Stale {
-                (entry.info.status, entry.info.reason) = (SourceStatus::Stale, prior.info.reason.clone());
+            if matches!(prior.info.status, SourceStatus::Stale | SourceStatus::Replaced) {
+                (entry.info.status, entry.info.reason) = (prior.info.status, prior.info.reason.clone());
             }
         }
         Ok(Outcome::Read(entry))
@@ -232,7 +236,7 @@ impl<'a> Worker<'a> {
         let version = task.item.version.as_ref().filter(|_| !failure.obstacle.is_transient());
         let version = version.map(|version| self.settings.failed_version(version));
         // The rows of the last good version outlive a file that breaks, as they do one that is deleted.
-        if let Some(prior) = task.prior.as_deref().filter(|prior| prior.is_pinned()) {
+        if let Some(prior) = task.prior.as_deref().filter(|prior| prior.info.status != SourceStatus::SetAside) {
             let mut entry = Entry { version, ..prior.clone() };
             (entry.info.status, entry.info.reason) = (SourceStatus::Stale, Some(failure.reason()));
             return Ok(Outcome::Noted(entry));

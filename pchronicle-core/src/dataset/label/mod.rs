@@ -4,6 +4,7 @@ mod store;
 
 use std::collections::HashMap;
 use std::fmt;
+use std::sync::Arc;
 
 use arrow::array::RecordBatch;
 use bundle::{Digest, Timestamp};
@@ -14,6 +15,7 @@ pub(crate) use store::LabelFile;
 use super::batch::Rows;
 use super::error::{Error, Missing, Result};
 use super::load::Selection;
+use super::normalize::{run_key, split_run_key};
 use super::open::Dataset;
 use super::progress::{Job, Phase};
 use super::revision::content::gist;
@@ -176,9 +178,20 @@ impl Dataset {
 }
 
 impl Tables {
-    /// A Revision shows no labels, since its recipe has not redacted them.
+    /// A Revision shows no labels, since its recipe has not redacted them. A label of a copy is given as
+    /// one of the run that counts for it.
     pub(crate) async fn labels(&self) -> Result<Vec<LabelInfo>> {
-        if self.is_revision { Ok(Vec::new()) } else { self.dataset.labels().await }
+        let mut labels = if self.is_revision { Vec::new() } else { self.dataset.labels().await? };
+        if !labels.is_empty() {
+            let manifest = Arc::clone(&self.manifest);
+            let copies = self.dataset.background(move |dataset| dataset.shared.copies(&manifest)).await?;
+            for label in &mut labels {
+                if let Some((source, index)) = split_run_key(&label.run_key).and_then(|run| copies.get(&run)) {
+                    label.run_key = run_key(*source, *index);
+                }
+            }
+        }
+        Ok(labels)
     }
 }
 

@@ -20,7 +20,7 @@ const KIND: &str = "labels";
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct LabelFile {
     pub(crate) path: String,
-    count: usize,
+    pub(crate) count: usize,
 }
 
 impl LabelFile {

@@ -10,7 +10,7 @@ use super::Store;
 use crate::dataset::error::{Error, Result};
 
 pub(crate) const FORMAT: &str = "pchronicle-dataset";
-const VERSION: u64 = 1;
+const VERSION: u64 = 2;
 
 #[derive(Serialize, Deserialize)]
 struct Envelope<'a> {
@@ -43,7 +43,7 @@ pub(crate) fn decode<T: DeserializeOwned>(path: &str, bytes: &[u8]) -> Result<T>
         return Err(Error::NewerVersion { path: path.into(), found, supported: VERSION });
     }
     let envelope: Envelope = serde_json::from_slice(bytes).map_err(damaged)?;
-    if envelope.format != FORMAT || found != VERSION {
+    if envelope.format != FORMAT || found == 0 {
         return Err(Error::damaged(path, "it is not a file of a Dataset"));
     }
     if envelope.blake3 != Digest::of(envelope.body.get().as_bytes()) {

@@ -22,6 +22,7 @@ use super::{REQUESTS, Store};
 use crate::dataset::background::{lock, wait};
 use crate::dataset::batch::{self, Row};
 use crate::dataset::catalog::Entry;
+use crate::dataset::copies::RunPrint;
 use crate::dataset::error::{Error, Result};
 use crate::dataset::id::SourceId;
 use crate::dataset::links::Linked;
@@ -41,6 +42,8 @@ pub(crate) struct DataFile {
     pub(crate) entries: OnceLock<Vec<Arc<Entry>>>,
     /// The decoded links of a file of `runs`.
     pub(crate) links: OnceLock<Vec<Arc<Linked>>>,
+    /// The decoded rows of a file of `fingerprints`.
+    pub(crate) prints: OnceLock<Vec<Arc<RunPrint>>>,
 }
 
 impl DataFile {
@@ -53,7 +56,8 @@ impl DataFile {
         };
         let mut spans: Vec<_> = file.seal().spans().map(place).collect();
         spans.sort_unstable_by_key(|(source, rows)| (*source, rows.start));
-        Self { file, spans, rows, metadata: OnceCell::new(), entries: OnceLock::new(), links: OnceLock::new() }
+        let (entries, links, prints) = Default::default();
+        Self { file, spans, rows, metadata: OnceCell::new(), entries, links, prints }
     }
 
     pub(crate) fn path(&self) -> &str {

@@ -27,6 +27,8 @@ use super::error::{Error, Result};
 pub(crate) const DATA: &str = "data";
 pub(crate) const LOG: &str = "log";
 pub(crate) const LEASES: &str = "leases";
+/// A copy of the latest commit. It is the only file that is ever replaced.
+pub(crate) const SPARE: &str = "latest.json";
 /// How many requests one operation keeps in flight.
 pub(crate) const REQUESTS: usize = 16;
 
@@ -212,6 +214,14 @@ impl Store {
             Err(error) if error.kind() == ErrorKind::AlreadyExists => Ok(false),
             Err(error) => Err(self.failed(path)(error)),
         }
+    }
+
+    /// Replaces a file at once for its readers. It is not synced, so a power cut may undo it or leave it empty.
+    pub(crate) fn replace(&self, path: &str, bytes: Bytes, writer: &str) -> Result<()> {
+        let Some(folder) = self.folder() else { return self.put(path, bytes) };
+        let draft = folder.join(format!("{DATA}/draft-{writer}-1.json"));
+        let replaced = fs::write(&draft, bytes).and_then(|()| fs::rename(&draft, folder.join(path)));
+        replaced.inspect_err(|_| drop(fs::remove_file(&draft))).map_err(self.failed(path))
     }
 
     pub(crate) fn delete(&self, path: &str) -> Result<()> {

@@ -10,7 +10,9 @@ use super::garbage::PATIENCE;
 use super::succession::Succession;
 use crate::dataset::background::wait;
 use crate::dataset::catalog::{Catalog, Entry, SourceInfo};
+use crate::dataset::copies::{Holders, Prints};
 use crate::dataset::error::{Error, Missing, Result};
+use crate::dataset::fingerprint::Fingerprint;
 use crate::dataset::id::{RevisionId, SnapshotId, SourceId};
 use crate::dataset::log::{Commit, Erasures};
 use crate::dataset::manifest::Manifest;
@@ -27,7 +29,8 @@ use crate::dataset::writer::Writer;
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Tombstone {
-    /// The erased Sources: a file, or a captured Run and its Bundles. Their paths are never read again.
+    /// The erased Sources: a file and its copies, or a captured Run and its Bundles. Their paths are never read
+    /// again, unless a later Source had taken them.
     pub sources: BTreeSet<SourceId>,
     /// The digests of each erased version of a file. Such bytes are refused under any path.
     pub digests: BTreeSet<Digest>,
@@ -49,7 +52,8 @@ pub struct Erasure {
     pub snapshots: BTreeMap<SnapshotId, SnapshotId>,
     /// The successor of each Revision that was retired.
     pub revisions: BTreeMap<RevisionId, RevisionId>,
-    /// Other Sources with the very same bytes. They are still there, and may need erasing too.
+    /// Sources that hold an erased run, or once had the erased bytes, and have other runs too. Erasing
+    /// them would take those as well, so they are still there.
     pub copies: Vec<SourceInfo>,
     /// Successor Revisions that an `augment`, an `edit` or labels shaped. These may have put
     /// erased text into another run, where it still is: remove them, and derive them again.
@@ -89,28 +93,35 @@ impl Graveyard {
 }
 
 impl Dataset {
-    /// Erases a Source from every Snapshot and Revision, and deletes its bytes.
+    /// Erases a Source and its copies from every Snapshot and Revision, and deletes their bytes.
     ///
     /// Each Snapshot and Revision that held it gets a successor without it, and its old id is
-    /// [retired](Error::RetiredSnapshot). A tombstone then keeps the path and the bytes out of later
+    /// [retired](Error::RetiredSnapshot). A tombstone then keeps the path, the bytes and the runs out of later
     /// ingests. Erasing a Bundle erases its whole Run. Erasing again finishes an erasure that was
     /// interrupted, and is otherwise harmless.
     pub fn erase_source(&self, source: SourceId, reason: impl Into<String>) -> Job<Erasure> {
-        let (shared, reason) = (Arc::clone(&self.shared), reason.into());
+        let (Self { shared, formats }, reason) = (self.clone(), reason.into());
         Job::new(move |meter| {
             let writer = Writer::begin(&shared)?;
             let (mut succession, mut erasure) = (Succession::default(), None);
             writer.commit(|head, next| {
                 let erasures = shared.erasures(head)?;
                 let done = erasures.tombstones.iter().find(|tombstone| tombstone.sources.contains(&source));
-                let tombstone = match done {
-                    Some(tombstone) => tombstone.clone(),
-                    None => Tombstone::new(source, &shared.catalog(&head.snapshot.tables)?, &reason)?,
+                let mut tables = head.snapshot.tables.clone();
+                writer.renew_prints(&mut tables, &formats, &BTreeSet::new())?;
+                let (catalog, prints) = (shared.catalog(&tables)?, shared.prints(&tables)?);
+                let (tombstone, runs) = match done {
+                    Some(tombstone) => (tombstone.clone(), Vec::new()),
+                    None => Tombstone::with_copies(source, &catalog, &prints, &reason)?,
                 };
-                let (snapshots, revisions, copies, augmented) = Default::default();
+                let holders =
+                    Holders::of(if done.is_some() { &erasures.fingerprints } else { &runs }, &catalog, &prints);
+                let others = holders.among_others.difference(&tombstone.sources).filter_map(|id| catalog.get(*id));
+                let copies = others.map(|entry| entry.info.clone()).collect();
+                let (snapshots, revisions, augmented) = Default::default();
                 let erasure = erasure.insert(Erasure { tombstone, snapshots, revisions, copies, augmented });
                 if done.is_none() {
-                    succession.erase(&writer, head, next, erasure, meter)?;
+                    succession.erase(&writer, head, next, erasure, runs, meter)?;
                 }
                 Ok(done.is_none())
             })?;
@@ -119,7 +130,9 @@ impl Dataset {
             // From here on, a caller that stops waiting must not leave the bytes behind.
             writer.sweep(PATIENCE, &succession.replaced_files(), &Meter::new(None))?;
             let mut erasure = erasure.ok_or_else(|| Error::internal("an erasure had no result"))?;
-            erasure.copies = shared.at_head(|head| shared.copies(head, &erasure.tombstone))?;
+            erasure.copies.extend(shared.at_head(|head| shared.with_same_bytes(head, &erasure.tombstone))?);
+            erasure.copies.sort_by(|a, b| (&a.path, a.id).cmp(&(&b.path, b.id)));
+            erasure.copies.dedup_by_key(|copy| copy.id);
             erasure.augmented = shared.at_head(|head| shared.augmented_successors(head))?;
             Ok(erasure)
         })
@@ -161,6 +174,24 @@ impl Dataset {
 }
 
 impl Tombstone {
+    /// The tombstone of a Source and of those that hold only its runs, with the runs of each.
+    fn with_copies(
+        source: SourceId,
+        catalog: &Catalog,
+        prints: &Prints,
+        reason: &str,
+    ) -> Result<(Self, Vec<Vec<Fingerprint>>)> {
+        let mut tombstone = Self::new(source, catalog, reason)?;
+        let runs_of = |source: &SourceId| Some(prints.get(source)?.iter().map(|run| run.print.clone()).collect());
+        tombstone.sources.extend(Holders::of(runs_of(&source).as_slice(), catalog, prints).only);
+        let pinned = || catalog.iter().filter(|entry| entry.is_pinned()).map(|entry| &entry.info);
+        let digests: HashSet<_> =
+            pinned().filter(|it| tombstone.sources.contains(&it.id)).map(|it| it.digest).collect();
+        tombstone.sources.extend(pinned().filter(|it| digests.contains(&it.digest)).map(|it| it.id));
+        let runs = tombstone.sources.iter().filter_map(runs_of).collect();
+        Ok((tombstone, runs))
+    }
+
     fn new(source: SourceId, catalog: &Catalog, reason: &str) -> Result<Self> {
         let run_id = catalog.get(source).ok_or_else(|| Error::not_found(Missing::Source, source))?.info.run_id;
         let of_run = catalog.iter().filter(|entry| run_id.is_some() && entry.info.run_id == run_id);
@@ -173,7 +204,7 @@ impl Tombstone {
 
 impl Shared {
     /// The Sources, in any Snapshot, that have bytes which `tombstone` names.
-    fn copies(&self, head: &Commit, tombstone: &Tombstone) -> Result<Vec<SourceInfo>> {
+    fn with_same_bytes(&self, head: &Commit, tombstone: &Tombstone) -> Result<Vec<SourceInfo>> {
         let (mut seen, mut copies) = (HashSet::new(), BTreeMap::new());
         for version in self.versions(head)? {
             let mut unseen = Manifest::default();
@@ -182,7 +213,7 @@ impl Shared {
             unseen.files_mut(Table::Sources).extend(files.cloned());
             for entry in self.catalog(&unseen)?.iter() {
                 if entry.info.digest.is_some_and(|digest| tombstone.digests.contains(&digest)) {
-                    copies.insert(entry.info.path.clone(), entry.info.clone());
+                    copies.insert(entry.info.id, entry.info.clone());
                 }
             }
         }

@@ -1,13 +1,15 @@
 //! Forgetting old Snapshots, and deleting the files that nothing needs.
 
 use std::collections::HashSet;
+use std::io;
 use std::time::Duration;
 
 use bundle::Timestamp;
 
-use crate::dataset::error::Result;
+use crate::dataset::error::{Error, Result};
 use crate::dataset::id::SnapshotId;
 use crate::dataset::log::{self, Checkpoint, Commit, Version};
+use crate::dataset::manifest::Manifest;
 use crate::dataset::open::Dataset;
 use crate::dataset::progress::{Job, Meter, Phase};
 use crate::dataset::store::lease::writer_of;
@@ -91,40 +93,85 @@ pub struct GarbageCollection {
 
 impl Dataset {
     /// Forgets the Snapshots that `retention` does not spare, and deletes every file that nothing
-    /// needs any more. Other processes may read and write meanwhile.
+    /// needs any more. Other processes may read and write meanwhile. It also works on a full disk.
     pub fn collect_garbage(&self, retention: SnapshotRetention) -> Job<GarbageCollection> {
         let shared = self.shared.clone();
         Job::new(move |meter| {
-            let writer = Writer::begin(&shared)?;
-            let (mut snapshots, mut tried) = (0, None::<(Commit, Option<Checkpoint>)>);
-            writer.commit(|head, next| {
-                // Commits that only added Snapshots since the last try leave its checkpoint good.
-                // Reading the history again would lose every race against a steady capture.
-                if let Some((base, checkpoint)) = &tried
-                    && (&base.checkpoint, &base.kept, &base.revisions)
-                        == (&head.checkpoint, &head.kept, &head.revisions)
-                {
-                    next.checkpoint.clone_from(checkpoint);
-                    return Ok(true);
-                }
-                let revised = shared.revisions(head)?.into_iter().map(|revision| revision.info.snapshot_id);
-                let wanted = revised.chain(head.kept.values().copied()).collect();
-                let count =
-                    |versions: &[Version]| versions.iter().map(|version| version.id).collect::<HashSet<_>>().len();
-                let versions = shared.versions(head)?;
-                let before = count(&versions);
-                let spared = retention.apply(versions, wanted);
-                snapshots = (before - count(&spared)) as u64;
-                writer.checkpoint(next, &spared)?;
-                tried = Some((head.clone(), next.checkpoint.clone()));
-                Ok(true)
-            })?;
-            Ok(GarbageCollection { snapshots, files: writer.sweep(retention.patience, &HashSet::new(), meter)? })
+            // Each try has a writer of its own, which takes its half-written files with it.
+            let collect = |is_full| Writer::begin(&shared)?.collect(retention, is_full, meter);
+            collect(false).or_else(|error| if is_disk_full(&error) { collect(true) } else { Err(error) })
         })
     }
 }
 
+fn is_disk_full(error: &Error) -> bool {
+    let Error::Storage { cause, .. } = error else { return false };
+    let kind = cause.downcast_ref::<io::Error>().map(io::Error::kind);
+    matches!(kind, Some(io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded))
+}
+
 impl Writer {
+    fn collect(&self, retention: SnapshotRetention, is_full: bool, meter: &Meter) -> Result<GarbageCollection> {
+        let (mut snapshots, mut files, mut tried) = (0, 0, None::<(Commit, Option<Checkpoint>)>);
+        self.commit(|head, next| {
+            // Commits that only added Snapshots since the last try leave its checkpoint good.
+            // Reading the history again would lose every race against a steady capture.
+            if let Some((base, checkpoint)) = &tried
+                && (&base.checkpoint, &base.kept, &base.revisions) == (&head.checkpoint, &head.kept, &head.revisions)
+            {
+                next.checkpoint.clone_from(checkpoint);
+                return Ok(true);
+            }
+            let count = |versions: &[Version]| versions.iter().map(|version| version.id).collect::<HashSet<_>>().len();
+            let (versions, unreadable) = self.shared.readable_versions(head)?;
+            let before = count(&versions);
+            let spared = retention.apply(versions, self.shared.wanted(head)?);
+            snapshots = (before + unreadable - count(&spared)) as u64;
+            if is_full {
+                let freed = self.make_room(head, &spared)?;
+                files += freed;
+                if freed == 0 && unreadable == 0 {
+                    snapshots = 0;
+                    return Ok(false);
+                }
+            }
+            self.checkpoint(next, &spared)?;
+            tried = Some((head.clone(), next.checkpoint.clone()));
+            Ok(true)
+        })?;
+        Ok(GarbageCollection { snapshots, files: files + self.sweep(retention.patience, &HashSet::new(), meter)? })
+    }
+
+    /// Deletes what only the Snapshots that are about to be forgotten need, since the commit that forgets them takes
+    /// space too. If that commit never comes, they are damaged until the next collection. Returns how many files went.
+    fn make_room(&self, head: &Commit, spared: &[Version]) -> Result<u64> {
+        let (shared, store) = (&self.shared, &self.shared.store);
+        let files = store.list(DATA)?;
+        let others = self.lease.others(store, &files, PATIENCE)?;
+        if shared.head()?.sequence != head.sequence {
+            return Err(Error::overtaken("another writer committed while the disk was full"));
+        }
+        let revisions = shared.revisions(head)?;
+        let manifests = spared.iter().map(|version| &version.tables).chain(revisions.iter().map(|it| &it.tables));
+        let needed: HashSet<_> = manifests.flat_map(Manifest::paths).chain(head.paths()).collect();
+        let is_abandoned = |path: &str| writer_of(path).is_some_and(|id| !others.alive.contains(id));
+        let mut unneeded: Vec<_> = files.into_iter().map(|file| file.path).collect();
+        unneeded.retain(|path| !needed.contains(path) && is_abandoned(path));
+        store.delete_all(&unneeded)?;
+        let mut deleted = unneeded.len() as u64;
+        let commits = store.list(LOG)?.into_iter().filter_map(|file| log::sequence_of(&file.path));
+        for sequence in commits.filter(|sequence| *sequence < head.sequence && others.alive.is_empty()) {
+            let commit = store.get(&log::path(sequence))?.and_then(|bytes| log::decode(sequence, &bytes).ok());
+            let is_spared = |commit: Commit| spared.iter().any(|version| version.id == commit.snapshot.id);
+            if sequence >= head.horizon() && commit.is_some_and(is_spared) {
+                break;
+            }
+            store.delete(&log::path(sequence))?;
+            deleted += 1;
+        }
+        Ok(deleted)
+    }
+
     /// Deletes what dead writers left behind, if there are any. That can wait, so it never fails.
     pub(crate) fn recover(&self) {
         let has_dead = self.lease.others(&self.shared.store, &[], PATIENCE).map(|others| !others.dead.is_empty());

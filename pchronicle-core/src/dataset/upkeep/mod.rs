@@ -3,6 +3,8 @@
 mod compact;
 mod erase;
 mod garbage;
+mod repair;
+mod salvage;
 mod succession;
 mod verify;
 
@@ -10,3 +12,5 @@ pub use compact::Compaction;
 pub(crate) use erase::Graveyard;
 pub use erase::{Erasure, Tombstone};
 pub use garbage::{GarbageCollection, SnapshotRetention};
+pub use repair::Repair;
+pub use salvage::Lost;

@@ -6,6 +6,7 @@ use bundle::Digest;
 
 use super::erase::{Erasure, Tombstone};
 use crate::dataset::error::Result;
+use crate::dataset::fingerprint::Fingerprint;
 use crate::dataset::id::{SnapshotId, SourceId};
 use crate::dataset::links::Family;
 use crate::dataset::log::{Checkpoint, Commit, Erasures, SnapshotKind, Version};
@@ -38,10 +39,12 @@ impl Succession {
             *self = Self { sources: tombstone.sources.clone(), ..Self::default() };
         }
         let versions = match self.reached.take() {
-            Some((checkpoint, last)) if checkpoint == head.checkpoint => shared.versions_from(head, last + 1)?,
+            Some((checkpoint, last)) if checkpoint == head.checkpoint => {
+                shared.versions_from(head, last + 1)?.whole()?
+            }
             _ => {
                 (self.versions, self.retired) = Default::default();
-                shared.versions(head)?
+                shared.readable_versions(head)?.0
             }
         };
         meter.start(Phase::Erasing, (versions.len() + head.revisions.len()) as u64);
@@ -69,6 +72,7 @@ impl Succession {
         head: &Commit,
         next: &mut Commit,
         erasure: &mut Erasure,
+        runs: Vec<Vec<Fingerprint>>,
         meter: &Meter,
     ) -> Result<()> {
         let (shared, tombstone) = (&writer.shared, &mut erasure.tombstone);
@@ -105,6 +109,7 @@ impl Succession {
         erasures.retired.values_mut().for_each(|successor| *successor = *retired.get(successor).unwrap_or(successor));
         erasures.retired.extend(retired);
         erasures.tombstones.push(tombstone.clone());
+        erasures.fingerprints.extend(runs);
         next.erasures = Some(writer.put_document("erasures", &erasures, Vec::new())?);
         Ok(())
     }

@@ -1,10 +1,9 @@
 //! Checking every stored byte.
 
-use std::collections::BTreeMap;
-
-use crate::dataset::error::{Error, Result};
+use crate::dataset::error::Error;
+use crate::dataset::log::{History, note};
 use crate::dataset::open::Dataset;
-use crate::dataset::progress::{Job, Phase};
+use crate::dataset::progress::Job;
 use crate::dataset::shared::Shared;
 use crate::dataset::store::Store;
 
@@ -18,39 +17,21 @@ impl Dataset {
             // A handle of its own, so that nothing is taken from a cache.
             let shared = Shared::new(Store::new(&location)?);
             loop {
-                let (mut damage, mut files) = (Vec::new(), BTreeMap::new());
+                let mut damage = Vec::new();
                 let Some(head) = note(shared.head(), &mut damage)? else { return Ok(damage) };
                 note(shared.erasures(&head), &mut damage)?;
                 for file in head.labels.chunks(1) {
                     note(shared.labels(file), &mut damage)?;
                 }
-                let versions =
-                    note(shared.versions(&head), &mut damage)?.unwrap_or_else(|| vec![head.snapshot.clone()]);
+                let History { versions, damage: commits } = shared.history(&head)?;
+                damage.extend(commits);
                 let revisions = note(shared.revisions(&head), &mut damage)?.unwrap_or_default();
                 let manifests = versions.iter().map(|version| &version.tables);
-                for manifest in manifests.chain(revisions.iter().map(|revision| &revision.tables)) {
-                    files.extend(manifest.all_files().map(|file| (&file.path, file)));
-                }
-                meter.start(Phase::Verifying, files.values().map(|file| file.bytes).sum());
-                for file in files.into_values() {
-                    note(shared.open(std::slice::from_ref(file)).and_then(|open| open[0].verify()), &mut damage)?;
-                    meter.advance(file.bytes)?;
-                }
+                shared.damaged_files(manifests.chain(revisions.iter().map(|it| &it.tables)), &mut damage, meter)?;
                 if damage.is_empty() || !shared.was_swept_since(&head)? {
                     return Ok(damage);
                 }
             }
         })
-    }
-}
-
-/// Adds damage to the list. Any other failure ends the check.
-fn note<T>(result: Result<T>, damage: &mut Vec<Error>) -> Result<Option<T>> {
-    match result {
-        Err(error @ Error::Damaged { .. }) => {
-            damage.push(error);
-            Ok(None)
-        }
-        other => other.map(Some),
     }
 }
