@@ -7,7 +7,7 @@ use super::input::Position;
 use super::original::Keeping;
 use super::{Diagnostic, Place, ReadError, ReadErrorKind, ReadOptions, Severity};
 use crate::json::{Node, path_step};
-use crate::model::{Run, Speaker, Step, Summary, Trajectory};
+use crate::model::{Run, Speaker, Step, Summary, Trajectory, answers_to};
 
 /// About what a reader keeps for a run that it has not ended.
 const OPEN_RUN_BYTES: usize = 4 << 10;
@@ -125,17 +125,22 @@ impl<'a> Output<'a> {
     }
 
     /// Hands out the next steps of a run. If all their ids are 0, they are numbered by position.
-    /// An agent step that names no model gets the run's.
+    /// An agent step that names no model gets the run's. So does one that spells it with or without a route or a date,
+    /// and its own spelling goes to `stated_model_name` in its `extra`.
     pub fn steps(&mut self, run: &Run, mut steps: Vec<Step>) {
         let summary = self.open.entry(run.index).or_default();
         let unnumbered = steps.iter().all(|step| step.step_id == 0);
+        let model = run.agent.model_name.as_ref().filter(|name| name.len() <= LONGEST_MODEL_NAME);
         for step in &mut steps {
             if unnumbered {
                 step.step_id = summary.steps() as i64 + 1;
             }
-            if step.source == Speaker::Agent && step.model_name.is_none() {
-                step.model_name =
-                    run.agent.model_name.as_ref().filter(|name| name.len() <= LONGEST_MODEL_NAME).cloned();
+            if step.source == Speaker::Agent
+                && let Some(model) = model
+                && step.model_name.as_ref().is_none_or(|own| own != model && answers_to(own, model))
+            {
+                let own = step.model_name.replace(model.clone());
+                step.extra.keep_some("stated_model_name", own);
             }
             summary.add(step);
         }

@@ -19,6 +19,7 @@
 mod calls;
 mod content;
 mod link;
+mod model_name;
 mod resolve;
 mod run;
 mod step;
@@ -31,6 +32,7 @@ pub(crate) use calls::Gatherer;
 pub(crate) use calls::{ModelCalls, mark_captured};
 pub use content::Content;
 pub use link::{CopyScope, Link, Links, StepIdentity, Target};
+pub(crate) use model_name::answers_to;
 #[cfg(feature = "dataset")]
 pub(crate) use resolve::file_name;
 pub use resolve::{LinkedRun, Parent, Resolution, resolve};

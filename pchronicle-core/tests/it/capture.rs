@@ -292,3 +292,16 @@ async fn a_bundles_commands_say_how_its_calls_ended_in_every_view() {
         assert_eq!(rows(&it.dataset.rebuild().await.unwrap(), sql).await, expected);
     }
 }
+
+#[tokio::test]
+async fn a_large_event_is_stored_whole_among_small_ones() {
+    let (it, run) = (Fixture::memory().await, Script::new());
+    let text = "é".repeat(5 << 20);
+    let events = [run.created("task"), run.said(2, &text), run.said(3, "done"), run.finished(4, Outcome::Succeeded)];
+    for _ in 0..2 {
+        assert!(it.dataset.event_sink().append(&events).await.unwrap().is_empty());
+    }
+    let stored = it.rows("SELECT payload FROM events ORDER BY seq").await;
+    assert!(stored == json!(events.each_ref().map(|event| [event.payload.get()])));
+    assert_eq!(it.rows("SELECT max(length(message)) FROM steps").await, json!([[5 << 20]]));
+}

@@ -114,6 +114,24 @@ fn final_metrics_count_where_the_steps_have_none() {
 }
 
 #[test]
+fn a_run_and_its_steps_spell_one_model_alike() {
+    for (asked, answered, is_same) in [
+        ("openai/gpt-4o", "gpt-4o", true),
+        ("openai/gpt-4o", "gpt-4o-2024-08-06", true),
+        ("claude-sonnet-4-5", "anthropic/Claude-Sonnet-4-5-20250929", true),
+        ("openai/gpt-4o", "gpt-4o-mini", false),
+        ("gpt-4o-2024-05-13", "gpt-4o-2024-08-06", false),
+        ("ann/tuned", "bob/tuned", false),
+    ] {
+        let mut run = with_totals(Value::Null, Value::Null);
+        (run["agent"]["model_name"], run["steps"][0]["model_name"]) = (asked.into(), answered.into());
+        let step = &read(run.to_string()).trajectories[0].steps[0];
+        assert_eq!(step.model_name.as_deref(), Some(if is_same { asked } else { answered }));
+        assert_eq!(step.extra.get("stated_model_name"), is_same.then(|| answered.into()));
+    }
+}
+
+#[test]
 fn atif_needs_a_step() {
     assert_eq!(faults(&atif("")), ["$.steps"]);
     assert_eq!(faults(&write(&read(atif("")).trajectories, "atif", true).0), [""; 0]);

@@ -3,14 +3,15 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
+use arrow::array::{ArrayRef, RecordBatch, StringViewBuilder};
 use bundle::lifecycle::Finished;
 use bundle::{AttemptId, Digest, Event, Record, Rejection, RunId};
 use serde::Deserialize;
 
-use crate::dataset::batch;
+use crate::dataset::batch::{self, Rows};
 use crate::dataset::catalog::{EVENTS, Entry, READER, SourceStatus};
 use crate::dataset::encode::Encoder;
-use crate::dataset::error::Result;
+use crate::dataset::error::{Error, Result};
 use crate::dataset::id::{SourceId, run_path};
 use crate::dataset::links::Family;
 use crate::dataset::manifest::Manifest;
@@ -27,8 +28,9 @@ const PROJECTED: [Table; 4] = [Table::Diagnostics, Table::Runs, Table::Steps, Ta
 /// A Run with more events than this is projected again only when it has grown by an eighth, or an
 /// Attempt ends. Otherwise a very long Run would cost time in the square of its length.
 const ALWAYS_PROJECTED_BYTES: u64 = 16 << 20;
-/// New events of this size are stored before they are projected, since each stage holds several copies of them.
-const STORED_FIRST_BYTES: usize = 8 << 20;
+/// Each stage holds several copies of an event. So new events of this size are stored before they are projected, and
+/// one that is this large alone is lent to Arrow, not copied.
+const LARGE_BYTES: usize = 8 << 20;
 const KEY_COLUMNS: &[&str] = &["run_id", "attempt_id", "seq", "timestamp", "_digest", "_terminal"];
 
 /// What became of some batches of events.
@@ -107,14 +109,49 @@ impl<'a> Ledger<'a> {
     }
 }
 
+fn fill(row: &mut Rows, source: SourceId, event: &Event, payload: &str) {
+    row.text(&*event.run_id.to_string()).text(&*event.attempt_id.to_string()).count(event.seq);
+    row.time(event.timestamp).text(&*event.kind).text(payload).text(&*source.to_string());
+    row.int(i64::from(event.timestamp.unix().1 % 1000));
+    row.text(&*digest(event)).flag(is_terminal(event));
+}
+
+/// The payload of the event at a position in a batch.
+struct Payload(Arc<Vec<Event>>, usize);
+
+impl AsRef<[u8]> for Payload {
+    fn as_ref(&self) -> &[u8] {
+        self.0[self.1].payload.get().as_bytes()
+    }
+}
+
+impl Payload {
+    fn find(event: &Event, batches: &[Arc<Vec<Event>>]) -> Option<Self> {
+        let position = |events: &[Event]| events.iter().position(|other| std::ptr::eq(other, event));
+        batches.iter().find_map(|events| position(events).map(|at| Self(Arc::clone(events), at)))
+    }
+
+    /// A `payload` column of one row, which shares the event's memory.
+    fn into_column(self) -> Result<RecordBatch> {
+        let length = u32::try_from(self.as_ref().len()).map_err(Error::internal)?;
+        let mut column = StringViewBuilder::new();
+        let block = column.append_block(bytes::Bytes::from_owner(self).into());
+        column.try_append_view(block, 0, length).map_err(Error::internal)?;
+        RecordBatch::try_from_iter([("payload", Arc::new(column.finish()) as ArrayRef)]).map_err(Error::internal)
+    }
+}
+
 impl Encoder<'_> {
-    fn event(&mut self, source: SourceId, event: &Event) -> Result<()> {
-        let row = self.table(Table::Events).row(source)?;
-        row.text(&*event.run_id.to_string()).text(&*event.attempt_id.to_string()).count(event.seq);
-        row.time(event.timestamp).text(&*event.kind).text(event.payload.get()).text(&*source.to_string());
-        row.int(i64::from(event.timestamp.unix().1 % 1000));
-        row.text(&*digest(event)).flag(is_terminal(event));
-        Ok(())
+    /// Writes an event of one of `batches`.
+    fn event(&mut self, source: SourceId, event: &Event, batches: &[Arc<Vec<Event>>]) -> Result<()> {
+        let table = self.table(Table::Events);
+        let large = (event.payload.get().len() > LARGE_BYTES).then(|| Payload::find(event, batches)).flatten();
+        let Some(payload) = large else {
+            return table.row(source).map(|row| fill(row, source, event, event.payload.get()));
+        };
+        let mut row = Rows::new(Table::Events.columns());
+        fill(&mut row, source, event, "");
+        table.append(&batch::replace(&row.take()?, &payload.into_column()?)?)
     }
 
     fn projection(&mut self, entry: &Entry, projection: &Projection) -> Result<()> {
@@ -133,11 +170,11 @@ impl Writer {
         &self,
         manifest: &mut Manifest,
         graveyard: &Graveyard,
-        batches: &[&[Event]],
+        batches: &[Arc<Vec<Event>>],
         renew: &BTreeSet<RunId>,
     ) -> Result<Appended> {
         let shared = &self.shared;
-        let runs: BTreeSet<_> = batches.iter().copied().flatten().map(|event| event.run_id).collect();
+        let runs: BTreeSet<_> = batches.iter().flat_map(|events| events.iter()).map(|event| event.run_id).collect();
         let sources: BTreeSet<_> = runs.into_iter().map(SourceId::of_run).collect();
         let mut ledgers = BTreeMap::<RunId, Ledger<'_>>::new();
         for batch in shared.read(Table::Events, manifest.files(Table::Events), Some(&sources), Some(KEY_COLUMNS))? {
@@ -151,7 +188,7 @@ impl Writer {
         }
         let mut rejections = vec![Vec::new(); batches.len()];
         for (events, rejections) in batches.iter().zip(&mut rejections) {
-            for event in *events {
+            for event in events.iter() {
                 let admitted = match graveyard.holds_run(event.run_id) {
                     true => Err("the Run was erased".to_owned()),
                     false => ledgers.entry(event.run_id).or_default().admit(event),
@@ -175,9 +212,12 @@ impl Writer {
         let (mut encoder, mut spans) = (Encoder::new(self), Vec::new());
         for ((run, ledger), entry) in ledgers.iter().zip(&entries) {
             entry.write(&mut encoder)?;
-            let is_large = ledger.new.iter().map(|event| event.payload.get().len()).sum::<usize>() > STORED_FIRST_BYTES;
+            let is_large = ledger.new.iter().map(|event| event.payload.get().len()).sum::<usize>() > LARGE_BYTES;
             let mut own = is_large.then(|| Encoder::new(self));
-            ledger.new.iter().try_for_each(|event| own.as_mut().unwrap_or(&mut encoder).event(entry.info.id, event))?;
+            ledger
+                .new
+                .iter()
+                .try_for_each(|event| own.as_mut().unwrap_or(&mut encoder).event(entry.info.id, event, batches))?;
             if let Some(own) = own {
                 manifest.append(own.finish()?);
             }

@@ -72,7 +72,7 @@ fn serve(shared: &Arc<Shared>) {
             }
             queue.waiting.drain(..).unzip()
         };
-        let result = catch_unwind(AssertUnwindSafe(|| commit(shared, &batches)));
+        let result = catch_unwind(AssertUnwindSafe(|| commit(shared, batches)));
         let result = result.unwrap_or_else(|_| Err(Error::internal("the capture thread panicked")));
         for (at, reply) in replies.into_iter().enumerate() {
             // A sender that stopped waiting sends its batch again, and that is a repeat.
@@ -81,8 +81,8 @@ fn serve(shared: &Arc<Shared>) {
     }
 }
 
-fn commit(shared: &Arc<Shared>, batches: &[Vec<Event>]) -> Result<Vec<Vec<Rejection>>> {
-    let batches: Vec<_> = batches.iter().map(Vec::as_slice).collect();
+fn commit(shared: &Arc<Shared>, batches: Vec<Vec<Event>>) -> Result<Vec<Vec<Rejection>>> {
+    let batches: Vec<_> = batches.into_iter().map(Arc::new).collect();
     let writer = Writer::begin(shared)?;
     if writer.lease.is_lock() {
         writer.recover();

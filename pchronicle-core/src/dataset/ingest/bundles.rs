@@ -33,7 +33,7 @@ pub(super) struct Candidate {
 
 struct Contents {
     entry: Entry,
-    events: Vec<Event>,
+    events: Arc<Vec<Event>>,
     effects: Vec<Effect>,
     attempt: String,
     failure: Option<Failure>,
@@ -102,7 +102,7 @@ impl Candidate {
     fn read(&self) -> Contents {
         self.try_read().unwrap_or_else(|failure| Contents {
             entry: failure.entry(SourceId::of_path(&self.path), &self.path),
-            events: Vec::new(),
+            events: Arc::default(),
             effects: Vec::new(),
             attempt: String::new(),
             failure: Some(failure),
@@ -117,7 +117,7 @@ impl Candidate {
             return Err(Failure::new(Obstacle::Malformed, format!("the Bundle is not as it was sealed ({first})")));
         }
         let events = bundle.events()?.filter(|event| event.as_ref().map_or(true, Event::is_canonical));
-        let (events, effects) = (events.collect::<Result<_, _>>()?, bundle.effects()?);
+        let (events, effects) = (Arc::new(events.collect::<Result<_, _>>()?), bundle.effects()?);
         let states: String = effects.iter().map(|effect| format!(" {}", effect.state)).collect();
         let mut entry = Entry::new(id(&bundle), self.path.clone(), SourceStatus::Ok);
         (entry.info.format, entry.info.run_id) = (Some(BUNDLE.into()), Some(bundle.run_id()));
@@ -222,7 +222,7 @@ fn add(
     // The Effects go in first, since a projection reads from them how calls ended.
     shared.supersede(tables, &Table::ALL, &replaced)?;
     tables.append(encoder.finish()?);
-    let batches: Vec<_> = group.iter().map(|contents| contents.events.as_slice()).collect();
+    let batches: Vec<_> = group.iter().map(|contents| Arc::clone(&contents.events)).collect();
     let Appended { rejections, any_new } = writer.append_events(tables, &graveyard, &batches, &renew)?;
     if !any_new && taken.is_empty() {
         return Ok(false);
