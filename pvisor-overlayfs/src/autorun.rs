@@ -60,26 +60,28 @@ const NAMES: &[&str] = &[
     ".zed",
     // Shells, on entering the folder.
     ".config/mise",
-    ".config/mise.toml",
     ".direnv",
     ".envrc",
     ".envrc.local",
-    ".mise.local.toml",
-    ".mise.toml",
-    "mise.local.toml",
-    "mise.toml",
+    ".mise",
+    "mise/conf.d",
+    "mise/config.toml",
     // What the usual git hooks read their commands from.
     ".husky",
     ".lefthook",
-    ".lefthook.yaml",
-    ".lefthook.yml",
+    ".lefthook-local",
     ".pre-commit-config.yaml",
-    "lefthook-local.yml",
-    "lefthook.json",
-    "lefthook.toml",
-    "lefthook.yaml",
-    "lefthook.yml",
 ];
+
+/// Whether a file is one of those that have many spellings: with or without a dot in front, a variant, and a format.
+fn is_settings_file(name: &[u8]) -> bool {
+    let mut parts = name.strip_prefix(b".").unwrap_or(name).split(|&byte| byte == b'.');
+    matches!(
+        (parts.next(), parts.next_back()),
+        (Some(b"lefthook" | b"lefthook-local"), Some(b"yml" | b"yaml" | b"toml" | b"json" | b"jsonc"))
+            | (Some(b"mise"), Some(b"toml"))
+    ) || name.ends_with(b".code-workspace")
+}
 
 /// The agents' settings in which a `command` and its `args` may name a script of the project's.
 const WITH_COMMANDS: &[&str] = &[
@@ -106,10 +108,13 @@ fn has_name(path: &RelPath, node: &Node) -> bool {
         // Agents keep whole checkouts in these, whose files are the project's.
         let is_checkout = rest.starts_with(b".claude/worktrees/") || rest.starts_with(b".gemini/worktrees/");
         let slash = rest.iter().position(|&byte| byte == b'/');
-        if (rest.starts_with(b".") || slash.is_none()) && !is_checkout && NAMES.iter().any(matches) {
+        if (rest.starts_with(b".") || rest.starts_with(b"mise/") || slash.is_none())
+            && !is_checkout
+            && NAMES.iter().any(matches)
+        {
             return true;
         }
-        let Some(slash) = slash else { return rest.ends_with(b".code-workspace") };
+        let Some(slash) = slash else { return is_settings_file(rest) };
         rest = &rest[slash + 1..];
     }
 }
@@ -168,6 +173,9 @@ impl Autorun {
         let is_present = |name: &&&str| name.split('/').next().is_some_and(|first| present.contains(OsStr::new(first)));
         for name in NAMES.iter().filter(is_present) {
             self.add_links(&folder.join(name), Flag::Autorun, 3);
+        }
+        for name in present.iter().filter(|name| is_settings_file(name.as_bytes())) {
+            self.add_links(&folder.join(name), Flag::Autorun, 0);
         }
         for name in WITH_COMMANDS.iter().filter(is_present) {
             let (settings, mut words) = (read(&folder.join(name)).unwrap_or_default(), Vec::new());

@@ -63,7 +63,9 @@ pub(crate) fn raise(setup: &Setup, state: &State, hosts: &mut Hosts, items: &mut
             item.after.as_ref().and_then(|after| {
                 let runs = match Place::of(setup, &item.key) {
                     Some(place) => place.flag(after).or_else(|| autorun.flag_by_place(&item.key, after)),
-                    None => autorun.flag(&item.key, after),
+                    None => {
+                        autorun.flag(&item.key, after).or_else(|| in_bare_repository(state, hosts, &item.key, after))
+                    }
                 };
                 runs.or_else(|| match after {
                     Node::File { mode, .. } if mode & 0o6000 != 0 => Some(Flag::Setuid),
@@ -73,6 +75,14 @@ pub(crate) fn raise(setup: &Setup, state: &State, hosts: &mut Hosts, items: &mut
             })
         };
     }
+}
+
+/// Git takes a folder with a `HEAD` for a repository, whatever its name, and obeys the settings in it.
+fn in_bare_repository(state: &State, hosts: &mut Hosts, key: &Key, node: &Node) -> Option<Flag> {
+    let is_settings = ["config", "commondir"].iter().any(|name| key.path.name().eq_ignore_ascii_case(name));
+    let head = key.parent().filter(|_| is_settings && !node.is_folder())?.join("HEAD");
+    let is_staged = state.changes.get(&head).is_some_and(|staged| staged.node.is_some());
+    (is_staged || hosts[key.root].as_mut()?.stat(&head.path).ok()?.is_some()).then_some(Flag::GitConfig)
 }
 
 /// A link is followed through the staged links, and then through the host's alone, since an apply may

@@ -23,6 +23,7 @@ use std::{
 
 use pvisor_core::driver::StageRequest;
 
+pub(crate) use self::objects::hex;
 use self::worktree::Checkout;
 use crate::{
     Flag, Result,

@@ -6,6 +6,8 @@ use std::{
 };
 
 use flate2::{Compression, read::ZlibEncoder};
+use pvisor_core::driver::git_setting;
+use sha2::Digest;
 
 use super::{
     Sources,
@@ -16,7 +18,10 @@ use crate::{
     ConflictKind, Error, Result, Stage,
     contents::{self, TEXT_LIMIT},
     error::During,
-    git::Place,
+    git::{
+        self, Place,
+        worktree::{self, Checkout},
+    },
     history::Base,
     node::{Blob, Node},
     printable,
@@ -55,6 +60,8 @@ impl<'a> Side<'a> {
 struct Patch<'a, 's, W> {
     out: W,
     sources: &'a mut Sources<'s>,
+    /// Whether the workspace's repository names its objects by SHA-256.
+    is_sha256: bool,
 }
 
 impl Stage {
@@ -68,7 +75,11 @@ impl Stage {
     /// [`Error::Write`] if `out` fails, and those of [`review`](Self::review).
     pub fn write_patch(&self, out: impl Write) -> Result<()> {
         self.look(|outline, ignored, sources| {
-            let mut patch = Patch { out: BufWriter::new(out), sources };
+            let checkout = self.workspace(0).ok().and_then(|workspace| Checkout::around(&workspace));
+            let config = checkout.and_then(|checkout| worktree::read(&checkout.common, "config", TEXT_LIMIT));
+            let format = config.and_then(|config| git_setting(&config, "extensions", "objectformat"));
+            let mut patch =
+                Patch { out: BufWriter::new(out), sources, is_sha256: format.is_some_and(|it| it == b"sha256") };
             for top in outline.repositories.keys() {
                 let repository = crate::Repository::of(top, outline, patch.sources)?;
                 patch.line(format_args!("# Not in this patch: {repository}"))?;
@@ -197,22 +208,25 @@ impl<W: Write> Patch<'_, '_, W> {
         }
     }
 
-    /// Git checks both sides of a binary patch by their SHA-1 names.
+    /// Git checks both sides of a binary patch by their names, in the repository's own hash.
     fn object_name(&mut self, side: Option<Side<'_>>) -> Result<Option<String>> {
-        struct Naming<R>(R, sha1_smol::Sha1);
-        impl<R: Read> Read for Naming<R> {
+        struct Naming<R, F>(R, F);
+        impl<R: Read, F: FnMut(&[u8])> Read for Naming<R, F> {
             fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-                self.0.read(buffer).inspect(|&length| self.1.update(&buffer[..length]))
+                self.0.read(buffer).inspect(|&length| self.1(&buffer[..length]))
             }
         }
-        let Some(side) = side else { return Ok(Some("0".repeat(40))) };
+        let is_sha256 = self.is_sha256;
+        let Some(side) = side else { return Ok(Some("0".repeat(if is_sha256 { 64 } else { 40 }))) };
         let Some(reader) = self.stream(side)? else { return Ok(None) };
-        let mut naming = Naming(reader, sha1_smol::Sha1::from(format!("blob {}\0", side.blob().size)));
+        let (mut sha1, mut sha256) = (sha1_smol::Sha1::new(), sha2::Sha256::new());
+        let mut update = |bytes: &[u8]| if is_sha256 { sha256.update(bytes) } else { sha1.update(bytes) };
+        update(format!("blob {}\0", side.blob().size).as_bytes());
         let path = self.sources.stage.setup.shown(&side.item.key);
-        if contents::hash(&mut naming).during("reading", || &path)? != side.blob() {
+        if contents::hash(Naming(reader, update)).during("reading", || &path)? != side.blob() {
             return Err(Error::damaged(path, "its contents do not match their digest"));
         }
-        Ok(Some(naming.1.digest().to_string()))
+        Ok(Some(if is_sha256 { git::hex(&sha256.finalize()) } else { sha1.digest().to_string() }))
     }
 
     fn literal(&mut self, side: Option<Side<'_>>) -> Result<()> {

@@ -29,7 +29,7 @@ on_both_backends! {
         site.host("git init -q; printf '.vscode/\\n.claude/\\n.env*\\n' > .gitignore");
         let flagged = ".Cursor/mcp.json .claude/settings.local.json .claude/worktrees/w/.mcp.json .codex/config.toml .envrc \
                        .gemini/settings.json .github/hooks/h.json .mcp.json .opencode/plugin/x.js .vscode/tasks.json \
-                       a.code-workspace app/.envrc app/opencode.json";
+                       a.code-workspace app/.envrc app/.lefthook-local.jsonc app/mise.dev.toml app/opencode.json";
         let plain = ".claude/worktrees/w/main.rs .github/CODEOWNERS CLAUDE.md app/my.envrc src/claude/settings.json";
         let stage = site.stage(write(&format!("{flagged} {plain}")));
         assert_eq!(held(&site, &stage), all(Flag::Autorun, flagged));
@@ -47,6 +47,11 @@ on_both_backends! {
         assert_eq!(held(&site, &stage), expected.concat());
         let stage = site.stage("rm -r tools; mkdir mine; ln -s mine tools");
         assert_eq!(held(&site, &stage), all(Flag::GitHook, "tools"));
+    }
+
+    fn the_settings_of_a_bare_repository_under_any_name_are_held(site) {
+        let stage = site.stage("git init -q --bare --template= docs; echo x > config");
+        assert_eq!(held(&site, &stage), all(Flag::GitConfig, "docs/config"));
     }
 
     fn what_a_link_or_a_hook_setting_leads_to_is_held(site) {

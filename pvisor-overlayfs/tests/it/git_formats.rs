@@ -40,6 +40,13 @@ on_both_backends! {
         is_read_applied_and_undone(&site, "", "git sparse-checkout set --sparse-index in", "");
     }
 
+    fn a_binary_patch_applies_in_a_sha256_repository(site) {
+        site.host("git init -q --object-format=sha256; printf 'a\\0' > old");
+        let stage = site.stage("printf 'b\\0' > old; printf 'c\\0' > new");
+        stage.write_patch(std::fs::File::create(site.top.join("patch")).unwrap()).unwrap();
+        assert_eq!(site.host("git apply ../patch; cat old new"), "b\0c\0");
+    }
+
     fn a_file_that_only_the_shared_index_has_is_not_folded_as_ignored(site) {
         site.host(format!("git init -q; {BASE}; echo out/ > .gitignore; git update-index --split-index"));
         assert_eq!(changes(&site.stage("echo edit >> out/b")), ["modified out/b"]);
