@@ -157,8 +157,8 @@ impl Recorder {
 
     fn append<R: Record + Serialize>(&self, record: &R) -> Result<u64> {
         let payload = encode(record)?;
-        // These are read back to find files and to restrict a fork.
-        let is_exact = matches!(R::KIND, "policy" | "attachment") || R::KIND.starts_with("stage.");
+        // These are read back to find files and to restrict a fork, or must equal the manifest.
+        let is_exact = matches!(R::KIND, "policy" | "attachment" | Evidence::KIND) || R::KIND.starts_with("stage.");
         self.append_json(R::KIND, &if is_exact { payload } else { self.masked(payload) })
     }
 
@@ -216,8 +216,10 @@ impl Recorder {
 
     /// Records what stopped the agent, for the manifest too. Call it just before [`seal`](Self::seal).
     pub fn stop(&self, stop: &Stop) -> Result<()> {
-        self.append(stop)?;
-        self.state().summary.stop = Some(stop.clone());
+        let mut stop = stop.clone();
+        stop.reason = String::from_utf8_lossy(&self.mask(stop.reason.as_bytes())).into_owned();
+        self.append(&stop)?;
+        self.state().summary.stop = Some(stop);
         Ok(())
     }
 

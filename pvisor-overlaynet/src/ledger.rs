@@ -168,12 +168,12 @@ impl Ledger {
     pub(crate) fn flush(&self, entries: &[Arc<Entry>]) {
         let mut books = lock(&self.books);
         for entry in entries {
-            if books.open.contains_key(&key(entry)) {
-                if let Some(effect) = entry.take_effect() {
-                    self.report(&mut books, effect, &entry.origin);
-                    // If this fails, the earlier note stands.
-                    let _ = self.announce(entry);
-                }
+            if books.open.contains_key(&key(entry))
+                && let Some(effect) = entry.take_effect()
+            {
+                self.report(&mut books, effect, &entry.origin);
+                // If this fails, the earlier note stands.
+                let _ = self.announce(entry);
             }
         }
         let counts = books.tally.take_all();

@@ -1,7 +1,10 @@
 //! Secrets stay out of the journal and the Artifacts.
 
 use base64::{Engine, prelude::BASE64_STANDARD};
-use bundle::{Dimension, Effect, EffectState, Identity, Outcome, Recorder};
+use bundle::{
+    Claim, Dimension, Effect, EffectState, Evidence, Identity, Level, Outcome, Recorder,
+    lifecycle::{Stop, StopCause},
+};
 use serde_json::{Value, json};
 
 const SECRET: &str = "made/up \"token\"+0123456789é";
@@ -59,7 +62,12 @@ fn records_and_artifacts_of_any_size_are_masked_and_the_bundle_is_intact() {
     recorder.record(&Effect::new(Dimension::Process, "execute", &long, EffectState::Performed)).unwrap();
     let artifact = recorder.add_artifact("stdout", None, long.as_bytes()).unwrap();
     assert_eq!(artifact.digest, bundle::Digest::of(stars.as_bytes()));
-    let bundle = recorder.seal(Outcome::Succeeded).unwrap();
+    let mut evidence = Evidence::default();
+    evidence.add(Dimension::FileRead, Claim::new(Level::Enforced, "mounts").note(format!("/srv/{SECRET} is shown")));
+    recorder.admit(&evidence).unwrap();
+    recorder.stop(&Stop::new(StopCause::ModelDenied, SECRET)).unwrap();
+    let bundle = recorder.seal(Outcome::Failed).unwrap();
+    assert_eq!(bundle.manifest().stop.as_ref().unwrap().reason, "*".repeat(SECRET.len()));
     assert!(bundle.verify().unwrap().is_intact());
     assert!(bundle.records::<Effect>().unwrap()[0].target.chars().all(|c| "*.".contains(c)));
 }
