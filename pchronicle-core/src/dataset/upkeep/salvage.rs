@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::fmt;
+use std::sync::Arc;
 
 use bundle::{Digest, RunId, Timestamp};
 
@@ -167,7 +168,7 @@ pub(super) fn salvage(
     if !has_rows {
         Reread::TABLES.into_iter().for_each(|table| tables.files_mut(table).clear());
     }
-    let batches: Vec<_> = events.values().map(Vec::as_slice).collect();
+    let batches: Vec<_> = events.into_values().map(Arc::new).collect();
     writer.append_events(tables, &Graveyard::default(), &batches, &BTreeSet::new())?;
 
     let (base, head) = (tables.clone(), next.clone());
