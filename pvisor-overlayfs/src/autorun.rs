@@ -10,7 +10,6 @@ use std::{
 };
 
 use pvisor_core::driver::git_paths;
-use serde_json::Value;
 
 use crate::{
     Flag,
@@ -178,8 +177,7 @@ impl Autorun {
             self.add_links(&folder.join(name), Flag::Autorun, 0);
         }
         for name in WITH_COMMANDS.iter().filter(is_present) {
-            let (settings, mut words) = (read(&folder.join(name)).unwrap_or_default(), Vec::new());
-            command_words(&serde_json::from_slice(&settings).unwrap_or_default(), false, &mut words);
+            let words = command_words(&read(&folder.join(name)).unwrap_or_default());
             for script in words.iter().map(|word| folder.join(word)).filter(|script| !script.is_dir()) {
                 self.add(&script, Flag::Autorun, Reach::All);
             }
@@ -273,18 +271,26 @@ fn read(file: &Path) -> Option<Vec<u8>> {
 }
 
 /// The words of each `command` and `args` that look like a file of the project, without the variable for its folder.
-fn command_words(value: &Value, is_command: bool, words: &mut Vec<String>) {
-    match value {
-        Value::Object(members) => {
-            members.iter().for_each(|(key, value)| command_words(value, key == "command" || key == "args", words));
-        }
-        Value::Array(values) => values.iter().for_each(|value| command_words(value, is_command, words)),
-        Value::String(command) if is_command => {
-            for word in command.replace(['"', '\''], "").split([' ', ';', '&', '|', '\n']) {
+///
+/// Only the strings are read, since some agents allow comments and trailing commas.
+fn command_words(mut settings: &[u8]) -> Vec<String> {
+    let (mut words, mut is_command) = (Vec::new(), false);
+    while let Some(quote) = settings.iter().position(|&byte| byte == b'"') {
+        let mut strings = serde_json::Deserializer::from_slice(&settings[quote..]).into_iter::<String>();
+        let Some(Ok(text)) = strings.next() else {
+            let line = settings[quote..].iter().position(|&byte| byte == b'\n');
+            settings = line.map_or(&[], |end| &settings[quote + end..]);
+            continue;
+        };
+        settings = &settings[quote + strings.byte_offset()..];
+        if settings.trim_ascii_start().starts_with(b":") {
+            is_command = text == "command" || text == "args";
+        } else if is_command {
+            for word in text.replace(['"', '\''], "").split([' ', ';', '&', '|', '\n']) {
                 let path = if word.starts_with('$') { word.split_once('/').map_or("", |(_, rest)| rest) } else { word };
                 words.extend(path.contains(['/', '.']).then(|| path.to_owned()));
             }
         }
-        _ => {}
     }
+    words
 }

@@ -42,7 +42,7 @@ impl fmt::Display for Drift {
             Self::Elsewhere { path } => write!(f, "that was {}", printable::path(path)),
             Self::Forked => f.write_str("the recorded Run was a fork, and began with its parent's staged changes"),
             Self::Changed { paths } => {
-                let shown: Vec<_> = paths.iter().take(SHOWN).map(|path| printable::path(path)).collect();
+                let shown: Vec<_> = paths.iter().take(SHOWN).map(printable::path).collect();
                 let more =
                     if paths.len() > SHOWN { format!(" and {} more", paths.len() - SHOWN) } else { String::new() };
                 write!(f, "{}{more} changed after the recorded Run began", shown.join(", "))

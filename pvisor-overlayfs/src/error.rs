@@ -34,7 +34,7 @@ pub enum Error {
         path: PathBuf,
     },
     /// The Run's rules or a governor refused the apply, or it needs a governor and was given none.
-    #[error("{}", printable::text(&.0.to_string()))]
+    #[error("{}", printable::text(.0.to_string()))]
     Denied(Denial),
     /// No apply of this stage is in effect in these folders.
     #[error("no apply to this workspace is left to undo")]
@@ -175,7 +175,7 @@ pub enum Error {
         cause: io::Error,
     },
     /// The Bundle's own record could not be read or written.
-    #[error("{}", printable::text(&.0.to_string()))]
+    #[error("{}", printable::text(.0.to_string()))]
     Bundle(bundle::Error),
 }
 

@@ -83,7 +83,7 @@ impl Stack {
         &mut self,
         block: &[u8],
         hash: usize,
-        read: fn(&mut Self, &[u8], usize, &mut &[u8], usize) -> Option<()>,
+        read: impl Fn(&mut Self, &[u8], usize, &mut &[u8], usize) -> Option<()>,
     ) -> Option<()> {
         let (rest, restarts) = block.split_last_chunk::<2>()?;
         let (mut rest, mut key) = (&rest[..rest.len().checked_sub(3 * number(restarts))?], Vec::new());

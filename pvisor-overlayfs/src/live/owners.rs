@@ -37,7 +37,7 @@ pub(super) fn obstacle(root: &Path) -> Result<Option<String>> {
                 || fs::accessat(host.parent(&path)?, path.name(), Access::WRITE_OK, AtFlags::EACCESS).is_ok())
         {
             let relation = if meta.owner == us { "is in a folder of" } else { "belongs to" };
-            return Ok(Some(format!("{} {relation} another user or group", printable::path(&host.at(&path)))));
+            return Ok(Some(format!("{} {relation} another user or group", printable::path(host.at(&path)))));
         }
         if meta.is_folder() && !names.is_empty() {
             let (mut sample, is_bulky) = (0..SAMPLE, BULKY.iter().any(|name| path.name() == *name));

@@ -148,7 +148,7 @@ impl Stage {
             dimension: dimension.to_string().replace('_', " "),
             level: claim.level.to_string(),
             mechanism: printable::text(&claim.mechanism),
-            notes: claim.notes.iter().map(|note| printable::text(note)).collect(),
+            notes: claim.notes.iter().map(printable::text).collect(),
         });
         Page {
             review,

@@ -103,7 +103,7 @@ impl<W: Write> Patch<'_, '_, W> {
     fn row(&mut self, row: &Row<'_>) -> Result<()> {
         let setup = &self.sources.stage.setup;
         let (old, new) = (Side::of(row.old(), row.old().before()), Side::of(row.item, row.item.after.as_ref()));
-        let name = printable::path(&setup.shown(&row.item.key));
+        let name = printable::path(setup.shown(&row.item.key));
         let reason = match row.item.flag {
             Some(flag) => Some(flag.to_string()),
             None if Place::of(setup, &row.item.key).is_some() => Some("it is one of git's own files".to_owned()),

@@ -57,7 +57,8 @@ on_both_backends! {
     fn what_a_link_or_a_hook_setting_leads_to_is_held(site) {
         site.host(r#"git init -q; mkdir -p .git/hooks shared/claude; ln -s ../../scripts/check .git/hooks/pre-commit
                      ln -s shared/claude .claude; ln -s shared/rc .envrc
-                     echo '{"hooks":{"Stop":[{"hooks":[{"command":"sh \"$CLAUDE_PROJECT_DIR\"/scripts/stop.sh src"}]}]}}' > .claude/settings.json"#);
+                     echo '// A stray " in a comment
+                     {"hooks":{"Stop":[{"hooks":[{"command":"sh \"$CLAUDE_PROJECT_DIR\"/scripts/stop.sh src"},]}]}}' > .claude/settings.json"#);
         let stage = site.stage(write("scripts/check scripts/other scripts/stop.sh shared/claude/settings.json shared/rc src/a"));
         let expected = [all(Flag::GitHook, "scripts/check"), all(Flag::Autorun, "scripts/stop.sh shared/claude/settings.json shared/rc")];
         assert_eq!(held(&site, &stage), expected.concat());
