@@ -13,13 +13,17 @@ pub(super) struct Leftovers {
     commands: HashSet<u64>,
     /// A reply that is acted on has been served.
     pub(super) has_begun: bool,
+    /// The agent starts a process for each request, so only what has left its tree of processes counts.
+    is_script: bool,
     /// Those of the last listing, once the prefix is over.
     left: Option<HashSet<u64>>,
 }
 
 impl Leftovers {
     /// Takes a listing from the time of a request. One from inside is that of the latest command, which may be new.
-    pub(super) fn note(&mut self, processes: &[ProcessActivity], is_inside: bool) {
+    pub(super) fn note(&mut self, processes: &[ProcessActivity], is_inside: bool, user_agent: Option<&str>) {
+        let is_one_shot = |client: &str| ["curl/", "Wget", "HTTPie/"].iter().any(|name| client.starts_with(name));
+        self.is_script = is_inside && user_agent.is_none_or(is_one_shot);
         let latest = processes.iter().map(|process| process.command).max();
         let new_agent = latest.filter(|command| is_inside && self.commands.insert(*command));
         let is_own = |process: &&ProcessActivity| !self.has_begun || Some(process.command) == new_agent;
@@ -36,7 +40,8 @@ impl Leftovers {
                 before.contains(&process.id)
                     || process.parent.map_or(!before.is_empty(), |parent| left.contains(&parent))
             };
-            if self.left.as_ref().is_none_or(descends) {
+            let is_request = self.is_script && process.parent.is_some_and(|parent| !left.contains(&parent));
+            if !is_request && self.left.as_ref().is_none_or(descends) {
                 left.insert(process.id);
             }
         }

@@ -40,7 +40,7 @@ impl Replay {
         };
         if self.0.settings.after_prefix.is_some() && !self.0.opened.initialized() {
             let processes = processes(flight).await;
-            lock(&self.0.leftovers).note(&processes, flight.is_inside());
+            lock(&self.0.leftovers).note(&processes, flight.is_inside(), asked.user_agent.as_deref());
         }
         match self.decide(&asked, request) {
             Decision::Serve(index) => {
