@@ -373,3 +373,130 @@ async fn a_time_parameter_is_in_the_querys_zone() {
     let same_day_in_tokyo: bundle::Timestamp = "2026-01-02T03:00:00Z".parse().unwrap();
     assert_eq!(query.bind(same_day_in_tokyo).time_zone("Asia/Tokyo").rows::<bool>().await.unwrap(), [true]);
 }
+
+/// A thousand rows of text, each of 2 KB.
+async fn long_messages() -> (Fixture, Snapshot) {
+    let it = Fixture::memory().await;
+    let step = |n: usize| json!({"step_id": n + 1, "source": "user", "message": format!("{n:04}").repeat(500)});
+    let mut run = atif("long", 1);
+    run["steps"] = (0..1000).map(step).collect();
+    it.write("long.json", run);
+    let snapshot = it.ingest().await.snapshot;
+    (it, snapshot)
+}
+
+/// Queries that nest `n` deep, each in another way.
+fn nested(n: usize) -> Vec<String> {
+    let chain = |term: &str, between: &str, n: usize| vec![term; n].join(between);
+    let ctes = |body: &str, n: usize| {
+        let next = (1..n).map(|at| format!(", t{at} AS ({})", body.replace('§', &format!("t{}", at - 1))));
+        format!("WITH t0 AS (SELECT step_id x FROM steps){} SELECT x FROM t{}", next.collect::<String>(), n - 1)
+    };
+    vec![
+        format!("SELECT {} AS x FROM steps", chain("step_id", " + ", n)),
+        format!("SELECT 1 FROM steps WHERE {}", chain("random() < 2", " OR ", n)),
+        format!("SELECT step_id{} AS x FROM steps", "::int::bigint".repeat(n / 2)),
+        format!("SELECT NULL::int{}", "[]".repeat(n / 60)),
+        chain("SELECT 1, 2", " UNION ALL ", n),
+        ctes("SELECT x + 1 AS x FROM § LIMIT 9", n / 2),
+    ]
+}
+
+#[tokio::test]
+async fn sql_that_nests_too_deeply_is_refused() {
+    let (_it, snapshot) = three_runs().await;
+    let doubling = (1..40).map(|at| format!(", t{at} AS (SELECT * FROM t{0} UNION ALL SELECT * FROM t{0})", at - 1));
+    let n = 12_000;
+    let others = [
+        format!("WITH t0 AS (SELECT 1){} SELECT * FROM t39", doubling.collect::<String>()),
+        format!("SELECT {}", vec!["1"; 1100].join("+")),
+        format!("SELECT 1 FROM steps{}", ", steps".repeat(n)),
+        format!("SELECT 1 FROM steps{}", " JOIN steps USING (step_id)".repeat(n)),
+        format!("SELECT {}1{}", "(SELECT ".repeat(n), ")".repeat(n)),
+        format!("SELECT {}1{}", "CASE WHEN true THEN ".repeat(n), " END".repeat(n)),
+        format!("SELECT NULL::{}int{}", "ARRAY<".repeat(n), ">".repeat(n)),
+        format!("{}SELECT 1", "EXPLAIN ".repeat(n)),
+    ];
+    for sql in nested(n).into_iter().chain(others) {
+        let error = snapshot.sql(&sql).collect().await.unwrap_err();
+        assert!(error.to_string().contains("over the limit of"), "{sql:.60}: {error:.200}");
+    }
+    let list: Vec<_> = (0..2000).map(|at| at.to_string()).collect();
+    let sql = format!("SELECT count(*) FROM steps WHERE step_id IN ({})", list.join(", "));
+    assert_eq!(rows(&snapshot, &sql).await, json!([[6]]));
+}
+
+#[tokio::test]
+#[ignore = "plans large queries"]
+async fn slow_sql_at_the_limits_of_nesting_runs() {
+    let (_it, snapshot) = three_runs().await;
+    for sql in nested(990) {
+        let batches = snapshot.sql(&sql).collect().await.unwrap_or_else(|error| panic!("{sql:.60}: {error:.200}"));
+        assert!(batches[0].num_rows() > 0, "{sql:.60}");
+    }
+}
+
+#[tokio::test]
+async fn what_grows_outside_the_pool_is_limited_too() {
+    let (_it, snapshot) = long_messages().await;
+    let count = |from: &str| format!("SELECT max(length(CAST(x AS VARCHAR))) FROM ({from})");
+    for hungry in [
+        "SELECT string_agg(b.message, '') x FROM steps a, steps b GROUP BY a.step_id",
+        "SELECT array_agg(b.message) x FROM steps a, steps b GROUP BY a.step_id",
+        "SELECT string_agg(b.message, '') x FROM steps a, steps b",
+        "SELECT array_agg(message) OVER (ORDER BY step_id) x FROM steps",
+        "SELECT string_agg(message, '') OVER () x FROM steps",
+        "SELECT count(b.message) OVER () || b.message x FROM steps a, steps b",
+        "SELECT repeat(message, 1000) x FROM steps",
+        "SELECT lpad(message, 1000000000) x FROM steps",
+        "SELECT replace(repeat(message, 50), '0', message) x FROM steps",
+        "SELECT message || repeat('x', 1000000) x FROM steps",
+        "SELECT array_repeat(message, 1000000) x FROM steps",
+        "SELECT generate_series(TIMESTAMP '2000-01-01', TIMESTAMP '2100-01-01', INTERVAL '1 second') x",
+        "SELECT s || n x FROM (SELECT unnest(range(100000)) n, string_agg(message, '') s FROM steps)",
+        "SELECT s || message x FROM (SELECT string_agg(message, '') s FROM steps), steps",
+        "WITH RECURSIVE t AS (SELECT 'x' x UNION ALL SELECT x || x FROM t) SELECT x FROM t",
+    ] {
+        let error = snapshot.sql(count(hungry)).memory_limit(16 << 20).collect().await.err();
+        assert!(matches!(error, Some(Error::MemoryLimit { .. })), "{hungry}: {error:?}");
+    }
+    for unasked in ["SELECT range(1000000000000)", "SELECT array_resize([1], 1000000000000, 0)"] {
+        assert!(matches!(snapshot.sql(unasked).collect().await, Err(Error::MemoryLimit { .. })), "{unasked}");
+    }
+    for (modest, length) in [
+        ("SELECT string_agg(message, '') x FROM steps", 2_000_000),
+        ("SELECT message x FROM steps ORDER BY message DESC OFFSET 1", 2000),
+        ("SELECT replace(message, 'z', repeat('y', 100)) x FROM steps", 2000),
+        ("SELECT string_agg(left(message, 4), '') OVER (ORDER BY step_id) x FROM steps", 4000),
+        (
+            "SELECT array_to_string(array_agg(left(message, 4)) OVER (ORDER BY step_id ROWS 2 PRECEDING), '') x FROM steps",
+            12,
+        ),
+        (
+            "SELECT a.message || b.message x FROM steps a JOIN steps b ON a.step_id = b.step_id AND a.message <= b.message",
+            4000,
+        ),
+    ] {
+        let lengths = snapshot.sql(count(modest)).memory_limit(16 << 20).rows::<u64>().await;
+        assert_eq!(lengths.unwrap_or_else(|error| panic!("{modest}: {error}")), [length]);
+    }
+}
+
+#[tokio::test]
+async fn a_loop_that_gives_no_rows_ends_with_its_query() {
+    let (_it, snapshot) = long_messages().await;
+    let pairs = "SELECT count(*) FROM generate_series(1, 300000) a, generate_series(1, 300000) b";
+    for endless in [
+        format!("{pairs} WHERE a.value + b.value < 0"),
+        "SELECT count(*) FROM steps a JOIN steps b USING (run_key), steps c WHERE a.message || b.message || c.message LIKE '%z%'".into(),
+        "WITH RECURSIVE t AS (SELECT 1 x UNION ALL SELECT x FROM t) SELECT count(*) FROM t".into(),
+        "SELECT max(levenshtein(a.message, b.message)) FROM steps a, steps b".into(),
+    ] {
+        // One for each thread, so that a loop which went on would leave none for the last query.
+        for _ in 0..std::thread::available_parallelism().unwrap().get() {
+            let error = snapshot.sql(&endless).timeout(Duration::from_millis(200)).collect().await.err();
+            assert!(matches!(error, Some(Error::Timeout { .. })), "{endless}: {error:?}");
+        }
+    }
+    assert_eq!(rows(&snapshot, "SELECT max(step_id) FROM steps").await, json!([[1000]]));
+}

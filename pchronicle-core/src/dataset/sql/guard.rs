@@ -11,12 +11,16 @@ use datafusion::execution::context::SQLOptions;
 use datafusion::logical_expr::LogicalPlan;
 use datafusion::sql::parser::Statement;
 use datafusion::sql::sqlparser::ast;
+use datafusion::sql::sqlparser::dialect::{GenericDialect, PostgreSqlDialect};
 
+use super::complexity;
 use super::failure::{classify, closest};
 use crate::dataset::error::{Error, Result};
 use crate::dataset::table::Table;
 
 pub(super) async fn plan(state: &SessionState, sql: &str) -> Result<LogicalPlan> {
+    complexity::check_text(sql, &PostgreSqlDialect {})?;
+    complexity::check_text(sql, &GenericDialect)?;
     // Only PostgreSQL's dialect reads `a ->> 'b' = c` as people mean it. The other has more, such as `* EXCLUDE`.
     let parse = |dialect| state.sql_to_statement(sql, &dialect);
     let mut statement = parse(Dialect::PostgreSQL).or_else(|_| parse(Dialect::Generic)).map_err(|error| {
@@ -28,11 +32,13 @@ pub(super) async fn plan(state: &SessionState, sql: &str) -> Result<LogicalPlan>
             None => classify(error),
         }
     })?;
+    complexity::check(&statement)?;
     check_statement(&statement)?;
     check_tables(state, &statement)?;
     check_parameters(&statement)?;
     super::using::qualify(&mut statement);
     let plan = state.statement_to_plan(statement).await.map_err(classify)?;
+    complexity::check_types(&plan)?;
     let reading = SQLOptions::new().with_allow_ddl(false).with_allow_dml(false).with_allow_statements(false);
     match reading.verify_plan(&plan) {
         Ok(()) => Ok(plan),

@@ -1,7 +1,11 @@
 //! Read-only SQL over the tables, through DataFusion.
 
+mod budget;
+mod checkpoint;
+mod complexity;
 mod dates;
 mod failure;
+mod functions;
 mod guard;
 mod param;
 mod provider;
@@ -9,6 +13,7 @@ mod query;
 mod rows;
 mod session;
 mod stream;
+mod threads;
 mod using;
 
 #[cfg(feature = "cluster")]

@@ -8,15 +8,16 @@ use arrow::array::RecordBatch;
 use datafusion::common::ScalarValue;
 use datafusion::execution::{SessionState, TaskContext};
 use datafusion::logical_expr::{Expr, LogicalPlan, LogicalPlanBuilder};
-use datafusion::physical_plan::execute_stream;
+use datafusion::physical_plan::ExecutionPlan;
 use datafusion_functions_json::JSON_UNION_DATA_TYPE;
 use datafusion_functions_json::udfs::json_union_to_text_udf;
 use futures::TryStreamExt;
 use serde::de::DeserializeOwned;
 
+use super::budget::{Budget, DEFAULT_MEMORY};
 use super::failure::classify;
 use super::stream::{Limits, QueryStream};
-use super::{Param, dates, guard, rows, session};
+use super::{Param, checkpoint, dates, functions, guard, rows, session, threads};
 use crate::dataset::error::{Error, Result};
 use crate::dataset::progress::Cancel;
 use crate::dataset::tables::Tables;
@@ -32,7 +33,7 @@ pub struct Query {
     positions: usize,
     zone: String,
     timeout: Option<Duration>,
-    memory: Option<usize>,
+    memory: usize,
     cancel: Cancel,
     #[cfg(feature = "cluster")]
     pub(super) cluster: Option<super::cluster::Cluster>,
@@ -48,7 +49,7 @@ impl Tables {
             positions: 0,
             zone: session::UTC.into(),
             timeout: None,
-            memory: None,
+            memory: DEFAULT_MEMORY,
             cancel: Cancel::new(),
             #[cfg(feature = "cluster")]
             cluster: None,
@@ -83,10 +84,10 @@ impl Query {
         self
     }
 
-    /// Fails with [`Error::MemoryLimit`] if sorts, joins and groups need more than this
-    /// many bytes, or if a gathered result does.
+    /// Fails with [`Error::MemoryLimit`] if sorts, joins, groups and windows together need more than
+    /// this many bytes, or if one batch of rows, one function call or a gathered result does. The default is 2 GiB.
     pub fn memory_limit(mut self, bytes: usize) -> Self {
-        self.memory = Some(bytes);
+        self.memory = bytes;
         self
     }
 
@@ -131,7 +132,7 @@ impl Query {
 
     /// Runs the query and gathers its rows as Arrow batches. There is always at least one batch, which may be empty.
     pub async fn collect(self) -> Result<Vec<RecordBatch>> {
-        let limit = self.memory.unwrap_or(usize::MAX);
+        let limit = self.memory;
         let mut stream = self.stream().await?;
         let (mut batches, mut bytes) = (Vec::new(), 0);
         while let Some(batch) = stream.try_next().await? {
@@ -151,31 +152,33 @@ impl Query {
 
     /// Starts the query, and yields its rows as they are found.
     pub async fn stream(self) -> Result<QueryStream> {
-        let mut limits = Limits::start(self.timeout, self.memory, &self.cancel);
-        let start = Box::pin(async {
-            let state = self.state().await?;
-            let plan = self.plan(&state).await?;
-            let plan = state.create_physical_plan(&plan).await.map_err(classify)?;
-            let mut task = TaskContext::from(&state);
-            if let Some(bytes) = self.memory {
-                let runtime = session::runtime().with_memory_limit(bytes, 1.0).build_arc();
-                let mut config = task.session_config().clone();
-                // Nothing is spilled, so a sort need not set memory aside for that.
-                config.options_mut().execution.sort_spill_reservation_bytes = 0;
-                task = task.with_runtime(runtime.map_err(classify)?).with_session_config(config);
-            }
-            execute_stream(plan, Arc::new(task)).map_err(classify)
-        });
-        let batches = limits.guard(start).await?;
+        let budget = Arc::new(Budget::new(self.memory));
+        let mut limits = Limits::start(self.timeout, &budget, &self.cancel);
+        let start = threads::start(async move { self.prepare(&budget).await });
+        let batches = limits.guard(Box::pin(start)).await?;
         Ok(QueryStream::new(batches, limits))
     }
 
-    async fn state(&self) -> Result<SessionState> {
+    async fn prepare(&self, budget: &Arc<Budget>) -> Result<(Arc<dyn ExecutionPlan>, TaskContext)> {
+        let failed = |error| budget.classify(error);
         #[cfg(feature = "cluster")]
         if let Some(cluster) = &self.cluster {
-            return cluster.session(&self.tables, &self.zone).await;
+            let state = cluster.session(&self.tables, &self.zone).await?;
+            let plan = state.create_physical_plan(&self.plan(&state).await?).await.map_err(failed)?;
+            return Ok((plan, TaskContext::from(&state)));
         }
-        self.tables.session(&self.zone)
+        let mut state = self.tables.session(&self.zone)?;
+        let config = state.config_mut();
+        *config = config.clone().with_batch_size(budget.batch_rows());
+        // Nothing is spilled, so a sort need not set memory aside for that.
+        config.options_mut().execution.sort_spill_reservation_bytes = 0;
+        functions::bound_scalars(&mut state, budget).map_err(failed)?;
+        let plan = self.plan(&state).await?;
+        let plan = state.optimize(&plan).and_then(|plan| functions::bound_operators(plan, budget)).map_err(failed)?;
+        let plan = state.query_planner().create_physical_plan(&plan, &state).await;
+        let plan = plan.and_then(|plan| checkpoint::insert(plan, budget)).map_err(failed)?;
+        let runtime = session::runtime().with_memory_pool(Arc::clone(budget) as _).build_arc().map_err(failed)?;
+        Ok((plan, TaskContext::from(&state).with_runtime(runtime)))
     }
 
     async fn plan(&self, state: &SessionState) -> Result<LogicalPlan> {

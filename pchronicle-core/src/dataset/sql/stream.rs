@@ -10,26 +10,26 @@ use std::time::Duration;
 use arrow::array::{RecordBatch, RecordBatchOptions};
 use arrow::compute::cast;
 use arrow::datatypes::{DataType, Field, Schema, SchemaRef};
-use datafusion::common::DataFusionError;
 use datafusion::execution::SendableRecordBatchStream;
 use futures::future::BoxFuture;
 use futures::{FutureExt, Stream, StreamExt};
 use tokio::time::Sleep;
 
+use super::budget::Budget;
 use super::failure::classify;
 use crate::dataset::error::{Error, Result};
 use crate::dataset::progress::Cancel;
 
 pub(super) struct Limits {
     deadline: Option<(Duration, Pin<Box<Sleep>>)>,
-    memory: Option<usize>,
+    budget: Arc<Budget>,
     cancelled: BoxFuture<'static, ()>,
 }
 
 impl Limits {
-    pub(super) fn start(timeout: Option<Duration>, memory: Option<usize>, cancel: &Cancel) -> Self {
+    pub(super) fn start(timeout: Option<Duration>, budget: &Arc<Budget>, cancel: &Cancel) -> Self {
         let deadline = timeout.map(|limit| (limit, Box::pin(tokio::time::sleep(limit))));
-        Self { deadline, memory, cancelled: cancel.clone().cancelled().boxed() }
+        Self { deadline, budget: Arc::clone(budget), cancelled: cancel.clone().cancelled().boxed() }
     }
 
     fn poll_reached(&mut self, context: &mut Context<'_>) -> Option<Error> {
@@ -49,12 +49,11 @@ impl Limits {
         })
         .await
     }
+}
 
-    fn classify(&self, error: DataFusionError) -> Error {
-        match (error.find_root(), self.memory) {
-            (DataFusionError::ResourcesExhausted(_), Some(limit)) => Error::MemoryLimit { limit },
-            _ => classify(error),
-        }
+impl Drop for Limits {
+    fn drop(&mut self) {
+        self.budget.stop();
     }
 }
 
@@ -114,10 +113,11 @@ impl Stream for QueryStream {
         let next = match this.limits.poll_reached(context) {
             Some(error) => Some(Err(error)),
             None => ready!(batches.poll_next_unpin(context))
-                .map(|batch| cast_batch(&batch.map_err(|error| this.limits.classify(error))?, &this.schema)),
+                .map(|batch| cast_batch(&batch.map_err(|error| this.limits.budget.classify(error))?, &this.schema)),
         };
         if !matches!(next, Some(Ok(_))) {
             this.batches = None;
+            this.limits.budget.stop();
         }
         Poll::Ready(next)
     }
