@@ -60,7 +60,7 @@ impl Export {
     }
 
     /// Streams the runs into `out`, in the order of their Sources' paths. Only one group of related
-    /// runs is in memory at a time. `out` may block, and needs no buffer.
+    /// runs, and 16 MiB of the next Sources, are in memory at a time. `out` may block, and needs no buffer.
     pub fn write_to<W: Write + Send + 'static>(self, mut out: W) -> Job<Exported<W>> {
         Job::new(move |meter| {
             let Self { tables, format, runs, reencode } = self;

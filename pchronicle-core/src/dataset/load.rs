@@ -3,8 +3,10 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::io::{BufRead, BufReader};
 use std::ops::ControlFlow;
+use std::sync::Arc;
 
 use arrow::array::RecordBatch;
+use bundle::{Digest, Event, RunId};
 
 use super::background;
 use super::batch;
@@ -14,7 +16,7 @@ use super::error::{Error, Missing, Result};
 use super::id::SourceId;
 use super::links::copied_steps;
 use super::normalize::split_run_key;
-use super::pin::Pinned;
+use super::pin::{Chunks, Pinned};
 use super::table::Table;
 use super::tables::Tables;
 use crate::format::{Collector, ReadLimits, ReadOptions};
@@ -22,6 +24,17 @@ use crate::model::{Resolution, Trajectory};
 
 /// How many Sources' rows of `runs` are fetched at once.
 const SOURCES_AT_ONCE: usize = 1024;
+/// How many bytes of small Sources are fetched at once.
+const BYTES_AT_ONCE: usize = 16 << 20;
+
+/// The Sources that were fetched before their turn.
+#[derive(Default)]
+struct Ahead {
+    chunks: BTreeMap<SourceId, Chunks>,
+    events: BTreeMap<RunId, Vec<Event>>,
+    /// The position of the first Source after them.
+    end: usize,
+}
 
 /// Pinned bytes passed the host's limits once, whatever those were.
 pub(crate) fn pinned_options() -> ReadOptions {
@@ -113,11 +126,15 @@ impl Tables {
                     }
                 }
             }
-            for entry in entries {
+            let mut ahead = Ahead::default();
+            for (at, entry) in entries.iter().enumerate() {
+                if at == ahead.end {
+                    ahead = self.read_ahead(entries, at)?;
+                }
                 let (source, mut wanted) = (entry.info.id, selection.0[&entry.info.id].clone());
                 if wanted.iter().all(|index| rows.contains_key(&(source, *index))) {
                     let is_reread = self.has_another_reader(entry);
-                    self.read_source(entry, |trajectories| {
+                    self.read_source(entry, &mut ahead, |trajectories| {
                         let mut group = Group::new();
                         for mut trajectory in trajectories {
                             let Some((row, copied_steps)) = rows.remove(&(source, trajectory.run.index)) else {
@@ -153,6 +170,35 @@ impl Tables {
         Ok(())
     }
 
+    /// Fetches the Sources from `start` on, for as long as they are small. Each would otherwise cost the
+    /// decoding of a whole page of Parquet.
+    fn read_ahead(&self, entries: &[&Arc<Entry>], start: usize) -> Result<Ahead> {
+        let (shared, mut bytes) = (&self.dataset.shared, 0u64);
+        let small = entries[start..].iter().take_while(|entry| {
+            bytes = bytes.saturating_add(entry.info.bytes.unwrap_or_default());
+            bytes <= BYTES_AT_ONCE as u64
+        });
+        let small: Vec<_> = small.collect();
+        let mut ahead = Ahead { end: start + small.len().max(1), ..Ahead::default() };
+        if small.len() > 1 {
+            let (captured, pinned): (Vec<_>, _) = small.into_iter().partition(|it| it.is(EVENTS) && !self.is_revision);
+            let ids = |entries: Vec<&&Arc<Entry>>| entries.iter().map(|entry| entry.info.id).collect();
+            // A Revision's runs are not the size of their Sources.
+            ahead.chunks = Pinned::chunks(shared, &self.manifest, &ids(pinned), 4 * BYTES_AT_ONCE)?;
+            if !captured.is_empty() {
+                ahead.events = shared.events(self.manifest.files(Table::Events), &ids(captured))?;
+            }
+        }
+        Ok(ahead)
+    }
+
+    fn pinned(&self, source: SourceId, digest: Option<Digest>, ahead: &mut Ahead) -> Result<Pinned> {
+        match ahead.chunks.remove(&source) {
+            Some(chunks) => Ok(Pinned::of(source, chunks, digest)),
+            None => Pinned::open(&self.dataset.shared, &self.manifest, source, digest),
+        }
+    }
+
     /// Whether a file's rows were made by another version of its format than the one that would read it now.
     fn has_another_reader(&self, entry: &Entry) -> bool {
         let format = self.dataset.registry().ok().zip(entry.info.format.as_deref());
@@ -161,18 +207,26 @@ impl Tables {
     }
 
     /// Hands a Source's runs to `take`, group by group, for as long as it asks for more.
-    fn read_source(&self, entry: &Entry, mut take: impl FnMut(Vec<Trajectory>) -> Result<bool>) -> Result<()> {
+    fn read_source(
+        &self,
+        entry: &Entry,
+        ahead: &mut Ahead,
+        mut take: impl FnMut(Vec<Trajectory>) -> Result<bool>,
+    ) -> Result<()> {
         let (shared, info) = (&self.dataset.shared, &entry.info);
         if self.is_revision {
-            return self.read_edited(entry, take);
+            return self.read_edited(entry, ahead, take);
         }
         if entry.is(EVENTS) {
-            let events = shared.events(self.manifest.files(Table::Events), &BTreeSet::from([info.id]))?;
+            let events = match info.run_id.and_then(|run| ahead.events.remove_entry(&run)) {
+                Some(events) => BTreeMap::from([events]),
+                None => shared.events(self.manifest.files(Table::Events), &BTreeSet::from([info.id]))?,
+            };
             return take(shared.project(&self.manifest, events.values().flatten())?.trajectories).map(drop);
         }
         let (formats, format) = (self.dataset.registry()?, info.format.as_deref().unwrap_or_default());
         formats.get(format).ok_or_else(|| Error::not_found(Missing::Format, format))?;
-        let mut pinned = Pinned::open(shared, &self.manifest, info.id, info.digest)?;
+        let mut pinned = self.pinned(info.id, info.digest, ahead)?;
         let (mut collector, mut stopped) = (Collector::default(), None);
         let read = formats.read(&info.path, &mut pinned, &pinned_options().format(format), |item| {
             match collector.push(item).map_or(Ok(true), &mut take) {
@@ -187,9 +241,14 @@ impl Tables {
     }
 
     /// A Revision keeps its runs as JSON, one group to a line.
-    fn read_edited(&self, entry: &Entry, mut take: impl FnMut(Vec<Trajectory>) -> Result<bool>) -> Result<()> {
+    fn read_edited(
+        &self,
+        entry: &Entry,
+        ahead: &mut Ahead,
+        mut take: impl FnMut(Vec<Trajectory>) -> Result<bool>,
+    ) -> Result<()> {
         let digest = entry.version.as_ref().and_then(|digest| digest.parse().ok());
-        let mut reader = BufReader::new(Pinned::open(&self.dataset.shared, &self.manifest, entry.info.id, digest)?);
+        let mut reader = BufReader::new(self.pinned(entry.info.id, digest, ahead)?);
         let damaged = |reason: String| Error::damaged(format!("the Revision's runs of {}", entry.info.path), reason);
         loop {
             let mut line = Vec::new();

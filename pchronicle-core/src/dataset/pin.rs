@@ -25,12 +25,15 @@ pub(crate) fn pin(originals: &mut TableEncoder<'_>, source: SourceId, offset: u6
     Ok(())
 }
 
+/// A Source's chunks, by offset.
+pub(crate) type Chunks = BTreeMap<u64, Vec<u8>>;
+
 /// Reads pinned bytes. It fails at their end if they do not have the expected digest.
 pub(crate) struct Pinned {
     source: SourceId,
     batches: Box<dyn Iterator<Item = Result<RecordBatch>> + Send>,
-    /// Chunks by offset. Compaction can put a later chunk in an earlier file.
-    ahead: BTreeMap<u64, Vec<u8>>,
+    /// Compaction can put a later chunk in an earlier file.
+    ahead: Chunks,
     chunk: io::Cursor<Vec<u8>>,
     hasher: blake3::Hasher,
     digest: Option<Digest>,
@@ -43,6 +46,32 @@ impl Pinned {
         let batches = shared.read(Table::Originals, manifest.files(Table::Originals), Some(&only), None)?;
         let (ahead, chunk, hasher) = Default::default();
         Ok(Self { source, batches: Box::new(batches), ahead, chunk, hasher, digest, failure: None })
+    }
+
+    /// Reads chunks that [`chunks`](Self::chunks) fetched.
+    pub(crate) fn of(source: SourceId, ahead: Chunks, digest: Option<Digest>) -> Self {
+        let (chunk, hasher) = Default::default();
+        Self { source, batches: Box::new(std::iter::empty()), ahead, chunk, hasher, digest, failure: None }
+    }
+
+    /// Fetches the bytes of several Sources in one pass, since small ones share their pages.
+    /// It gives none if they come to more than `most`.
+    pub(crate) fn chunks(
+        shared: &Shared,
+        manifest: &Manifest,
+        sources: &BTreeSet<SourceId>,
+        mut most: usize,
+    ) -> Result<BTreeMap<SourceId, Chunks>> {
+        let mut all = BTreeMap::<_, Chunks>::new();
+        for batch in shared.read(Table::Originals, manifest.files(Table::Originals), Some(sources), None)? {
+            for row in batch::rows(&batch?) {
+                let (offset, chunk) = (row.count("byte_offset").unwrap_or_default(), row.bytes("chunk"));
+                let Some(left) = most.checked_sub(chunk.len()) else { return Ok(BTreeMap::new()) };
+                most = left;
+                all.entry(row.parse("source_id")?).or_default().insert(offset, chunk.to_vec());
+            }
+        }
+        Ok(all)
     }
 
     /// The error behind the `io::Error` that a reader of this was given.
