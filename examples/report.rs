@@ -44,6 +44,9 @@ struct Arguments {
     /// Which runs succeeded, such as "reward >= 0.8"
     #[arg(long, value_name = "SQL")]
     success: Option<String>,
+    /// Show keys, tokens and passwords as they are
+    #[arg(long)]
+    show_secrets: bool,
     /// Read an earlier Snapshot, by its id or the name it is kept under
     #[arg(long, value_name = "ID")]
     snapshot: Option<String>,
@@ -90,6 +93,7 @@ async fn report(arguments: Arguments) -> Result<u8> {
     let tables = history::open(&arguments.dataset, arguments.snapshot.as_deref(), arguments.revision).await?;
     if let Some((run, file)) = arguments.run.as_ref().zip(arguments.html.as_ref()) {
         let options = arguments.success.iter().fold(PageOptions::new().time_zone(zone), PageOptions::success);
+        let options = if arguments.show_secrets { options.show_secrets() } else { options };
         write(file, &tables.trajectory_page(run, options).await?)?;
     } else if let [by, baseline, candidate] = &arguments.compare[..] {
         let side = async |name: &str, folder: &str| -> Result<Side> {
@@ -135,6 +139,7 @@ async fn side(arguments: &Arguments, tables: &Tables, by: &str, name: &str) -> R
         ("snapshot", side) => side,
         _ => return Err(format!("cannot compare by {by:?}; choose model, agent, snapshot or sql").into()),
     };
+    let side = if arguments.show_secrets { side.show_secrets() } else { side };
     let side = arguments.filter.iter().fold(side, Side::filter);
     Ok(arguments.success.iter().fold(side, Side::success))
 }
@@ -152,6 +157,7 @@ fn options(arguments: &Arguments, zone: &str) -> Result<DashboardOptions> {
     options = until.iter().chain(day).try_fold(options, |options, day| parse(day).map(|day| options.until(day)))?;
     options = arguments.filter.iter().fold(options, DashboardOptions::filter);
     options = arguments.success.iter().fold(options, DashboardOptions::success);
+    options = if arguments.show_secrets { options.show_secrets() } else { options };
     Ok(arguments.pages.iter().fold(options, DashboardOptions::pages))
 }
 

@@ -51,6 +51,88 @@ async fn one_value_has_one_placeholder_in_every_field_and_run() {
     assert_ne!(keyed("first key", "true").await, keyed("other key", "true").await);
 }
 
+/// A run whose one call has these arguments and fails with this result.
+fn printing(session: &str, command: &str, result: &str) -> serde_json::Value {
+    let mut run = atif(session, 1);
+    run["steps"][1]["tool_calls"][0]["arguments"] = json!({"command": command});
+    run["steps"][1]["observation"]["results"] =
+        json!([{"source_call_id": "c1", "content": result, "extra": {"is_error": true}}]);
+    run
+}
+
+#[tokio::test]
+async fn secrets_go_that_are_encoded_wrapped_unnamed_or_in_a_credential_file() {
+    let it = Fixture::memory().await;
+    let mut parts = Vec::new();
+    let printed =
+        [("cat token.txt", "{h40}\n"), ("gh auth token", "{h8}-{h4}-{h4}-{h4}-{h12}"), ("cat db_password", "{p10}7a")];
+    let shapes = FILES.iter().chain(DISGUISED).chain(&["{a40}", "db:\n  password: {l12}\n", "PMAK-{h24}-{h34}"]);
+    for (at, (command, shape)) in shapes.map(|shape| ("look", *shape)).chain(printed).enumerate() {
+        let (text, secret) = draw(shape, &at.to_string());
+        it.write(&format!("{at}.json"), printing(&at.to_string(), command, &text));
+        parts.extend(secret.into_iter().map(|part| (text.clone(), part)));
+    }
+    let revision = it.ingest().await.snapshot.revise(Recipe::new().redact_secrets()).await.unwrap();
+    let left = everything(&revision).await;
+    parts.retain(|(_, part)| (8..=part.len()).any(|end| left.contains(&part[end - 8..end])));
+    assert_eq!(parts, []);
+}
+
+#[tokio::test]
+async fn nothing_of_a_redacted_revision_keeps_a_name() {
+    let it = Fixture::memory().await;
+    let listing = "-rw-r--r-- 1 mark mark 9 a.txt\nmark@laptop\nUSER=mark\nAuthor: Kim Roe <kim@example.org>\nAsk Kim Roe to mark it.";
+    std::fs::create_dir_all(it.inputs.join("-home-mark-acme")).unwrap();
+    it.write("-home-mark-acme/a.json", printing("a", "ls -l", listing));
+    let recipe = Recipe::new().filter("task <> '/home/mark/x'").redact_texts("customer", ["acme"]).redact_secrets();
+    let revision = it.ingest().await.snapshot.revise(recipe).await.unwrap();
+    let expected = "-rw-r--r-- 1 [user-1] [user-1] 9 a.txt\n[user-1]@laptop\nUSER=[user-1]\nAuthor: [name-1] <[email-1]>\nAsk [name-1] to mark it.";
+    assert_eq!(rows(&revision, "SELECT result FROM tool_calls").await, json!([[expected]]));
+    let lineage = revision.lineage().await.unwrap();
+    assert!(lineage.sources[0].path.ends_with("/-home-[user-1]-[customer-1]/a.json"), "{lineage:?}");
+    assert!(lineage.revisions[0].recipe.contains("/home/[user-1]/x"));
+}
+
+#[cfg(feature = "report")]
+#[tokio::test]
+async fn reports_hide_credentials_unless_they_are_asked_to_show_them() {
+    use pchronicle_core::Label;
+    use pchronicle_core::report::{DashboardOptions, PageOptions, Report, Side};
+
+    let it = Fixture::memory().await;
+    let key = format!("sk-proj-QzXwRtYp{}", draw("{a40}", "page").0);
+    for (model, reward) in [("small", 0), ("large", 1)] {
+        let mut run = printing(
+            model,
+            &format!("KEY={key} DB_PASSWORD=QzXw9pass ./deploy"),
+            &format!("error: {key} or QzXw9pass"),
+        );
+        run["steps"][0]["message"] = format!("Deploy with {key} for kim@example.org").into();
+        (run["agent"]["model_name"], run["extra"]) = (model.into(), json!({"reward": reward}));
+        it.write(&format!("{model}.json"), run);
+    }
+    let snapshot = it.ingest().await.snapshot;
+    let run_key = snapshot.runs(RunFilter::new()).await.unwrap().remove(0).run_key;
+    snapshot.label([Label::new(&run_key, "lead").note(format!("It used {key}"))]).await.unwrap();
+    fn forms(report: &impl Report) -> [String; 4] {
+        [report.html(), report.markdown(), report.csv(), report.jsonl()]
+    }
+    let reports = async |dashboard, page, side: fn(Side) -> Side| {
+        let [small, large] = ["small", "large"].map(|model| side(Side::new(model, &snapshot).model(model)));
+        let mut all = vec![snapshot.trajectory_page(&run_key, page).await.unwrap()];
+        all.extend(forms(&snapshot.dashboard(dashboard).await.unwrap()));
+        all.extend(forms(&small.compare(large).await.unwrap()));
+        all
+    };
+    let hidden = reports(DashboardOptions::new(), PageOptions::new(), |side| side).await;
+    let shown =
+        reports(DashboardOptions::new().show_secrets(), PageOptions::new().show_secrets(), Side::show_secrets).await;
+    for (hidden, shown) in hidden.iter().zip(&shown) {
+        assert!(!hidden.contains("QzXw") && shown.contains("QzXw"), "{hidden}");
+    }
+    assert!(["Deploy with [key] for kim@example.org", "these steps"].iter().all(|text| hidden[0].contains(text)));
+}
+
 pub(crate) async fn ingest_samples(it: &Fixture) -> Snapshot {
     let folders = ["atif", "actf", "openai-messages", "storyline", "claude-code", "codex"];
     it.dataset.ingest().paths(folders.map(|name| crate::outside::samples().join(name))).await.unwrap().snapshot
@@ -84,8 +166,35 @@ const ANYWHERE: &[&str] = &[
 const UNKNOWN: &[&str] = &["{h32}", "{h40}", "{a32}", "{b40}", "acme_live_{a24}", "{h8}-{h4}-{h4}-{h4}-{h12}"];
 const PASSWORDS: &[&str] = &["{p10}", "{p16}", "{a12}", "{l8}{h2}", "{l10}"];
 
+const FILES: &[&str] = &[
+    "machine api.example.com login sam password {a12}",
+    "machine api.example.com\n  login sam\n  password {l12}",
+    "db.example.com:5432:app:sam:{p10}",
+    "\"auths\": \"auth\": \"{a24}\"",
+    "//registry.example.com/:_authToken={h8}-{h4}-{h4}-{h4}-{h12}",
+    "Access key ID,Secret access key\nAKIA{u16},{b40}",
+    "[default]\naws_secret_access_key = {b40}",
+    "[client]\nuser = app\npassword = {l12}",
+    "https://{h40}@git.example.com",
+    "Set-Cookie: sessionid={h32}; Path=/; HttpOnly",
+    "example.com\tFALSE\t/\tTRUE\t0\tsid\t{h32}",
+    "sam:$2y$10${a53}",
+    "CREATE USER app IDENTIFIED BY '{l12}';",
+];
+const DISGUISED: &[&str] = &[
+    "base64:ghp_{a36}",
+    "base64:sk-proj-{w74}",
+    "base64:base64:ghp_{a36}",
+    "base64:DB_HOST=db.example.com\nDB_PASSWORD={l12}",
+    "hex:ghp_{a36}",
+    "sk-proj-{w24}\n{w50}",
+    "sk-proj-{w12}\n{w20}\n  {w20}",
+    "dop_v1_{h10}\r\n{h54}",
+    "postgres%3A%2F%2Fapp%3A{l12}%40db",
+];
+
 #[rustfmt::skip]
-const FAMILIES: [Family; 10] = [
+const FAMILIES: [Family; 13] = [
     ("Keys and tokens with a known prefix", &[
         "sk-proj-{w74}", "sk-ant-api03-{w93}", "AKIA{u16}", "AIza{w35}", "ghp_{a36}", "github_pat_{a22}_{a59}", "glpat-{w20}",
         "xoxb-{h12}-{h12}-{a24}", "hf_{a34}", "npm_{a36}", "sk_live_{a24}", "eyJ{w33}.eyJ{w80}.{w43}",
@@ -105,9 +214,12 @@ const FAMILIES: [Family; 10] = [
     ("Email addresses", &["{l8}@example.org", "{l8}.{l3}+{h2}@mail.{l3}.example.co.uk", "{u8}@EXAMPLE.COM"], &["Author: A <§>", "mailto:§", "Ask §.", "'§',"]),
     ("Home paths", &["/home/{l8}", "/Users/{l8}", "C:\\Users\\{l8}", "file:///home/{l8}", "/mnt/c/Users/{l8}"], &["cd §/src", "File \"§/a.py\", line 3", "PATH=/bin:§/bin", "(§)"]),
     ("A pattern of the host's", &["CUST-{h10}"], ANYWHERE),
-    ("Other keys, with no name near", UNKNOWN, BARE),
+    ("Lines of credential files, and cookies", FILES, &["§", "$ cat file\n§\n$"]),
+    ("Secrets that are encoded, or cut across lines", DISGUISED, BARE),
+    ("Keys of other providers", &["PMAK-{h24}-{h34}", "dp.pt.{a43}", "rubygems_{h48}", "sntryu_{h64}", "shpat_{h32}"], BARE),
+    ("Random keys, with no name near", &["{a24}", "{a32}", "{b40}", "{w64}", "acme_live_{a24}"], BARE),
+    ("Hexadecimal keys and UUIDs, with no name near", &["{h32}", "{h40}", "{h8}-{h4}-{h4}-{h4}-{h12}"], BARE),
     ("Passwords, with no name near", PASSWORDS, BARE),
-    ("Known keys in base64, or cut across lines", &["base64:ghp_{a36}", "base64:sk-proj-{w74}", "sk-proj-{w24}\n{w50}"], BARE),
 ];
 
 /// A value of this shape, and the parts of it that must go.
@@ -115,6 +227,10 @@ fn draw(shape: &str, seed: &str) -> (String, Vec<String>) {
     const LETTERS: &str = "0123456789abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ";
     if let Some(shape) = shape.strip_prefix("base64:") {
         let value = BASE64_STANDARD.encode(draw(shape, seed).0);
+        return (value.clone(), vec![value[value.len().min(64) - 24..].to_owned()]);
+    }
+    if let Some(shape) = shape.strip_prefix("hex:") {
+        let value: String = draw(shape, seed).0.bytes().map(|byte| format!("{byte:02x}")).collect();
         return (value.clone(), vec![value[16..].to_owned()]);
     }
     let (mut random, mut pieces) = (blake3::Hasher::new().update(seed.as_bytes()).finalize_xof(), shape.split('{'));
@@ -208,7 +324,7 @@ async fn recall_and_false_alarms_on_the_samples_are_as_documented() {
             "{line} was not planted"
         );
         let is_gone = !pieces.any(|piece| after.contains(piece));
-        if !is_gone && FAMILIES[..7].iter().any(|it| it.0 == *family) {
+        if !is_gone && FAMILIES[..11].iter().any(|it| it.0 == *family) {
             println!("missed: {line:?}");
         }
         let [found, all] = recall.entry(*family).or_default();
@@ -224,6 +340,9 @@ async fn recall_and_false_alarms_on_the_samples_are_as_documented() {
         .map(|(name, count)| format!("| `{}` | {count} |\n", name.trim_start_matches("redacted.")));
     table.extend(replaced);
     println!("{table}in {} runs of {} bytes", clean.info().runs, everything(&snapshot).await.len());
+    // Each place, for whoever judges the false alarms.
+    let places = regex::Regex::new(r".{0,70}\[(?:secret|key|token|password|name)-[0-9]+\].{0,20}").unwrap();
+    places.find_iter(&everything(&clean).await).for_each(|place| println!("replaced: {}", place.as_str()));
     let manual = std::fs::read_to_string(concat!(env!("CARGO_MANIFEST_DIR"), "/../docs/training-data.md")).unwrap();
     assert!(table.lines().all(|line| manual.contains(line)), "the manual has other figures");
 }

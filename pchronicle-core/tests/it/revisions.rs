@@ -123,7 +123,7 @@ async fn a_recipe_is_recorded_without_its_secrets_and_a_rule_that_never_matched_
     let recorded = json!([
         {"step": "filter", "condition": "true"}, {"step": "drop_copied_steps"}, {"step": "drop_empty_runs"},
         {"step": "drop_duplicate_runs"}, {"step": "redact", "name": "word", "pattern": "Looking"},
-        {"step": "redact_texts", "name": "pin"}, {"step": "keyed_placeholders"}, {"step": "redact_secrets", "version": 1},
+        {"step": "redact_texts", "name": "pin"}, {"step": "keyed_placeholders"}, {"step": "redact_secrets", "version": 2},
         {"step": "augment", "key": "n", "sql": "SELECT run_key, 1 FROM runs"}, {"step": "edit", "name": "own", "parameters": [1]},
     ]);
     assert_eq!(serde_json::from_str::<Value>(&info.recipe).unwrap(), recorded);

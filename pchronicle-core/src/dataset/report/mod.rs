@@ -25,9 +25,10 @@
 //! # Ok(()) }
 //! ```
 //!
-//! A page is one file, with no script and nothing to load. It shows what the tables hold, secrets
-//! included: to share one, make it from a [redacted](crate::Recipe::redact_secrets) Revision, and in a new
-//! folder, since pages that were written earlier stay.
+//! A page is one file, with no script and nothing to load. In every form of a report, keys, tokens and
+//! passwords are replaced by their kind, such as `[key]`, unless it is asked to [show them](PageOptions::show_secrets).
+//! To take out addresses and names too, make it from a [redacted](crate::Recipe::redact_secrets) Revision, and
+//! in a new folder, since pages that were written earlier stay.
 //!
 //! # Verdicts
 //!
@@ -78,7 +79,7 @@ pub trait Report: sealed::Sealed {
     /// unknown figure is empty. Text that a spreadsheet would run as a formula starts with `'`.
     fn csv(&self) -> String;
 
-    /// The rows of [`csv`](Self::csv), each as an object on a line, with text exactly as it is.
+    /// The rows of [`csv`](Self::csv), each as an object on a line, with no text escaped for display.
     fn jsonl(&self) -> String;
 
     /// Writes [`html`](Self::html) to a file and, as [`write_pages`](Self::write_pages) does, the pages that it links to.

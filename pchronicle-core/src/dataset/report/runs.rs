@@ -7,6 +7,7 @@ use super::each_row;
 use crate::dataset::browse::RunInfo;
 use crate::dataset::error::Result;
 use crate::dataset::progress::Meter;
+use crate::dataset::revision::redact::Mask;
 use crate::dataset::tables::Tables;
 use crate::model::Usage;
 
@@ -39,6 +40,12 @@ pub(super) fn usage<'a>(runs: impl IntoIterator<Item = &'a RunInfo>) -> Usage {
     }
     sum.cost_usd = sum.cost_usd.filter(|_| is_priced);
     sum
+}
+
+/// Masks the texts of a run that reports show.
+pub(super) fn mask(run: &mut RunInfo, mask: &mut Mask) {
+    let texts = [&mut run.task, &mut run.task_id, &mut run.agent_name, &mut run.model_name, &mut run.outcome];
+    texts.into_iter().flatten().for_each(|text| mask.text(text));
 }
 
 /// A call's duration, if it can be one.

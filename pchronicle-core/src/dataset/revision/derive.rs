@@ -109,7 +109,7 @@ impl<'a> Stage<'a> {
             Self::Redact(rules) => {
                 let mut redactor = Redactor::new(rules, placeholders);
                 redactor.trajectory(trajectory);
-                row.parent_tool_call_id.iter_mut().for_each(|call| redactor.text(call));
+                row.parent_tool_call_id.iter_mut().for_each(|call| redactor.id(call));
                 return Ok(true);
             }
             #[cfg(feature = "training")]
@@ -171,13 +171,13 @@ pub(super) fn job(
         let (dataset, shared) = (&parent.dataset, &parent.dataset.shared);
         let writer = Writer::begin(shared)?;
         let labels = if parent.is_revision { 0 } else { shared.at_head(|head| Ok(LabelFile::total(&head.labels)))? };
-        let (tables, changes) = write(&writer, &parent, &recipe, meter)?;
+        let (tables, changes, recorded) = write(&writer, &parent, &recipe, meter)?;
         let info = RevisionInfo {
             id: RevisionId(snapshot_id.0),
             parents: revision.into_iter().collect(),
             snapshot_id,
             kind: recipe.kind(),
-            recipe: recipe.record(),
+            recipe: recorded.record(),
             created_at: Timestamp::now(),
             runs: 0,
             labels,
@@ -198,6 +198,15 @@ pub(super) fn job(
     })
 }
 
+/// Redacts what a Revision keeps beside its runs. A Source's path or a filter may name a person too.
+fn redact(text: &mut String, stages: &[Stage<'_>], placeholders: &mut Placeholders) {
+    for stage in stages {
+        if let Stage::Redact(rules) = stage {
+            Redactor::new(rules, placeholders).text(text);
+        }
+    }
+}
+
 /// Reads the runs for the secrets that they give away, so that those are replaced in every place.
 fn learn(stages: &mut [Stage<'_>], parent: &Tables, selection: &Selection, meter: &Meter) -> Result<()> {
     if !stages.iter().any(|stage| matches!(stage, Stage::Redact(rules) if rules.has_secrets)) {
@@ -206,7 +215,8 @@ fn learn(stages: &mut [Stage<'_>], parent: &Tables, selection: &Selection, meter
     let (mut rules, mut seen) = (Rules::default(), Placeholders::default());
     rules.has_secrets = true;
     meter.start(Phase::Writing, selection.len());
-    parent.load(selection, |_, group| {
+    parent.load(selection, |entry, group| {
+        Redactor::new(&rules, &mut seen).text(&mut entry.info.path.clone());
         group.into_iter().try_for_each(|(mut trajectory, _row)| {
             // What labels say is searched too.
             #[cfg(feature = "training")]
@@ -223,7 +233,8 @@ fn learn(stages: &mut [Stage<'_>], parent: &Tables, selection: &Selection, meter
     })
 }
 
-fn write(writer: &Writer, parent: &Tables, recipe: &Recipe, meter: &Meter) -> Result<(Manifest, Changes)> {
+/// Gives the tables, the counts, and the recipe as it may be recorded.
+fn write(writer: &Writer, parent: &Tables, recipe: &Recipe, meter: &Meter) -> Result<(Manifest, Changes, Recipe)> {
     let mut sql = "SELECT run_key FROM runs WHERE true".to_owned();
     for instruction in &recipe.0 {
         if let Instruction::Filter { condition } = instruction {
@@ -271,7 +282,12 @@ fn write(writer: &Writer, parent: &Tables, recipe: &Recipe, meter: &Meter) -> Re
         if let Some(done) = current.take_if(|(last, _)| last.info.id != source) {
             close(done, &mut encoder)?;
         }
-        let (_, hasher) = current.get_or_insert_with(|| (entry.clone(), blake3::Hasher::new()));
+        let (_, hasher) = current.get_or_insert_with(|| {
+            let mut entry = entry.clone();
+            let texts = entry.info.reason.iter_mut().chain([&mut entry.info.path]);
+            texts.for_each(|text| redact(text, &stages, &mut placeholders));
+            (entry, blake3::Hasher::new())
+        });
         pin(encoder.table(Table::Originals), source, hasher.count(), &line)?;
         hasher.update(&line);
         Ok(())
@@ -279,11 +295,19 @@ fn write(writer: &Writer, parent: &Tables, recipe: &Recipe, meter: &Meter) -> Re
     current.map(|done| close(done, &mut encoder)).transpose()?;
     let mut tables = Manifest::empty();
     tables.append(encoder.finish()?);
-    changes.extend(placeholders.counts.into_iter().map(|(name, count)| (format!("redacted.{name}"), count)));
+    changes.extend(
+        std::mem::take(&mut placeholders.counts).into_iter().map(|(name, count)| (format!("redacted.{name}"), count)),
+    );
     changes.retain(|_, count| *count > 0);
     // A rule of the host's that never matched is more likely a slip than good news.
     for name in recipe.redactions() {
         changes.entry(format!("redacted.{name}")).or_default();
     }
-    Ok((tables, changes))
+    let mut recorded = recipe.clone();
+    for instruction in &mut recorded.0 {
+        if let Instruction::Filter { condition: sql } | Instruction::Augment { sql, .. } = instruction {
+            redact(sql, &stages, &mut placeholders);
+        }
+    }
+    Ok((tables, changes, recorded))
 }

@@ -3,7 +3,7 @@
 pub(crate) mod content;
 mod derive;
 mod recipe;
-mod redact;
+pub(crate) mod redact;
 
 use std::collections::BTreeMap;
 use std::ops::Deref;
@@ -126,7 +126,8 @@ pub struct RevisionLineage {
     pub revisions: Vec<RevisionInfo>,
     /// The Snapshot that the last of them was derived from. It has the Sources' pinned bytes.
     pub snapshot_id: SnapshotId,
-    /// The Sources that the Revision's runs came from.
+    /// The Sources that the Revision's runs came from. Their paths are redacted as the runs are: the Snapshot
+    /// has the real ones, under the same ids.
     pub sources: Vec<SourceInfo>,
 }
 

@@ -133,8 +133,9 @@ impl Recipe {
     }
 
     /// Replaces API keys, tokens, passwords, private keys, email addresses and the names in home
-    /// paths, as [`redact`](Self::redact) does. It misses a secret that has neither a known prefix nor a
-    /// telling name beside it, people's names, and whatever is in media: `docs/training-data.md` has figures.
+    /// paths, as [`redact`](Self::redact) does. A secret is known by its provider's form, by a
+    /// name or its place in a credential file, or by looking random, also if it is encoded or wrapped.
+    /// `docs/training-data.md` has the rules and their recall.
     ///
     /// A value that gives itself away in one place, as in `password=…`, is replaced in all places
     /// of all runs. For that, the runs are read twice.

@@ -70,6 +70,11 @@ impl Side {
         Self { view: self.view.time_zone(zone), ..self }
     }
 
+    /// Shows keys, tokens and passwords as they are in those pages and, if both sides do, in the tasks' names.
+    pub fn show_secrets(self) -> Self {
+        Self { view: self.view.show_secrets(), ..self }
+    }
+
     /// Compares a candidate with this side, the baseline. Tasks are matched by `task_id`, or else by `task`.
     ///
     /// It fails if a side has no run, if both hold the same runs, or if no task has a verdict on both sides.

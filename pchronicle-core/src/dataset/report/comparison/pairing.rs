@@ -11,6 +11,7 @@ use crate::dataset::kin::Kin;
 use crate::dataset::progress::Meter;
 use crate::dataset::report::page::counted;
 use crate::dataset::report::runs::{self, Judge};
+use crate::dataset::revision::redact::Mask;
 use crate::model::{Relation, Usage};
 
 /// The usual values of k. The most tries that every task has is one more.
@@ -101,6 +102,7 @@ pub(super) fn compare(sides: [Side; 2], meter: &Meter) -> Result<Comparison> {
     }
     let nameless = [&mut old, &mut new].into_iter().filter_map(|side| side.remove(&None)).flatten().count();
     let (mut tasks, mut inherited, mut partly_rewarded) = (Vec::new(), 0, 0);
+    let mut mask = Mask::new(sides.iter().all(|side| side.view.shows_secrets));
     for name in old.keys().chain(new.keys()).cloned().collect::<BTreeSet<_>>() {
         let (old, mut new) = (old.remove(&name).unwrap_or_default(), new.remove(&name).unwrap_or_default());
         // A later Snapshot of a growing Dataset still holds the baseline's runs, which would dilute its own.
@@ -112,7 +114,12 @@ pub(super) fn compare(sides: [Side; 2], meter: &Meter) -> Result<Comparison> {
         }
         partly_rewarded += old.iter().chain(&new).filter(|it| it.is_partly_rewarded).count() as u64;
         let (baseline, candidate) = (summary(&old), summary(&new));
-        tasks.push(Task { name: name.unwrap_or_default(), change: change(&baseline, &candidate), baseline, candidate });
+        tasks.push(Task {
+            name: mask.masked(&name.unwrap_or_default()),
+            change: change(&baseline, &candidate),
+            baseline,
+            candidate,
+        });
     }
     let rate = |it: &Tries| it.passed.len() as f64 / it.judged().max(1) as f64;
     let size = |it: &Task| {

@@ -14,6 +14,7 @@ use crate::dataset::error::{Error, Result};
 use crate::dataset::progress::Meter;
 use crate::dataset::report::each_row;
 use crate::dataset::report::page::ends;
+use crate::dataset::revision::redact::Mask;
 use crate::dataset::tables::Tables;
 
 /// How many calls a [`Failure`] names.
@@ -107,10 +108,13 @@ impl Failures {
         self,
         tables: &Tables,
         age: impl Fn(Timestamp) -> Option<Duration>,
+        mask: &mut Mask,
         meter: &Meter,
     ) -> Result<Vec<Failure>> {
         let mut failures = Vec::new();
-        for ((tool, error), mut group) in self.groups(tables, meter)?.into_iter().filter(|(_, group)| group.count > 0) {
+        for ((tool, error), mut group) in
+            self.groups(tables, mask, meter)?.into_iter().filter(|(_, group)| group.count > 0)
+        {
             group.times.sort_unstable();
             let (mut peak, mut reached, mut first_seen, mut last_seen) = (0, None, None, None);
             for (at, time) in group.times.iter().enumerate().filter(|(_, time)| self.period.holds(Some(**time))) {
@@ -121,7 +125,7 @@ impl Failures {
                 (peak, first_seen, last_seen) = (peak.max(within), first_seen.or(Some(*time)), Some(*time));
             }
             failures.push(Failure {
-                tool,
+                tool: mask.masked(&tool),
                 error,
                 count: group.count,
                 runs: group.runs.len() as u64,
@@ -137,17 +141,23 @@ impl Failures {
         Ok(failures)
     }
 
-    fn groups(&self, tables: &Tables, meter: &Meter) -> Result<BTreeMap<(String, String), Group>> {
+    fn groups(&self, tables: &Tables, mask: &Mask, meter: &Meter) -> Result<BTreeMap<(String, String), Group>> {
         let mut groups = BTreeMap::<_, Group>::new();
         if self.failed.is_empty() {
             return Ok(groups);
         }
         let sql =
             "SELECT run_key, step_id, call_index, function_name, arguments, result FROM tool_calls WHERE is_error";
+        let mut masked = Ok(());
         each_row(tables.sql(sql), meter, |row| {
             let Some(((run_key, step_id, call_index), &time)) = self.failed.get_key_value(&place(row)) else { return };
             let text = |column| row.text(column).unwrap_or_default();
-            let group = groups.entry((text("function_name").to_owned(), signature(text("result")))).or_default();
+            // Before anything is cut or generalized, which would leave a part of a key that no rule knows.
+            let [mut arguments, mut result] = ["arguments", "result"].map(|column| text(column).to_owned());
+            if let Err(error) = mask.call(&mut arguments, &mut result) {
+                masked = Err(error);
+            }
+            let group = groups.entry((text("function_name").to_owned(), signature(&result))).or_default();
             group.times.extend(time);
             if self.period.holds(time) {
                 group.count += 1;
@@ -157,12 +167,12 @@ impl Failures {
             let at =
                 group.calls.partition_point(|call| (call.time, &call.run_key, &call.step_id, &call.call_index) > rank);
             if at < EXAMPLES {
-                let (arguments, result) = (ends(text("arguments"), 600).into(), ends(text("result"), 1600).into());
+                let (arguments, result) = (ends(&arguments, 600).into(), ends(&result, 1600).into());
                 let (run_key, step_id, call_index) = (run_key.clone(), *step_id, *call_index);
                 group.calls.insert(at, FailedCall { run_key, step_id, call_index, time, arguments, result });
                 group.calls.truncate(EXAMPLES);
             }
         })?;
-        Ok(groups)
+        masked.map(|()| groups)
     }
 }

@@ -15,6 +15,7 @@ use crate::dataset::progress::Meter;
 use crate::dataset::report::day::{in_zone, zone};
 use crate::dataset::report::each_row;
 use crate::dataset::report::runs::{self, Judge};
+use crate::dataset::revision::redact::Mask;
 use crate::dataset::tables::Tables;
 
 const LATEST_RUNS: usize = 15;
@@ -119,7 +120,7 @@ pub(super) fn dashboard(tables: &Tables, options: DashboardOptions, meter: &Mete
         tally.add(&period, run.started_at, run, None, &one);
     }
     let by_key: HashMap<_, _> = all.iter().map(|run| (run.run_key.as_str(), run)).collect();
-    each_row(tables.sql(STEPS), meter, |row| {
+    each_row(tables.sql(STEPS).memory_limit(usize::MAX), meter, |row| {
         let Some(run) = row.text("run_key").and_then(|key| by_key.get(key)) else { return };
         let [replies, replies_with_tokens, replies_with_cost] =
             ["replies", "with_tokens", "with_cost"].map(|name| row.count(name).unwrap_or_default());
@@ -130,7 +131,9 @@ pub(super) fn dashboard(tables: &Tables, options: DashboardOptions, meter: &Mete
         more.usage.cost_usd = row.number("cost");
         tally.add(&period, row.time("time").or(run.started_at), run, row.text("model_name"), &more);
     })?;
-    let tools = tools(tables, &period, &by_key, &mut failures, meter)?;
+    let mut mask = Mask::new(options.view.shows_secrets);
+    let mut tools = tools(tables, &period, &by_key, &mut failures, meter)?;
+    tools.iter_mut().for_each(|tool| mask.text(&mut tool.name));
 
     let mut incomplete_sources = 0;
     let incomplete =
@@ -138,6 +141,9 @@ pub(super) fn dashboard(tables: &Tables, options: DashboardOptions, meter: &Mete
     each_row(incomplete, meter, |row| incomplete_sources = row.count("sources").unwrap_or_default())?;
     all.retain(|run| run.parent_run_key.is_none() && period.holds(run.started_at));
     all.sort_by_key(|run| Reverse(run.started_at));
+    all.truncate(LATEST_RUNS);
+    let mut latest: Vec<_> = all.iter().map(|run| (run.clone(), judge.of(run))).collect();
+    latest.iter_mut().for_each(|(run, _)| runs::mask(run, &mut mask));
     let Tally { total, before, undated, days, agents, models } = tally;
     let last_day = period.until.or(days.keys().next_back().copied());
     let age = |time| last_day.map(|last| (last - period.day(time)).to_std().unwrap_or_default());
@@ -146,19 +152,19 @@ pub(super) fn dashboard(tables: &Tables, options: DashboardOptions, meter: &Mete
         days_before: period.before().map_or([None; 2], |before| [before.since, before.until]),
         undated,
         days,
-        agents: ranked(agents),
-        models: ranked(models),
-        latest: all.iter().take(LATEST_RUNS).map(|run| (run.clone(), judge.of(run))).collect(),
+        agents: ranked(agents, &mut mask),
+        models: ranked(models, &mut mask),
+        latest,
         incomplete_sources,
         tables: tables.clone(),
         zone: period.zone,
         options,
     };
-    Ok(Dashboard { total, tools, failures: failures.finish(tables, age, meter)?, details })
+    Ok(Dashboard { total, tools, failures: failures.finish(tables, age, &mut mask, meter)?, details })
 }
 
-fn ranked(groups: BTreeMap<Option<String>, Figures>) -> Vec<(Option<String>, Figures)> {
-    let mut groups: Vec<_> = groups.into_iter().collect();
+fn ranked(groups: BTreeMap<Option<String>, Figures>, mask: &mut Mask) -> Vec<(Option<String>, Figures)> {
+    let mut groups: Vec<_> = groups.into_iter().map(|(name, it)| (name.map(|name| mask.masked(&name)), it)).collect();
     groups.sort_by_key(|(_, figures)| Reverse((figures.runs, figures.replies)));
     groups
 }
@@ -171,7 +177,7 @@ fn tools(
     meter: &Meter,
 ) -> Result<Vec<ToolFigures>> {
     let mut tools = BTreeMap::<String, (ToolFigures, Vec<f64>)>::new();
-    each_row(tables.sql(CALLS), meter, |row| {
+    each_row(tables.sql(CALLS).memory_limit(usize::MAX), meter, |row| {
         let Some(run) = row.text("run_key").and_then(|key| runs.get(key)) else { return };
         let (failed, time) = (row.flag("is_error"), row.time("timestamp").or(run.started_at));
         if failed == Some(true) {

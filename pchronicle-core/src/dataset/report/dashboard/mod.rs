@@ -95,6 +95,11 @@ impl DashboardOptions {
         Self { view: self.view.success(condition), ..self }
     }
 
+    /// Shows keys, tokens and passwords as they are, here and in the runs' pages. Otherwise each is replaced by its kind.
+    pub fn show_secrets(self) -> Self {
+        Self { view: self.view.show_secrets(), ..self }
+    }
+
     /// Flags a failure that is seen this many times within `window`. The default is three in fourteen days.
     pub fn recurring(self, times: u64, window: Duration) -> Self {
         Self { times, window, ..self }

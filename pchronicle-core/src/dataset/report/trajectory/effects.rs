@@ -9,6 +9,7 @@ use crate::dataset::progress::Meter;
 use crate::dataset::report::cell::Cell;
 use crate::dataset::report::each_row;
 use crate::dataset::report::page::{counted, one_line};
+use crate::dataset::revision::redact::Mask;
 use crate::dataset::tables::Tables;
 use crate::json::Json;
 use crate::model::Trajectory;
@@ -25,7 +26,7 @@ pub(super) struct Effect {
 }
 
 impl Effect {
-    fn read(row: Row<'_>) -> Self {
+    fn read(row: Row<'_>, mask: &mut Mask) -> Self {
         let text = |column| row.text(column).unwrap_or_default();
         let detail = Json::decode(text("detail"));
         let tree = detail.tree();
@@ -44,7 +45,7 @@ impl Effect {
         ];
         Self {
             action: one_line(text("action"), 40),
-            target: one_line(text("target"), 400),
+            target: one_line(&mask.masked(text("target")), 400),
             state: one_line(text("state"), 40),
             tone: match text("state") {
                 "denied" | "failed" => "bad",
@@ -52,7 +53,7 @@ impl Effect {
                 "staged" => "note",
                 _ => "plain",
             },
-            detail: one_line(&details.into_iter().flatten().collect::<Vec<_>>().join("; "), 400),
+            detail: one_line(&mask.masked(&details.into_iter().flatten().collect::<Vec<_>>().join("; ")), 400),
         }
     }
 }
@@ -84,7 +85,12 @@ fn attempt(trajectory: &Trajectory) -> Option<&str> {
 }
 
 impl Effects {
-    pub(super) fn read(tables: &Tables, runs: &[(Trajectory, RunInfo)], meter: &Meter) -> Result<Self> {
+    pub(super) fn read(
+        tables: &Tables,
+        runs: &[(Trajectory, RunInfo)],
+        mask: &mut Mask,
+        meter: &Meter,
+    ) -> Result<Self> {
         let root = runs.first().and_then(|(trajectory, _)| attempt(trajectory)).map(str::to_owned);
         let mut attempts = HashMap::new();
         for id in runs.iter().filter_map(|(trajectory, _)| attempt(trajectory)) {
@@ -97,7 +103,7 @@ impl Effects {
                 ORDER BY dimension <> 'process', dimension DESC, target, action";
             let mut own = ByCall::new();
             each_row(tables.sql(sql).bind(id), meter, |row| {
-                own.entry(row.string("call")).or_default().push(Effect::read(row))
+                own.entry(row.string("call")).or_default().push(Effect::read(row, mask))
             })?;
             attempts.insert(id.to_owned(), own);
         }

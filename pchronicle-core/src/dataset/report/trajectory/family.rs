@@ -2,12 +2,16 @@
 
 use std::collections::HashSet;
 
+use bundle::Digest;
+
 use super::effects::Effects;
 use crate::dataset::browse::RunInfo;
 use crate::dataset::error::Result;
 use crate::dataset::load::{Group, Selection};
 use crate::dataset::progress::Meter;
-use crate::dataset::report::each_row;
+use crate::dataset::report::{each_row, runs};
+use crate::dataset::revision::content::gist;
+use crate::dataset::revision::redact::Mask;
 use crate::dataset::tables::Tables;
 use crate::model::{Relation, Trajectory};
 
@@ -21,10 +25,12 @@ pub(super) struct Family {
     /// Their other children.
     pub(super) others: Vec<RunInfo>,
     pub(super) effects: Effects,
+    /// The digest of the run's steps before they were masked, as its labels have it.
+    pub(super) gist: Digest,
 }
 
 impl Family {
-    pub(super) fn load(tables: &Tables, run_key: &str, meter: &Meter) -> Result<Self> {
+    pub(super) fn load(tables: &Tables, run_key: &str, mask: &mut Mask, meter: &Meter) -> Result<Self> {
         let (mut selection, mut others) = (Selection::default(), Vec::new());
         selection.add(run_key)?;
         let (mut seen, mut parents) = (HashSet::from([run_key.to_owned()]), vec![run_key.to_owned()]);
@@ -54,8 +60,11 @@ impl Family {
             meter.advance(0)
         })?;
         runs.sort_by_key(|(_, row)| (row.run_key != run_key, row.started_at));
-        let effects = Effects::read(tables, &runs, meter)?;
-        Ok(Self { runs, others, effects })
+        let gist = gist(&runs[0].0.steps);
+        mask.runs(runs.iter_mut().map(|(trajectory, _)| trajectory).collect())?;
+        runs.iter_mut().for_each(|(_, row)| runs::mask(row, mask));
+        let effects = Effects::read(tables, &runs, mask, meter)?;
+        Ok(Self { runs, others, effects, gist })
     }
 
     pub(super) fn root(&self) -> (&Trajectory, &RunInfo) {

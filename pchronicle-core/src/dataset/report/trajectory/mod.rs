@@ -20,7 +20,7 @@ use crate::dataset::background::wait;
 use crate::dataset::error::Result;
 use crate::dataset::label::{LabelInfo, LabelVerdict};
 use crate::dataset::progress::{Job, Meter};
-use crate::dataset::revision::content::gist;
+use crate::dataset::revision::redact::Mask;
 use crate::dataset::tables::Tables;
 
 /// How many marks the strip above the steps has at most.
@@ -49,11 +49,12 @@ struct Page {
 pub struct PageOptions {
     pub(super) zone: String,
     pub(super) success: Option<String>,
+    pub(super) shows_secrets: bool,
 }
 
 impl Default for PageOptions {
     fn default() -> Self {
-        Self { zone: "UTC".into(), success: None }
+        Self { zone: "UTC".into(), success: None, shows_secrets: false }
     }
 }
 
@@ -71,6 +72,11 @@ impl PageOptions {
     /// Says which runs succeeded, as an SQL condition on `runs`. Where it is null, a run has no verdict.
     pub fn success(self, condition: impl Into<String>) -> Self {
         Self { success: Some(condition.into()), ..self }
+    }
+
+    /// Shows keys, tokens and passwords as they are. Otherwise each is replaced by its kind, such as `[key]`.
+    pub fn show_secrets(self) -> Self {
+        Self { shows_secrets: true, ..self }
     }
 }
 
@@ -92,13 +98,21 @@ pub(super) struct Pages<'a> {
     zone_name: &'a str,
     zone: Tz,
     judge: Judge,
+    shows_secrets: bool,
     labels: Vec<LabelInfo>,
 }
 
 impl<'a> Pages<'a> {
     pub(super) fn new(tables: &'a Tables, options: &'a PageOptions, meter: &Meter) -> Result<Self> {
         let (zone, judge) = (zone(&options.zone)?, Judge::new(tables, options.success.as_deref(), meter)?);
-        Ok(Self { tables, zone_name: &options.zone, zone, judge, labels: wait(tables.labels())? })
+        Ok(Self {
+            tables,
+            zone_name: &options.zone,
+            zone,
+            judge,
+            shows_secrets: options.shows_secrets,
+            labels: wait(tables.labels())?,
+        })
     }
 
     pub(super) fn html(&self, run_key: &str, meter: &Meter) -> Result<String> {
@@ -107,9 +121,10 @@ impl<'a> Pages<'a> {
 }
 
 fn page(pages: &Pages<'_>, run_key: &str, meter: &Meter) -> Result<Page> {
-    let &Pages { tables, zone_name, zone, ref judge, ref labels } = pages;
+    let &Pages { tables, zone_name, zone, ref judge, shows_secrets, ref labels } = pages;
     let time = |time: Option<Timestamp>| Cell::from(time.map(|time| Cell::Time(in_zone(time, &zone))));
-    let mut family = Family::load(tables, run_key, meter)?;
+    let mut mask = Mask::new(shows_secrets);
+    let mut family = Family::load(tables, run_key, &mut mask, meter)?;
     let mut effects = std::mem::take(&mut family.effects);
     let (trajectory, row) = family.root();
     let steps = Steps::new(&family, &mut effects, zone);
@@ -133,7 +148,10 @@ fn page(pages: &Pages<'_>, run_key: &str, meter: &Meter) -> Result<Page> {
     let no_effects =
         "The Dataset has no file changes or connections of this Run. They come only from ingesting its Bundle.";
     let warnings = (row.run_id.is_some() && !effects.has_any() && !tables.is_revision).then(|| no_effects.to_owned());
-    let labels = labels.iter().filter(|label| label.run_key == run_key);
+    let mut labels: Vec<_> = labels.iter().filter(|label| label.run_key == run_key).cloned().collect();
+    for LabelInfo { author, tags, note, output, .. } in &mut labels {
+        tags.iter_mut().chain(note).chain(output).chain([author]).for_each(|text| mask.text(text));
+    }
     let evidence: Evidence = trajectory
         .run
         .evidence
@@ -153,7 +171,7 @@ fn page(pages: &Pages<'_>, run_key: &str, meter: &Meter) -> Result<Page> {
         tiles: tiles(&family, &steps),
         warnings: warnings.into_iter().collect(),
         marks: steps.marks(MARKS),
-        labels: label_sheet(labels, gist(&trajectory.steps), time),
+        labels: label_sheet(labels.iter(), family.gist, time),
         relatives: Draft::new("relative", &family.others)
             .column("relation", "Relation", |run| {
                 run.parent_relation.map(|relation| Cell::Tag(relation.as_str(), "note"))

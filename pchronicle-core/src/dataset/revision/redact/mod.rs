@@ -1,10 +1,18 @@
 //! Replacing matches in every text of a run.
 
+mod disguises;
+mod entropy;
+mod files;
+#[cfg(feature = "report")]
+mod mask;
 mod secrets;
 mod text;
+mod vendors;
 
 use std::borrow::Cow;
 
+#[cfg(feature = "report")]
+pub(crate) use mask::Mask;
 pub(super) use secrets::VERSION as SECRETS_VERSION;
 pub(super) use text::{Placeholders, Rules};
 
@@ -50,9 +58,9 @@ impl<'a> Redactor<'a> {
             original,
         } = run;
         let Agent { name, version, model_name, tools, extra: agent_extra } = agent;
-        let texts =
-            [run_id, session_id, trajectory_id, attempt_id, task_id, task, outcome, notes, name, version, model_name];
-        texts.into_iter().flatten().chain(&mut links.names).for_each(|text| self.text(text));
+        let ids = [run_id, session_id, trajectory_id, attempt_id, task_id];
+        ids.into_iter().flatten().chain(&mut links.names).for_each(|id| self.id(id));
+        [task, outcome, notes, name, version, model_name].into_iter().flatten().for_each(|text| self.text(text));
         [evidence, tools].into_iter().flatten().for_each(|json| self.json(json));
         [extra, agent_extra].into_iter().for_each(|fields| self.fields(fields));
         for Link { target, tool_call_id: call_id, relation: _, step_id: _ } in
@@ -60,12 +68,12 @@ impl<'a> Redactor<'a> {
         {
             match target {
                 Target::Index(_) => {}
-                Target::Name(text) | Target::Path(text) => self.text(text),
+                Target::Name(text) | Target::Path(text) => self.id(text),
                 Target::Imported { path, name, index: _ } => {
-                    name.iter_mut().chain([path]).for_each(|text| self.text(text))
+                    name.iter_mut().chain([path]).for_each(|text| self.id(text))
                 }
             }
-            call_id.iter_mut().for_each(|text| self.text(text));
+            call_id.iter_mut().for_each(|id| self.id(id));
         }
         *original = Default::default();
     }
@@ -94,34 +102,55 @@ impl<'a> Redactor<'a> {
             identity: _,
         } = step;
         [model_name, reasoning].into_iter().flatten().for_each(|text| self.text(text));
-        [system_prompt, user_prompt].into_iter().flatten().chain([message]).for_each(|content| self.content(content));
+        [system_prompt, user_prompt]
+            .into_iter()
+            .flatten()
+            .chain([message])
+            .for_each(|content| self.content(None, content));
         reasoning_effort.iter_mut().for_each(|json| self.json(json));
         [metrics, extra].into_iter().for_each(|fields| self.fields(fields));
         for ToolCall { tool_call_id, function_name, arguments, results, extra, duration_ms: _ } in tool_calls {
-            [tool_call_id, function_name].into_iter().for_each(|text| self.text(text));
+            let name = files::prints_secret(arguments.as_json_text()).then_some(files::PRINTED);
+            self.id(tool_call_id);
+            self.text(function_name);
             self.json(arguments);
             self.fields(extra);
-            results.iter_mut().for_each(|result| self.result(result));
+            results.iter_mut().for_each(|result| self.result(name, result));
         }
-        results.iter_mut().for_each(|result| self.result(result));
+        results.iter_mut().for_each(|result| self.result(None, result));
     }
 
-    fn result(&mut self, ToolResult { tool_call_id: call_id, content, extra, is_error: _ }: &mut ToolResult) {
-        call_id.iter_mut().for_each(|text| self.text(text));
-        self.content(content);
+    fn result(
+        &mut self,
+        name: Option<&str>,
+        ToolResult { tool_call_id: call_id, content, extra, is_error: _ }: &mut ToolResult,
+    ) {
+        call_id.iter_mut().for_each(|id| self.id(id));
+        self.content(name, content);
         self.fields(extra);
     }
 
-    fn content(&mut self, Content { text, structured }: &mut Content) {
+    fn content(&mut self, name: Option<&str>, Content { text, structured }: &mut Content) {
         // The text repeats the structured value, whose matches are the ones to count.
         self.placeholders.is_repeating = structured.is_some();
-        self.text(text);
+        self.named(name, text);
         self.placeholders.is_repeating = false;
         structured.iter_mut().for_each(|json| self.json(json));
     }
 
     pub(super) fn text(&mut self, text: &mut String) {
-        if let Cow::Owned(redacted) = self.rules.replace(None, text, self.placeholders) {
+        self.named(None, text);
+    }
+
+    /// An id is no secret for being random. A report shows none, and needs them to match the tables'.
+    pub(super) fn id(&mut self, id: &mut String) {
+        if !self.placeholders.is_mask {
+            self.named(Some("id"), id);
+        }
+    }
+
+    fn named(&mut self, name: Option<&str>, text: &mut String) {
+        if let Cow::Owned(redacted) = self.rules.replace(name, text, self.placeholders) {
             *text = redacted;
         }
     }

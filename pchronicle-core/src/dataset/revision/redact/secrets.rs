@@ -1,4 +1,4 @@
-//! The built-in rules: what keys, tokens, passwords, email addresses and home paths look like.
+//! The rules that go by a prefix or a name: for keys, tokens, passwords, email addresses and home paths.
 
 use std::ops::Range;
 use std::sync::LazyLock;
@@ -6,7 +6,7 @@ use std::sync::LazyLock;
 use regex::Regex;
 
 /// The version of these rules, which a recipe records. Raise it when they change.
-pub(crate) const VERSION: u32 = 1;
+pub(crate) const VERSION: u32 = 2;
 
 /// Something to replace.
 #[derive(Clone, Debug, PartialEq)]
@@ -61,13 +61,16 @@ const TOKENS: &[&str] = &[
 static RULES: LazyLock<Vec<(Regex, Judge)>> = LazyLock::new(|| {
     let line = r"[A-Za-z0-9+/]{24,}=*";
     let value = r#""((?:[^"\\\n]|\\[^"\n])+)\\*"|'([^'\n]+)'|([^\s"'`,;\\]+)"#;
-    let rules: [(String, Judge); 16] = [
+    let rules: [(String, Judge); 15] = [
         (format!("({BEGIN}(?:[^-]|-{{1,4}}[^-])*-?{END})"), private_key),
         // Output that was cut short shows one end of a key only.
         (format!("({BEGIN}(?:{GAP}{line})+)"), private_key),
         (format!("((?:{line}{GAP})+(?:[A-Za-z0-9+/=]+{GAP})?{END})"), private_key),
-        (format!("{START}({})", KEYS.join("|")), |_, key, _| is_random(key).then_some("key")),
-        (format!("{START}({})", TOKENS.join("|")), |_, token, _| is_random(token).then_some("token")),
+        // As git writes a person.
+        (
+            r#"(?:Author|Commit|Committer|From|Tagger|-[Bb]y): +([^\s<>\[\\][^\n<>\\]{0,60}?) <[^\s<>]+@|user\.name(?:=["']?| ["'])(\w[\w .-]*\w)"#.into(),
+            |_, _, _| Some("name"),
+        ),
         (
             r"(?i-u:bearer|authorization[[:punct:] ]{1,6}(?:basic|token)) +([A-Za-z0-9._~+/-]{8,}=*)".into(),
             |_, token, _| (is_random(token) && !is_stand_in(token)).then_some("token"),
@@ -94,12 +97,35 @@ static RULES: LazyLock<Vec<(Regex, Judge)>> = LazyLock::new(|| {
     rules.into_iter().map(|(pattern, judge)| (Regex::new(&pattern).expect("the rule is valid"), judge)).collect()
 });
 
+pub(super) fn pattern(text: &str) -> Regex {
+    Regex::new(text).expect("the rule is valid")
+}
+
+/// The text just before `at`.
+pub(super) fn look_back(text: &str, at: usize) -> &str {
+    &text[text.floor_char_boundary(at.saturating_sub(LOOK_BACK))..at]
+}
+
+/// Adds the keys and tokens that have a common prefix. These rules are looser about a key's length than its
+/// [vendor's](super::vendors), and so find one that was cut short.
+pub(super) fn find_prefixed(text: &str, found: &mut Vec<Found<'_>>) {
+    static PREFIXED: LazyLock<[(Regex, &str); 2]> = LazyLock::new(|| {
+        [(KEYS, "key"), (TOKENS, "token")]
+            .map(|(forms, kind)| (pattern(&format!("{START}({})", forms.join("|"))), kind))
+    });
+    for (rule, kind) in PREFIXED.iter().filter(|(rule, _)| text.len() > 16 && rule.is_match(text)) {
+        let secrets = rule.captures_iter(text).filter_map(|groups| groups.get(1));
+        found.extend(secrets.filter(|it| is_random(it.as_str())).map(|it| Found { at: it.range(), kind }));
+    }
+}
+
 /// Adds what the rules find in `text`. The finds may overlap.
 pub(super) fn find(text: &str, found: &mut Vec<Found<'_>>) {
+    find_prefixed(text, found);
     for (pattern, judge) in RULES.iter().filter(|(pattern, _)| text.len() > 5 && pattern.is_match(text)) {
         for secret in pattern.captures_iter(text).filter_map(|groups| groups.iter().skip(1).flatten().next()) {
             let mut at = secret.range();
-            let before = &text[text.floor_char_boundary(at.start.saturating_sub(LOOK_BACK))..at.start];
+            let before = look_back(text, at.start);
             // In a query string, the next parameter is no part of the value.
             if let Some(end) = secret.as_str().find('&').filter(|_| is_parameter(before)) {
                 at.end = at.start + end;
@@ -122,13 +148,39 @@ pub(super) fn is_telling(kind: &str, value: &str) -> bool {
     matches!(kind, "key" | "token" | "password" | "secret") && (8..=4096).contains(&value.len()) && !is_word
 }
 
+/// Whether a kind is of what tells who a person is, and opens nothing.
+pub(super) fn is_personal(kind: &str) -> bool {
+    matches!(kind, "email" | "user" | "name")
+}
+
+/// Whether a user's or a person's name that was found elsewhere stands for them at `at`. It may also be a
+/// word, such as `mark`, so a single one counts only where systems print a user.
+pub(super) fn is_naming(text: &str, at: &Range<usize>) -> bool {
+    static BEFORE: LazyLock<Regex> = LazyLock::new(|| {
+        pattern(
+            r#"(?:(?i-u:user(?:name)?|logname|owner|login|author)["']?[ \t]*[=:][ \t]*["']?|[0-9]\(|~|[-r][-w][-xsStT][.+@]? +[0-9]+ +(?:\S+ +)?|chown (?:-R )?(?:\S+:)?|(?:home|Users)[-_])$"#,
+        )
+    });
+    let (name, before, after) = (&text[at.clone()], look_back(text, at.start), &text[at.end..]);
+    let is_whole = !before.ends_with(char::is_alphanumeric) && !after.starts_with(char::is_alphanumeric);
+    let is_line = (before.is_empty() || before.ends_with('\n')) && after.starts_with(['\r', '\n']);
+    let is_no_word = name.contains(|c: char| !c.is_alphabetic());
+    is_whole && (is_no_word || is_line || after.starts_with('@') || BEFORE.is_match(before))
+}
+
+/// Whether a name is that of an account which many machines have.
+pub(super) fn is_common_account(name: &str) -> bool {
+    let common = "user root admin agent app ubuntu runner node dev test git guest vscode ec2-user sandbox claude codex";
+    name.len() < 3 || common.split(' ').any(|it| name.eq_ignore_ascii_case(it))
+}
+
 fn is_parameter(before: &str) -> bool {
     let above = before.strip_suffix('=').map(|name| name.trim_end_matches(|c: char| c.is_alphanumeric() || c == '_'));
     above.is_some_and(|above| above.ends_with(['?', '&']))
 }
 
 /// Whether text looks drawn at random, and not like words.
-fn is_random(text: &str) -> bool {
+pub(super) fn is_random(text: &str) -> bool {
     let count = |test: fn(&u8) -> bool| text.bytes().filter(test).count();
     let (digits, upper, lower) =
         (count(u8::is_ascii_digit), count(u8::is_ascii_uppercase), count(u8::is_ascii_lowercase));
@@ -136,7 +188,7 @@ fn is_random(text: &str) -> bool {
 }
 
 /// Whether a value only stands for a secret: a variable, a mask, an instruction or a placeholder.
-fn is_stand_in(value: &str) -> bool {
+pub(super) fn is_stand_in(value: &str) -> bool {
     static STAND_IN: LazyLock<Regex> = LazyLock::new(|| {
         let forms = r"\$[a-z_]+|%[a-z_]+%|%s|<.*>|\[.*\]|\{.*";
         let words = "none|null|nil|true|false|string|undefined|required|pass|password|secret|token";
@@ -173,7 +225,7 @@ fn named(name: &str, value: &str) -> Option<&'static str> {
 }
 
 /// `name = value`, where the value may as well be code.
-fn assigned(before: &str, value: &str, _: &str) -> Option<&'static str> {
+fn assigned(before: &str, value: &str, after: &str) -> Option<&'static str> {
     let is_name = |c: char| c.is_ascii_alphanumeric() || "_-.".contains(c);
     let head = before.trim_end_matches(|c: char| !c.is_ascii_alphanumeric());
     let (name, operator) = (&head[head.trim_end_matches(is_name).len()..], &before[head.len()..]);
@@ -188,7 +240,17 @@ fn assigned(before: &str, value: &str, _: &str) -> Option<&'static str> {
         _ => !value.contains(|c: char| c.is_ascii_digit() || "!@#$%^*+/".contains(c)),
     };
     let is_flag = value.starts_with("--") || value.starts_with('=');
-    named(name, value).filter(|_| is_quoted || (!is_flag && (is_setting || !is_code)))
+    // As in YAML or an INI file. In code, such a word is a type, or a variable that is named for what it holds.
+    let lower = value.to_ascii_lowercase();
+    let is_named_so =
+        ["pass", "pwd", "secret", "str", "text", "cred", "hash", "field"].iter().any(|it| lower.contains(it));
+    let ends_line = after.trim_start_matches([' ', '\t']).chars().next().is_none_or(|next| "\r\n#\"".contains(next));
+    let starts_line =
+        head[..head.len() - name.len()].rsplit(['\n', '"']).next().is_some_and(|it| !it.contains(char::is_alphabetic));
+    let is_words = value.chars().all(|c| c.is_alphabetic() || c == '-' || (c == '_' && is_random(value)))
+        && (!is_named_so || value.len() > 15 && value == lower);
+    let is_entry = starts_line && ends_line && is_words;
+    named(name, value).filter(|_| is_quoted || (!is_flag && (is_setting || is_entry || !is_code)))
 }
 
 /// `the password is value`, where the value may as well be the next word of a sentence.

@@ -10,11 +10,14 @@ use aho_corasick::{AhoCorasick, MatchKind};
 use regex::Regex;
 
 use super::secrets::{self, Found};
+use super::{disguises, entropy, files, vendors};
 use crate::dataset::error::{Error, Result};
 use crate::json::Json;
 
 /// How many times text is decoded that was put into a JSON string, which was put into another.
 const NESTING: usize = 8;
+/// How many encodings are undone, one within another.
+const ENCODINGS: usize = 3;
 
 /// The placeholders of one Revision.
 #[derive(Default)]
@@ -24,6 +27,8 @@ pub(crate) struct Placeholders {
     issued: HashSet<String>,
     last_numbers: HashMap<String, u64>,
     pub(crate) key: Option<[u8; 32]>,
+    /// They are for a report: they tell the kind alone, and what is personal stays.
+    pub(super) is_mask: bool,
     /// How many places were replaced, by kind.
     pub(crate) counts: BTreeMap<String, u64>,
     /// The text at hand repeats another, and is left out of `counts`.
@@ -38,6 +43,7 @@ impl Placeholders {
             let number = self.last_numbers.entry(kind.to_owned()).or_default();
             *number += 1;
             let placeholder = match &self.key {
+                _ if self.is_mask => format!("[{kind}]"),
                 Some(key) => format!("[{kind}-{:.12}]", blake3::keyed_hash(key, value.as_bytes()).to_hex().as_str()),
                 None => format!("[{kind}-{number}]"),
             };
@@ -79,7 +85,10 @@ impl Rules {
 
     /// From now on, also looks for the values that were replaced with `seen`.
     pub(crate) fn learn(&mut self, seen: &Placeholders) -> Result<()> {
-        let known = seen.by_value.iter().filter(|(value, (kind, _))| secrets::is_telling(kind, value));
+        let known = seen.by_value.iter().filter(|(value, (kind, _))| match kind.as_str() {
+            "user" | "name" => !secrets::is_common_account(value),
+            kind => secrets::is_telling(kind, value),
+        });
         let (values, kinds): (Vec<_>, Vec<_>) = known.map(|(value, (kind, _))| (value, kind.clone())).unzip();
         let finder = AhoCorasick::builder().match_kind(MatchKind::LeftmostLongest).build(values);
         self.known = Some((finder.map_err(Error::internal)?, kinds)).filter(|(_, kinds)| !kinds.is_empty());
@@ -88,6 +97,9 @@ impl Rules {
 
     /// The text with its matches replaced. `name` is that of the JSON member which holds it.
     pub(super) fn replace<'t>(&self, name: Option<&str>, text: &'t str, names: &mut Placeholders) -> Cow<'t, str> {
+        if !self.has_secrets && self.patterns.is_empty() && self.known.is_none() {
+            return text.into();
+        }
         self.replace_nested(name, text, names, NESTING)
     }
 
@@ -114,7 +126,7 @@ impl Rules {
         }
         let text = splice(text.into(), edits);
         let (mut edits, mut done) = (Vec::new(), 0);
-        for Found { at, kind } in self.find(name, &text) {
+        for Found { at, kind } in self.find(name, &text, !names.is_mask, ENCODINGS) {
             // Of matches that overlap, each takes what the ones before it left.
             if at.end > done && !names.covers(&text, &at) {
                 let at = at.start.max(done)..at.end;
@@ -126,7 +138,7 @@ impl Rules {
     }
 
     /// The matches from left to right, the longest first, and then the host's first.
-    fn find(&self, name: Option<&str>, text: &str) -> Vec<Found<'_>> {
+    fn find(&self, name: Option<&str>, text: &str, wants_personal: bool, encodings: usize) -> Vec<Found<'_>> {
         let mut found = Vec::new();
         for (kind, pattern) in &self.patterns {
             let matches = pattern.find_iter(text).filter(|found| !found.is_empty());
@@ -134,15 +146,58 @@ impl Rules {
         }
         if self.has_secrets {
             secrets::find(text, &mut found);
-            let whole = name.and_then(|name| secrets::member(name, text));
-            found.extend(whole.map(|kind| Found { at: 0..text.len(), kind }));
+            match name {
+                Some(files::PRINTED) => files::find_printed(text, &mut found),
+                _ => found.extend(
+                    name.and_then(|it| secrets::member(it, text)).map(|kind| Found { at: 0..text.len(), kind }),
+                ),
+            }
+            files::find(name, text, &mut found);
+            vendors::find(text, &mut found);
+            disguises::find_wrapped(text, &mut found);
         }
         if let Some((finder, kinds)) = &self.known {
             let matches = finder.find_iter(text);
-            found.extend(matches.map(|found| Found { at: found.range(), kind: &kinds[found.pattern().as_usize()] }));
+            let matches = matches.map(|found| Found { at: found.range(), kind: &kinds[found.pattern().as_usize()] });
+            found.extend(matches.filter(|it| !secrets::is_personal(it.kind) || secrets::is_naming(text, &it.at)));
+        }
+        found.retain(|found| wants_personal || !secrets::is_personal(found.kind));
+        if self.has_secrets {
+            self.find_opaque(name, text, wants_personal, encodings, &mut found);
         }
         found.sort_by_key(|found| (found.at.start, Reverse(found.at.end)));
         found
+    }
+
+    /// Adds what is encoded or only looks random, unless the other rules have found its end: `KEY=sk-…` is one word.
+    fn find_opaque<'r>(
+        &'r self,
+        name: Option<&str>,
+        text: &str,
+        wants_personal: bool,
+        encodings: usize,
+        found: &mut Vec<Found<'r>>,
+    ) {
+        let (mut more, mut harmless) = (Vec::new(), HashSet::new());
+        let mut plain: Vec<_> = found.iter().map(|found| found.at.clone()).collect();
+        plain.sort_by_key(|at| at.start);
+        let within = |at: &Range<usize>| {
+            let first = plain.partition_point(|other| other.start < at.start);
+            plain[first..].iter().take_while(|other| other.start < at.end).count()
+        };
+        for (at, decoded) in if encodings > 0 { disguises::decoded(text) } else { Vec::new() } {
+            let inner = self.find(None, &decoded, wants_personal, encodings - 1);
+            match inner.first().filter(|_| inner.len() > within(&at)) {
+                Some(first) => more.push(Found { at, kind: first.kind }),
+                // Sentences in base64 look random too.
+                None if decoded.contains(' ') => _ = harmless.insert(at.start),
+                None => {}
+            }
+        }
+        entropy::find(name, text, &mut more);
+        let ends: HashSet<_> = plain.iter().map(|at| at.end).collect();
+        more.retain(|it| !(harmless.contains(&it.at.start) || (it.kind == "secret" && ends.contains(&it.at.end))));
+        found.extend(more);
     }
 }
 
