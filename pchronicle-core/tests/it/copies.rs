@@ -210,6 +210,15 @@ async fn an_erasure_names_a_copy_that_lies_among_other_runs() {
     }
 }
 
+#[tokio::test]
+async fn an_erasure_names_a_fork_that_has_some_of_the_turns() {
+    let it = Fixture::memory().await;
+    logs().iter().zip(0..).for_each(|((_, text), n)| drop(it.write(&format!("{n}.jsonl"), text)));
+    it.ingest().await;
+    let erasure = it.dataset.erase_source(source(&it, "path LIKE '%/4.jsonl'").await, "").await.unwrap();
+    assert!(matches!(&erasure.copies[..], [fork] if fork.path.ends_with("/5.jsonl")));
+}
+
 /// The logs that [`shuffle`] begins with, by the kind of their lines. Only files of one kind are joined.
 fn logs() -> Vec<(u8, String)> {
     let fork = session("s", 0..1).replace(r#""sessionId":"s""#, r#""sessionId":"fork""#)

@@ -18,7 +18,7 @@ use super::batch::{self, Row, Rows, replace};
 use super::catalog::Catalog;
 use super::encode::Encoder;
 use super::error::{Error, Result};
-use super::fingerprint::Fingerprint;
+use super::fingerprint::{Fingerprint, Proof};
 use super::id::SourceId;
 use super::manifest::Manifest;
 use super::normalize::{run_key, split_run_key};
@@ -68,6 +68,14 @@ impl Holders {
         }
         Self { only: &with - &without, among_others: &with & &without }
     }
+}
+
+/// The Sources that have a step of `runs` under its own id and time, as their forks do.
+pub(crate) fn with_steps_of(runs: &[Vec<Fingerprint>], prints: &Prints) -> BTreeSet<SourceId> {
+    let identified = runs.iter().flatten().filter(|run| run.proof == Proof::StepIds);
+    let marks: HashSet<_> = identified.flat_map(|run| &run.marks).collect();
+    let holders = prints.values().flatten().filter(|run| run.print.marks.iter().any(|mark| marks.contains(mark)));
+    holders.map(|run| run.source).collect()
 }
 
 fn place(row: Row<'_>, column: &str) -> Option<Place> {

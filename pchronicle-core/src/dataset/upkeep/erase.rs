@@ -10,7 +10,7 @@ use super::garbage::PATIENCE;
 use super::succession::Succession;
 use crate::dataset::background::wait;
 use crate::dataset::catalog::{Catalog, Entry, SourceInfo};
-use crate::dataset::copies::{Holders, Prints};
+use crate::dataset::copies::{Holders, Prints, with_steps_of};
 use crate::dataset::error::{Error, Missing, Result};
 use crate::dataset::fingerprint::Fingerprint;
 use crate::dataset::id::{RevisionId, SnapshotId, SourceId};
@@ -52,7 +52,7 @@ pub struct Erasure {
     pub snapshots: BTreeMap<SnapshotId, SnapshotId>,
     /// The successor of each Revision that was retired.
     pub revisions: BTreeMap<RevisionId, RevisionId>,
-    /// Sources that hold an erased run, or once had the erased bytes, and have other runs too. Erasing
+    /// Sources that hold an erased run or some of its steps, or once had the erased bytes, and have other runs too. Erasing
     /// them would take those as well, so they are still there.
     pub copies: Vec<SourceInfo>,
     /// Successor Revisions that an `augment`, an `edit` or labels shaped. These may have put
@@ -114,9 +114,9 @@ impl Dataset {
                     Some(tombstone) => (tombstone.clone(), Vec::new()),
                     None => Tombstone::with_copies(source, &catalog, &prints, &reason)?,
                 };
-                let holders =
-                    Holders::of(if done.is_some() { &erasures.fingerprints } else { &runs }, &catalog, &prints);
-                let others = holders.among_others.difference(&tombstone.sources).filter_map(|id| catalog.get(*id));
+                let erased = if done.is_some() { &erasures.fingerprints } else { &runs };
+                let holders = &Holders::of(erased, &catalog, &prints).among_others | &with_steps_of(erased, &prints);
+                let others = holders.difference(&tombstone.sources).filter_map(|id| catalog.get(*id));
                 let copies = others.map(|entry| entry.info.clone()).collect();
                 let (snapshots, revisions, augmented) = Default::default();
                 let erasure = erasure.insert(Erasure { tombstone, snapshots, revisions, copies, augmented });
