@@ -10,7 +10,7 @@ use pvisor_core::driver::{
 
 use crate::{
     Backend, Result, Stage,
-    git::{exposure, survey, worktree::Checkout},
+    git::{exposure, survey, tracked::Tracked, worktree::Checkout},
     live::Session,
 };
 
@@ -173,6 +173,11 @@ impl FsDriver for OverlayFs {
 
     fn survey(&self, roots: &[PathBuf], global_ignores: &[u8], is_wanted: &dyn Fn(&OsStr) -> bool) -> Option<Survey> {
         Some(survey::survey(roots, global_ignores, is_wanted))
+    }
+
+    fn tracked(&self, files: &[PathBuf]) -> Vec<PathBuf> {
+        let mut tracked = Tracked::default();
+        files.iter().filter(|file| tracked.may_hold(file)).cloned().collect()
     }
 
     fn in_git_history(&self, roots: &[PathBuf], paths: &[PathBuf]) -> Vec<(PathBuf, PathBuf)> {

@@ -43,6 +43,12 @@ pub trait FsDriver: Send + Sync + 'static {
         Vec::new()
     }
 
+    /// Those of these real `files` that git tracks. Commands see the agents' tracked instruction files above the workspace.
+    fn tracked(&self, files: &[PathBuf]) -> Vec<PathBuf> {
+        let _ = files;
+        Vec::new()
+    }
+
     /// The Attempt whose staged changes it starts from, if any.
     ///
     /// Those changes were made under that Attempt's policy and governor. So admission refuses a Run that neither

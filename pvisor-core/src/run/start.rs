@@ -120,12 +120,15 @@ impl Run {
         }
         if let Some(Ok(top)) = &work_tree {
             view.lend_rules_above(top);
+            self.filesystem.iter().for_each(|driver| view.lend_instructions_above(top, &**driver));
             // The workspace is a mount of its own, at which git would stop looking.
             self.env.entry("GIT_DISCOVERY_ACROSS_FILESYSTEM".into()).or_insert("1".into());
         }
         view.check_git_folder(work_tree.and_then(Result::err));
         if let Some(user) = self.user.take() {
             view.lend_settings(&user, &mut self.env);
+        } else {
+            view.require_own_filters(&mut self.env);
         }
         if let Some(driver) = &self.filesystem {
             view.check_history(&self.policy, &**driver)?;

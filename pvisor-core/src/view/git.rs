@@ -4,4 +4,5 @@ pub(super) mod credentials;
 pub(crate) mod folders;
 mod repository;
 pub(super) mod rules;
+mod safeguards;
 mod settings;

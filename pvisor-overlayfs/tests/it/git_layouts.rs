@@ -186,3 +186,55 @@ fn a_merge_in_a_subfolder_may_touch_the_rest_wherever_the_repository_lies() {
     assert_eq!(live.sh("git merge -q side; git status --short; git log -1 --format=%s"), "side\n");
     assert!(changes(&live.stage()).is_empty());
 }
+
+#[test]
+fn a_subfolder_gets_the_tracked_instructions_above_it() {
+    let site = Site::new(Backend::Overlay);
+    let driver = monorepo(&site, "");
+    site.host(
+        "echo top > AGENTS.md; ln -s AGENTS.md CLAUDE.md; ln -s .env GEMINI.md; echo apps > apps/GEMINI.md
+        git add *.md apps; git commit -qm more; echo SECRET > apps/CLAUDE.md",
+    );
+    let seen = site.start_with(driver).sh("cat ../../*.md ../*.md; ls -d ../../.git; git status --short");
+    assert_eq!(seen, "top\ntop\napps\n../../.git\n");
+}
+
+/// A Run for a user whose home is `home`, beside the workspace.
+fn at_home(site: &Site) -> Run {
+    let home = site.top.join("home").display().to_string();
+    let variables = [("HOME", home), ("PATH", std::env::var("PATH").unwrap())];
+    Run::builder(site.next_bundle()).toolchains_of(variables).filesystem(site.driver())
+}
+
+#[test]
+fn a_repositorys_own_filter_that_fails_inside_stores_nothing() {
+    let site = Site::new(Backend::Overlay);
+    site.host(
+        r#"git init -q; mkdir ../home; echo base64 > ../home/strip; unshown="sh $(dirname $PWD)/home/strip"
+        git config filter.script.clean "$unshown"; git config filter.keyed.clean 'PASSWORD=made-up base64'
+        git config "filter.it's.clean" "$unshown"; git config "filter.it's.required" false
+        git config include.path ../shared; git config -f shared filter.included.clean no-such-program
+        git config filter.works.clean base64
+        for name in script keyed "it's" included works; do echo "$name filter=$name" >> .gitattributes; echo two > $name; done"#,
+    );
+    let script = r#"for name in script keyed "it's" included works; do git add $name && git show :$name || echo refused; done
+        rm works; git checkout -q works; cat works"#;
+    for run in [at_home(&site), Run::builder(site.next_bundle()).filesystem(site.driver())] {
+        assert_eq!(site.start_run(run).sh(script), "refused\n".repeat(4) + "dHdvCg==\ndHdvCg==\n");
+    }
+}
+
+#[test]
+fn hooks_that_git_will_skip_are_named() {
+    let site = Site::new(Backend::Overlay);
+    let warnings = |run| site.start_run(run).attempt.warnings().join("\n");
+    site.host("git init -q; mkdir -p ../home/hooks own; touch ../home/hooks/pre-commit own/pre-push; chmod +x ../home/hooks/* own/*");
+    assert_eq!(warnings(at_home(&site)), "");
+    site.host("git config -f ../home/.gitconfig core.hooksPath '~/hooks'");
+    assert!(warnings(at_home(&site)).contains(r#"skip the hooks ["pre-commit"]"#));
+    assert_eq!(warnings(at_home(&site).policy(Policy::new().read(site.top.join("home/hooks")))), "");
+    site.host("git config core.hooksPath own");
+    assert_eq!(warnings(at_home(&site)), "");
+    site.host("ln -s ../../home/hooks/pre-commit own/commit-msg");
+    assert!(warnings(at_home(&site)).contains(r#"["commit-msg"]"#));
+}

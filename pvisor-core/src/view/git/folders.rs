@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 use super::repository::Repository;
 use crate::{
-    driver::EnclosingRepository,
+    driver::{EnclosingRepository, FsDriver},
     policy::Policy,
     view::{
         Env, View, account_home,
@@ -15,6 +15,9 @@ use crate::{
 
 /// The files above the workspace that change what git does in it.
 const RULE_FILES: &[&str] = &[".git", ".gitattributes", ".gitignore", ".gitmodules", ".lfsconfig", ".mailmap"];
+
+/// The files in which coding agents look for a project's instructions, in each folder up to the top of the work tree.
+const INSTRUCTION_FILES: &[&str] = &["AGENTS.md", "AGENTS.override.md", "CLAUDE.md", ".claude/CLAUDE.md", "GEMINI.md"];
 
 /// The real paths that the policy hides.
 pub(crate) fn hidden(policy: &Policy, workspace: &Path) -> Vec<PathBuf> {
@@ -65,6 +68,20 @@ impl View {
             None => "it is not staged, as when it tracks a hidden file or none in the workspace, or has a split index",
         };
         self.warnings.push(format!("git inside will not find the repository {git_folder:?}: {cause}"));
+    }
+
+    /// Copies the agents' tracked instructions from the folders between the top of the work tree and the workspace.
+    pub(crate) fn lend_instructions_above(&mut self, work_tree: &Path, driver: &dyn FsDriver) {
+        let folders = self.directory().ancestors().skip(1).take_while(|folder| folder.starts_with(work_tree));
+        // One is often a link to another, and both ends must be tracked.
+        let found: Vec<_> = (folders.flat_map(|folder| INSTRUCTION_FILES.iter().map(|name| folder.join(name))))
+            .filter(|file| file.is_file() && self.is_vacant(file) && !self.policy_hides(file))
+            .filter_map(|file| Some([self.whole_source(&file).filter(|real| real.starts_with(work_tree))?, file]))
+            .collect();
+        let tracked = driver.tracked(found.as_flattened());
+        for [real, file] in found.into_iter().filter(|ends| ends.iter().all(|end| tracked.contains(end))) {
+            self.files.extend(read(&real).map(|contents| (file, contents)));
+        }
     }
 
     /// Copies git's own files from the folders between the top of the work tree and the workspace.

@@ -20,7 +20,11 @@ use crate::{
 
 #[derive(Default)]
 pub(super) struct Repository {
+    /// The top of the work tree.
+    pub(super) top: PathBuf,
     pub(super) git_folder: PathBuf,
+    /// The git folder that linked worktrees share.
+    pub(super) common: PathBuf,
     branch: Option<Vec<u8>>,
     /// Its own settings.
     pub(super) settings: Vec<Setting>,
@@ -37,7 +41,13 @@ impl Repository {
         let common = follow(&git_folder, "commondir", b"").unwrap_or_else(|| git_folder.clone());
         let files = [common.join("config"), git_folder.join("config.worktree")];
         let settings = files.iter().filter_map(|file| git_config::parse(&read(file)?).ok()).flatten().collect();
-        Some(Self { branch: line(git_folder.join("HEAD"), b"ref: refs/heads/"), git_folder, settings })
+        Some(Self {
+            branch: line(git_folder.join("HEAD"), b"ref: refs/heads/"),
+            top: top.to_owned(),
+            git_folder,
+            common,
+            settings,
+        })
     }
 
     /// Whether a condition holds here. One on the git folder must have been through [`absolute`].

@@ -12,6 +12,7 @@ use std::{
 use super::{
     repository::{self, Repository},
     rules::{self, Kind},
+    safeguards::{impose, required_filters},
 };
 use crate::{
     git_config::{self, Setting},
@@ -49,6 +50,10 @@ struct Lender<'a> {
     ignores: Option<Vec<u8>>,
     /// The settings that turn signing on and hold for the workspace.
     signing: Vec<Setting>,
+    /// The settings of filters that hold for the workspace.
+    filters: Vec<Setting>,
+    /// The `core.hooksPath` that holds for it.
+    hooks: Option<PathBuf>,
 }
 
 impl View {
@@ -71,16 +76,24 @@ impl View {
             copies: HashMap::new(),
             ignores: None,
             signing: Vec::new(),
+            filters: Vec::new(),
+            hooks: None,
         };
         let file = lender.global(slot.is_some());
         lender.local();
-        let Lender { ignores, signing, .. } = lender;
+        let Lender { ignores, signing, filters, hooks, repository, .. } = lender;
+        let own = self.own_settings(&repository, user);
+        let required = required_filters(filters.iter().chain(&own));
         if let Some(slot) = slot {
-            self.files[slot].1 = file;
+            self.files[slot].1 = [file, git_config::write(&required)].concat();
         }
+        impose(required, env);
         if !has_agent && !has_keys {
-            turn_off(&signing, env);
+            impose(signing.iter().map(|it| Setting::new(&it.section, &it.key, "false")), env);
         }
+        let own_hooks =
+            own.iter().rfind(|it| it.is("core", "hookspath")).map(|it| Path::new(OsStr::from_bytes(it.text())));
+        self.check_hooks(&repository, own_hooks.map(|path| user.expand(path).unwrap_or_else(|| path.into())).or(hooks));
         ignores.unwrap_or_default()
     }
 }
@@ -155,7 +168,7 @@ impl Lender<'_> {
     }
 
     fn translate(&mut self, settings: Vec<Setting>, origin: Origin<'_>) -> Vec<Setting> {
-        let (mut kept, mut fragile) = (Vec::new(), Vec::new());
+        let mut kept = Vec::new();
         for mut setting in settings {
             let Some(kind) = rules::kind(&setting) else { continue };
             let is_filter = setting.section == "filter" && kind == Kind::Command;
@@ -164,11 +177,14 @@ impl Lender<'_> {
                     continue;
                 }
                 setting.value = Some(b"echo 'This filter holds a credential, so it stays outside.' >&2; false".into());
-                fragile.push(setting.subsection.clone());
             }
             let path = self.user.expand(Path::new(OsStr::from_bytes(setting.text())));
             if setting.is("core", "hookspath") {
-                self.view.hook_folders.push(path.clone().unwrap_or_else(|| OsStr::from_bytes(setting.text()).into()));
+                let folder = path.clone().unwrap_or_else(|| OsStr::from_bytes(setting.text()).into());
+                if origin.holds {
+                    self.hooks = Some(folder.clone());
+                }
+                self.view.hook_folders.push(folder);
             }
             match (kind, path) {
                 (Kind::Include, _) => {
@@ -199,27 +215,16 @@ impl Lender<'_> {
                         Some(if is_copy { self.name_inside(&inside) } else { path.into_os_string().into_vec() });
                 }
                 (Kind::Certificates | Kind::Folder, Some(path)) if !self.view.shows_as_spelt(&path) => continue,
-                (Kind::Command, _) if self.reaches_out(setting.text(), origin) && is_filter => {
-                    fragile.push(setting.subsection.clone());
-                }
+                (Kind::Command, _) if !origin.is_writable => self.show_program(setting.text()),
                 _ => {}
             }
             kept.push(setting);
         }
-        // Git stores a file as it is if a filter fails, unless the filter is required. Then it must go both ways.
-        fragile.dedup();
-        for subsection in fragile {
-            let filter = |key: &str, value: &str| Setting {
-                subsection: subsection.clone(),
-                ..Setting::new("filter", key, value)
-            };
-            for key in ["clean", "smudge"] {
-                let is_set = |it: &Setting| it.section == "filter" && it.subsection == subsection && it.key == key;
-                if !kept.iter().any(is_set) {
-                    kept.push(filter(key, "cat"));
-                }
-            }
-            kept.push(filter("required", "true"));
+        if origin.holds {
+            self.filters.extend(kept.iter().filter(|it| it.section == "filter").cloned());
+        } else {
+            // Its condition may come to hold, as on another branch.
+            kept.extend(required_filters(&kept));
         }
         kept
     }
@@ -294,30 +299,15 @@ impl Lender<'_> {
         absolute.filter(|absolute| self.view.has_real_paths && absolute == setting.text()).unwrap_or(copy)
     }
 
-    /// Whether a command names a path of the host that is not shown. If that is its program, it is shown now.
-    fn reaches_out(&mut self, command: &[u8], origin: Origin<'_>) -> bool {
+    /// Shows a command's program, if that is named by a path of the host.
+    fn show_program(&mut self, command: &[u8]) {
         let command = String::from_utf8_lossy(command).replace("${HOME}", "~").replace("$HOME", "~");
         // Every second piece is in quotes, where a space does not end a word.
         let pieces = command.split(['"', '\'']).enumerate();
-        let words = pieces.flat_map(|(at, piece)| piece.split(move |letter| letter == ' ' && at % 2 == 0));
-        let mut reaches_out = false;
-        for (at, word) in words.filter(|word| !word.is_empty()).enumerate() {
-            let path = self.user.expand(Path::new(word)).filter(|path| path.is_file());
-            let Some(path) = path.filter(|path| !self.view.shows_as_spelt(path)) else { continue };
-            reaches_out = true;
-            if at == 0 && !origin.is_writable {
-                self.view.show_file(&path);
-            }
+        let mut words = pieces.flat_map(|(at, piece)| piece.split(move |letter| letter == ' ' && at % 2 == 0));
+        let program = words.find(|word| !word.is_empty()).and_then(|word| self.user.expand(Path::new(word)));
+        if let Some(program) = program.filter(|path| path.is_file() && !self.view.shows_as_spelt(path)) {
+            self.view.show_file(&program);
         }
-        reaches_out
-    }
-}
-
-/// Only the variable behind `git -c` overrides the settings of a repository or of the system. `GIT_CONFIG_KEY_0` would
-/// too, but agents keep variables with such names from their commands.
-fn turn_off(settings: &[Setting], env: &mut Env) {
-    for Setting { section, key, .. } in settings {
-        let parameters = env.entry("GIT_CONFIG_PARAMETERS".into()).or_default();
-        parameters.push(format!("{}'{section}.{key}=false'", if parameters.is_empty() { "" } else { " " }));
     }
 }
