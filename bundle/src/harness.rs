@@ -15,7 +15,7 @@ mod status;
 
 use std::borrow::Cow;
 
-pub use prompt::{mid_turn_prompts, prompt};
+pub use prompt::{is_side_prompt, mid_turn_prompts, prompt};
 pub use script::{InnerCall, Script};
 pub use status::ToolStatus;
 

@@ -232,6 +232,10 @@ pub enum StopCause {
     ToolDenied,
     /// A reply broke off, and no retry got a whole one.
     StreamCut,
+    /// Its last model call ended in an error, as for a wrong key.
+    ModelFailed,
+    /// It ended in the middle of a model call or of its tool calls, as on Ctrl-C.
+    Abandoned,
     /// The breaker ended the Run.
     Breaker,
     /// A cause that a later release recorded.

@@ -33,7 +33,7 @@ use crate::{
     proxy::Caller,
     refusal::{Reason, Refusal},
     stand_in::StandIn,
-    stops::Stops,
+    stops::{Asker, Stops},
 };
 use live::{End, Live};
 
@@ -216,10 +216,11 @@ impl Flight {
         denial: Option<&StandIn>,
         limits: GatewayLimits,
     ) -> Result<(), Refusal> {
-        match self.caller {
-            Caller::Loop => Ok(()),
-            _ => self.session.stops.check(request, denial, limits.cuts),
+        if self.caller != Caller::Loop {
+            self.session.stops.check(request, denial, limits.cuts)?;
+            self.session.stops.begin(Asker::of(self.is_inside(), Some(request), &[]));
         }
+        Ok(())
     }
 
     pub(crate) async fn unless_cancelled<T>(

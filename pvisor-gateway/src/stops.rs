@@ -8,7 +8,7 @@ use std::{collections::HashMap, sync::Mutex, time::Duration};
 use bundle::{
     Digest,
     exchange::{Api, Ending, Exchange, Operation},
-    harness,
+    harness::{self, Harness},
     lifecycle::{Stop, StopCause},
     transcript::{Message, Part, Role},
 };
@@ -16,7 +16,7 @@ use pvisor_core::driver::Context;
 use tokio::time::Instant;
 
 use crate::{
-    api::Request,
+    api::{Holds, Request},
     lock,
     refusal::{Reason, Refusal},
     stand_in::StandIn,
@@ -30,7 +30,7 @@ const MEMORY: Duration = Duration::from_secs(600);
 pub(crate) struct Asker {
     /// A command of the Attempt, whose exit status need not show that it was stopped.
     is_inside: bool,
-    /// The agent at its work, which has tools, and not a call on the side for a title or a route.
+    /// The agent at its work, and not a call on the side for a title or a route.
     is_main: bool,
 }
 
@@ -39,15 +39,40 @@ impl Asker {
         // For its newer models, Codex lists its tools in an item of the input.
         let lists_tools =
             |request: &Request| request.api == Api::Responses && request.text.contains(r#""additional_tools""#);
-        let has_tools = request.is_some_and(|request| request.tools().is_some() || lists_tools(request));
-        Self { is_inside, is_main: has_tools || replies.iter().any(Message::has_tool_calls) }
+        let is_at_work = |request: &Request| {
+            let texts = |piece, role| {
+                Some(request.message(piece)).filter(|said| said.role == role).map(|said| said.plain_text())
+            };
+            if request.tools().is_some() || lists_tools(request) {
+                // Instructions may follow the prompt.
+                let latest = request.pieces.iter().rev().filter(|piece| piece.holds == Holds::Message).take(2);
+                let prompt = latest.map(|piece| request.message(piece)).find(|said| said.role != Role::System);
+                !prompt.is_some_and(|said| said.role == Role::User && harness::is_side_prompt(&said.plain_text()))
+            } else {
+                let system = request.history().next().and_then(|(_, piece)| texts(piece, Role::System));
+                system.is_some_and(|system| Harness::from_system_prompt(&system).is_some())
+            }
+        };
+        Self { is_inside, is_main: request.is_some_and(is_at_work) || replies.iter().any(Message::has_tool_calls) }
     }
+}
+
+const LEFT: &str = "the agent ended before its last model call was answered";
+
+/// The tool whose result the agent is bound to bring back. Only of some agents is that known: any other may end
+/// with a call that hands in its work.
+fn awaited_tool<'a>(exchange: &Exchange, replies: &'a [Message]) -> Option<&'a str> {
+    Harness::from_user_agent(exchange.user_agent.as_ref().filter(|_| exchange.replayed.is_none())?)?;
+    let names: Vec<_> = replies.iter().flat_map(Message::tool_calls).map(|call| call.name).collect();
+    names.first().copied().filter(|_| !names.contains(&"StructuredOutput"))
 }
 
 /// What the end of a call means for its agent.
 pub(crate) enum Verdict {
-    /// The provider gave a whole reply, or an error of its own. With a last word, the reply calls no tool.
+    /// The provider gave a whole reply. With a last word, the reply calls no tool.
     Answered { is_last_word: bool },
+    /// The provider gave a whole reply or an error of its own, and the agent has not finished if it ends here.
+    Unfinished(StopCause, String),
     /// The agent is stopped, unless a later call of its is answered.
     Stopped(StopCause, String),
     /// The reply broke off, for this cause.
@@ -68,9 +93,15 @@ impl Verdict {
             Some("length" | "max_tokens" | "max_output_tokens" | "MAX_TOKENS")
         );
         Some(match (exchange.ending, refusal) {
+            (
+                Ending::Refused,
+                Some(Refusal {
+                    reason: Reason::Invalid | Reason::TooLarge | Reason::Busy | Reason::Unrecordable, ..
+                }),
+            ) => Self::Stopped(StopCause::ModelFailed, error()),
             (Ending::Refused, refusal) => Self::Stopped(refusal?.stop_cause()?, error()),
             // The client left, or the Attempt ended.
-            (Ending::Incomplete, None) => return None,
+            (Ending::Incomplete, None) => Self::Stopped(StopCause::Abandoned, LEFT.to_owned()),
             (Ending::Incomplete, _) => Self::Cut(error()),
             (Ending::Failed, Some(Refusal { reason: Reason::Broken | Reason::Silent, .. })) => Self::Cut(error()),
             // A provider that says why it breaks off, as when it is overloaded, may be asked as often as the agent likes.
@@ -82,9 +113,17 @@ impl Verdict {
                     StopCause::BudgetSpent,
                     format!("the budget cut the last reply short at {cap} tokens"),
                 ),
-                None => Self::Answered { is_last_word: !replies.iter().any(Message::has_tool_calls) },
+                None => match awaited_tool(exchange, replies) {
+                    Some(tool) => {
+                        Self::Unfinished(StopCause::Abandoned, format!("the agent ended during its call of `{tool}`"))
+                    }
+                    None => Self::Answered { is_last_word: !replies.iter().any(Message::has_tool_calls) },
+                },
             },
-            _ => Self::Answered { is_last_word: false },
+            _ => {
+                let status = exchange.status.map(|status| format!(" with status {status}")).unwrap_or_default();
+                Self::Unfinished(StopCause::ModelFailed, format!("the last model call failed{status}: {}", error()))
+            }
         })
     }
 }
@@ -134,14 +173,14 @@ impl Stops {
     }
 
     pub(crate) fn note(&self, asker: Asker, request: Option<&Request>, verdict: Verdict) {
+        if matches!(verdict, Verdict::Answered { .. } | Verdict::Unfinished(..))
+            && let Some(key) = request.and_then(|request| self.key_if_any_has_failed(request))
+        {
+            lock(&self.state).failures.remove(&key);
+        }
         match verdict {
-            Verdict::Answered { is_last_word } => {
-                if let Some(key) = request.and_then(|request| self.key_if_any_has_failed(request)) {
-                    lock(&self.state).failures.remove(&key);
-                }
-                self.answered(asker, is_last_word);
-            }
-            Verdict::Stopped(cause, reason) => self.stopped(asker, cause, &reason),
+            Verdict::Answered { is_last_word } => self.answered(asker, is_last_word),
+            Verdict::Stopped(cause, reason) | Verdict::Unfinished(cause, reason) => self.stopped(asker, cause, &reason),
             Verdict::Cut(cause) => {
                 self.stopped(asker, StopCause::StreamCut, &cause);
                 let refusal = Reason::Cut.because(format!("{cause}; this request is not sent again"));
@@ -171,6 +210,11 @@ impl Stops {
         let state = lock(&self.state);
         let failures = state.failures.get(&key).filter(|failures| failures.count >= most_cuts);
         failures.map_or(Ok(()), |failures| Err(failures.refusal.clone()))
+    }
+
+    /// A call counts as abandoned until it ends, since the Attempt may finish before the Gateway sees its client leave.
+    pub(crate) fn begin(&self, asker: Asker) {
+        self.stopped(asker, StopCause::Abandoned, LEFT);
     }
 
     /// A call on the side hides no stop of the agent's work, and undoes no work that is finished.

@@ -96,6 +96,19 @@ const ADVICE: [&str; 3] = [
     "\n\nPlease address this message and continue",
 ];
 
+/// How the prompts begin with which a harness asks for something of its own, and offers its tools all the same.
+const SIDE_PROMPTS: [&str; 2] = [
+    // Codex
+    "Generate a concise, single-line task title of at most ",
+    // Claude Code
+    "The user stepped away and is coming back. Recap ",
+];
+
+/// Whether a harness asks with this text for something of its own, such as a title, in a call that looks like its work.
+pub fn is_side_prompt(text: &str) -> bool {
+    SIDE_PROMPTS.iter().any(|opening| text.trim_start().starts_with(opening))
+}
+
 /// What the person wrote in a message of the role `user`, without the context that a harness puts around it.
 ///
 /// It is `None` if the whole message is the harness's, or blank. A text with no such context comes back as it is.

@@ -20,6 +20,7 @@ pub fn passed(outcome: Option<&str>, reward: Option<f64>) -> Option<bool> {
         ("failed" | "failure" | "unresolved", _) => Some(false),
         ("succeeded" | "success" | "passed" | "resolved", _) | (_, Some(_)) => Some(true),
         ("error" | "budget_spent" | "model_denied" | "tool_denied" | "stream_cut", None) => Some(false),
+        ("model_failed" | "abandoned", None) => Some(false),
         (word, None) => word.ends_with("_limit_exceeded").then_some(false),
     }
 }

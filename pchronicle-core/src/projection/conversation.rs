@@ -3,6 +3,7 @@
 use std::{cell::OnceCell, cmp::Reverse, collections::HashMap};
 
 use bundle::exchange::Operation;
+use bundle::harness::is_side_prompt;
 use bundle::internal::quotation::{self, LOOKBACK};
 use bundle::transcript::{Part, Role};
 
@@ -89,7 +90,7 @@ pub(super) fn group(turns: &[Turn]) -> Vec<Conversation> {
     let weight = |conversation: &Conversation| {
         let first = &turns[conversation.rounds[0].kept];
         let at_work = first.is_answered() && (conversation.rounds.len() > 1 || first.tools.is_some());
-        let is_equipped = first.harness.is_some() && first.tools.is_some();
+        let is_equipped = first.harness.is_some() && first.tools.is_some() && !has_side_prompt(first);
         (first.exchange.agent.is_none(), first.request.is_some(), is_equipped, at_work, first.is_answered())
     };
     let roots = conversations.iter().enumerate().filter(|(_, conversation)| conversation.origin.is_none());
@@ -109,7 +110,12 @@ pub(super) fn group(turns: &[Turn]) -> Vec<Conversation> {
 /// Whether a call lacks what marks a coding agent's work: its tools, or where it has none its system prompt.
 fn is_beside(turn: &Turn, work: &Turn) -> bool {
     let is_bare = turn.tools.is_none() && turn.request.is_some() && turn.exchange.operation == Operation::Generate;
-    work.harness.is_some() && is_bare && (work.tools.is_some() || turn.harness.is_none())
+    has_side_prompt(turn) || (work.harness.is_some() && is_bare && (work.tools.is_some() || turn.harness.is_none()))
+}
+
+fn has_side_prompt(turn: &Turn) -> bool {
+    let last = turn.fresh.iter().rfind(|said| said.role == Role::User).and_then(|said| said.parts.last());
+    turn.harness.is_some() && matches!(last, Some(Part::Text { text, .. }) if is_side_prompt(text))
 }
 
 /// What a conversation opens with. Codex passes a subagent's task on as the provider sealed it.

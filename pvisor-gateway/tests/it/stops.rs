@@ -16,6 +16,10 @@ use crate::{
     harness::*,
 };
 
+const SEND: &str = r#"exec 3<>"/dev/tcp/127.0.0.1/${ANTHROPIC_BASE_URL##*:}"
+    printf 'POST /v1/chat/completions HTTP/1.0\r\nx-api-key: %s\r\nuser-agent: %s\r\ncontent-length: %s\r\n\r\n%s' \
+        "$OPENAI_API_KEY" "$2" "${#1}" "$1" >&3"#;
+
 struct Site {
     attempt: Attempt,
     gateway: Gateway,
@@ -31,11 +35,13 @@ impl Site {
 
     /// A command that makes one call, and exits with 0 whatever comes of it.
     async fn call(&self, body: Value) {
-        let script = r#"exec 3<>"/dev/tcp/127.0.0.1/${ANTHROPIC_BASE_URL##*:}"
-            printf 'POST /v1/chat/completions HTTP/1.0\r\nx-api-key: %s\r\ncontent-length: %s\r\n\r\n%s' \
-                "$OPENAI_API_KEY" "${#1}" "$1" >&3
-            cat <&3"#;
-        let output = self.attempt.command("bash").args(["-c", script, "bash", &body.to_string()]).output().await;
+        self.call_as("", body).await;
+    }
+
+    async fn call_as(&self, user_agent: &str, body: Value) {
+        let script = format!("{SEND}; cat <&3");
+        let arguments = ["-c", &script, "bash", &body.to_string(), user_agent];
+        let output = self.attempt.command("bash").args(arguments).output().await;
         assert!(output.unwrap().stdout.starts_with(b"HTTP/1.0 "));
     }
 
@@ -127,5 +133,64 @@ async fn a_request_that_is_cut_again_and_again_is_refused_with_the_cause_and_oth
         rig.post(path, &body).await.assert_refused(400, "the reply was cut off");
         let other = body.to_string().replace("Hi", "Again");
         assert_eq!(join!(rig.post(path, other), provider.answer("{}")).0.status, 200);
+    }
+}
+
+#[tokio::test]
+async fn an_agent_whose_last_call_failed_has_failed_unless_its_work_was_done() {
+    let aider = json!({"model": "m", "messages": [{"role": "system",
+        "content": "Act as an expert software developer. Take requests for changes to the supplied code."}]});
+    for (calls, outcome) in [
+        (vec![(on_the_side("m"), 401)], "model_failed"),
+        (vec![(at_work("m"), 200), (at_work("m"), 401)], "model_failed"),
+        (vec![(at_work("m"), 401), (at_work("m"), 200)], "succeeded"),
+        (vec![(at_work("m"), 200), (on_the_side("m"), 401)], "succeeded"),
+        (vec![(aider, 200), (on_the_side("m"), 401)], "succeeded"),
+    ] {
+        let provider = Provider::new().await;
+        let site = Site::new(Gateway::builder().upstream(provider.upstream())).await;
+        for (body, status) in &calls {
+            let reply =
+                if *status == 200 { chat_reply("Done", 1, 1) } else { json!({"error": {"message": "Bad key"}}) };
+            let answer = async { provider.next().await.reply(*status, "", reply.to_string().as_bytes()).await };
+            join!(site.call(body.clone()), answer);
+        }
+        let (name, reason) = site.finish(Outcome::Succeeded).await;
+        assert!(
+            name == outcome && reason.contains("401: Bad key") == (name != "succeeded"),
+            "{calls:?}: {name} {reason}"
+        );
+    }
+}
+
+#[tokio::test]
+async fn a_call_in_flight_at_the_end_is_abandoned_work_unless_it_is_on_the_side() {
+    let mut title = at_work("m");
+    title["messages"][0]["content"] = "Generate a concise, single-line task title of at most 36 characters".into();
+    for (last, outcome) in [(at_work("m"), "abandoned"), (on_the_side("m"), "succeeded"), (title, "succeeded")] {
+        let provider = Provider::new().await;
+        let site = Site::new(Gateway::builder().upstream(provider.upstream())).await;
+        join!(site.call(at_work("m")), provider.answer(chat_reply("Done", 1, 1)));
+        let arguments = ["-c", &format!("{SEND}; cat <&3"), "bash", &last.to_string()];
+        let _waiting = site.attempt.command("bash").args(arguments).spawn().await.unwrap();
+        let _unanswered = provider.next().await;
+        assert_eq!(site.finish(Outcome::Succeeded).await.0, outcome, "{last}");
+    }
+}
+
+#[tokio::test]
+async fn a_coding_agent_that_ends_during_a_tool_call_has_not_finished() {
+    for (user_agent, tools, outcome) in [
+        ("claude-cli/2", vec![&["list"][..]], "abandoned"),
+        ("claude-cli/2", vec![&["list"], &[]], "succeeded"),
+        ("claude-cli/2", vec![&["StructuredOutput"]], "succeeded"),
+        ("OpenAI/Python", vec![&["submit"]], "succeeded"),
+    ] {
+        let site =
+            Site::new(Gateway::builder().upstream(Scripted::new(tools.iter().map(|names| calling(1, names))))).await;
+        for _ in &tools {
+            site.call_as(user_agent, at_work("m")).await;
+        }
+        assert_eq!(site.finish(Outcome::Succeeded).await.0, outcome, "{tools:?}");
     }
 }

@@ -20,7 +20,9 @@ fn succeeded(run: &RunInfo) -> Option<bool> {
         ("succeeded" | "success" | "passed" | "resolved", _) => Some(true),
         ("failed" | "failure" | "unresolved", _) => Some(false),
         (_, Some(reward)) => Some(reward >= 1.0),
-        ("budget_spent" | "model_denied" | "tool_denied" | "stream_cut", None) => Some(false),
+        ("budget_spent" | "model_denied" | "tool_denied" | "stream_cut" | "model_failed" | "abandoned", None) => {
+            Some(false)
+        }
         (word, None) => (word == "error" || word.ends_with("_limit_exceeded")).then_some(false),
     }
 }

@@ -86,6 +86,15 @@ fn a_side_call_is_neither_the_main_run_nor_a_part_of_it_nor_a_subagent() {
 }
 
 #[test]
+fn a_call_for_a_title_is_a_side_call_although_it_offers_tools() {
+    let title = "u:Generate a concise, single-line task title of at most 36 characters. Fix it";
+    let runs = Client::new(CODEX).call("t", title, "a:A title").call("s", "u:Fix it", "a:Done").runs();
+    let tasks: Vec<_> =
+        runs.iter().map(|it| (it.run.task.as_deref(), it.run.extra.get("side_call").is_some())).collect();
+    assert_eq!(tasks, [(Some("Fix it"), false), (None, true)]);
+}
+
+#[test]
 fn a_subagent_names_the_call_that_started_it() {
     let mut codex = Client::new(CODEX);
     codex.call("s", "u:Go", "c:1:Look").call("s/a", "u:Go|c:1:Look|r:1:aborted|u:Look", "a:Seen");
