@@ -162,7 +162,8 @@ impl Journal {
         let (mut attachments, mut connections, mut has_external) = (Vec::new(), Vec::new(), false);
         for event in bundle.events()? {
             let event = event?;
-            has_external |= event.kind == Effect::KIND && event.payload.get().contains("\"external\"");
+            has_external |= event.kind == Effect::KIND
+                && ["\"external\"", "\"tool_call\""].iter().any(|word| event.payload.get().contains(word));
             match event.kind.as_str() {
                 Setup::KIND => setup = Some(parse(event.payload.get().as_bytes(), bundle.path())?),
                 Layers::KIND => layers = event.record()?,
@@ -184,7 +185,9 @@ impl Journal {
             return Err(Error::damaged(bundle.path(), "the stage's roots are not valid"));
         }
         let mut external = if has_external { bundle.effects()? } else { Vec::new() };
-        external.retain(|effect| effect.dimension == bundle::Dimension::External);
+        let is_denied_call =
+            |effect: &Effect| effect.action == "tool_call" && effect.state == bundle::EffectState::Denied;
+        external.retain(|effect| effect.dimension == bundle::Dimension::External || is_denied_call(effect));
         Ok(Self { setup, layers, sealed, attachments, connections, external })
     }
 }

@@ -58,7 +58,8 @@ pub struct Review {
     pub ignored: Vec<Ignored>,
     /// The connections that the Attempt made or tried.
     pub connections: Vec<Connection>,
-    /// The external actions that the Attempt performed or tried. Dropping the stage takes none of them back.
+    /// The external actions that the Attempt performed or tried, and the tool calls that the Gateway denied, whose
+    /// dimension is `Model`. Dropping the stage takes no action back.
     pub external: Vec<Effect>,
 }
 

@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeMap, fmt};
 
-use bundle::{Connection, Effect};
+use bundle::{Connection, Dimension, Effect};
 
 use super::{Change, ChangeKind, EntryKind, Review};
 use crate::{Flag, printable};
@@ -28,10 +28,14 @@ pub(super) fn address(connection: &Connection) -> String {
     }
 }
 
-/// An external action's name, its key and the start of its arguments, with escapes.
+/// An external action's name, its key and the start of its arguments, with escapes. A tool call that the Gateway
+/// denied has its id and the rule in their places.
 pub(super) fn external(effect: &Effect) -> [String; 3] {
-    let key = effect.detail.get("key").and_then(|key| key.as_str()).unwrap_or_default();
+    let text = |name: &str| effect.detail.get(name).and_then(|value| value.as_str());
+    let is_tool_call = effect.dimension == Dimension::Model;
+    let key = text("key").or(effect.tool_call_id.as_deref().filter(|_| is_tool_call)).unwrap_or_default();
     let arguments = effect.detail.get("arguments").filter(|all| !all.is_null()).map(ToString::to_string);
+    let arguments = arguments.or_else(|| text("rule").map(|rule| format!("rule: {rule}")));
     [effect.target.as_str(), key, &arguments.unwrap_or_default()].map(|text| match text.char_indices().nth(200) {
         Some((end, _)) => printable::text(&text[..end]) + "...",
         None => printable::text(text),
@@ -160,10 +164,13 @@ impl fmt::Display for Review {
             let times = if times == 1 { String::new() } else { format!(" ({times} times)") };
             writeln!(f, "  {:<9}{address}{times}", if allowed { "allowed" } else { "denied" })?;
         }
-        if !self.external.is_empty() {
-            writeln!(f, "external actions:")?;
-        }
-        for effect in &self.external {
+        let mut effects: Vec<_> = self.external.iter().map(|it| (it.dimension == Dimension::Model, it)).collect();
+        effects.sort_by_key(|(is_tool_call, _)| *is_tool_call);
+        let mut section = None;
+        for (is_tool_call, effect) in effects {
+            if section.replace(is_tool_call) != Some(is_tool_call) {
+                writeln!(f, "{}:", if is_tool_call { "tool calls" } else { "external actions" })?;
+            }
             let [name, key, arguments] = external(effect);
             let key = if key.is_empty() { key } else { format!(" ({key})") };
             let line = format!("  {:<11}{name}{key}  {arguments}", effect.state.to_string());

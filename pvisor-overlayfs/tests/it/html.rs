@@ -49,3 +49,20 @@ fn the_page_lists_external_actions_as_text() {
     assert!(page.contains(">performed</span>") && page.contains(">unknown</span>") && page.contains("&#60;b&#62;"));
     assert!(!page.contains("<b>") && !page.contains('\u{1b}'));
 }
+
+#[test]
+fn a_denied_tool_call_is_named_in_every_form_of_the_review() {
+    use bundle::{Dimension, Effect, EffectState};
+
+    let site = Site::new(Backend::Copy);
+    let bundle = bundle_with(&site, Identity::new(), |recorder| {
+        let mut denied = Effect::new(Dimension::Model, "tool_call", "Bash", EffectState::Denied).with("rule", "no-rm");
+        denied.tool_call_id = Some("call_1".into());
+        recorder.record(&denied).unwrap();
+        recorder.record(&Effect::new(Dimension::Model, "generate", "m", EffectState::Performed)).unwrap();
+    });
+    let stage = Stage::open(&bundle).unwrap();
+    let review = stage.review().unwrap();
+    assert!(review.to_string().ends_with("\ntool calls:\n  denied     Bash (call_1)  rule: no-rm\n"), "{review}");
+    assert!(review.to_json().contains("no-rm") && page(&stage).contains("rule: no-rm"));
+}
