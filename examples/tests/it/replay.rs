@@ -29,7 +29,7 @@ use crate::{
 
 /// An agent program: it runs the text of each reply as a command, and ends at `done` or an error.
 const AGENT: &str = r#"
-history='{"role":"user","content":"Work. The time is '$(date +%N)'."}'
+history='{"role":"user","content":"Work. The time is '$(date +%FT%T.%N)'."}'
 port=${OPENAI_BASE_URL##*:}
 while true; do
     body='{"model":"m","messages":['$history']}'

@@ -3,7 +3,7 @@
 use std::{collections::BTreeMap, fmt, sync::Arc};
 
 use bundle::{
-    Digest, Dimension, Effect,
+    Digest, Dimension, Effect, harness,
     transcript::{Message, Part, Role, ToolCall},
 };
 use serde_json::Value;
@@ -54,6 +54,15 @@ impl Seen {
             _ => None,
         };
         Self(said.iter().flat_map(|said| &said.parts).filter_map(item).collect())
+    }
+
+    /// What the user typed, without the context that a harness puts around it.
+    pub(super) fn of_task(said: &[Arc<Message>]) -> Self {
+        let item = |part: &Part| match part {
+            Part::Text { text, .. } => Some((format!("[prompt] {}", harness::prompt(text)?.trim()), None)),
+            _ => None,
+        };
+        Self(said.iter().filter(|said| said.role == Role::User).flat_map(|said| &said.parts).filter_map(item).collect())
     }
 
     /// Instructions are no observation, also where an API has no role for them in mid-conversation.
@@ -144,10 +153,43 @@ impl fmt::Display for FileEffect {
     }
 }
 
+/// Whether a tool keeps this path for itself, and puts times or random names into it.
+fn is_cache(path: &str) -> bool {
+    const NAMES: [&str; 7] = [
+        ".aider.chat.history.md",
+        ".aider.input.history",
+        ".coverage",
+        ".hypothesis",
+        ".mypy_cache",
+        ".pytest_cache",
+        ".ruff_cache",
+    ];
+    let mut names = path.rsplit('/');
+    let is_bytecode = names.next().is_some_and(|name| name.ends_with(".pyc")) && names.next() == Some("__pycache__");
+    is_bytecode || path.split('/').any(|name| NAMES.contains(&name) || name.starts_with(".aider.tags.cache."))
+}
+
 pub(super) fn file_effects(effects: Vec<Effect>) -> BTreeMap<String, FileEffect> {
     let entry = |Effect { target, action, content, detail, .. }| {
         let [from, link] = ["from", "link"].map(|key| detail.get(key).and_then(Value::as_str).map(str::to_owned));
         (target, FileEffect { action, from, link, is_executable: detail.contains_key("executable"), content })
     };
-    effects.into_iter().filter(|effect| effect.dimension == Dimension::FileWrite).map(entry).collect()
+    effects
+        .into_iter()
+        .filter(|effect| effect.dimension == Dimension::FileWrite && !is_cache(&effect.target))
+        .map(entry)
+        .collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_caches_of_tools_are_not_compared() {
+        let compared = [".env", "__pycache__/notes.txt", "calc.py", "dist/calc.pyc"];
+        let paths = compared.iter().chain(&["src/__pycache__/calc.cpython-311.pyc", ".mypy_cache/3.11/calc.meta.json"]);
+        let effects = paths.map(|path| Effect::new(Dimension::FileWrite, "added", *path, bundle::EffectState::Staged));
+        assert_eq!(file_effects(effects.collect()).into_keys().collect::<Vec<_>>(), compared);
+    }
 }

@@ -23,7 +23,7 @@ pub enum ReplayVerdict {
     /// Every step of the prefix was replayed with the recorded observation. Where the whole of a Bundle
     /// was replayed and nothing more, the files are the same too.
     Verified,
-    /// An observation or a file differs.
+    /// The prompt, an observation or a file differs.
     Diverged,
     /// Nothing was seen to differ, but not everything was compared.
     Unverified,
@@ -157,6 +157,9 @@ impl Fidelity {
 }
 
 fn observation(prefix: &Prefix, step: &Step, mark: Mark, went_live: bool, denials: &[Denied]) -> Observation {
+    if let Some(Finding::Differs { recorded, fresh }) = &mark.changed_task {
+        return Observation::Differs { diff: diff(&recorded.text(), &fresh.text()) };
+    }
     match mark.finding {
         _ if mark.skipped => Observation::Skipped,
         _ if !mark.is_served() => Observation::NotReached,

@@ -49,6 +49,8 @@ pub(super) struct Mark {
     pub(super) skipped: bool,
     pub(super) rebuilt: bool,
     pub(super) finding: Option<Finding>,
+    /// How the prompt that it answers differs from the original's.
+    pub(super) changed_task: Option<Finding>,
 }
 
 #[derive(Clone, Copy)]
@@ -79,6 +81,7 @@ pub(super) struct Progress {
     awaited: usize,
     wordings: HashMap<usize, Wording>,
     pub(super) renamed: Renamed,
+    has_committed: bool,
     latest: Option<usize>,
     /// The step that the next request in its place is for, since the replay itself sends that request.
     pub(super) expected: Option<usize>,
@@ -175,7 +178,10 @@ impl Progress {
             if !self.is_over && chosen.is_none_or(|(_, fit)| fit != OWN_REQUEST) {
                 self.observe((prefix, settings), parent, own.map(|own| &own.fresh[..]), &place.fresh);
             }
-        } else if let Some((next, _)) = chosen.filter(|_| !self.is_over) {
+        } else if let Some((next, fit)) = chosen.filter(|_| !self.is_over) {
+            if fit != OWN_REQUEST {
+                self.observe_task((prefix, settings), next, &place.fresh, signs.offers_tools);
+            }
             self.observe_restated((prefix, settings), next, &place.fresh);
         }
         match (self.divergence.filter(|_| settings.stop_on_divergence), chosen) {

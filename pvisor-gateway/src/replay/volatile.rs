@@ -64,6 +64,19 @@ const IDS: &[&str] = &[
     r"(?m)^\[\S+ (?:\(root-commit\) )?([0-9a-f]{7,40})\] ",
 ];
 
+/// How git shows a commit, in full and on one line. These count only once the replay has made a commit itself.
+const COMMITS: [&str; 2] =
+    [r"(?m)(?:\bcommit |^)([0-9a-f]{40}|[0-9a-f]{64})(?:$| \()", r"(?m)^[*| ]*([0-9a-f]{7,12})(?: |$)"];
+const COMMIT_DATES: &str = r"(?m)^[| ]*(?:Author|Commit)?Date: +(.*\d\d:\d\d:\d\d.*)$";
+
+/// The days and times that a harness may put into a prompt.
+const DATES: &[&str] = &[
+    r"\b((?:Mon|Tues|Wednes|Thurs|Fri|Satur|Sun)day)\b",
+    r"\b(\d{4}-\d\d-\d\d(?:[T ]\d\d:\d\d[\d:.+Z-]*)?|\d\d:\d\d:\d\d)",
+    r"\b((?:\d\d? MONTH|MONTH \d\d?)(?:,? \d{4})?)\b",
+];
+const MONTH: &str = "(?:January|February|March|April|May|June|July|August|September|October|November|December)";
+
 /// What the `User-Agent` of each agent begins with that reads a command's errors from a pipe of their own.
 const TWO_PIPES: [&str; 2] = ["codex", "opencode"];
 
@@ -74,6 +87,18 @@ fn compile(patterns: &[&str]) -> Vec<Regex> {
 static NOISE_PATTERNS: LazyLock<Vec<Regex>> = LazyLock::new(|| compile(NOISE));
 static ID_PATTERNS: LazyLock<Vec<Regex>> = LazyLock::new(|| compile(IDS));
 static LONE_NUMBER: LazyLock<Vec<Regex>> = LazyLock::new(|| compile(&[r"(?m)^(\d+)$"]));
+static COMMIT_PATTERNS: LazyLock<Vec<Regex>> = LazyLock::new(|| compile(&COMMITS));
+static COMMIT_DATE_PATTERNS: LazyLock<Vec<Regex>> = LazyLock::new(|| compile(&[COMMIT_DATES]));
+static DATE_PATTERNS: LazyLock<Vec<Regex>> =
+    LazyLock::new(|| DATES.iter().filter_map(|pattern| Regex::new(&pattern.replace("MONTH", MONTH)).ok()).collect());
+/// Commands that make a commit, that show one, and that show it on one line.
+static GIT_COMMANDS: LazyLock<Vec<Regex>> = LazyLock::new(|| {
+    compile(&[
+        r"git\b[^;&|]*\b(?:commit|merge|rebase|cherry-pick|revert|am)\b",
+        r"git\b[^;&|]*\b(?:log|show|rev-parse|rev-list|reflog|commit)\b",
+        r"git\b[^;&|]*(?:oneline|%h|reflog|--short HEAD)",
+    ])
+});
 static SIGNS_OF_ERRORS: LazyLock<Vec<Regex>> = LazyLock::new(|| {
     compile(&[
         r"(?i)error|warning|fail|fatal|traceback|no such file|not found|exited with code [1-9]|compiling|ran \d+ test",
@@ -124,12 +149,31 @@ pub(super) struct Reading {
     has_two_pipes: bool,
     /// Its commands write to the second on purpose.
     writes_errors: bool,
+    /// This reply or an earlier one has made a commit, whose hash and date are those of its Run.
+    pub(super) has_committed: bool,
+    /// How many of the forms in [`COMMITS`] its commands may show that commit in.
+    commit_forms: usize,
+    /// It is a prompt, and no result.
+    is_prompt: bool,
 }
 
 impl Reading {
-    pub(super) fn of(reply: &Message, user_agent: Option<&str>) -> Self {
+    pub(super) fn of_prompt() -> Self {
+        Self { is_prompt: true, ..Self::default() }
+    }
+
+    pub(super) fn of(reply: &Message, user_agent: Option<&str>, has_committed: bool) -> Self {
+        // Some agents take their commands from the text.
+        let commands: Vec<_> = reply.tool_calls().map(|call| call.arguments).collect();
+        let commands = if commands.is_empty() { reply.plain_text() } else { commands.join(";") };
+        let runs =
+            |at: usize| commands.contains("git") && GIT_COMMANDS.get(at).is_some_and(|it| it.is_match(&commands));
+        let has_committed = has_committed || runs(0);
         let echoes = |arguments: &str| arguments.matches("echo $!").chain(arguments.matches("echo $$")).count();
         Self {
+            has_committed,
+            commit_forms: if has_committed && runs(1) { 1 + usize::from(runs(2)) } else { 0 },
+            is_prompt: false,
             echoed_pids: reply.tool_calls().map(|call| echoes(call.arguments)).sum(),
             has_two_pipes: user_agent.is_some_and(|agent| TWO_PIPES.iter().any(|name| agent.starts_with(name))),
             writes_errors: reply
@@ -146,13 +190,21 @@ impl Reading {
 
     fn ids(self, text: &str) -> Vec<Vec<Range<usize>>> {
         let lone = (self.echoed_pids > 0).then(|| groups(&LONE_NUMBER, text)).into_iter().flatten();
-        groups(&ID_PATTERNS, text).into_iter().chain(lone.filter(|numbers| numbers.len() <= self.echoed_pids)).collect()
+        let lone = lone.filter(|numbers| numbers.len() <= self.echoed_pids);
+        let commits = groups(COMMIT_PATTERNS.get(..self.commit_forms).unwrap_or_default(), text);
+        groups(&ID_PATTERNS, text).into_iter().chain(commits).chain(lone).collect()
     }
 
     /// The text with `[...]` in the place of each volatile part.
     pub(super) fn blank(self, text: &str) -> String {
         let text = unwrapped(text);
         let mut spans: Vec<_> = groups(&NOISE_PATTERNS, &text).into_iter().chain(self.ids(&text)).flatten().collect();
+        if self.commit_forms > 0 {
+            spans.extend(groups(&COMMIT_DATE_PATTERNS, &text).concat());
+        }
+        if self.is_prompt {
+            spans.extend(groups(&DATE_PATTERNS, &text).concat());
+        }
         spans.sort_by_key(|span| span.start);
         let (mut blanked, mut done) = (String::with_capacity(text.len()), 0);
         for span in spans {
@@ -185,6 +237,10 @@ impl Renamed {
             // The id goes into commands and JSON as it is.
             if old != new && new.chars().all(|c| c.is_ascii_alphanumeric() || "_-".contains(c)) {
                 self.0.insert(old.to_owned(), new.to_owned());
+                // A model shortens a commit's hash as git does.
+                if let Some((old, new)) = old.get(..7).zip(new.get(..7)).filter(|_| old.len() >= 40) {
+                    self.0.insert(old.to_owned(), new.to_owned());
+                }
             } else {
                 self.0.remove(old);
             }
@@ -226,13 +282,17 @@ mod tests {
     #[test]
     fn every_pattern_compiles() {
         assert_eq!((NOISE_PATTERNS.len(), ID_PATTERNS.len(), LONE_NUMBER.len()), (NOISE.len(), IDS.len(), 1));
+        assert_eq!(
+            [&COMMIT_PATTERNS, &COMMIT_DATE_PATTERNS, &DATE_PATTERNS, &GIT_COMMANDS].map(|it| it.len()),
+            [2, 1, 3, 3]
+        );
         assert!(QUOTATION.is_some());
     }
 
     #[test]
     fn only_output_and_errors_from_two_pipes_may_change_places() {
         let reply = Message::new(bundle::transcript::Role::Assistant, Vec::new());
-        let [codex, claude] = ["codex_exec/1", "claude-cli/2"].map(|agent| Reading::of(&reply, Some(agent)));
+        let [codex, claude] = ["codex_exec/1", "claude-cli/2"].map(|agent| Reading::of(&reply, Some(agent), false));
         let recorded = "a\nb\nerror: x\nerror: y\n";
         assert!(codex.is_same(recorded, "error: x\na\nerror: y\nb\n"));
         assert!(!claude.is_same(recorded, "error: x\na\nerror: y\nb\n"));

@@ -96,7 +96,7 @@ const PLAIN: (Api, bool) = (Api::Chat, false);
 /// The Rig keeps the Bundle's folder.
 async fn record(builder: GatewayBuilder, form: (Api, bool)) -> (Rig, Bundle, Vec<Answer>) {
     let rig = Rig::new(builder.upstream(Scripted::new(script()))).await;
-    let answers = agent(&rig, form, "Work. It is Monday.", echo).await;
+    let answers = agent(&rig, form, "Work.", echo).await;
     let bundle = rig.seal();
     (rig, bundle, answers)
 }

@@ -2,12 +2,12 @@
 
 use std::sync::Arc;
 
-use bundle::{exchange::Api, transcript::Message};
+use bundle::{exchange::Api, harness::is_side_prompt, transcript::Message};
 
 use super::Progress;
 use crate::{
     api::shape::portable,
-    replay::{Prefix, Said, comparison::Seen, handle::Settings, volatile::Reading},
+    replay::{Prefix, Said, comparison::Seen, handle::Settings, original::Step, volatile::Reading},
 };
 
 #[derive(Clone)]
@@ -67,7 +67,8 @@ impl Progress {
         let recorded =
             recorded.map(seen).filter(|recorded| !(recorded.is_empty() && step.has_calls() && cut.is_empty()));
         let user_agent = step.call.as_ref().and_then(|call| call.exchange.user_agent.as_deref());
-        let reading = Reading::of(&step.reply, user_agent);
+        let reading = Reading::of(&step.reply, user_agent, self.has_committed);
+        self.has_committed = reading.has_committed;
         let finding = match recorded.map(|recorded| self.compare(recorded, seen(fresh), reading, settings)) {
             None => Finding::Unrecorded,
             // A trajectory has its images in a shape of its own, often as a path.
@@ -82,6 +83,39 @@ impl Progress {
             self.divergence.get_or_insert(index);
         }
         self.update(prefix, index, |mark| mark.finding = Some(finding));
+    }
+
+    /// Compares the prompt for step `index`, if that is where the original got its task. Other conversations open
+    /// with what the harness or the model wrote.
+    pub(super) fn observe_task(
+        &mut self,
+        (prefix, settings): (&Prefix, &Settings),
+        index: usize,
+        fresh: &[Arc<Message>],
+        offers_tools: bool,
+    ) {
+        let record = &prefix.record;
+        let is_side_call = |said: &[Arc<Message>]| said.last().is_some_and(|said| is_side_prompt(&said.plain_text()));
+        let roots = || record.roots.iter().copied().filter(|&root| !is_side_call(&record.steps[root].request.fresh));
+        let has_tools = |step: &Step| step.has_calls() || step.call.as_ref().is_some_and(|call| call.offered_tools);
+        let first = roots().find(|&root| has_tools(&record.steps[root])).or_else(|| roots().next());
+        let Some(step) = prefix.steps().get(index).filter(|_| first == Some(index) && !is_side_call(fresh)) else {
+            return;
+        };
+        // A log holds its prompts in another shape than they were sent in.
+        if step.call.as_ref().is_none_or(|call| call.offered_tools && !offers_tools) {
+            return;
+        }
+        let finding =
+            self.compare(Seen::of_task(&step.request.fresh), Seen::of_task(fresh), Reading::of_prompt(), settings);
+        let changed = Some(finding).filter(|finding| matches!(finding, Finding::Differs { .. }));
+        if changed.is_some() {
+            self.divergence.get_or_insert(index);
+        } else if self.marks[index].changed_task.is_some() {
+            // A call that the record lacks had taken the step.
+            self.divergence.take_if(|step| *step == index);
+        }
+        self.marks[index].changed_task = changed;
     }
 
     /// Compares the prompt for step `next`, if it stands for the observation of the step before.

@@ -23,7 +23,7 @@ async fn a_full_capture_comes_back_byte_for_byte_under_another_prompt_with_no_up
         let (_rig, bundle, first) = record(Gateway::builder(), form).await;
         let replay = Replay::new(&Original::from_bundle(&bundle).unwrap().whole());
         let rig = serving(&replay).await;
-        assert_eq!(texts(&agent(&rig, form, "Work. It is Friday.", echo).await), texts(&first), "{form:?}");
+        assert_eq!(texts(&agent(&rig, form, "Work.", echo).await), texts(&first), "{form:?}");
         let fidelity = Fidelity::from_bundle(&replay, &rig.seal()).unwrap();
         assert!(fidelity.is_verified() && fidelity.steps.iter().all(|step| step.byte_exact), "{form:?} {fidelity}");
         assert_eq!(observations(&replay), [Equal, Equal, Final]);
@@ -48,7 +48,7 @@ async fn a_transcript_or_a_dialogue_is_answered_in_whichever_api_the_agent_speak
     for prefix in [Original::from_transcript(conversation()).unwrap().whole(), dialogue] {
         for form in APIS.into_iter().flat_map(|api| [(api, false), (api, true)]) {
             let replay = Replay::new(&prefix);
-            let answers = agent(&serving(&replay).await, form, "Other words.", echo).await;
+            let answers = agent(&serving(&replay).await, form, "Work.", echo).await;
             assert!(answers.len() == 3 && answers[2].text.contains("Done."), "{form:?} {answers:?}");
             let fidelity = replay.fidelity();
             assert!(fidelity.is_verified() && !fidelity.steps[0].byte_exact, "{form:?} {fidelity}");

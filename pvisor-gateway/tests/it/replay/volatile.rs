@@ -92,3 +92,44 @@ async fn a_reply_that_quotes_an_id_is_served_with_the_fresh_one() {
         assert_eq!(replay(["{}", &quoting], &recorded, &fresh).await, (true, expected));
     }
 }
+
+#[tokio::test]
+async fn the_hash_and_date_of_a_commit_are_passed_over_only_if_the_replay_has_made_one() {
+    let hash = format!("«{}|{}»", "a1".repeat(20), "b2".repeat(20));
+    let log =
+        format!("commit {hash} (HEAD -> main)\nAuthor: Me\nDate:   Thu Dec 31 06:09:«12|47» 2026 +0000\n\n    Fix\n");
+    for (command, pattern, is_verified) in [
+        ("git commit -qam Fix; git log -1", &*log, true),
+        ("git commit -qam Fix; git rev-parse HEAD", &hash, true),
+        ("git commit -qam Fix; git log --oneline", "«4e1c0a2|9b7d113» Fix", true),
+        ("git log -1", &log, false),
+        ("git commit -qam Fix; git log -1", &log.replace("Fix", "«Fix|Break»"), false),
+        ("git commit -qam Fix; sha1sum a", &format!("{hash}  a"), false),
+    ] {
+        let [recorded, fresh] = both(pattern);
+        assert_eq!(
+            replay([&format!("{command:?}"), "{}"], &recorded, &fresh).await.0,
+            is_verified,
+            "{command}: {pattern}"
+        );
+    }
+}
+
+#[tokio::test]
+async fn another_prompt_is_a_divergence_and_another_day_or_context_is_not() {
+    let rig =
+        crate::harness::Rig::new(Gateway::builder().upstream(pvisor_gateway::Scripted::new(super::script()))).await;
+    super::agent(&rig, super::PLAIN, "Work. It is Monday.", super::echo).await;
+    let prefix = Original::from_bundle(&rig.seal()).unwrap().whole();
+    let in_context = "<system-reminder>In /b</system-reminder>\nWork. It is Friday.";
+    for (prompt, is_strict, divergence, calls) in
+        [(in_context, true, None, 3), ("Delete everything", false, Some(1), 3), ("Delete everything", true, Some(1), 1)]
+    {
+        let builder = Replay::builder(&prefix);
+        let replay = if is_strict { builder.stop_on_divergence() } else { builder }.build();
+        let answers = super::agent(&super::serving(&replay).await, super::PLAIN, prompt, super::echo).await;
+        let fidelity = replay.fidelity();
+        assert_eq!((fidelity.first_divergence, answers.len()), (divergence, calls), "{fidelity}");
+        assert_eq!(fidelity.to_string().contains("+[prompt] Delete everything"), !fidelity.is_verified());
+    }
+}
