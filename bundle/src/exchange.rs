@@ -149,12 +149,15 @@ pub struct Exchange {
     /// The tokens that the provider reported.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub usage: Option<Usage>,
-    /// What they cost by the host's prices.
+    /// What they cost, as the provider states it or else by the host's prices.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub cost_usd: Option<f64>,
     /// What the budget was charged, if the provider's report was missing or partial.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub estimated_tokens: Option<u64>,
+    /// The cost that the budget was charged, where that is more than is known.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub estimated_cost_usd: Option<f64>,
     /// The output cap that the Gateway put into the request to keep its budget.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub imposed_cap: Option<u64>,
@@ -214,6 +217,7 @@ impl Exchange {
             usage: None,
             cost_usd: None,
             estimated_tokens: None,
+            estimated_cost_usd: None,
             imposed_cap: None,
             user_agent: None,
             session: None,

@@ -62,6 +62,7 @@ mod settlement;
 pub mod text;
 mod timestamp;
 pub mod transcript;
+pub mod usage;
 mod verify;
 
 pub use async_trait::async_trait;

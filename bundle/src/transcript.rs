@@ -207,6 +207,9 @@ pub struct Usage {
     /// The input tokens that were written to a cache.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub cache_write_tokens: Option<u64>,
+    /// Those of them that are kept for the provider's longer time, at a higher price: Anthropic's hour, OpenAI's twelve.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub long_cache_write_tokens: Option<u64>,
     /// The output tokens that went into reasoning.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub reasoning_tokens: Option<u64>,

@@ -12,10 +12,10 @@ use pvisor_core::{
     Dimension, Level, Run,
     agent::Profile,
     executor::Landlocked,
-    policy::{Limits, Policy, Secrets},
+    policy::{Limits, ModelBudget, Policy, Secrets},
 };
 use pvisor_gateway::{
-    Budget, Gateway, GatewayBuilder,
+    Gateway, GatewayBuilder,
     replay::{Prefix, Replay},
 };
 use pvisor_overlayfs::{CheckpointId, OverlayFs, Stage};
@@ -148,7 +148,7 @@ impl Arguments {
         if self.landlocked {
             policy = policy.require(Dimension::Network, Level::Mediated).require(Dimension::Process, Level::Mediated);
         }
-        Ok(policy.limits(limits))
+        Ok(policy.limits(limits).budget(self.budget_tokens.into_iter().fold(ModelBudget::new(), ModelBudget::tokens)))
     }
 
     fn network(&self, mut policy: NetworkPolicy) -> Result<NetworkPolicy> {
@@ -165,7 +165,7 @@ impl Arguments {
     }
 
     fn gateway(&self, replay: Option<&Replay>) -> Result<Gateway> {
-        let mut gateway = Gateway::builder().budget(self.budget_tokens.into_iter().fold(Budget::new(), Budget::tokens));
+        let mut gateway = Gateway::builder();
         if let Some(url) = &self.upstream {
             gateway = gateway.upstream(examples::upstream(url)?).allow_at_provider(&self.allow_at_provider);
         }

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, HashMap, VecDeque};
 
-use pchronicle_core::bundle::harness;
+use pchronicle_core::bundle::{harness, transcript::Usage, usage::UsageReport};
 use pchronicle_core::format::{Output, Severity};
 use pchronicle_core::json::{Json, Node};
 use pchronicle_core::model::{Content, Run, Speaker, Step, Timestamp, ToolCall, ToolResult};
@@ -224,9 +224,17 @@ pub(crate) fn is_by_harness(text: &str) -> bool {
     !text.trim().is_empty() && harness::prompt(text).is_none()
 }
 
-/// The sum of the counts that are known. It fits the signed counts of writers and tables.
-pub(crate) fn sum_of_counts<const N: usize>(counts: [Option<u64>; N]) -> Option<u64> {
-    counts.into_iter().flatten().reduce(u64::saturating_add).map(|sum| sum.min(i64::MAX as u64))
+/// Reads a usage object as the Gateway does. The members `counts` get a diagnostic if they are no numbers.
+pub(crate) fn read_usage<const N: usize>(node: Node<'_>, counts: [&str; N], out: &mut Output<'_>) -> UsageReport {
+    node.pick(counts).into_iter().for_each(|count| _ = out.count(count));
+    UsageReport::of(node)
+}
+
+/// Gives a step the counts that have a column.
+pub(crate) fn set_counts(step: &mut Step, usage: Usage) {
+    step.usage.prompt_tokens = usage.prompt_tokens;
+    step.usage.completion_tokens = usage.completion_tokens;
+    step.usage.cached_tokens = usage.cached_tokens;
 }
 
 /// The time from `start` to `end`, unless the clock ran backwards.

@@ -22,6 +22,7 @@
 //! # Ok(()) }
 //! ```
 
+mod budget;
 #[cfg(feature = "policy-file")]
 mod file;
 mod limits;
@@ -31,6 +32,7 @@ mod rulebook;
 mod rules;
 mod run;
 
+pub use budget::{ModelBudget, Spent};
 #[cfg(feature = "policy-file")]
 pub use file::PolicyFileError;
 pub use limits::Limits;

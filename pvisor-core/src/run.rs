@@ -21,7 +21,7 @@ use crate::{
     governance::{Governor, Mandate, Precedent},
     linux,
     live::SCRATCH,
-    policy::{NetworkPolicy, Policy},
+    policy::{NetworkPolicy, Policy, Spent},
     view::{Env, TOOLCHAIN_VARIABLES},
 };
 
@@ -44,6 +44,8 @@ pub struct Run {
     inherited: Option<Policy>,
     /// What the original of a replay forbade or limited. It binds a replay that starts from the original's changes.
     replayed: Option<Policy>,
+    /// What the interrupted Attempts that it goes on from have spent of the budget.
+    spent: Spent,
     mandate: Mandate,
     env: Env,
     /// The variables of the user whose tools it gets. Commands have only those in `env`.
@@ -85,6 +87,7 @@ impl Run {
             has_lost_policy: false,
             inherited: None,
             replayed: None,
+            spent: Spent::default(),
             mandate: Mandate::default(),
             env: Env::new(),
             user: None,
@@ -112,7 +115,9 @@ impl Run {
             // Another machine's Bundle does not get to open this one's files.
             (policy.read, policy.write_through, policy.limits.cgroup) = Default::default();
         }
-        Ok(Self { identity, inherited, policy, mandate: Mandate::after(earlier)?, ..Self::builder(bundle_dir) })
+        let goes_on = !policy.budget.is_unlimited() && !earlier.outcome().is_terminal();
+        let spent = if goes_on { Spent::by(earlier)? } else { Spent::default() };
+        Ok(Self { identity, inherited, policy, spent, mandate: Mandate::after(earlier)?, ..Self::builder(bundle_dir) })
     }
 
     /// A new Run that descends from `parent`. It inherits the task and the policy, which it may only

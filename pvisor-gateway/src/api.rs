@@ -5,6 +5,7 @@ mod chat;
 mod draft;
 mod endpoint;
 mod gemini;
+mod known_forms;
 mod object;
 pub(crate) mod reach;
 pub(crate) mod render;

@@ -8,6 +8,8 @@ use std::{
     time::Duration,
 };
 
+use pvisor_core::policy::ModelBudget;
+pub use pvisor_core::policy::Spent;
 use tokio::{sync::Notify, time::Instant};
 
 use crate::{
@@ -21,7 +23,7 @@ const LONGEST_OUTPUT: u64 = 1 << 18;
 /// How long a call waits for others to settle. The Anthropic SDK gives up after 300 s.
 const PATIENCE: Duration = Duration::from_secs(240);
 
-/// Limits on what may be spent. There are none until they are set.
+/// Limits on what may be spent. There are none until they are set. A Run adds them to its policy's [`ModelBudget`].
 ///
 /// Clones share what is spent, so one budget can cover several Gateways. That holds for a clone with other limits too:
 /// for a budget of each Run's own, start each from [`new`](Self::new).
@@ -32,18 +34,6 @@ pub struct Budget {
     calls: Option<u64>,
     default_cap: u64,
     ledger: Arc<Ledger>,
-}
-
-/// What has been charged to a [`Budget`].
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
-#[non_exhaustive]
-pub struct Spent {
-    /// Input and output tokens of the calls that have ended, estimated where the provider reported none.
-    pub tokens: u64,
-    /// Their cost, leaving out models that have no price.
-    pub cost_usd: f64,
-    /// The calls that were sent, retries and those in flight included.
-    pub calls: u64,
 }
 
 #[derive(Debug, Default)]
@@ -109,6 +99,40 @@ impl Budget {
         lock(&self.ledger.state).spent
     }
 
+    pub(crate) fn limits(&self) -> ModelBudget {
+        let limits = self.tokens.into_iter().fold(ModelBudget::new(), ModelBudget::tokens);
+        let limits = self.usd.into_iter().fold(limits, ModelBudget::cost_usd);
+        self.calls.into_iter().fold(limits, ModelBudget::calls)
+    }
+
+    /// A further budget for one Attempt, unless this one holds the Attempt to its policy's anyway.
+    pub(crate) fn for_attempt(&self, limits: ModelBudget, spent: Spent) -> Option<Self> {
+        (limits != self.limits() || spent != Spent::default()).then(|| Self {
+            tokens: limits.get_tokens(),
+            usd: limits.get_cost_usd(),
+            calls: limits.get_calls(),
+            default_cap: self.default_cap,
+            ledger: Arc::new(Ledger { state: State { spent, ..State::default() }.into(), settled: Notify::new() }),
+        })
+    }
+
+    /// Reserves in `inner` and then in this budget, which other Attempts may share.
+    pub(crate) async fn reserve_within(&self, inner: Option<&Self>, demand: Demand) -> Result<Reservation, Refusal> {
+        let Some(inner) = inner else { return self.reserve(demand).await };
+        let mut reservation = inner.reserve(demand).await?;
+        match self.reserve(Demand { cap: reservation.imposed_cap().or(demand.cap), ..demand }).await {
+            Ok(outer) => {
+                reservation.cap = reservation.cap.into_iter().chain(outer.cap).min();
+                reservation.outer = Some(Box::new(outer));
+                Ok(reservation)
+            }
+            Err(refusal) => {
+                lock(&inner.ledger.state).spent.calls -= 1;
+                Err(refusal)
+            }
+        }
+    }
+
     pub(crate) fn is_valid(&self) -> bool {
         self.usd.is_none_or(|limit| limit >= 0.0)
     }
@@ -133,7 +157,7 @@ impl Budget {
     }
 
     /// Waits while other calls hold what this one needs, since they seldom use all that they reserve.
-    pub(crate) async fn reserve(&self, demand: Demand) -> Result<Reservation, Refusal> {
+    async fn reserve(&self, demand: Demand) -> Result<Reservation, Refusal> {
         let mut deadline = None;
         loop {
             let settled = pin!(self.ledger.settled.notified());
@@ -162,7 +186,14 @@ impl Budget {
         state.spent.calls += 1;
         state.in_flight += 1;
         state.reserved = Charge { tokens: state.reserved.tokens + held.tokens, usd: state.reserved.usd + held.usd };
-        Ok(Some(Reservation { ledger: Arc::clone(&self.ledger), held, charge: Charge::default(), demand, cap }))
+        Ok(Some(Reservation {
+            ledger: Arc::clone(&self.ledger),
+            held,
+            charge: Charge::default(),
+            demand,
+            cap,
+            outer: None,
+        }))
     }
 
     /// What to reserve and the cap that goes with it, or `None` if the call has to wait.
@@ -224,6 +255,8 @@ pub(crate) struct Reservation {
     pub(crate) demand: Demand,
     /// The most that one reply may hold, if tokens or cost are limited.
     pub(crate) cap: Option<u64>,
+    /// The same call's hold on a second budget.
+    outer: Option<Box<Reservation>>,
 }
 
 impl Reservation {
@@ -234,6 +267,9 @@ impl Reservation {
 
     pub(crate) fn settle(mut self, charge: Charge, prompt_tokens: Option<u64>) {
         self.charge = charge;
+        if let Some(outer) = self.outer.take() {
+            outer.settle(charge, prompt_tokens);
+        }
         if let Some(reported) = prompt_tokens.filter(|_| self.cap.is_some() && self.demand.is_plain) {
             lock(&self.ledger.state).last_prompt = (self.demand.input_guess, reported);
         }

@@ -145,7 +145,7 @@ impl Fold {
         Folded {
             stop_reason: choices.values().next().and_then(|choice| choice.stop_reason.clone()),
             messages: choices.into_values().map(|choice| choice.into_message()).collect(),
-            usage: bill.usage,
+            usage: bill.report.usage(),
             complete: complete && error.is_none(),
             unreadable: self.unreadable,
             id,

@@ -2,18 +2,27 @@
 
 use pvisor_core::governance::{Action, ActionKind, Gate};
 
-use crate::refusal::{Reason, Refusal};
+use crate::{
+    budget::Budget,
+    refusal::{Reason, Refusal},
+};
 
 /// Each is there only if its kind of action can be denied.
 #[derive(Default)]
 pub(crate) struct Gates {
     pub(crate) models: Option<Gate>,
     pub(crate) tools: Option<Gate>,
+    /// The budget of the Run's policy, where the Gateway's own does not cover it.
+    pub(crate) budget: Option<Budget>,
 }
 
 impl Gates {
     pub(crate) fn new(gate: impl Fn(ActionKind) -> Option<Gate>, holds_tool_calls: bool) -> Self {
-        Self { models: gate(ActionKind::Model), tools: holds_tool_calls.then(|| gate(ActionKind::Tool)).flatten() }
+        Self {
+            models: gate(ActionKind::Model),
+            tools: holds_tool_calls.then(|| gate(ActionKind::Tool)).flatten(),
+            budget: None,
+        }
     }
 
     /// The governor hears of what the allow-list and the budget refuse, since those are denials too.
@@ -24,10 +33,11 @@ impl Gates {
     }
 }
 
-/// Decides each model that may be sent this request.
-pub(crate) async fn decide_models(gate: &Gate, models: Vec<&String>, request: &[u8]) -> Result<(), Refusal> {
-    for model in models {
-        gate.check(Action::model(model, request)).await?;
+/// Decides each model that may be sent this request. Each comes with whether it has a price.
+pub(crate) async fn decide_models(gate: &Gate, models: Vec<(&String, bool)>, request: &[u8]) -> Result<(), Refusal> {
+    for (model, is_priced) in models {
+        let action = Action::model(model, request);
+        gate.check(if is_priced { action } else { action.without_price() }).await?;
     }
     Ok(())
 }

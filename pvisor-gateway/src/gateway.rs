@@ -23,6 +23,7 @@ use crate::{
     replay::Replay,
     routing::{Routing, Table},
     stand_in::StandIns,
+    stream_options::StreamOptions,
 };
 
 /// The model proxy of one Run. Clones are the same Gateway.
@@ -37,6 +38,7 @@ pub(crate) struct Shared {
     pub(crate) recording: Recording,
     pub(crate) limits: GatewayLimits,
     pub(crate) ask_for_usage: bool,
+    pub(crate) stream_options: StreamOptions,
     pub(crate) provider_access: ProviderAccess,
     pub(crate) replay: Option<Replay>,
     pub(crate) token: String,
@@ -79,6 +81,7 @@ impl Gateway {
             budget: settings.budget.unwrap_or_default(),
             recording: settings.recording,
             limits: settings.limits,
+            stream_options: StreamOptions::default(),
             ask_for_usage: !settings.leave_usage_alone,
             provider_access: ProviderAccess::new(at_provider, settings.self_contained),
             replay: settings.replay,
@@ -135,7 +138,9 @@ impl Gateway {
             Some((_, own)) if session.is_open() => return Err(Error::InUse { attempt_id: own }),
             _ => {
                 let gates = Gates::new(|kind| context.gate(kind), self.0.holds_tool_calls);
-                *session = Session::new(Some(Capture::new(context, self.0.recording)), gates, true);
+                let (limits, spent) = context.model_budget();
+                let budget = self.0.budget.for_attempt(limits, spent).filter(|_| limits != Default::default());
+                *session = Session::new(Some(Capture::new(context, self.0.recording)), Gates { budget, ..gates }, true);
             }
         }
         Ok(Arc::clone(&session))

@@ -134,6 +134,26 @@ impl<'a> Json<'a> {
     }
 }
 
+impl<'a> bundle::usage::JsonView<'a> for Json<'a> {
+    fn for_each_member(self, mut visit: impl FnMut(&str, Self)) {
+        if self.is_object() {
+            let _ = self.members(|key, value| visit(&String::from_utf8_lossy(&key), value));
+        }
+    }
+
+    fn elements(self) -> Vec<Self> {
+        self.items()
+    }
+
+    fn as_count(self) -> Option<u64> {
+        self.count()
+    }
+
+    fn as_text(self) -> Option<Cow<'a, str>> {
+        (self.exists() && !self.is_object() && !self.is_array()).then(|| self.spelling())
+    }
+}
+
 /// Whether `text` has more than `most` values, told without building any.
 pub(crate) fn has_more_values(text: &[u8], most: usize) -> bool {
     let (mut values, mut rest) = (0, text);

@@ -62,6 +62,7 @@ mod chat;
 mod client;
 mod coding;
 pub mod conformance;
+mod content_type;
 mod effects;
 mod error;
 mod flight;
@@ -86,6 +87,7 @@ mod server;
 mod sse;
 mod stand_in;
 mod stops;
+mod stream_options;
 mod turns;
 mod upstream;
 

@@ -2,6 +2,8 @@
 
 use std::collections::BTreeMap;
 
+use bundle::transcript::Usage;
+
 use crate::api::Bill;
 
 /// A model's prices, in US dollars per million tokens. The Gateway knows none of its own.
@@ -63,7 +65,7 @@ impl Price {
         Self { cache_write: Some(per_million), ..self }
     }
 
-    /// The price of input that is written to a cache for an hour.
+    /// The price of input that is written to a cache for the longer time: Anthropic's hour, or OpenAI's twelve.
     #[must_use]
     pub fn cache_write_hour(self, per_million: f64) -> Self {
         Self { cache_write_hour: Some(per_million), ..self }
@@ -122,13 +124,21 @@ impl Price {
         used.map(|(name, &count)| Some(self.uses.get(name)? * count as f64))
     }
 
-    pub(crate) fn cost(&self, bill: &Bill) -> Option<f64> {
-        let usage = bill.usage?;
+    /// The cost of a whole call. `other` gives the price of a further model that had a share in it.
+    pub(crate) fn cost<'a>(&'a self, bill: &Bill, other: impl Fn(&str) -> Option<&'a Self>) -> Option<f64> {
+        let shares = bill.report.shares().map(|share| {
+            let price = share.model.map_or(Some(self), &other)?;
+            price.at(bill.tier.as_deref())?.of_tokens(share.usage)
+        });
+        shares.chain(self.fees(bill)).sum()
+    }
+
+    fn of_tokens(&self, usage: Usage) -> Option<f64> {
         let (prompt, output) = (usage.prompt_tokens?, usage.completion_tokens?);
-        let price = self.at(bill.tier.as_deref())?;
-        let price = price.steps.range(..prompt).next_back().map_or(price, |(_, step)| step);
+        let price = self.steps.range(..prompt).next_back().map_or(self, |(_, step)| step);
         let (read, written) = (usage.cached_tokens.unwrap_or(0), usage.cache_write_tokens.unwrap_or(0));
-        let (long, write_price) = (bill.long_writes.min(written), price.cache_write.unwrap_or(price.input));
+        let long = usage.long_cache_write_tokens.unwrap_or(0).min(written);
+        let write_price = price.cache_write.unwrap_or(price.input);
         let tokens = [
             (prompt.saturating_sub(read).saturating_sub(written), price.input),
             (read, price.cache_read.unwrap_or(price.input)),
@@ -136,7 +146,6 @@ impl Price {
             (long, price.cache_write_hour.unwrap_or(write_price)),
             (output, price.output),
         ];
-        let uses: Option<f64> = self.fees(bill).sum();
-        Some(tokens.iter().map(|&(count, price)| count as f64 * price).sum::<f64>() / 1e6 + uses?)
+        Some(tokens.iter().map(|&(count, price)| count as f64 * price).sum::<f64>() / 1e6)
     }
 }

@@ -8,10 +8,11 @@ use http::{Response, header, request::Parts};
 use http_body::Body as _;
 
 use crate::{
-    Body, Call, Gateway, Upstream,
+    Body, Budget, Call, Gateway, Upstream,
     api::{Edit, Endpoint, Request, edit},
     budget::Demand,
     coding::Decoder,
+    content_type,
     error::explain,
     flight::Flight,
     gates, headers,
@@ -133,7 +134,7 @@ impl Gateway {
         let mut target = headers::target(&head.uri);
         headers::for_upstream(&mut head.headers);
         let mut plan = match (named, &endpoint.name) {
-            (Some(name), _) => self.plan(name, request.as_deref())?,
+            (Some(name), _) => self.plan(flight, name, request.as_deref())?,
             (None, Some((id, _))) => self.plan_retrieval(flight, id)?,
             (None, None) => return listing::list(self, endpoint, with_target(head, &target)?).await,
         };
@@ -153,22 +154,46 @@ impl Gateway {
             if request.any_model {
                 return Err(Reason::Model.because(UNNAMED_FALLBACKS));
             }
-            Box::pin(gates::decide_models(gate, plan.model.iter().chain(&plan.fallbacks).collect(), &bytes)).await?;
+            let is_priced = |model| !endpoint.is_metered() || self.0.routing.prices.get(model).is_some();
+            let models = plan.model.iter().chain(&plan.fallbacks).map(|model| (model, is_priced(model))).collect();
+            Box::pin(gates::decide_models(gate, models, &bytes)).await?;
         }
 
+        let (mut ask, mut takes_options) = (None, None);
         if let Some(request) = request.as_ref().filter(|_| endpoint.is_metered()) {
-            let reservation = self.0.budget.reserve(self.demand(flight, endpoint, request, &plan)?).await?;
+            let demand = self.demand(flight, endpoint, request, &plan)?;
+            let reservation = self.0.budget.reserve_within(flight.budget(), demand).await?;
             let lowered = reservation.imposed_cap().map(|cap| request.lower_cap(cap)).unwrap_or_default();
-            let ask = request.ask_for_usage.clone().filter(|_| self.0.ask_for_usage);
+            ask = request.ask_for_usage.clone().filter(|_| self.0.ask_for_usage);
+            takes_options =
+                plan.model.as_ref().filter(|_| ask.is_some()).and_then(|it| self.0.stream_options.are_taken_by(it));
+            ask.take_if(|_| takes_options == Some(false));
             flight.update(|live| live.reserved(reservation, !lowered.is_empty(), ask.is_some()));
-            plan.edits.extend(lowered.into_iter().chain(ask));
+            plan.edits.extend(lowered);
         }
         let stream = request.as_ref().is_some_and(|request| request.stream);
-        let request = http::Request::from_parts(head, edit(bytes, plan.edits));
         if endpoint.has_body() {
             flight.announce()?;
         }
-        self.send(plan.upstream, Call::new(endpoint, plan.model, stream, request)).await
+        let asked_for_events = stream && (endpoint.api != Api::Gemini || target.contains("alt=sse"));
+        // The usage is our wish and not the client's, so a server that rejects the option is asked again without it.
+        let plain = plan.model.clone().filter(|_| ask.is_some() && takes_options.is_none());
+        let plain = plain
+            .map(|model| (model, http::Request::from_parts(head.clone(), edit(bytes.clone(), plan.edits.clone()))));
+        plan.edits.extend(ask);
+        let request = http::Request::from_parts(head, edit(bytes, plan.edits));
+        let mut reply = self.send(plan.upstream, Call::new(endpoint, plan.model, stream, request)).await?;
+        if let Some((model, request)) = plain {
+            let is_rejected = matches!(reply.status().as_u16(), 400 | 422);
+            if is_rejected {
+                reply = Box::pin(self.send(plan.upstream, Call::new(endpoint, Some(model.clone()), stream, request)))
+                    .await?;
+            }
+            if reply.status().is_success() {
+                self.0.stream_options.note(model, !is_rejected);
+            }
+        }
+        Ok(content_type::correct(reply, asked_for_events).await)
     }
 
     pub(crate) async fn send(&self, upstream: &Arc<dyn Upstream>, call: Call) -> Result<Response<Body>, Refusal> {
@@ -212,14 +237,14 @@ impl Gateway {
         })
     }
 
-    fn plan<'a>(&'a self, name: &'a str, request: Option<&Request>) -> Result<Plan<'a>, Refusal> {
+    fn plan<'a>(&'a self, flight: &Flight, name: &'a str, request: Option<&Request>) -> Result<Plan<'a>, Refusal> {
         let routing = &self.0.routing;
         let (model, upstream) = routing.resolve(name)?;
         let mut plan = Plan { upstream, model: Some(model.to_owned()), fallbacks: Vec::new(), edits: Vec::new() };
         let Some(request) = request else {
             return Ok(plan);
         };
-        if request.any_model && (routing.allowed.is_some() || self.0.budget.is_metered()) {
+        if request.any_model && (routing.allowed.is_some() || self.budget(flight).is_metered()) {
             return Err(Reason::Model.because(UNNAMED_FALLBACKS));
         }
         for (named, range) in &request.models {
@@ -242,6 +267,11 @@ impl Gateway {
         Ok(Plan { upstream, model: Some(model), fallbacks: Vec::new(), edits: Vec::new() })
     }
 
+    /// The budget with every limit that applies to the call. An Attempt's includes the Gateway's own.
+    fn budget<'a>(&'a self, flight: &'a Flight) -> &'a Budget {
+        flight.budget().unwrap_or(&self.0.budget)
+    }
+
     fn demand(
         &self,
         flight: &Flight,
@@ -249,7 +279,7 @@ impl Gateway {
         request: &Request,
         plan: &Plan<'_>,
     ) -> Result<Demand, Refusal> {
-        let budget = &self.0.budget;
+        let budget = self.budget(flight);
         if !budget.is_metered() {
             return Ok(Demand::default());
         }

@@ -16,6 +16,7 @@ use bundle::{Claim, Dimension, Level, Outcome};
 use hyper::{server::conn::http1, service::service_fn};
 use hyper_util::rt::TokioIo;
 use pvisor_core::driver::{Attached, BoxError, Context, InnerNetwork, ModelDriver, Service};
+use pvisor_core::policy::ModelBudget;
 use tokio::{
     net::{TcpListener, TcpStream},
     task::{AbortHandle, JoinSet},
@@ -127,7 +128,7 @@ impl Gateway {
             let patterns: Vec<_> = allowed.entries().map(|(pattern, ())| pattern).collect();
             claim = claim.note(format!("allowed models: {}", patterns.join(", ")));
         }
-        if let Some(limits) = self.0.budget.describe() {
+        if let Some(limits) = self.session().budget().unwrap_or(&self.0.budget).describe() {
             claim = claim.note(format!("budget: {limits}"));
         }
         claim = claim.note(self.0.provider_access.describe());
@@ -140,6 +141,10 @@ impl Gateway {
 
 #[async_trait]
 impl ModelDriver for Gateway {
+    fn budget(&self) -> Option<ModelBudget> {
+        Some(self.0.budget.limits())
+    }
+
     async fn attach(&self, context: Context, network: Arc<dyn InnerNetwork>) -> Result<Attached, BoxError> {
         let server = Server::start(self, network.listen(ANY_PORT).await, Caller::Inside)?;
         let env = server.env();

@@ -7,4 +7,5 @@ mod harness;
 mod provisional;
 mod recording;
 mod secrets;
+mod usage;
 mod verification;

@@ -343,3 +343,21 @@ impl fmt::Display for Node<'_> {
         write!(f, "{}{}", &json.as_json_text()[..end], if end < json.as_json_text().len() { "…" } else { "" })
     }
 }
+
+impl<'a> bundle::usage::JsonView<'a> for Node<'a> {
+    fn for_each_member(self, mut visit: impl FnMut(&str, Self)) {
+        self.entries().for_each(|(key, value)| visit(key, value));
+    }
+
+    fn elements(self) -> Vec<Self> {
+        self.items().collect()
+    }
+
+    fn as_count(self) -> Option<u64> {
+        self.as_i64()?.try_into().ok()
+    }
+
+    fn as_text(self) -> Option<std::borrow::Cow<'a, str>> {
+        self.scalar().or(self.as_bool().map(|it| if it { "true" } else { "false" })).map(Into::into)
+    }
+}

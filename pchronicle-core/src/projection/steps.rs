@@ -363,5 +363,6 @@ fn count(step: &mut Step, usage: Option<transcript::Usage>) {
     step.usage.completion_tokens = usage.completion_tokens;
     step.usage.cached_tokens = usage.cached_tokens;
     step.metrics.keep_some("cache_write_tokens", usage.cache_write_tokens);
+    step.metrics.keep_some("long_cache_write_tokens", usage.long_cache_write_tokens);
     step.metrics.keep_some("reasoning_tokens", usage.reasoning_tokens);
 }

@@ -1,8 +1,12 @@
 //! Running totals, and the one model call that each change of them stands for.
 
+use pchronicle_core::bundle::usage::UsageReport;
 use pchronicle_core::format::Output;
 use pchronicle_core::json::Node;
 use pchronicle_core::model::Step;
+use pchronicle_core::serde_json::Value;
+
+use crate::log::set_counts;
 
 const KEYS: [&str; 6] = [
     "input_tokens",
@@ -37,8 +41,9 @@ impl Tokens {
     }
 
     pub(super) fn apply(self, step: &mut Step) {
-        let [input, cached, output, reasoning, written, total] = self.0;
-        (step.usage.prompt_tokens, step.usage.cached_tokens, step.usage.completion_tokens) = (input, cached, output);
+        let [input, _, _, reasoning, written, total] = self.0;
+        let counts: Value = KEYS.into_iter().zip(self.0).collect();
+        set_counts(step, UsageReport::of(&counts).usage().unwrap_or_default());
         step.llm_call_count = Some(1);
         step.metrics = Default::default();
         step.metrics.keep_some(KEYS[3], reasoning);

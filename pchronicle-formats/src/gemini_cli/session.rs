@@ -13,7 +13,7 @@ use pchronicle_core::model::{Content, Link, Relation, Speaker, Step, StepIdentit
 use super::is_header;
 use super::tool_call::{is_media, result_of_entry, result_of_response};
 use crate::calls::{answer, arguments, list, made_up_id};
-use crate::log::{Log, append, compaction, millis_between, sum_of_counts};
+use crate::log::{Log, append, compaction, millis_between, read_usage, set_counts};
 use crate::state_folder::components;
 use crate::unread::{Fact, Lacking};
 
@@ -192,11 +192,9 @@ impl Session {
         }
         if step.usage.is_empty() {
             let keys = ["input", "tool", "cached", "output", "thoughts"];
-            let [input, tool, cached, output, thought] = tokens.pick(keys).map(|count| out.count(count));
-            step.usage.prompt_tokens = input.and(sum_of_counts([input, tool]));
-            (step.usage.completion_tokens, step.usage.cached_tokens) =
-                (output.and(sum_of_counts([output, thought])), cached);
-            step.metrics.keep_some("thoughts", thought);
+            let usage = read_usage(tokens, keys, out).usage().unwrap_or_default();
+            set_counts(step, usage);
+            step.metrics.keep_some("thoughts", usage.reasoning_tokens);
         }
         if step.usage.is_empty() {
             Lacking::only(Fact::Usage)

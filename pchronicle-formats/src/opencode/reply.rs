@@ -6,7 +6,7 @@ use pchronicle_core::json::{Json, Node};
 use pchronicle_core::model::{Content, Link, Relation, Speaker, Step, StepIdentity, Target, ToolCall, ToolResult};
 
 use crate::calls::{answer, arguments, made_up_id};
-use crate::log::{Log, append, millis_between, sum_of_counts};
+use crate::log::{Log, append, millis_between, read_usage, set_counts};
 
 pub(super) fn read(log: &mut Log, info: Node<'_>, parts: Node<'_>, out: &mut Output<'_>) {
     // Earlier versions put all the model calls of a turn in one message, whose own tokens are only the last call's.
@@ -117,21 +117,12 @@ fn call(part: Node<'_>, step_id: i64, index: usize, out: &mut Output<'_>) -> Too
 /// Takes the `tokens` and `cost` of a message or of a `step-finish` part.
 fn bill(step: &mut Step, holder: Node<'_>, out: &mut Output<'_>) {
     let [tokens, cost] = holder.pick(["tokens", "cost"]);
-    let [input, output, reasoning, total] =
-        tokens.pick(["input", "output", "reasoning", "total"]).map(|it| out.count(it));
-    let [read, written] = tokens.get("cache").pick(["read", "write"]).map(|it| out.count(it));
-    let prompt = input.and(sum_of_counts([input, read, written]));
     // A message starts with zeros, and keeps them if its call fails.
-    if sum_of_counts([prompt, output]).unwrap_or_default() == 0 {
-        return;
-    }
-    // Earlier versions counted reasoning in `output` too.
-    let has_reasoning = reasoning <= output && total.is_none_or(|total| Some(total) == sum_of_counts([prompt, output]));
-    step.usage.completion_tokens = output.and(sum_of_counts([output, reasoning.filter(|_| !has_reasoning)]));
-    (step.usage.prompt_tokens, step.usage.cached_tokens) = (prompt, read);
+    let Some(usage) = read_usage(tokens, ["input", "output", "reasoning", "total"], out).usage() else { return };
+    set_counts(step, usage);
     // A model whose price opencode does not know costs 0.
     step.usage.cost_usd = out.number(cost).filter(|cost| *cost > 0.0);
     step.llm_call_count = Some(1);
-    step.metrics.keep_some("reasoning_tokens", reasoning);
-    step.metrics.keep_some("cache_write_tokens", written);
+    step.metrics.keep_some("reasoning_tokens", usage.reasoning_tokens);
+    step.metrics.keep_some("cache_write_tokens", usage.cache_write_tokens);
 }

@@ -12,7 +12,7 @@ use tokio::sync::watch;
 use super::{ProcessActivity, activity::Activity};
 use crate::{
     governance::{ActionKind, Gate},
-    policy::NetworkPolicy,
+    policy::{ModelBudget, NetworkPolicy, Spent},
 };
 
 type Listing = BoxFuture<'static, Option<Vec<ProcessActivity>>>;
@@ -32,6 +32,7 @@ pub struct Context {
     recorder: Recorder,
     gate: Gate,
     network_ceiling: Option<Arc<NetworkPolicy>>,
+    model_budget: (ModelBudget, Spent),
     /// What the network driver allows now.
     network: Arc<Mutex<Option<Arc<NetworkPolicy>>>>,
     lister: Arc<OnceLock<Lister>>,
@@ -52,6 +53,7 @@ impl Context {
             recorder,
             gate: Gate::default(),
             network_ceiling: None,
+            model_budget: Default::default(),
             network: Arc::default(),
             lister: Arc::default(),
             duties: &[],
@@ -99,6 +101,15 @@ impl Context {
 
     pub(crate) fn list_processes_with(&self, list: impl Fn() -> Listing + Send + Sync + 'static) {
         self.lister.get_or_init(|| Lister(Box::new(list)));
+    }
+
+    /// What the Run's policy lets it spend on model calls, and how much of that earlier Attempts have spent.
+    pub fn model_budget(&self) -> (ModelBudget, Spent) {
+        self.model_budget
+    }
+
+    pub(crate) fn budgeted(self, budget: ModelBudget, spent: Spent) -> Self {
+        Self { model_budget: (budget, spent), ..self }
     }
 
     /// The context of the driver that answers for these kinds of action.

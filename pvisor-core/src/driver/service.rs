@@ -6,7 +6,7 @@ use async_trait::async_trait;
 use bundle::{Claim, Dimension, Evidence};
 
 use super::{BoxError, Context, InnerNetwork};
-use crate::policy::NetworkPolicy;
+use crate::policy::{ModelBudget, NetworkPolicy};
 
 /// Gives a boundary the routes out that a policy allows. Without one it has none.
 ///
@@ -36,6 +36,13 @@ pub trait NetDriver: Send + Sync + 'static {
 /// [`Context::outcome`]. [`conformance::model_driver`](crate::conformance::model_driver) checks an implementation.
 #[async_trait]
 pub trait ModelDriver: Send + Sync + 'static {
+    /// Its own limits, which become part of the Run's policy.
+    ///
+    /// `Some` is its promise to hold [`Context::model_budget`]. Without that, a Run that has a budget is refused.
+    fn budget(&self) -> Option<ModelBudget> {
+        None
+    }
+
     /// Starts to serve a boundary, before its first command.
     ///
     /// A rewind stops the service and attaches to a new boundary, with the same context.

@@ -79,6 +79,15 @@ impl Action {
         Self::new(ActionKind::Model, name, json!({"request": Digest::of(request)}))
     }
 
+    /// Marks a model call whose cost will not be known. A governor denies it while a tripwire counts the Run's cost.
+    #[must_use]
+    pub fn without_price(mut self) -> Self {
+        if let Value::Object(arguments) = &mut self.arguments {
+            arguments.insert("priced".to_owned(), false.into());
+        }
+        self
+    }
+
     /// An apply of these paths, of which `links` become symbolic links. `changes` is a digest of what becomes of each.
     #[doc(hidden)]
     pub fn apply(workspace: &Path, paths: &[impl AsRef<Path>], links: &[impl AsRef<Path>], changes: Digest) -> Self {

@@ -103,7 +103,12 @@ impl Tripwire {
         Self::new(TripThreshold::Tokens(tokens))
     }
 
-    /// Pauses a Run that has cost this much. Calls to a model without a price cost nothing.
+    #[cfg(feature = "governance")]
+    pub(super) fn counts_cost(&self) -> bool {
+        matches!(self.threshold, TripThreshold::CostUsd(_))
+    }
+
+    /// Pauses a Run that has cost this much. A call to a model without a price is then denied.
     pub fn cost_usd(cost: f64) -> Self {
         Self::new(TripThreshold::CostUsd(cost))
     }

@@ -50,6 +50,8 @@ fn own_groups() -> Vec<(String, PathBuf)> {
 pub(super) struct Groups {
     name: String,
     parents: Vec<(String, PathBuf)>,
+    /// Whether the one parent is a folder that was handed to us.
+    is_delegated: bool,
     made: Vec<Group>,
 }
 
@@ -58,7 +60,7 @@ impl Groups {
         static NEXT: AtomicU64 = AtomicU64::new(0);
         let name = format!("{}{}", prefix(scratch), NEXT.fetch_add(1, Ordering::Relaxed));
         let parents = delegated.map_or_else(own_groups, |folder| vec![(String::new(), folder.to_owned())]);
-        Self { name, parents, made: Vec::new() }
+        Self { name, parents, is_delegated: delegated.is_some(), made: Vec::new() }
     }
 
     /// Puts `pid` under a controller, once `configure` has set it up, and returns the group's index.
@@ -71,6 +73,11 @@ impl Groups {
         let v1 = self.parents.iter().find(|(controllers, _)| controllers.split(',').any(|name| name == controller));
         let v2 = || self.parents.iter().find(|(controllers, _)| controllers.is_empty());
         let (controllers, parent) = v1.or_else(v2).ok_or_else(|| io::Error::other("no cgroup hierarchy is mounted"))?;
+        // A delegated group hands no controller down until it is told to. The host's own is left as it is: it holds
+        // processes, so enabling one there fails or makes it threaded. Version 2 counts processor time without any.
+        if self.is_delegated && controller != "cpuacct" {
+            enable(parent, controller)?;
+        }
         let path = parent.join(&self.name);
         if let Some(index) = self.made.iter().position(|group| group.path == path) {
             return configure(&self.made[index]).map(|()| index);
@@ -86,6 +93,17 @@ impl Groups {
     pub(super) fn get(&self, index: usize) -> &Group {
         &self.made[index]
     }
+}
+
+fn enable(group: &Path, controller: &str) -> io::Result<()> {
+    let file = group.join("cgroup.subtree_control");
+    if fs::read_to_string(&file)?.split_whitespace().any(|enabled| enabled == controller) {
+        return Ok(());
+    }
+    let name = |cause: io::Error| {
+        io::Error::new(cause.kind(), format!("enabling {controller} in {}: {cause}", file.display()))
+    };
+    fs::write(&file, format!("+{controller}")).map_err(name)
 }
 
 impl Group {
@@ -118,6 +136,28 @@ pub(crate) fn remove_abandoned(scratch: &Path, delegated: Option<&Path>) {
             if entry.file_name().as_bytes().starts_with(prefix.as_bytes()) {
                 drop(Group { path: entry.path(), is_v2: false });
             }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_delegated_group_hands_each_controller_down_before_it_is_configured() {
+        let delegated = tempfile::tempdir().unwrap();
+        let control = delegated.path().join("cgroup.subtree_control");
+        let mut groups = Groups::new(Path::new("scratch"), Some(delegated.path()));
+        for (controller, before, after) in
+            [("memory", "", "+memory"), ("pids", "memory", "+pids"), ("cpu", "cpu io", "cpu io"), ("cpuacct", "", "")]
+        {
+            fs::write(&control, before).unwrap();
+            let configure = |group: &Group| {
+                assert_eq!(fs::read_to_string(&control).unwrap(), after);
+                fs::write(group.path.join("cgroup.procs"), "")
+            };
+            groups.join(controller, 1, configure).unwrap();
         }
     }
 }

@@ -11,9 +11,9 @@ use std::{
 use serde::Deserialize;
 use toml::{Spanned, Value};
 
-use super::{ActionRule, Limits, NetworkPolicy, Policy, Verdict, check_plain, matcher::Matcher};
+use super::{ActionRule, Limits, ModelBudget, NetworkPolicy, Policy, Verdict, check_plain, matcher::Matcher};
 use crate::governance::{ActionKind, Tripwire};
-use document::{BreakerEntry, Document, LimitsTable, NetworkTable, RuleEntry};
+use document::{BreakerEntry, BudgetTable, Document, LimitsTable, NetworkTable, RuleEntry};
 
 const VERSION: u64 = 1;
 
@@ -118,8 +118,8 @@ fn read(bytes: &[u8], path: Option<&Path>) -> Result<Policy, PolicyFileError> {
 }
 
 fn build(document: Document, folder: &Path) -> Result<Policy, Fault> {
-    let Document { files, network, limits, require, otherwise, approval, breaker, .. } = document;
-    let mut policy = Policy::new().limits(build_limits(limits)?);
+    let Document { files, network, limits, budget, require, otherwise, approval, breaker, .. } = document;
+    let mut policy = Policy::new().limits(build_limits(limits)?).budget(build_budget(budget)?);
     policy = paths(&files.read)?.map(|path| folder.join(path)).fold(policy, Policy::read);
     policy = paths(&files.write_through)?.map(|path| folder.join(path)).fold(policy, Policy::write_through);
     policy = paths(&files.hide)?.fold(policy, Policy::hide);
@@ -170,6 +170,15 @@ fn build_limits(table: LimitsTable) -> Result<Limits, Fault> {
         staged_bytes: table.staged_bytes,
         cgroup: table.cgroup,
     })
+}
+
+fn build_budget(table: BudgetTable) -> Result<ModelBudget, Fault> {
+    if let Some(cost) = table.cost_usd.as_ref().filter(|cost| !(0.0..f64::INFINITY).contains(cost.get_ref())) {
+        return Err(at(cost)("a cost is a number from 0 up"));
+    }
+    let budget = table.tokens.into_iter().fold(ModelBudget::new(), ModelBudget::tokens);
+    let budget = table.cost_usd.map(Spanned::into_inner).into_iter().fold(budget, ModelBudget::cost_usd);
+    Ok(table.calls.into_iter().fold(budget, ModelBudget::calls))
 }
 
 fn build_network(table: NetworkTable) -> Result<NetworkPolicy, Fault> {

@@ -9,7 +9,7 @@ use std::{
 use bundle::{Bundle, Digest, Dimension, Level, Record};
 use serde::{Deserialize, Serialize};
 
-use super::{ActionRule, Limits, NetworkPolicy, Verdict, rules::Rules};
+use super::{ActionRule, Limits, ModelBudget, NetworkPolicy, Verdict, rules::Rules};
 use crate::{
     Result,
     governance::{self, ActionKind, Tripwire},
@@ -62,6 +62,8 @@ pub struct Policy {
     /// How far that driver could be opened, where that is not `network`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub(crate) network_ceiling: Option<NetworkPolicy>,
+    #[serde(skip_serializing_if = "ModelBudget::is_unlimited")]
+    pub(crate) budget: ModelBudget,
     #[serde(skip_serializing_if = "Rules::is_empty")]
     pub(super) rules: Rules,
     /// The rules of the Runs that this one descends from. An action must pass each set.
@@ -161,6 +163,11 @@ impl Policy {
         Self { limits: limits.or(self.limits), ..self }
     }
 
+    /// Sets each limit on model calls that `budget` has. Any other stays as it is.
+    pub fn budget(self, budget: ModelBudget) -> Self {
+        Self { budget: budget.or(self.budget), ..self }
+    }
+
     /// Sets the weakest Evidence with which the Run is admitted. Use it to demand more than the default, or to accept less.
     pub fn require(mut self, dimension: Dimension, level: Level) -> Self {
         self.require.insert(dimension, level);
@@ -236,8 +243,9 @@ impl Policy {
         !self.rules.is_empty() || !self.inherited_rules.is_empty()
     }
 
-    /// Keeps every rule of `parent` in force beside this policy's own, so that these can only narrow them.
+    /// Keeps the budget and every rule of `parent` in force beside this policy's own, which can only narrow them.
     pub(crate) fn inherit_rules(&mut self, parent: &Self) {
+        self.budget = self.budget.min(parent.budget);
         for rules in parent.inherited_rules.iter().chain([&parent.rules]) {
             if !rules.is_empty() && *rules != self.rules && !self.inherited_rules.contains(rules) {
                 self.inherited_rules.push(rules.clone());
@@ -254,6 +262,11 @@ impl Policy {
     /// What the Run may consume.
     pub fn get_limits(&self) -> &Limits {
         &self.limits
+    }
+
+    /// What the Run may spend on model calls. In a recorded policy, it includes the limits of the Run's Gateway.
+    pub fn get_budget(&self) -> ModelBudget {
+        self.budget
     }
 
     /// The network that the policy states. In a recorded policy, the one that the Attempt started with.
@@ -292,6 +305,9 @@ impl Policy {
         }
         if let Some(limit) = self.limits.higher_than(&parent.limits) {
             return Some(format!("its `{limit}` limit is higher"));
+        }
+        if self.budget.raises(parent.budget) {
+            return Some("its budget is higher".to_owned());
         }
         let ours = self.requirements();
         if let Some((dimension, _)) =

@@ -1,20 +1,9 @@
 //! Anthropic Messages.
 
-use bundle::transcript::{Message, Part, Role, Usage};
+use bundle::transcript::{Message, Part, Role};
 
 use super::{Draft, content, draft::special_tier, other, role, signature, tool_result};
 use crate::json::Json;
-
-const COUNTS: [&str; 4] = ["input_tokens", "cache_read_input_tokens", "cache_creation_input_tokens", "output_tokens"];
-
-/// Counts in the order of [`COUNTS`].
-#[derive(Debug, Default)]
-pub(super) struct Totals {
-    message: [Option<u64>; 4],
-    /// Spent on compaction, on top of the message's own.
-    compaction: [u64; 4],
-    thinking: Option<u64>,
-}
 
 pub(super) fn message(item: Json<'_>) -> Message {
     let [from, body] = item.pick(["role", "content"]);
@@ -100,45 +89,15 @@ pub(super) fn event(draft: &mut Draft, name: &[u8], event: Json<'_>) -> serde_js
     Ok(())
 }
 
-/// Each count that is given replaces the earlier one.
 fn usage(draft: &mut Draft, usage: Json<'_>) {
-    let Draft { totals, bill, .. } = draft;
-    for (held, given) in totals.message.iter_mut().zip(usage.pick(COUNTS)) {
-        *held = given.count().or(*held);
-    }
-    let [details, writes, iterations, tier, speed, uses] = usage.pick([
-        "output_tokens_details",
-        "cache_creation",
-        "iterations",
-        "service_tier",
-        "speed",
-        "server_tool_use",
-    ]);
-    totals.thinking = details.get("thinking_tokens").count().or(totals.thinking);
-    bill.long_writes = writes.get("ephemeral_1h_input_tokens").count().unwrap_or(bill.long_writes);
+    let bill = &mut draft.bill;
+    bill.report.update(usage);
+    let [tier, speed, uses] = usage.pick(["service_tier", "speed", "server_tool_use"]);
     bill.tier = special_tier(speed).or_else(|| special_tier(tier)).or(bill.tier.take());
     bill.tier_is_stated |= speed.or(tier).exists();
     if uses.is_object() {
         let _ = uses.members(|name, count| {
             bill.uses.extend(count.count().map(|count| (String::from_utf8_lossy(&name).into(), count)));
         });
-    }
-    if iterations.exists() {
-        totals.compaction = [0; 4];
-        for iteration in iterations.items().into_iter().filter(|entry| entry.get("type").text() == "compaction") {
-            for (held, given) in totals.compaction.iter_mut().zip(iteration.pick(COUNTS)) {
-                *held = held.saturating_add(given.count().unwrap_or(0));
-            }
-        }
-    }
-    let [input, read, written, output] = std::array::from_fn(|at| match (totals.message[at], totals.compaction[at]) {
-        (count, 0) => count,
-        (count, more) => Some(count.unwrap_or(0).saturating_add(more)),
-    });
-    if input.or(output).is_some() {
-        let usage = bill.usage.insert(Usage::default());
-        usage.prompt_tokens = input.map(|input| [read, written].into_iter().flatten().fold(input, u64::saturating_add));
-        (usage.completion_tokens, usage.reasoning_tokens) = (output, totals.thinking);
-        (usage.cached_tokens, usage.cache_write_tokens) = (read, written);
     }
 }

@@ -27,18 +27,19 @@ pub(super) fn message(item: Json<'_>) -> Message {
 
 /// Adds a chunk, or a whole reply. Returns whether it held usage and no choice.
 pub(super) fn chunk(draft: &mut Draft, chunk: Json<'_>) -> serde_json::Result<bool> {
-    let [id, model, choices, usage, tier, error] =
-        chunk.try_pick(["id", "model", "choices", "usage", "service_tier", "error"])?;
+    let [id, model, choices, usage, tier, error, groq] =
+        chunk.try_pick(["id", "model", "choices", "usage", "service_tier", "error", "x_groq"])?;
     draft.identify(id, model);
     draft.fail(error);
     draft.served_at(tier);
-    if usage.exists() {
-        let names = ["prompt_tokens", "completion_tokens", "prompt_tokens_details", "completion_tokens_details"];
-        draft.openai_usage(usage, names);
-    }
+    // Groq has a member of its own for it, and Moonshot puts it in a choice.
+    draft.bill.report.update(usage.or(groq.get("usage")));
     let choices = choices.items();
     for (position, entry) in (0..).zip(&choices) {
-        let [index, delta, whole, reason] = entry.pick(["index", "delta", "message", "finish_reason"]);
+        let [index, delta, whole, reason, own] = entry.pick(["index", "delta", "message", "finish_reason", "usage"]);
+        if !usage.exists() {
+            draft.bill.report.update(own);
+        }
         let choice = draft.choice(index.count().unwrap_or(position));
         add(choice, delta.or(whole), !delta.exists());
         choice.stop_reason = reason.name().or(choice.stop_reason.take());

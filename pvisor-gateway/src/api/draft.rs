@@ -2,7 +2,10 @@
 
 use std::collections::BTreeMap;
 
-use bundle::transcript::{Message, Part, Role, Usage};
+use bundle::{
+    transcript::{Message, Part, Role},
+    usage::UsageReport,
+};
 
 use super::error_message;
 use crate::json::Json;
@@ -10,9 +13,7 @@ use crate::json::Json;
 /// All that the price of a call depends on.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub(crate) struct Bill {
-    pub(crate) usage: Option<Usage>,
-    /// The cache writes that last an hour.
-    pub(crate) long_writes: u64,
+    pub(crate) report: UsageReport,
     /// The service tier or speed, unless it is the standard one.
     pub(crate) tier: Option<String>,
     /// The reply says which tier served it, which need not be the one that was asked for.
@@ -39,8 +40,6 @@ pub(crate) struct Draft {
     pub(crate) ended: bool,
     pub(crate) bill: Bill,
     pub(crate) choices: BTreeMap<u64, Choice>,
-    /// Anthropic's running totals, each of which a later event may replace.
-    pub(super) totals: super::anthropic::Totals,
 }
 
 /// A part's place in its message.
@@ -79,23 +78,6 @@ impl Draft {
     pub(super) fn fail(&mut self, error: Json<'_>) {
         if error.exists() {
             self.error.get_or_insert_with(|| error_message(error));
-        }
-    }
-
-    /// OpenAI's usage, under the names of either of its APIs.
-    pub(super) fn openai_usage(&mut self, usage: Json<'_>, names: [&str; 4]) {
-        let [input, output, input_details, output_details] = usage.pick(names);
-        let (input, mut output, total) = (input.count(), output.count(), usage.get("total_tokens").count());
-        let [cached, written] = input_details.pick(["cached_tokens", "cache_write_tokens"]);
-        // Some servers leave thinking out of the output, and embeddings have none.
-        if let Some(rest) = total.zip(input).and_then(|(total, input)| total.checked_sub(input)) {
-            output = output.max(Some(rest));
-        }
-        if input.or(output).is_some() {
-            let usage = self.bill.usage.insert(Usage::default());
-            (usage.prompt_tokens, usage.completion_tokens) = (input, output);
-            (usage.cached_tokens, usage.cache_write_tokens) = (cached.count(), written.count());
-            usage.reasoning_tokens = output_details.get("reasoning_tokens").count();
         }
     }
 }

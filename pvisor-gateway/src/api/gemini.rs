@@ -1,6 +1,6 @@
 //! Google Gemini. Requests may spell each field in camel case or in snake case.
 
-use bundle::transcript::{Message, Part, Role, Usage};
+use bundle::transcript::{Message, Part, Role};
 use serde_json::Value;
 
 use super::{Draft, draft::Choice, other, role, signature};
@@ -32,21 +32,7 @@ pub(super) fn chunk(draft: &mut Draft, chunk: Json<'_>) -> serde_json::Result<()
     if let Some(reason) = feedback.get("blockReason").name() {
         draft.choice(0).stop_reason = Some(reason);
     }
-    let [prompt, tools, output, thoughts, cached] = counts
-        .pick([
-            "promptTokenCount",
-            "toolUsePromptTokenCount",
-            "candidatesTokenCount",
-            "thoughtsTokenCount",
-            "cachedContentTokenCount",
-        ])
-        .map(Json::count);
-    if prompt.or(output).is_some() {
-        // This API leaves out a count that is zero.
-        let sum = |one: Option<u64>, other: Option<u64>| one.unwrap_or(0).saturating_add(other.unwrap_or(0));
-        let usage = draft.bill.usage.insert(Usage::new(sum(prompt, tools), sum(output, thoughts)));
-        (usage.cached_tokens, usage.reasoning_tokens) = (cached, thoughts);
-    }
+    draft.bill.report.update(counts);
     Ok(())
 }
 

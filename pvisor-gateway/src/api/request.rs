@@ -61,14 +61,8 @@ pub(crate) struct Request {
     caps: Vec<(Place, Option<u64>)>,
     /// Anthropic's thinking budget, which has to stay below the cap.
     thinking: Option<(Place, u64)>,
-    /// It names a cache or a prompt that the provider keeps.
-    pub(super) names_stored_prompt: bool,
     /// The types of the tools that the provider would run itself.
     pub(super) provider_tools: Vec<String>,
-}
-
-fn cap(value: Json<'_>) -> Option<u64> {
-    value.count().filter(|&cap| cap > 0)
 }
 
 impl Request {
@@ -88,7 +82,6 @@ impl Request {
             ask_for_usage: None,
             caps: Vec::new(),
             thinking: None,
-            names_stored_prompt: false,
             provider_tools: Vec::new(),
         };
         let top = Object::parse(Json::new(&text))?;
@@ -116,7 +109,7 @@ impl Request {
             let fallback = Object::parse(fallback)?;
             named.push(fallback.get("model")?);
             let own = Some(fallback.get("max_tokens")?).filter(|own| own.exists());
-            self.caps.extend(own.map(|own| (Place::of(own, body), cap(own))));
+            self.caps.extend(own.map(|own| (Place::of(own, body), own.count())));
         }
         named.extend(self.read_tools(top)?);
         for model in named.into_iter().filter(|model| model.exists()) {
@@ -150,9 +143,8 @@ impl Request {
         let cap_names: &[&str] = match self.api {
             Api::Gemini => {
                 let (place, value) = top.inner_place("generationConfig", "maxOutputTokens", body)?;
-                self.caps.push((place, cap(value)));
+                self.caps.push((place, value.count()));
                 copies = top.inner_place("generationConfig", "candidateCount", body)?.1;
-                self.names_stored_prompt = top.get("cachedContent")?.exists();
                 &[]
             }
             Api::Anthropic => {
@@ -167,7 +159,6 @@ impl Request {
                 let conversation = top.get("conversation")?;
                 self.continues = top.get("previous_response_id")?.or(conversation.get("id")).or(conversation).name();
                 self.background = !matches!(top.get("background")?.raw(), "" | "null" | "false");
-                self.names_stored_prompt = top.get("prompt")?.exists();
                 &["max_output_tokens"]
             }
             _ => {
@@ -183,7 +174,7 @@ impl Request {
         let before = self.caps.len();
         for name in cap_names {
             let value = Some(top.get(name)?).filter(|value| value.exists());
-            self.caps.extend(value.map(|value| (Place::of(value, body), cap(value))));
+            self.caps.extend(value.map(|value| (Place::of(value, body), value.count())));
         }
         if let (Some(name), true) = (cap_names.first(), self.caps.len() == before) {
             self.caps.push((top.place(name, body)?, None));
@@ -257,9 +248,14 @@ impl Request {
         self.pieces.iter().enumerate().find(|(_, piece)| piece.holds == Holds::Tools)
     }
 
-    /// The highest output cap, unless one is missing.
+    /// The highest output cap, unless one is missing. Zero asks Anthropic for no output, and some other servers for any.
     pub(crate) fn cap(&self) -> Option<u64> {
-        self.caps.iter().map(|(_, cap)| *cap).collect::<Option<Vec<_>>>()?.into_iter().max()
+        self.caps
+            .iter()
+            .map(|(_, cap)| cap.filter(|cap| *cap > 0 || self.api == Api::Anthropic))
+            .collect::<Option<Vec<_>>>()?
+            .into_iter()
+            .max()
     }
 
     /// The lowest cap that the provider would accept.

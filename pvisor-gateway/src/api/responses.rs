@@ -82,7 +82,7 @@ pub(super) fn reply(draft: &mut Draft, response: Json<'_>) -> serde_json::Result
     draft.identify(id, model);
     draft.fail(error);
     draft.served_at(tier);
-    draft.openai_usage(usage, ["input_tokens", "output_tokens", "input_tokens_details", "output_tokens_details"]);
+    draft.bill.report.update(usage);
     let items = output.items();
     if !items.is_empty() {
         draft.choices.clear();

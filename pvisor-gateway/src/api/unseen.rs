@@ -47,14 +47,9 @@ impl Request {
         media
     }
 
-    /// A quick guess, which errs towards yes, at whether the prompt holds more than the body shows.
+    /// Whether the prompt may hold more than the body shows. So it may in any form that is not known not to.
     pub(crate) fn hides_input(&self) -> bool {
-        let links = |key| strings(&self.text, key).any(|link| !link.starts_with("data:"));
-        self.names_stored_prompt
-            || self.continues.is_some()
-            || !self.provider_tools.is_empty()
-            || ["url\"", "\"file_id\"", "\"fileUri\"", "\"file_uri\""].into_iter().any(links)
-            || (self.api == Api::Responses && self.text.contains("\"item_reference\""))
+        !self.has_only_known_forms() || !self.reaches(None).is_ok_and(|reaches| reaches.found.is_empty())
     }
 
     /// For each of the provider's tools that has a fee, the name under which replies count its uses.

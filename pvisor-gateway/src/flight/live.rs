@@ -22,7 +22,7 @@ use crate::{
     budget::{Charge, Demand, Reservation, guess_tokens},
     capture::{Bodies, Capture},
     coding::Decoder,
-    headers,
+    content_type, headers,
     hold::Hold,
     lock,
     proxy::Caller,
@@ -73,7 +73,7 @@ pub(crate) struct Live {
 
 fn is_events(exchange: &Exchange, content_type: Option<&str>) -> bool {
     match content_type {
-        Some(kind) => kind.get(..17).is_some_and(|kind| kind.eq_ignore_ascii_case("text/event-stream")),
+        Some(kind) => content_type::is_event_stream(kind.as_bytes()),
         None => exchange.stream && (exchange.api != Api::Gemini || exchange.request.contains("alt=sse")),
     }
 }
@@ -136,6 +136,12 @@ impl Live {
         const DIED: &str = "the host died during the call";
         let mut exchange = Exchange::clone(&self.exchange);
         (exchange.ending, exchange.error) = (Ending::Incomplete, Some(DIED.to_owned()));
+        if let Some(reservation) = &self.reservation {
+            let input = self.guess_input(reservation);
+            let output = UNSEEN_OUTPUT.min(reservation.cap.unwrap_or(u64::MAX));
+            exchange.estimated_tokens = Some(input.saturating_add(output));
+            exchange.estimated_cost_usd = Some(reservation.demand.rates.cost(input, output)).filter(|usd| *usd > 0.0);
+        }
         mask_labels(&self.gateway, &mut exchange);
         let model = exchange.upstream_model.as_ref().or(exchange.model.as_ref()).unwrap_or(&exchange.request);
         let mut effect = Effect::new(Dimension::Model, exchange.operation.to_string(), model, EffectState::Unknown);
@@ -308,6 +314,11 @@ impl Live {
         stored.extend(conversation.chain([id]).map(|id| (id.clone(), Stored { model: model.clone(), tokens })));
     }
 
+    fn guess_input(&self, reservation: &Reservation) -> u64 {
+        let shown = || self.request.as_ref().map_or(0, |request| guess_tokens(request.text.len()));
+        Some(reservation.demand.input_guess).filter(|guess| *guess > 0).unwrap_or_else(shown)
+    }
+
     fn charge(&mut self, session: &Session, reply: &Folded, billable: bool) {
         let exchange = &mut self.exchange;
         let called = exchange.upstream_model.as_ref().or(exchange.model.as_ref());
@@ -321,28 +332,38 @@ impl Live {
         }
         let mut bill = reply.bill.clone();
         bill.tier = bill.tier.or_else(|| self.request.as_ref()?.tier.clone().filter(|_| !bill.tier_is_stated));
-        exchange.cost_usd = price.filter(|_| is_final && exchange.usage.is_some()).and_then(|price| price.cost(&bill));
+        let further = |model: &str| {
+            let named = self.request.iter().flat_map(|request| &request.models).map(|(model, _)| model);
+            let stem = named.chain(called).filter(|name| model.starts_with(*name)).max_by_key(|name| name.len());
+            let prices = &self.gateway.0.routing.prices;
+            prices.get(model).or_else(|| prices.get(stem?))
+        };
+        // A server that knows no price may state a cost of zero.
+        let stated = bill.report.cost_usd().filter(|cost| *cost > 0.0 || price.is_none());
+        let cost = stated.or_else(|| price?.cost(&bill, further));
+        exchange.cost_usd = cost.filter(|_| is_final && exchange.usage.is_some());
 
         let Some(reservation) = self.reservation.take().filter(|_| billable || exchange.usage.is_some()) else {
             return;
         };
-        let guess = || {
-            reservation
-                .demand
-                .input_guess
-                .max(self.request.as_ref().map_or(0, |request| Demand::of(request, 0).input_guess))
-        };
-        let input = usage.prompt_tokens.unwrap_or_else(guess);
-        let output = usage.completion_tokens.filter(|_| is_final).unwrap_or_else(|| {
-            let seen = reply.messages.iter().flat_map(|message| &message.parts).map(|part| match part {
-                Part::Text { text, .. } | Part::Reasoning { text, .. } | Part::ToolCall { arguments: text, .. } => {
-                    guess_tokens(text.len())
-                }
-                _ => 0,
-            });
-            let guess = match seen.sum::<u64>() {
-                seen if exchange.ending == Ending::Complete => seen,
-                seen => (seen + UNSEEN_OUTPUT).max(exchange.duration_us / 1_000_000 * TOKENS_PER_SECOND),
+        let input = usage.prompt_tokens.unwrap_or_else(|| {
+            let shown = self.request.as_ref().map_or(0, |request| Demand::of(request, 0).input_guess);
+            reservation.demand.input_guess.max(shown)
+        });
+        let parts = reply.messages.iter().flat_map(|message| &message.parts).map(|part| match part {
+            Part::Text { text, .. } | Part::Reasoning { text, .. } | Part::ToolCall { arguments: text, .. } => {
+                guess_tokens(text.len())
+            }
+            _ => 0,
+        });
+        let seen: u64 = parts.sum();
+        // No output that can be seen has no tokens.
+        let reported = usage.completion_tokens.filter(|tokens| is_final && (*tokens > 0 || seen == 0));
+        let output = reported.unwrap_or_else(|| {
+            let guess = match exchange.ending {
+                Ending::Complete if exchange.operation == Operation::Embed => 0,
+                Ending::Complete if seen > 0 && reply.unreadable == 0 => seen,
+                _ => (seen + UNSEEN_OUTPUT).max(exchange.duration_us / 1_000_000 * TOKENS_PER_SECOND),
             };
             let request = self.request.as_ref();
             let cap = reservation.cap.or_else(|| request?.cap()).unwrap_or(u64::MAX);
@@ -350,8 +371,10 @@ impl Live {
                 .min(cap.saturating_mul(request.map_or(1, |request| request.copies)))
                 .max(usage.completion_tokens.unwrap_or(0))
         });
-        let tokens = input.saturating_add(output);
-        if !is_final || usage.prompt_tokens.and(usage.completion_tokens).is_none() {
+        let (counted, doubtful) = (input.saturating_add(output), bill.report.doubtful_tokens());
+        let tokens = if exchange.usage.is_some() { counted.saturating_add(doubtful) } else { counted.max(doubtful) };
+        let input = tokens.saturating_sub(output);
+        if tokens > counted || usage.prompt_tokens.and(reported).is_none() {
             exchange.estimated_tokens = Some(tokens);
         }
         let at_most = || {
@@ -360,10 +383,24 @@ impl Live {
             let fees = price.map_or(0.0, |price| price.fees(&bill).flatten().sum());
             known.unwrap_or_default().max(reservation.demand.rates).cost(input, output) + fees
         };
-        let usd = exchange.cost_usd.unwrap_or_else(at_most);
+        let known = exchange.cost_usd.filter(|_| stated.is_some() || exchange.estimated_tokens.is_none());
+        let usd = known.unwrap_or_else(|| at_most().max(stated.unwrap_or(0.0)));
+        exchange.estimated_cost_usd = (known.is_none() && usd > 0.0).then_some(usd);
         if let Some(gate) = &session.gates.models {
             gate.spend(tokens, usd);
         }
         reservation.settle(Charge { tokens, usd }, usage.prompt_tokens);
+    }
+}
+
+impl Session {
+    pub(crate) fn budget(&self) -> Option<&crate::Budget> {
+        self.gates.budget.as_ref()
+    }
+}
+
+impl super::Flight {
+    pub(crate) fn budget(&self) -> Option<&crate::Budget> {
+        self.session.budget()
     }
 }

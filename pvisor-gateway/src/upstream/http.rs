@@ -24,6 +24,8 @@ pub struct HttpUpstream {
     /// The URL's path, if the client's `/v1` is to be left out.
     full_path: String,
     unversioned: bool,
+    /// Whether the prefix has a version in it.
+    has_own_version: bool,
     key: Option<SecretString>,
     key_header: Option<HeaderName>,
     headers: HeaderMap,
@@ -34,6 +36,8 @@ pub struct HttpUpstream {
 impl HttpUpstream {
     /// `url` is an origin, perhaps with a path that goes before each API's own, such as
     /// `https://api.anthropic.com` or `https://openrouter.ai/api/v1`. A last `/v1` makes no difference.
+    ///
+    /// A path with a version of its own, such as `/api/paas/v4` or `/v1beta/openai`, takes the place of OpenAI's `/v1`.
     pub fn new(url: &str) -> Result<Self> {
         let invalid = |cause: &str| Error::InvalidUrl { cause: cause.to_owned() };
         let url = url.trim();
@@ -53,9 +57,18 @@ impl HttpUpstream {
         if ["/chat/completions", "/v1/messages", "/v1/responses"].iter().any(|endpoint| path.ends_with(endpoint)) {
             return Err(invalid("it names one endpoint; end it at /v1"));
         }
+        let last = path.rsplit_once('/').filter(|(_, last)| ["v1", "v1beta", "v1alpha"].contains(last));
+        let is_version = |part: &str| {
+            part.strip_prefix('v').is_some_and(|rest| {
+                let stage = rest.trim_start_matches(|c: char| c.is_ascii_digit());
+                stage.len() < rest.len()
+                    && (stage.is_empty() || ["alpha", "beta", "."].iter().any(|it| stage.starts_with(it)))
+            })
+        };
         Ok(Self {
+            has_own_version: !path.ends_with("/v1") && path.split('/').any(is_version),
             host: authority.as_str().parse().map_err(|_| invalid("its host is not valid"))?,
-            prefix: path.strip_suffix("/v1").or(path.strip_suffix("/v1beta")).unwrap_or(path).to_owned(),
+            prefix: last.map_or(path, |(prefix, _)| prefix).to_owned(),
             full_path: path.to_owned(),
             unversioned: false,
             key: None,
@@ -88,7 +101,7 @@ impl HttpUpstream {
         Ok(self)
     }
 
-    /// Puts the URL's path in place of the client's `/v1`, for a server whose base is such as `/v1beta/openai`.
+    /// Puts the URL's path in place of the client's `/v1`, for a server that has no version in its paths.
     #[must_use]
     pub fn unversioned(self) -> Self {
         Self { unversioned: true, ..self }
@@ -128,9 +141,10 @@ impl HttpUpstream {
 impl Upstream for HttpUpstream {
     async fn send(&self, call: Call) -> Result<Response<Body>, BoxError> {
         let mut request = call.request;
-        if self.unversioned || !self.prefix.is_empty() {
+        let unversioned = self.unversioned || (self.has_own_version && matches!(call.api, Api::Chat | Api::Responses));
+        if unversioned || !self.prefix.is_empty() {
             let target = request.uri().path_and_query().map_or("/", |target| target.as_str());
-            let target = match target[1..].find('/').filter(|_| self.unversioned) {
+            let target = match target[1..].find('/').filter(|_| unversioned) {
                 Some(version) => format!("{}{}", self.full_path, &target[version + 1..]),
                 None => format!("{}{target}", self.prefix),
             };

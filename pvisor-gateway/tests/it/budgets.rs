@@ -208,8 +208,8 @@ async fn cost_follows_caches_tiers_long_prompts_and_tool_uses() {
         (json!({"input_tokens": 6000, "output_tokens": 0}), Some(180_000)),
         (json!({"input_tokens": 2, "output_tokens": 0, "speed": "fast"}), Some(100)),
         (
-            json!({"input_tokens": 0, "output_tokens": 0, "server_tool_use": {"web_search_requests": 2}}),
-            Some(1_000_000),
+            json!({"input_tokens": 1, "output_tokens": 0, "server_tool_use": {"web_search_requests": 2}}),
+            Some(1_000_010),
         ),
         (json!({"input_tokens": 2, "output_tokens": 0, "service_tier": "priority"}), None),
         (json!({"input_tokens": 2, "output_tokens": 0, "server_tool_use": {"unpriced": 1}}), None),

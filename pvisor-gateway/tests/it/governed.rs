@@ -36,6 +36,19 @@ fn call_delta(name: &str, arguments: &str) -> String {
     format!("data: {}\n\n", json!({"choices": [{"delta": {"tool_calls": [call]}}]}))
 }
 
+#[tokio::test]
+async fn a_breaker_on_cost_denies_a_model_without_a_price() {
+    for is_the_governors in [false, true] {
+        let (office, wired) = (Office::new().await, Policy::new().tripwire(Tripwire::cost_usd(100.0)));
+        let price = pvisor_gateway::Price::per_million(1.0, 1.0);
+        let gateway = Gateway::builder().upstream(always("x")).price("priced", price).build().unwrap();
+        office.authority.set_policy(&if is_the_governors { wired.clone() } else { Policy::new() }).unwrap();
+        let _attempt = office.start(if is_the_governors { Policy::new() } else { wired }, &gateway).await;
+        gateway.chat("priced", &[], &[]).await.unwrap();
+        assert!(gateway.chat("other", &[], &[]).await.unwrap_err().to_string().contains("has no price"));
+    }
+}
+
 async fn next_request(authority: &Authority) -> Approval {
     soon(async {
         loop {

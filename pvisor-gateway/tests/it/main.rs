@@ -3,6 +3,7 @@
 mod budgets;
 mod chatting;
 mod clients;
+mod counting;
 mod denials;
 mod driver;
 mod folding;

@@ -64,7 +64,10 @@ async fn the_url_may_have_a_prefix_and_a_version() {
         (at("/"), "POST /v1/chat/completions "),
         (at("/v1/"), "POST /v1/chat/completions "),
         (at("/api/v1"), "POST /api/v1/chat/completions "),
-        (at("/v1beta/openai/").unversioned(), "POST /v1beta/openai/chat/completions "),
+        (at("/v1beta/openai/"), "POST /v1beta/openai/chat/completions "),
+        (at("/api/paas/v4"), "POST /api/paas/v4/chat/completions "),
+        (at("/v2x/vllm"), "POST /v2x/vllm/v1/chat/completions "),
+        (at("/bare").unversioned(), "POST /bare/chat/completions "),
         (at("").key(" k\n").key_header("api-key").unwrap(), "\napi-key: k\r"),
         (at("").header("openai-project", "p").unwrap(), "\nopenai-project: p\r"),
     ] {

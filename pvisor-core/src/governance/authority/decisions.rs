@@ -55,7 +55,14 @@ impl Case {
         let run_ruling =
             request.ruling.as_ref().map(|theirs| Ruling { rule: format!("{:.2000}", theirs.rule), ..*theirs });
         // Where both say the same, the record names the rule that the requester cannot have made up.
-        let ruling = run_ruling.clone().map(|theirs| theirs.under(&ours)).into_iter().fold(ours, Ruling::and);
+        let mut ruling = run_ruling.clone().map(|theirs| theirs.under(&ours)).into_iter().fold(ours, Ruling::and);
+        let tripwires = trips::tripwires(rulebook, &request.tripwires)?;
+        let is_unpriced =
+            request.action.kind == crate::governance::ActionKind::Model && request.action.arguments["priced"] == false;
+        if is_unpriced && ruling.verdict != Verdict::Never && tripwires.iter().any(Tripwire::counts_cost) {
+            (ruling.verdict, ruling.rule) =
+                (Verdict::Never, "the breaker counts cost, and the model has no price".to_owned());
+        }
         if request.times != 1 && (request.times == 0 || ruling.verdict != Verdict::Never) {
             return Err(GovernanceError::invalid(
                 "`times`",
@@ -71,7 +78,7 @@ impl Case {
             run_ruling,
             policies,
             times: request.times,
-            tripwires: trips::tripwires(rulebook, &request.tripwires)?,
+            tripwires,
             approval_id: request.approval_id.clone(),
         })
     }

@@ -24,6 +24,7 @@ pub(super) struct Document {
     pub(super) files: FilesTable,
     pub(super) network: Option<NetworkTable>,
     pub(super) limits: LimitsTable,
+    pub(super) budget: BudgetTable,
     /// The weakest Evidence with which a Run is admitted.
     #[schemars(schema_with = "requirements")]
     pub(super) require: BTreeMap<Dimension, Level>,
@@ -123,6 +124,19 @@ pub(super) struct LimitsTable {
     pub(super) staged_bytes: Option<u64>,
     /// A delegated cgroup v2 folder in which to make the Run's own.
     pub(super) cgroup: Option<PathBuf>,
+}
+
+/// What the Run may spend on model calls.
+#[derive(Default, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields)]
+pub(super) struct BudgetTable {
+    /// Input and output tokens, cached ones included.
+    pub(super) tokens: Option<u64>,
+    /// US dollars. A model without a price is then refused.
+    #[schemars(with = "Option<f64>", range(min = 0))]
+    pub(super) cost_usd: Option<Spanned<f64>>,
+    /// Calls that spend tokens.
+    pub(super) calls: Option<u64>,
 }
 
 /// How requests for approval are handled.

@@ -174,6 +174,43 @@ async fn a_lost_server_means_deny_and_its_return_needs_no_restart() {
     assert_eq!(authority.verify(None).await.unwrap().head.seq, 2);
 }
 
+#[tokio::test]
+#[ignore = "needs Postgres's server programs"]
+async fn a_backup_by_the_manuals_method_restores_every_tenant_and_its_row_security() {
+    let (original, restored) = (Database::postgres().await, Database::postgres().await);
+    let mut heads = Vec::new();
+    for tenant in ["acme", "globex"] {
+        let authority = original.open().await.tenant(tenant).unwrap();
+        for name in ["ask", "never"] {
+            authority.decide(&request(name)).await.unwrap();
+        }
+        authority.issue_token("someone", TokenRole::Viewer).await.unwrap();
+        authority.trip(TripScope::Tenant, TripMode::Pause, "").await.unwrap();
+        heads.push((tenant, authority.verify(None).await.unwrap().head));
+    }
+    let file = original.folder.path().join("governance.dump");
+    let dump = |user: &str| {
+        let source = format!("{} user={user}", original.location);
+        Command::new("pg_dump").args(["--format=custom", "--dbname", &source, "--file"]).arg(&file).output().unwrap()
+    };
+    assert!(String::from_utf8_lossy(&dump(original.owner()).stderr).contains("row-level security"));
+    let backup = format!("{}_backup", original.owner());
+    original.tamper(&format!("CREATE ROLE {backup} LOGIN BYPASSRLS IN ROLE pg_read_all_data")).await;
+    assert!(dump(&backup).status.success());
+    let mut restore = Command::new("pg_restore");
+    restore.args(["--no-owner", "--single-transaction", "--dbname", &restored.location]).arg(&file);
+    assert!(restore.status().unwrap().success());
+
+    for table in TABLES.map(|table| format!("governance_{table}")) {
+        assert_eq!(restored.rows(&table).await, original.rows(&table).await, "{table}");
+    }
+    for (tenant, head) in heads {
+        let authority = restored.open().await.tenant(tenant).unwrap();
+        assert_eq!(authority.verify(None).await.unwrap().head, head);
+        assert_ne!(authority.decide(&request("plain")).await.unwrap().answer, pvisor_core::governance::Answer::Allow);
+    }
+}
+
 type Issuer = rcgen::CertifiedIssuer<'static, rcgen::KeyPair>;
 
 fn issuer(name: &str) -> Issuer {
