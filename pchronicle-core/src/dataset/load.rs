@@ -269,5 +269,9 @@ fn is_same_run(Trajectory { run, steps }: &Trajectory, row: &RunInfo) -> bool {
     let typed = |task: &Option<String>| task.as_deref().and_then(bundle::harness::prompt).map(str::to_owned);
     // Or it may have missed the first prompt, and taken a later one.
     let was_said = || steps.iter().any(|step| Some(&step.message.text) == row.task.as_ref());
-    agrees(&run.session_id, &row.session_id) && (agrees(&typed(&run.task), &typed(&row.task)) || was_said())
+    // Or it may have kept the spelling `7.0` of task 7.
+    let number = |task: &Option<String>| task.as_ref()?.parse::<f64>().ok();
+    let is_respelt = || number(&row.task).is_some_and(|then| number(&run.task) == Some(then));
+    agrees(&run.session_id, &row.session_id)
+        && (agrees(&typed(&run.task), &typed(&row.task)) || was_said() || is_respelt())
 }

@@ -161,17 +161,28 @@ async fn a_subagent_of_unknown_cost_makes_the_whole_cost_unknown() {
 }
 
 #[tokio::test]
-async fn a_try_that_passes_against_its_reward_is_noted() {
+async fn a_stated_reward_decides_and_one_model_is_one_row() {
     let it = Fixture::memory().await;
-    let mut half: Value = serde_json::from_str(&tries("new", "a", "p", None)).unwrap();
-    half["extra"] = json!({"task_id": "a", "outcome": "succeeded", "reward": 0.5});
-    it.write("a.jsonl", format!("{}{half}\n", tries("old", "a", "p", None)));
+    let scored = |model: &str, task: &str, outcome: &str, reward: f64| {
+        let mut run: Value = serde_json::from_str(&tries(model, task, "p", None)).unwrap();
+        run["extra"] = json!({"task_id": task, "outcome": outcome, "reward": reward});
+        format!("{run}\n")
+    };
+    let runs = [
+        scored("old", "a", "completed", 0.9),
+        scored("new", "a", "succeeded", 0.1),
+        scored("old", "b", "failed", 1.0),
+        scored("new", "b", "succeeded", 0.5),
+        scored("openai/New", "c", "succeeded", 1.0),
+    ];
+    it.write("a.jsonl", runs.concat());
     let snapshot = it.ingest().await.snapshot;
     let side = |model: &str| Side::new(model, &snapshot).model(model);
-    let usual = side("old").compare(side("new")).await.unwrap();
-    assert_eq!(changes(&usual), json!([["a", "same"]]));
-    assert!(usual.markdown().contains("Passed by the outcome: 1 try with a reward below 1"));
-    let strict = side("old").compare(side("new").success("reward >= 1")).await.unwrap();
-    assert_eq!(changes(&strict), json!([["a", "broke"]]));
-    assert!(!strict.markdown().contains("Passed by the outcome"));
+    assert_eq!(changes(&side("old").compare(side("new")).await.unwrap()), json!([["b", "broke"], ["a", "same"]]));
+    let dashboard = snapshot.dashboard(pchronicle_core::report::DashboardOptions::new()).await.unwrap();
+    let rows = dashboard.jsonl();
+    let rows = rows.lines().map(|line| serde_json::from_str::<Value>(line).unwrap());
+    let models =
+        rows.filter(|row| row["section"] == "model").map(|row| json!([row["name"], row["runs"], row["succeeded"]]));
+    assert_eq!(models.collect::<Value>(), json!([["new", 3, 1], ["old", 2, 1]]));
 }

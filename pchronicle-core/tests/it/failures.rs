@@ -91,7 +91,7 @@ async fn only_a_reward_or_a_verdict_makes_a_success_or_a_failure() {
     for (at, (extra, rate)) in [
         (json!({"reward": 1}), Some(1.0)),
         (json!({"reward": 0.5}), Some(0.0)),
-        (json!({"reward": 0.5, "outcome": "succeeded"}), Some(1.0)),
+        (json!({"reward": 0.5, "outcome": "succeeded"}), Some(0.0)),
         (json!({"reward": 0, "status": "success"}), Some(0.0)),
         (json!({"outcome": "time_limit_exceeded"}), Some(0.0)),
         (json!({"outcome": "completed"}), None),

@@ -59,10 +59,7 @@ fn other_formats_report_what_they_pass_over() {
         json!({"choices": [{"message": {"role": "assistant", "content": "a"}}], "usage": {"total_tokens": 9}});
     assert_eq!(unread(json!({"session_id": "s", "step_id": 1, "response": response})), ["$.response.usage"]);
     let line = claude_reply("s", "m", 0, 9, "");
-    assert_eq!(
-        unread(line.replace("input_tokens", "read_tokens").replace("output", "written")),
-        ["$.message.usage"]
-    );
+    assert_eq!(unread(line.replace("input_tokens", "read_tokens").replace("output", "written")), ["$.message.usage"]);
     assert_eq!(unread(line.replace(r#""type":"text""#, r#""type":"speech""#)), ["$.message.content[0]"]);
 }
 

@@ -34,9 +34,9 @@
 //!
 //! Unless a report is given a `success` condition, the first of these that applies says how a run went:
 //!
-//! 1. A reward of 0 or less: failed.
+//! 1. A reward of 1 or less decides: 1 succeeded, and less failed, whatever the outcome says.
 //! 2. The outcome `succeeded`, `success`, `passed` or `resolved`; or `failed`, `failure` or `unresolved`.
-//! 3. Any other reward: succeeded from 1 up, and failed below.
+//! 3. A reward above 1, whose scale is not known: succeeded.
 //! 4. The outcome `error`, or a limit exceeded: failed.
 //! 5. Otherwise it has no verdict. `completed` says only that the agent stopped.
 //!

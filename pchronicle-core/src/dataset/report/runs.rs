@@ -9,23 +9,7 @@ use crate::dataset::error::Result;
 use crate::dataset::progress::Meter;
 use crate::dataset::revision::redact::Mask;
 use crate::dataset::tables::Tables;
-use crate::model::Usage;
-
-/// Whether a run succeeded, by its reward and its outcome. A word such as `completed` says that the
-/// agent stopped, and not how well it did.
-fn succeeded(run: &RunInfo) -> Option<bool> {
-    let outcome = run.outcome.as_deref().unwrap_or_default().to_lowercase();
-    match (outcome.as_str(), run.reward) {
-        (_, Some(..=0.0)) => Some(false),
-        ("succeeded" | "success" | "passed" | "resolved", _) => Some(true),
-        ("failed" | "failure" | "unresolved", _) => Some(false),
-        (_, Some(reward)) => Some(reward >= 1.0),
-        ("budget_spent" | "model_denied" | "tool_denied" | "stream_cut" | "model_failed" | "abandoned", None) => {
-            Some(false)
-        }
-        (word, None) => (word == "error" || word.ends_with("_limit_exceeded")).then_some(false),
-    }
-}
+use crate::model::{Usage, passed};
 
 pub(super) fn tag(succeeded: Option<bool>) -> Cell {
     succeeded
@@ -71,7 +55,7 @@ pub(super) fn all(tables: &Tables, meter: &Meter) -> Result<Vec<RunInfo>> {
     Ok(runs)
 }
 
-/// Decides which runs succeeded: by the host's condition, or else by [`succeeded`].
+/// Decides which runs succeeded: by the host's condition, or else by [`passed`].
 pub(super) struct Judge(Option<HashMap<String, bool>>);
 
 impl Judge {
@@ -83,11 +67,8 @@ impl Judge {
     }
 
     pub(super) fn of(&self, run: &RunInfo) -> Option<bool> {
-        self.0.as_ref().map_or_else(|| succeeded(run), |verdicts| verdicts.get(&run.run_key).copied())
-    }
-
-    /// Whether the usual rule passes a run for its outcome, where its reward alone would fail it.
-    pub(super) fn overrules_reward(&self, run: &RunInfo) -> bool {
-        self.0.is_none() && succeeded(run) == Some(true) && run.reward.is_some_and(|reward| reward < 1.0)
+        self.0
+            .as_ref()
+            .map_or_else(|| passed(run.outcome.as_deref(), run.reward), |verdicts| verdicts.get(&run.run_key).copied())
     }
 }

@@ -22,7 +22,6 @@ struct Try {
     /// The run that speaks for it.
     run: RunInfo,
     passed: Option<bool>,
-    is_partly_rewarded: bool,
     usage: Usage,
 }
 
@@ -43,7 +42,7 @@ fn tries(side: &Side, meter: &Meter) -> Result<BTreeMap<Option<String>, Vec<Try>
         let own = group.iter().filter(|run| run.parent_relation != Some(Relation::Subagent) && judge.of(run).is_some());
         let last = own.max_by_key(|run| (run.reward.is_some(), run.outcome.is_some(), run.started_at));
         let deciding = last.copied().unwrap_or(run);
-        let (passed, is_partly_rewarded) = (judge.of(deciding), judge.overrules_reward(deciding));
+        let passed = judge.of(deciding);
         let fits = |wanted: &Option<String>, name: &Option<String>| wanted.is_none() || wanted == name;
         names[0].extend(run.model_name.as_deref());
         names[1].extend(run.agent_name.as_deref());
@@ -53,7 +52,7 @@ fn tries(side: &Side, meter: &Meter) -> Result<BTreeMap<Option<String>, Vec<Try>
         {
             let usage = runs::usage(group.iter().copied());
             let task = run.task_id.clone().or_else(|| run.task.clone());
-            tasks.entry(task).or_default().push(Try { run: run.clone(), passed, is_partly_rewarded, usage });
+            tasks.entry(task).or_default().push(Try { run: run.clone(), passed, usage });
         }
     }
     if tasks.is_empty() {
@@ -101,7 +100,7 @@ pub(super) fn compare(sides: [Side; 2], meter: &Meter) -> Result<Comparison> {
         return Err(Error::invalid("comparison", reason));
     }
     let nameless = [&mut old, &mut new].into_iter().filter_map(|side| side.remove(&None)).flatten().count();
-    let (mut tasks, mut inherited, mut partly_rewarded) = (Vec::new(), 0, 0);
+    let (mut tasks, mut inherited) = (Vec::new(), 0);
     let mut mask = Mask::new(sides.iter().all(|side| side.view.shows_secrets));
     for name in old.keys().chain(new.keys()).cloned().collect::<BTreeSet<_>>() {
         let (old, mut new) = (old.remove(&name).unwrap_or_default(), new.remove(&name).unwrap_or_default());
@@ -112,7 +111,6 @@ pub(super) fn compare(sides: [Side; 2], meter: &Meter) -> Result<Comparison> {
             new.retain(|it| !is_earlier(it));
             inherited += old.len();
         }
-        partly_rewarded += old.iter().chain(&new).filter(|it| it.is_partly_rewarded).count() as u64;
         let (baseline, candidate) = (summary(&old), summary(&new));
         tasks.push(Task {
             name: mask.masked(&name.unwrap_or_default()),
@@ -153,15 +151,11 @@ pub(super) fn compare(sides: [Side; 2], meter: &Meter) -> Result<Comparison> {
     ];
     let notes = notes.into_iter().filter(|(count, ..)| *count > 0);
     let notes = notes.map(|(count, noun, why)| format!("Left out: {} {why}.", counted(count as u64, noun)));
-    let doubt = (partly_rewarded > 0).then(|| {
-        let tries = counted(partly_rewarded, "try");
-        format!("Passed by the outcome: {tries} with a reward below 1. To judge by reward, give a success condition.")
-    });
     Ok(Comparison {
         pass_at: pass_at.collect(),
         cost_usd: measure(|it| it.cost_usd),
         tokens: measure(|it| it.tokens),
-        notes: notes.chain(doubt).collect(),
+        notes: notes.collect(),
         sides,
         tasks,
     })

@@ -153,7 +153,7 @@ pub(super) fn dashboard(tables: &Tables, options: DashboardOptions, meter: &Mete
         undated,
         days,
         agents: ranked(agents, &mut mask),
-        models: ranked(models, &mut mask),
+        models: ranked(by_model(models), &mut mask),
         latest,
         incomplete_sources,
         tables: tables.clone(),
@@ -161,6 +161,29 @@ pub(super) fn dashboard(tables: &Tables, options: DashboardOptions, meter: &Mete
         options,
     };
     Ok(Dashboard { total, tools, failures: failures.finish(tables, age, &mut mask, meter)?, details })
+}
+
+/// Joins the spellings of each model, under the one that has most runs.
+fn by_model(spellings: BTreeMap<Option<String>, Figures>) -> BTreeMap<Option<String>, Figures> {
+    let mut spellings: Vec<_> = spellings.into_iter().collect();
+    spellings.sort_by_key(|(_, figures)| Reverse(figures.runs));
+    let mut models = BTreeMap::<_, (_, Figures)>::new();
+    for (name, figures) in spellings {
+        models.entry(name.as_deref().map(unrouted)).or_insert((name, Figures::default())).1.add(&figures);
+    }
+    models.into_values().collect()
+}
+
+/// A model's name without the providers that clients put before it. Any other prefix may be its maker, and stays.
+fn unrouted(name: &str) -> String {
+    const ROUTES: &str = "anthropic azure bedrock deepseek fireworks_ai gemini google groq hosted_vllm litellm_proxy \
+        mistral models ollama ollama_chat openai openrouter together_ai vertex_ai xai";
+    let name = name.to_lowercase();
+    let mut rest = name.as_str();
+    while let Some((_, after)) = rest.split_once('/').filter(|(route, _)| ROUTES.split(' ').any(|it| it == *route)) {
+        rest = after;
+    }
+    rest.to_owned()
 }
 
 fn ranked(groups: BTreeMap<Option<String>, Figures>, mask: &mut Mask) -> Vec<(Option<String>, Figures)> {

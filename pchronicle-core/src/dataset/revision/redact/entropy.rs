@@ -70,7 +70,7 @@ pub(super) fn is_random(text: &str) -> bool {
     LENGTHS.contains(&bytes.len())
         && count(0).min(count(1)) * 8 >= bytes.len()
         && changes * 5 >= bytes.len()
-        && (in_words * 5 <= bytes.len() * 2 || (count(2) > 2 && changes.min(count(1)) * 4 >= bytes.len()))
+        && (in_words * 5 < bytes.len() * 2 || (count(2) > 2 && changes.min(count(1)) * 4 >= bytes.len()))
         && redact_secret::shannon_entropy(text) >= least_entropy
 }
 
