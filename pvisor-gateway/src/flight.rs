@@ -22,7 +22,7 @@ use http_body::{Body as _, Frame, SizeHint};
 use pvisor_core::{driver::Context as RunContext, governance::Gate};
 
 use crate::{
-    Body, BoxError, Gateway, GatewayLimits, Result,
+    Body, BoxError, Budget, Gateway, GatewayLimits, Result,
     api::Request,
     capture::Capture,
     coding::Decoder,
@@ -119,6 +119,10 @@ impl Session {
         Reason::Ended.because(format!("the Attempt has ended{outcome}"))
     }
 
+    pub(crate) fn budget(&self) -> Option<&Budget> {
+        self.gates.budget.as_ref()
+    }
+
     pub(crate) fn was_used(&self) -> bool {
         lock(&self.board).last_number > 0
     }
@@ -197,6 +201,10 @@ impl Flight {
     pub(crate) fn announce(&self) -> Result<(), Refusal> {
         let announced = self.session.capture.as_ref().and_then(|capture| self.update(|live| live.announce(capture)));
         announced.unwrap_or(Ok(())).map_err(|cause| Reason::Unrecordable.because(cause.to_string()))
+    }
+
+    pub(crate) fn budget(&self) -> Option<&Budget> {
+        self.session.budget()
     }
 
     pub(crate) fn model_gate(&self) -> Option<&Gate> {

@@ -94,6 +94,23 @@ impl Run {
         Some(Ok(repository.work_tree))
     }
 
+    /// Adds the model driver's limits to the policy's, so that forks and retries inherit both.
+    fn settle_budget(&mut self) -> Result<()> {
+        if let Some(cost) = self.policy.budget.get_cost_usd().filter(|cost| cost.is_nan() || *cost < 0.0) {
+            return Err(Error::refused(format!("{cost} is no budget of dollars"), "give a number from 0 up"));
+        }
+        match self.model.as_ref().map(|driver| driver.budget()) {
+            Some(None) if !self.policy.budget.is_unlimited() => Err(Error::refused(
+                "its policy has a budget, which its model driver would pass over",
+                "use a driver that holds `Context::model_budget`",
+            )),
+            own => {
+                self.policy.budget = self.policy.budget.min(own.flatten().unwrap_or_default());
+                Ok(())
+            }
+        }
+    }
+
     /// Checks the request, then takes the Bundle's folder.
     fn claim(mut self) -> Result<(Self, View, Recorder, FolderClaim)> {
         self.check_parts()?;
@@ -104,6 +121,7 @@ impl Run {
         if let Some(parent) = &self.inherited {
             self.policy.inherit_rules(parent);
         }
+        self.settle_budget()?;
         if self.checkpoint_tool_calls && self.filesystem.is_none() {
             return Err(Error::NoStage);
         }
@@ -154,6 +172,10 @@ impl Run {
     async fn assemble(self, view: View, recorder: Recorder, created: Vec<PathBuf>) -> Result<Attempt> {
         recorder.record(&self.policy)?;
         let context = self.network_ceiling.into_iter().fold(Context::new(recorder), Context::network_ceiling);
+        if self.spent != Default::default() {
+            context.recorder().record(&self.spent)?;
+        }
+        let context = context.budgeted(self.policy.budget, self.spent);
         let oversight = self.mandate.oversee(&self.policy, &context, &self.identity)?;
         let context = context.governed(oversight.gate.clone());
         let staging = match &self.filesystem {

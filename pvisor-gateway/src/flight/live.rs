@@ -392,15 +392,3 @@ impl Live {
         reservation.settle(Charge { tokens, usd }, usage.prompt_tokens);
     }
 }
-
-impl Session {
-    pub(crate) fn budget(&self) -> Option<&crate::Budget> {
-        self.gates.budget.as_ref()
-    }
-}
-
-impl super::Flight {
-    pub(crate) fn budget(&self) -> Option<&crate::Budget> {
-        self.session.budget()
-    }
-}
