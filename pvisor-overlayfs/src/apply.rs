@@ -38,7 +38,7 @@ pub struct Applied {
     pub paths: Vec<PathBuf>,
     /// Those of them that were merged with the host's changes.
     pub merged: Vec<PathBuf>,
-    /// Selected changes that stay staged, because they have a flag and were not named.
+    /// Selected changes that stay staged, because they have a flag and were not named, or are half of a move.
     pub held: Vec<Held>,
 }
 
@@ -63,7 +63,7 @@ impl fmt::Display for Applied {
             writeln!(f, "merged {}", printable::path(path))?;
         }
         for Held { path, flag } in &self.held {
-            let remedy = if *flag == Flag::Protected { "" } else { "; name it to apply it" };
+            let remedy = if matches!(flag, Flag::Protected | Flag::Moved) { "" } else { "; name it to apply it" };
             writeln!(f, "held back {}: {flag}{remedy}", printable::path(path))?;
         }
         Ok(())

@@ -35,6 +35,8 @@ pub enum Flag {
     Protected,
     /// A coding agent, an editor, a shell or a git hook on the host would run it, or take commands from it.
     Autorun,
+    /// It takes a file away from where it was, and the file's new place is held back. It is applied only with that.
+    Moved,
 }
 
 impl fmt::Display for Flag {
@@ -43,6 +45,7 @@ impl fmt::Display for Flag {
             Self::GitHook => "git would run this hook",
             Self::GitConfig => "git settings can run programs",
             Self::Autorun => "the host's tools would run this unasked",
+            Self::Moved => "it was moved to a path that is held back",
             Self::Setuid => "setuid or setgid bit",
             Self::LinkOutside => "the link leaves the workspace",
             Self::Protected => "protected by the policy",

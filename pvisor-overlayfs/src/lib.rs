@@ -76,6 +76,7 @@ mod git;
 mod history;
 mod live;
 mod lock;
+mod moves;
 mod node;
 mod path;
 mod printable;

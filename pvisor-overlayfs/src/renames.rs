@@ -18,17 +18,17 @@ use crate::{
 };
 
 /// Files are compared line by line only in groups that make no more pairs than this.
-const PAIRS: usize = 20_000;
+pub(crate) const PAIRS: usize = 20_000;
 /// Nor are more files than this read for one group.
-const FILES: usize = 1_000;
+pub(crate) const FILES: usize = 1_000;
 
 #[derive(PartialEq, Eq, Hash)]
-enum Identity<'a> {
+pub(crate) enum Identity<'a> {
     File(Blob),
     Link(&'a Bytes),
 }
 
-fn identity(node: Option<&Node>) -> Option<Identity<'_>> {
+pub(crate) fn identity(node: Option<&Node>) -> Option<Identity<'_>> {
     match node? {
         Node::File { blob, .. } => Some(Identity::File(*blob)),
         Node::Link { target } => Some(Identity::Link(target)),
@@ -125,7 +125,7 @@ impl<'a> Matcher<'a> {
 }
 
 /// The hash and the length of each line of a text file, sorted.
-fn lines(node: Option<&Node>, contents: &Contents) -> Result<Vec<(u64, usize)>> {
+pub(crate) fn lines(node: Option<&Node>, contents: &Contents) -> Result<Vec<(u64, usize)>> {
     let bytes = node.and_then(Node::blob).map(|blob| contents.read(blob, PACKED)).transpose()?.flatten();
     let bytes = bytes.filter(|bytes| contents::is_text(bytes)).unwrap_or_default();
     let hasher = BuildHasherDefault::<DefaultHasher>::default();
@@ -136,12 +136,20 @@ fn lines(node: Option<&Node>, contents: &Contents) -> Result<Vec<(u64, usize)>> 
 }
 
 /// The percentage of the larger file that lies in common lines.
-fn similarity(one: &[(u64, usize)], other: &[(u64, usize)]) -> usize {
-    let size = |lines: &[(u64, usize)]| lines.iter().map(|line| line.1).sum::<usize>();
+pub(crate) fn similarity(one: &[(u64, usize)], other: &[(u64, usize)]) -> usize {
+    common(one, other) * 100 / size(one).max(size(other)).max(1)
+}
+
+pub(crate) fn size(lines: &[(u64, usize)]) -> usize {
+    lines.iter().map(|line| line.1).sum()
+}
+
+/// The bytes in common lines.
+pub(crate) fn common(one: &[(u64, usize)], other: &[(u64, usize)]) -> usize {
     let (mut rest, mut common) = (other.iter().peekable(), 0);
     for line in one {
         while rest.next_if(|next| *next < line).is_some() {}
         common += rest.next_if_eq(&line).map_or(0, |line| line.1);
     }
-    common * 100 / size(one).max(size(other)).max(1)
+    common
 }

@@ -1,7 +1,7 @@
 //! Choosing what to apply.
 
 use std::{
-    collections::{BTreeSet, HashSet},
+    collections::{BTreeMap, BTreeSet, HashSet},
     path::{Component, Path, PathBuf},
 };
 
@@ -10,6 +10,7 @@ use globset::GlobBuilder;
 use crate::{
     Error, Flag, Result, Stage,
     git::Place,
+    moves,
     path::{Key, RelPath},
     printable, renames,
     survey::{Item, Survey},
@@ -82,15 +83,43 @@ impl Selection {
         {
             return Err(Error::Protected { path: stage.setup.shown(&items[at].key) });
         }
-        let allowed =
-            |at: usize| items[at].flag.is_none_or(|flag| flag != Flag::Protected && (named[at] || self.flagged));
-        let mut taken: Vec<bool> = (0..items.len()).map(|at| selected(at) && allowed(at)).collect();
-        if taken.contains(&false) {
-            complete(stage, survey, &mut taken, &mut excepted.clone())?;
+        let allowed = |at: usize| {
+            is_plain(&items[at]) || (items[at].flag != Some(Flag::Protected) && (named[at] || self.flagged))
+        };
+        let mut wanted: Vec<bool> = (0..items.len()).map(|at| selected(at) && allowed(at)).collect();
+        let mut held: BTreeMap<usize, Flag> = (0..items.len())
+            .filter(|&at| selected(at) && !allowed(at))
+            .filter_map(|at| Some((at, items[at].flag?)))
+            .collect();
+        if !wanted.contains(&false) {
+            return Ok(Chosen { taken: wanted, held });
         }
-        let held: Vec<_> = (0..items.len()).filter(|&at| selected(at) && !allowed(at)).collect();
+        let moved = || items.iter().enumerate().filter_map(|(old, item)| Some((old, item.moved_to?)));
+        moved().for_each(|(old, new)| wanted[new] &= !excepted[old]);
+        let mut waiting: Vec<usize> = moved().filter(|&(_, new)| !wanted[new]).map(|(old, _)| old).collect();
+        moved().for_each(|(old, new)| wanted[old] |= wanted[new]);
+        let mut left_out = excepted.clone();
+        let mut taken = loop {
+            for old in waiting {
+                left_out[survey.within(&items[old].key)].fill(true);
+                // What was to take the place of its folder waits too.
+                let folders = items[old].key.ancestors().filter_map(|folder| survey.position(&folder));
+                let replaced = folders.filter(|&at| items[at].removes_folder() && items[at].after.is_some());
+                for at in replaced.chain([old]).filter(|&at| selected(at)) {
+                    held.entry(at).or_insert(Flag::Moved);
+                }
+            }
+            let mut taken = wanted.clone();
+            complete(stage, survey, &mut taken, &mut left_out.clone())?;
+            let left: Vec<bool> = taken.iter().map(|taken| !taken).collect();
+            let stranded = moves::stranded(&stage.setup, items, &stage.contents, &left, |old| !named[old])?;
+            waiting = stranded.into_keys().filter(|&old| !left_out[old] && items[old].moved_to.is_none()).collect();
+            if waiting.is_empty() {
+                break taken;
+            }
+        };
         // A folder is not emptied for the sake of a replacement that does not come.
-        for item in held.iter().map(|&at| &items[at]).filter(|item| item.removes_folder() && item.after.is_some()) {
+        for item in held.keys().map(|&at| &items[at]).filter(|item| item.removes_folder() && item.after.is_some()) {
             taken[survey.within(&item.key)].fill(false);
         }
         Ok(Chosen { taken, held })
@@ -128,8 +157,13 @@ fn spread_in_repositories(stage: &Stage, survey: &Survey, marks: &mut [bool]) {
 pub(crate) struct Chosen {
     /// For each item of the survey, whether it is in the batch.
     pub(crate) taken: Vec<bool>,
-    /// The items that were selected, and have a flag.
-    pub(crate) held: Vec<usize>,
+    /// The items that were selected, and stay staged, each with the reason.
+    pub(crate) held: BTreeMap<usize, Flag>,
+}
+
+/// Whether an item can be taken without being named.
+fn is_plain(item: &Item) -> bool {
+    matches!(item.flag, None | Some(Flag::Moved))
 }
 
 /// What a literal path can mean.
@@ -175,7 +209,6 @@ fn glob<'a>(stage: &'a Stage, pattern: &Path) -> Result<Vec<&'a Key>> {
 /// Adds to a partial batch what makes it whole.
 fn complete(stage: &Stage, survey: &Survey, taken: &mut [bool], excepted: &mut [bool]) -> Result<()> {
     let items = &survey.items;
-    let plain = |item: &Item| item.flag.is_none();
     for (new, old) in renames::find(&stage.setup, items, &stage.contents)? {
         (taken[new], taken[old]) = (taken[new] || taken[old], taken[new] || taken[old]);
         (excepted[new], excepted[old]) = (excepted[new] || excepted[old], excepted[new] || excepted[old]);
@@ -183,7 +216,7 @@ fn complete(stage: &Stage, survey: &Survey, taken: &mut [bool], excepted: &mut [
     let file = |item: &Item| Key::new(item.key.root, item.link_of.as_ref().unwrap_or(&item.key.path).clone());
     let files: BTreeSet<Key> =
         items.iter().zip(&*taken).filter(|(_, taken)| **taken).map(|(item, _)| file(item)).collect();
-    items.iter().zip(&mut *taken).for_each(|(item, taken)| *taken |= plain(item) && files.contains(&file(item)));
+    items.iter().zip(&mut *taken).for_each(|(item, taken)| *taken |= is_plain(item) && files.contains(&file(item)));
     spread_in_repositories(stage, survey, taken);
     taken.iter_mut().zip(&*excepted).for_each(|(taken, excepted)| *taken &= !excepted);
     for at in (0..items.len()).rev() {
@@ -193,12 +226,14 @@ fn complete(stage: &Stage, survey: &Survey, taken: &mut [bool], excepted: &mut [
         }
         let below = at + 1..survey.within(&item.key).end;
         if item.creates_folder() {
-            taken[at] |= taken[below].contains(&true);
+            // A new folder that is there for flagged files waits with them.
+            let is_for_flagged = item.now.is_none() && items[below.clone()].iter().any(|child| child.flag.is_some());
+            taken[at] = (taken[at] && !is_for_flagged) || taken[below].contains(&true);
         } else if excepted[below.clone()].contains(&true) {
             taken[at] = false;
         } else if taken[at] {
-            below.filter(|&child| plain(&items[child])).for_each(|child| taken[child] = true);
-        } else if item.after.is_none() && item.conflict.is_none() && plain(item) {
+            below.filter(|&child| is_plain(&items[child])).for_each(|child| taken[child] = true);
+        } else if item.after.is_none() && item.conflict.is_none() && is_plain(item) {
             // Review lists no folder whose files it lists, so taking the last of them takes the folder.
             taken[at] = !below.is_empty() && !taken[below].contains(&false);
         }

@@ -20,6 +20,7 @@ use crate::{
     history::{Base, LOG, Log, State},
     live::{Capture, Inheritance},
     lock::Lock,
+    moves,
     node::{self, Blob},
     path::RelPath,
     record::{Journal, Parent, STAGE, Setup},
@@ -244,6 +245,7 @@ impl Stage {
         let wanted = Item::all_of(&self.state).filter(|item| !applied.contains_key(&item.key));
         let mut survey = Survey::take(self, &self.state.bases, wanted, &mut hosts)?;
         flags::raise(&self.setup, &self.state, &mut hosts, &mut survey.items);
+        moves::flag(&self.setup, &mut survey.items, &self.contents)?;
         Ok((survey, hosts))
     }
 

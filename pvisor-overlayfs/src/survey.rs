@@ -33,6 +33,8 @@ pub(crate) struct Item {
     pub(crate) meta: Option<Meta>,
     pub(crate) conflict: Option<ConflictKind>,
     pub(crate) flag: Option<Flag>,
+    /// With [`Flag::Moved`], the position of the flagged item on which it waits.
+    pub(crate) moved_to: Option<usize>,
     /// The earlier change of which this file is a hard link.
     pub(crate) link_of: Option<RelPath>,
     /// What is written in the place of `after`, to keep the host's lines of a reflog.
@@ -52,6 +54,7 @@ impl Item {
             meta: None,
             conflict: None,
             flag: None,
+            moved_to: None,
             link_of: None,
             joined: None,
         }

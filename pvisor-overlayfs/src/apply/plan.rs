@@ -46,8 +46,7 @@ pub(super) fn apply(
 ) -> Result<Plan> {
     let setup = &stage.setup;
     let chosen = selection.resolve(stage, &survey)?;
-    let held = chosen.held.iter().map(|&at| &survey.items[at]);
-    let held = held.filter_map(|item| Some(Held { path: setup.shown(&item.key), flag: item.flag? })).collect();
+    let held = chosen.held.iter().map(|(&at, &flag)| Held { path: setup.shown(&survey.items[at].key), flag }).collect();
     let mut report = Applied { held, ..Applied::default() };
     let mut items: Vec<Item> =
         survey.items.into_iter().zip(chosen.taken).filter_map(|(item, taken)| taken.then_some(item)).collect();

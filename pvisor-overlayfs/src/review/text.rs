@@ -92,6 +92,7 @@ impl Change {
         let remedy = if self.mergeable { "; a merge resolves it" } else { "" };
         let flag = self.flag.map(|flag| match flag {
             Flag::Protected => format!("FLAGGED: {flag}; never applied"),
+            Flag::Moved => format!("FLAGGED: {flag}; applied only with that"),
             _ => format!("FLAGGED: {flag}; applied only when named"),
         });
         self.conflict.map(|conflict| format!("CONFLICT: {conflict}{remedy}")).into_iter().chain(flag).collect()

@@ -40,6 +40,7 @@ mod governed;
 mod html;
 mod killed;
 mod load;
+mod moves;
 mod owners;
 mod property;
 mod review;
