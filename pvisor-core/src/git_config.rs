@@ -67,6 +67,41 @@ pub struct GitPaths {
     pub includes: Vec<PathBuf>,
     /// Each `core.hooksPath`, and each program that is named as `core.fsmonitor`. A relative one starts at the top of the work tree.
     pub hooks: Vec<PathBuf>,
+    /// The shell commands of filters, diff and merge drivers, helpers, editors and the like. They start at the top of the work tree.
+    pub commands: Vec<String>,
+}
+
+/// The shell command that a setting has git run.
+fn command(setting: &Setting) -> Option<&[u8]> {
+    const KEYS: &[&str] = &[
+        "askpass",
+        "browser",
+        "clean",
+        "difffilter",
+        "driver",
+        "editor",
+        "external",
+        "fsmonitor",
+        "gitproxy",
+        "helper",
+        "packobjectshook",
+        "pager",
+        "process",
+        "program",
+        "receivepack",
+        "recentobjectshook",
+        "smtpserver",
+        "smudge",
+        "textconv",
+        "tunnel",
+        "uploadpack",
+    ];
+    let is_command = KEYS.contains(&&*setting.key)
+        || setting.key.ends_with("command")
+        || setting.key.ends_with("cmd")
+        || setting.section == "pager"
+        || (setting.key == "path" && matches!(&*setting.section, "browser" | "difftool" | "man" | "mergetool"));
+    setting.text().strip_prefix(b"!").or(is_command.then(|| setting.text()))
 }
 
 /// Reads the contents of one of git's settings files. One that git would reject names nothing.
@@ -74,6 +109,7 @@ pub fn git_paths(file: &[u8]) -> GitPaths {
     let mut paths = GitPaths::default();
     for setting in parse(file).unwrap_or_default().iter().filter(|setting| !setting.text().is_empty()) {
         let path = || PathBuf::from(OsStr::from_bytes(setting.text()));
+        paths.commands.extend(command(setting).map(|command| String::from_utf8_lossy(command).into_owned()));
         if setting.is("core", "hookspath") || (setting.is("core", "fsmonitor") && setting.text().contains(&b'/')) {
             paths.hooks.push(path());
         } else if matches!(&*setting.section, "include" | "includeif") && setting.key == "path" {

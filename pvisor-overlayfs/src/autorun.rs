@@ -1,5 +1,9 @@
 //! Finds the paths that the host's own tools run, or take commands from, without being asked: the settings and hooks of
-//! coding agents, editors and shells, and git's hooks wherever its settings or a link put them.
+//! coding agents, editors and shells, and git's hooks wherever its settings or a link put them, and the scripts that
+//! all of these start.
+
+mod settings;
+mod shell;
 
 use std::{
     collections::{BTreeMap, HashSet},
@@ -11,9 +15,10 @@ use std::{
 
 use pvisor_core::driver::git_paths;
 
+use self::shell::Runs;
 use crate::{
     Flag,
-    contents::PACKED,
+    contents::{self, PACKED},
     git::worktree::{self, Checkout},
     node::Node,
     path::{Key, RelPath},
@@ -82,16 +87,8 @@ fn is_settings_file(name: &[u8]) -> bool {
     ) || name.ends_with(b".code-workspace")
 }
 
-/// The agents' settings in which a `command` and its `args` may name a script of the project's.
-const WITH_COMMANDS: &[&str] = &[
-    ".claude/settings.json",
-    ".claude/settings.local.json",
-    ".codex/hooks.json",
-    ".cursor/hooks.json",
-    ".cursor/mcp.json",
-    ".gemini/settings.json",
-    ".mcp.json",
-];
+/// A script's paths are tried from no more folders than this.
+const FOLDERS: usize = 16;
 
 /// As many as the kernel follows.
 const LINKS: usize = 40;
@@ -135,6 +132,8 @@ pub(crate) struct Autorun {
     /// By absolute path in lower case.
     places: BTreeMap<(Vec<u8>, Reach), Flag>,
     seen: HashSet<PathBuf>,
+    /// The scripts that have been read, each with the folder in which it starts.
+    followed: HashSet<(PathBuf, PathBuf)>,
     folders: Vec<Option<PathBuf>>,
 }
 
@@ -176,17 +175,62 @@ impl Autorun {
         for name in present.iter().filter(|name| is_settings_file(name.as_bytes())) {
             self.add_links(&folder.join(name), Flag::Autorun, 0);
         }
-        for name in WITH_COMMANDS.iter().filter(is_present) {
-            let words = command_words(&read(&folder.join(name)).unwrap_or_default());
-            for script in words.iter().map(|word| folder.join(word)).filter(|script| !script.is_dir()) {
-                self.add(&script, Flag::Autorun, Reach::All);
+        for name in settings::FILES.iter().filter(is_present) {
+            let text = read(&folder.join(name)).unwrap_or_default();
+            for runs in settings::runs(name, &String::from_utf8_lossy(&text)) {
+                self.add_runs(folder, runs);
+            }
+        }
+        for name in [".envrc", ".envrc.local"].iter().filter(is_present) {
+            self.add_called_by(folder, vec![(folder.join(name), true)]);
+        }
+        if is_present(&&".husky") {
+            self.add_called_by(folder, hooks_in(&folder.join(".husky"), false));
+        }
+    }
+
+    /// Adds the files that a command in `folder` runs, and those that they run in turn.
+    fn add_runs(&mut self, folder: &Path, runs: Runs) {
+        let scripts = self.add_files(&[folder], runs);
+        self.add_called_by(folder, scripts);
+    }
+
+    /// Adds each file as seen from each of `starts`, and returns them with whether a shell reads them.
+    fn add_files(&mut self, starts: &[&Path], runs: Runs) -> Vec<(PathBuf, bool)> {
+        let entered = runs.folders.iter().flat_map(|folder| starts.iter().map(move |start| start.join(folder)));
+        let folders: Vec<PathBuf> = starts.iter().map(PathBuf::from).chain(entered).take(FOLDERS).collect();
+        let files =
+            runs.files.iter().flat_map(|(file, is_shell)| folders.iter().map(move |at| (at.join(file), *is_shell)));
+        let files = files.filter(|(file, _)| !file.is_dir());
+        files.map(|(file, is_shell)| (self.add(&file, Flag::Autorun, Reach::All), is_shell)).collect()
+    }
+
+    /// Adds what the shell scripts among these run, when they start in `folder`.
+    fn add_called_by(&mut self, folder: &Path, mut scripts: Vec<(PathBuf, bool)>) {
+        while let Some((script, is_shell)) = scripts.pop() {
+            let Ok(real) = script.canonicalize() else { continue };
+            if !self.followed.insert((folder.to_owned(), real.clone())) {
+                continue;
+            }
+            let text = read(&real).filter(|text| contents::is_text(text)).unwrap_or_default();
+            let text = String::from_utf8_lossy(&text);
+            let runs_in_shell = match text.lines().next().filter(|line| line.starts_with("#!")) {
+                Some(line) => line.split_whitespace().any(|word| word.ends_with("sh")),
+                None => real.extension().is_none_or(|extension| extension.as_bytes().ends_with(b"sh")),
+            };
+            if is_shell || runs_in_shell {
+                // A variable in front of a path most often stands for the project's folder, or for the script's own.
+                let mut starts = vec![folder];
+                starts.extend(script.parent().into_iter().chain(real.parent()));
+                starts.dedup();
+                scripts.extend(self.add_files(&starts, Runs::of(&text)));
             }
         }
     }
 
     fn add_repository(&mut self, checkout: &Checkout, users: &[PathBuf]) {
         let mut files = vec![checkout.common.join("config"), checkout.private.join("config.worktree")];
-        let mut hooks = users.to_vec();
+        let (mut hooks, mut commands) = (users.to_vec(), Vec::new());
         while let Some(file) = files.pop() {
             let real = self.add(&file, Flag::GitConfig, Reach::All);
             // The same settings can serve several work trees.
@@ -200,13 +244,18 @@ impl Autorun {
             };
             files.extend(named.includes.into_iter().map(|it| file.parent().unwrap_or(&file).join(beside(it))));
             hooks.extend(named.hooks.into_iter().map(beside));
+            commands.extend(named.commands);
         }
         self.add_links(&checkout.common.join("hooks"), Flag::GitHook, 1);
+        let mut scripts = hooks_in(&checkout.common.join("hooks"), false);
         for folder in hooks.iter().map(|folder| checkout.top.join(folder)) {
             let is_top = folder.canonicalize().is_ok_and(|real| real == checkout.top);
             self.add(&folder, Flag::GitHook, if is_top { Reach::Hooks } else { Reach::All });
             self.add_links(&folder, Flag::GitHook, u32::from(!is_top));
+            scripts.extend(hooks_in(&folder, is_top));
         }
+        self.add_called_by(&checkout.top, scripts);
+        commands.iter().for_each(|command| self.add_runs(&checkout.top, Runs::of(command)));
     }
 
     /// Adds what `path` leads to if that is elsewhere, and the same for what lies up to `depth` folders below it.
@@ -255,8 +304,7 @@ impl Autorun {
             let (path, top) = (lower(&root.join(key.path.as_path())), root.as_os_str().len());
             let at = |end: usize, reach| self.places.get(&(path[..end].to_vec(), reach)).copied();
             let mut ends = (top..path.len()).filter(|&end| path[end] == b'/');
-            let name = key.path.name().as_bytes();
-            let is_hook = name == b"update" || (name.contains(&b'-') && !name.contains(&b'.'));
+            let is_hook = is_hook(key.path.name().as_bytes());
             (at(path.len(), Reach::All))
                 .or_else(|| at(path.len(), Reach::Way).filter(|_| matches!(node, Node::Link { .. })))
                 .or_else(|| at(ends.clone().next_back().filter(|_| is_hook)?, Reach::Hooks))
@@ -265,32 +313,19 @@ impl Autorun {
     }
 }
 
+fn is_hook(name: &[u8]) -> bool {
+    name == b"update" || (name.contains(&b'-') && !name.contains(&b'.'))
+}
+
+/// The hooks in a folder. Unless it is the top of the work tree, that is every file but git's samples.
+fn hooks_in(folder: &Path, is_top: bool) -> Vec<(PathBuf, bool)> {
+    let names = fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.file_name());
+    let names =
+        names.filter(|name| if is_top { is_hook(name.as_bytes()) } else { !name.as_bytes().ends_with(b".sample") });
+    names.map(|name| (folder.join(name), false)).collect()
+}
+
 fn read(file: &Path) -> Option<Vec<u8>> {
     let real = file.canonicalize().ok()?;
     worktree::read(real.parent()?, real.file_name()?.to_str()?, PACKED)
-}
-
-/// The words of each `command` and `args` that look like a file of the project, without the variable for its folder.
-///
-/// Only the strings are read, since some agents allow comments and trailing commas.
-fn command_words(mut settings: &[u8]) -> Vec<String> {
-    let (mut words, mut is_command) = (Vec::new(), false);
-    while let Some(quote) = settings.iter().position(|&byte| byte == b'"') {
-        let mut strings = serde_json::Deserializer::from_slice(&settings[quote..]).into_iter::<String>();
-        let Some(Ok(text)) = strings.next() else {
-            let line = settings[quote..].iter().position(|&byte| byte == b'\n');
-            settings = line.map_or(&[], |end| &settings[quote + end..]);
-            continue;
-        };
-        settings = &settings[quote + strings.byte_offset()..];
-        if settings.trim_ascii_start().starts_with(b":") {
-            is_command = text == "command" || text == "args";
-        } else if is_command {
-            for word in text.replace(['"', '\''], "").split([' ', ';', '&', '|', '\n']) {
-                let path = if word.starts_with('$') { word.split_once('/').map_or("", |(_, rest)| rest) } else { word };
-                words.extend(path.contains(['/', '.']).then(|| path.to_owned()));
-            }
-        }
-    }
-    words
 }

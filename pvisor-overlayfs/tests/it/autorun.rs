@@ -54,6 +54,34 @@ on_both_backends! {
         assert_eq!(held(&site, &stage), all(Flag::GitConfig, "docs/config"));
     }
 
+    fn scripts_that_gits_settings_and_hooks_run_are_held(site) {
+        site.host(r#"git init -q; mkdir -p .git/hooks .husky s
+            git config filter.x.clean 'sh s/clean.sh %f'; git config diff.x.textconv 'python3 -u s/conv.py'
+            git config merge.x.driver './s/merge %O %A %B'; git config core.fsmonitor 'perl watch.pl'
+            git config credential.helper '!f() { . s/login; }; f'; git config blame.ignoreRevsFile s/revs
+            printf '#!/bin/sh\n# do not run s/comment\nexec "$(git rev-parse --show-toplevel)/s/push" "$@" > s/log\n' > .git/hooks/pre-push
+            echo 'CI=1 bash -eo pipefail s/lint.sh src/a.py && npx eslint src/b.js; shellcheck s/linted.sh
+                  uv run pytest tests/t.py; python -m pytest tests/t.py; node --test tests/t.js' > .husky/pre-commit
+            echo 'HERE=$(dirname "$0"); . "$HERE/lib.sh"; sh s/lint.sh; X=s/x.rb; if ruby $X; then cd web && ./gen; fi' > s/lint.sh"#);
+        let run = "s/clean.sh s/conv.py s/lib.sh s/lint.sh s/login s/merge s/push s/x.rb watch.pl web/gen";
+        let stage = site.stage(write(&format!("{run} s/comment s/linted.sh s/log s/revs src/a.py src/b.js tests/t.js tests/t.py")));
+        assert_eq!(held(&site, &stage), all(Flag::Autorun, run));
+    }
+
+    fn scripts_that_the_settings_of_tools_run_are_held(site) {
+        site.host(r#"mkdir .vscode .codex .claude
+            echo '{"tasks":[{"command":"${workspaceFolder}/s/open.sh","dependsOn":["b"],"runOptions":{"runOn":"folderOpen"}},
+                {"label":"b","command":"node","args":["first.js","src/a.js"],"options":{"cwd":"${workspaceFolder}/s"}},
+                {"label":"by hand","command":"s/asked.sh"},]}' > .vscode/tasks.json
+            printf '[mcp_servers.x]\ncommand="python3"\nargs=["s/mcp.py"]\n[mcp_servers.y]\ncommand="python"\nargs=["-m","s.srv"]' > .codex/config.toml
+            printf 'repos:\n- repo: local\n  hooks:\n  - {id: x, entry: pc.sh, language: script}\n  - entry: >\n      bash -c "s/pc.sh x"\n  - {entry: mypy, args: [src/a.py]}' > .pre-commit-config.yaml
+            echo '{"hooks":{"Stop":[{"hooks":[{"command":"ruff check src/a.py; uv run --with x s/stop.py"}]}]}}' > .claude/settings.json
+            printf 'source s/env.sh\r\nwatch_file src/a.py\r\neval "$(s/vars)"' > .envrc"#);
+        let run = "pc.sh s/env.sh s/first.js s/mcp.py s/open.sh s/pc.sh s/srv.py s/stop.py s/vars";
+        let stage = site.stage(write(&format!("{run} s/asked.sh src/a.js src/a.py")));
+        assert_eq!(held(&site, &stage), all(Flag::Autorun, run));
+    }
+
     fn what_a_link_or_a_hook_setting_leads_to_is_held(site) {
         site.host(r#"git init -q; mkdir -p .git/hooks shared/claude; ln -s ../../scripts/check .git/hooks/pre-commit
                      ln -s shared/claude .claude; ln -s shared/rc .envrc
