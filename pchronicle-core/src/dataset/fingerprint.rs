@@ -24,7 +24,7 @@ pub(crate) enum Proof {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Fingerprint {
     pub(crate) proof: Proof,
-    /// Of the run's format, agent and ids.
+    /// Of the run's agent and ids.
     pub(crate) name: u64,
     /// Equal for equal runs. It has two hashes, since any run may be compared with any other.
     pub(crate) digest: (u64, u64),
@@ -192,7 +192,7 @@ impl Partial {
         if ids.iter().any(|id| id.is_some()) || run.started_at.is_some() {
             print.proof = print.proof.max(Proof::RunId);
         }
-        for text in ids.into_iter().chain([&run.format, &run.agent.name, &run.task_id, &run.attempt_id]) {
+        for text in ids.into_iter().chain([&run.agent.name, &run.task_id, &run.attempt_id]) {
             fields.text(text.as_deref());
         }
         let is_timed = print.proof >= Proof::StepTimes;
@@ -207,7 +207,13 @@ impl Partial {
         }
         fields.number(run.reward.map(f64::to_bits));
         if !is_timed {
-            fields.number(Some(self.details)).json(run.extra_json().as_ref()).json(run.agent.tools.as_ref());
+            let extra = run.extra_json().unwrap_or_else(|| Json::decode("{}"));
+            let extra = extra.tree();
+            // A conversion notes where it came from, and is still the same run.
+            for (key, value) in extra.root().entries().filter(|(key, _)| *key != "origin") {
+                fields.text(Some(key)).json(Some(&value.to_json()));
+            }
+            fields.number(Some(self.details)).json(run.agent.tools.as_ref());
             fields.text(run.outcome.as_deref()).text(run.task.as_deref()).text(run.agent.model_name.as_deref());
             fields.usage(&run.totals.usage).number(print.began.map(|micros| micros as u64));
         }

@@ -16,7 +16,9 @@ use super::manifest::Manifest;
 use super::normalize::{run_key, split_run_key};
 use super::table::{Columns, Kind, Table};
 use super::writer::Writer;
-use crate::model::{Link, LinkedRun, Links, ModelCalls, Relation, Target, Usage, file_name, mark_captured, resolve};
+use crate::model::{
+    Link, LinkedRun, Links, ModelCalls, Relation, Target, Usage, file_name, mark_captured, mark_logged, resolve,
+};
 
 const COLUMNS: &[&str] =
     &["run_key", "parent_run_key", "parent_relation", "parent_step", "parent_tool_call_id", "_links", "_copied"];
@@ -206,8 +208,11 @@ impl Writer {
                 .filter(|((_, run), _)| counts(run) && !run.links.calls.is_empty())
                 .collect();
             logs.sort_by_key(|((path, run), _)| (*path, run.index));
+            let is_export: Vec<_> = logs.iter().map(|((_, run), _)| run.links.steps.is_empty()).collect();
             let logs = logs.into_iter().map(|((_, run), resolution)| (&run.links.calls, &mut resolution.copied_steps));
-            mark_captured(&captured, &mut logs.collect::<Vec<_>>());
+            let mut logs: Vec<_> = logs.collect();
+            mark_logged(&mut logs, &is_export);
+            mark_captured(&captured, &mut logs);
         }
         let mut changes = Changes::new();
         for ((_, run), resolution) in runs[..own].iter().zip(resolutions).filter(|((_, run), _)| counts(run)) {

@@ -29,7 +29,7 @@ mod verdict;
 pub use bundle::{Relation, Timestamp};
 pub(crate) use calls::Gatherer;
 #[cfg(feature = "dataset")]
-pub(crate) use calls::{ModelCalls, mark_captured};
+pub(crate) use calls::{ModelCalls, mark_captured, mark_logged};
 pub use content::Content;
 pub use link::{CopyScope, Link, Links, StepIdentity, Target};
 pub(crate) use model_name::answers_to;

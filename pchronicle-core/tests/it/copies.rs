@@ -159,11 +159,44 @@ async fn separate_tries_with_the_same_text_stay_separate() {
         ([run(), with("/agent/model_name", "large".into())], 2),
         ([lines(&["4", "4", "4"].map(chat)), lines(&["5"].map(chat))], 4),
         ([lines(&["4", "5"].map(chat)), lines(&["4", "6"].map(chat))], 4),
+        ([lines(&["4", "5"].map(chat)), lines(&["5", "6"].map(chat))], 4),
+        ([lines(&["4", "5", "6"].map(chat)), lines(&["4", "5", "7"].map(chat))], 6),
     ] {
         let it = Fixture::memory().await;
         for folder in ["first", "copied"] {
             files.iter().zip(0..).for_each(|(text, n)| drop(it.write(&format!("{folder}/{n}.jsonl"), text)));
             assert_eq!(it.ingest().await.snapshot.info().runs, runs, "{files:?}");
+        }
+    }
+}
+
+#[tokio::test]
+async fn chat_files_that_overlap_count_each_run_once() {
+    let chats = ["0", "1", "2", "3", "4", "5"].map(chat);
+    for names in [["a.jsonl", "b.jsonl"], ["b.jsonl", "a.jsonl"]] {
+        let it = Fixture::memory().await;
+        it.write(names[0], lines(&chats[..4]));
+        it.write(names[1], lines(&chats[2..]));
+        assert_eq!(it.ingest().await.snapshot.info().runs, 6);
+    }
+}
+
+#[tokio::test]
+async fn a_run_and_its_conversion_count_once() {
+    let mut untimed = atif("b", 10);
+    (0..2).for_each(|at| untimed["steps"][at]["timestamp"] = Value::Null);
+    for (original, tokens) in [(atif("a", 1).to_string(), 1), (untimed.to_string(), 10), (session("s", 0..2), 20)] {
+        let it = Fixture::memory().await;
+        it.write("original.json", original);
+        let snapshot = it.ingest().await.snapshot;
+        accept_all(&it).await;
+        let labelled = it.rows(LABELLED).await;
+        for format in ["storyline", "atif"] {
+            let file = std::fs::File::create(it.inputs.join(format!("{format}.json"))).unwrap();
+            snapshot.export(format).write_to(file).await.unwrap();
+            it.ingest().await;
+            assert_eq!(it.rows(COUNTS).await, json!([[1, tokens]]), "{format}");
+            assert_eq!(it.rows(LABELLED).await, labelled);
         }
     }
 }

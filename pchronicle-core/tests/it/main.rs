@@ -21,6 +21,7 @@ mod history;
 mod ingest;
 mod labels;
 mod links;
+mod log_pieces;
 mod outside;
 mod redaction;
 mod repair;

@@ -95,7 +95,8 @@ impl SourceFormat for Opencode {
 
 fn is_session(record: Node<'_>) -> bool {
     let [info, messages] = record.pick(["info", "messages"]);
-    messages.kind() == Kind::Array && info.get("id").as_str().is_some_and(|id| id.starts_with("ses_"))
+    let is_named = |id: &str| id.starts_with("ses_") || messages.items().next().is_some_and(is_message);
+    messages.kind() == Kind::Array && info.get("id").as_str().is_some_and(is_named)
 }
 
 fn is_message(record: Node<'_>) -> bool {

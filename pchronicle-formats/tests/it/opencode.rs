@@ -10,6 +10,11 @@ fn only(text: impl ToString) -> Trajectory {
 }
 
 #[test]
+fn an_export_is_known_whatever_its_ids_look_like() {
+    assert_eq!(dialogue(&only(OPENCODE.replace("ses_", "session-"))), dialogue(&only(OPENCODE)));
+}
+
+#[test]
 fn an_export_has_its_prompts_calls_failures_and_tokens() {
     let session = only(OPENCODE);
     assert_eq!(

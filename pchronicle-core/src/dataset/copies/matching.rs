@@ -55,12 +55,14 @@ fn match_known(runs: &[Held<'_>], mut order: Vec<usize>, originals: &mut [usize]
 }
 
 /// Equal runs that have nothing but text may be separate tries. They are copies only if their files show it: the later
-/// one has nothing new, or has all of the earlier one, or took its place.
+/// one has nothing new, or has all of the earlier one, or took its place, or one begins as the other ends.
 fn match_anonymous(runs: &[Held<'_>], mut order: Vec<usize>, originals: &mut [usize]) {
     order.sort_unstable_by_key(|&at| (runs[at].source, runs[at].index));
     let mut files: Vec<_> = order.chunk_by(|&a, &b| runs[a].source == runs[b].source).collect();
     files.sort_by_key(|file| (runs[file[0]].arrived, Reverse(file.len()), runs[file[0]].path));
     let (mut counted, mut sizes) = (HashMap::<_, Vec<usize>>::new(), HashMap::<SourceId, usize>::new());
+    let digests = |file: &[usize]| file.iter().map(|&at| runs[at].print.digest).collect::<Vec<_>>();
+    let contents: HashMap<_, _> = files.iter().map(|file| (runs[file[0]].source, digests(file))).collect();
     for file in files {
         let mut alike = HashMap::<_, Vec<usize>>::new();
         file.iter().for_each(|&at| alike.entry(runs[at].print.digest).or_default().push(at));
@@ -71,7 +73,10 @@ fn match_anonymous(runs: &[Held<'_>], mut order: Vec<usize>, originals: &mut [us
         for other in alike.iter().flat_map(|(digest, ours)| earlier(digest, ours)) {
             *shared.entry(runs[other].source).or_default() += 1;
         }
-        let included: HashSet<_> = shared.iter().filter(|(id, count)| sizes[*id] == **count).map(|it| it.0).collect();
+        let own = &contents[&runs[file[0]].source];
+        let overlaps = |id| runs_into(&contents[id], own) || runs_into(own, &contents[id]);
+        let included = shared.iter().filter(|(id, count)| sizes[*id] == **count || (**count > 1 && overlaps(*id)));
+        let included: HashSet<_> = included.map(|it| it.0).collect();
         let is_copied =
             |other: &Held<'_>| has_nothing_new || included.contains(&other.source) || other.path == runs[file[0]].path;
         for (digest, ours) in &alike {
@@ -83,4 +88,12 @@ fn match_anonymous(runs: &[Held<'_>], mut order: Vec<usize>, originals: &mut [us
             *sizes.entry(runs[at].source).or_default() += 1;
         }
     }
+}
+
+/// Whether `second` begins with the runs that end `first`, as two windows on one log do. A single run, or one that is
+/// only repeated, may be there by chance.
+fn runs_into(first: &[(u64, u64)], second: &[(u64, u64)]) -> bool {
+    let starts = (first.len().saturating_sub(second.len())..first.len()).filter(|&at| first[at] == second[0]);
+    let mut ends = starts.take(CANDIDATES).map(|at| &first[at..]);
+    ends.any(|end| second.starts_with(end) && end.iter().any(|run| *run != end[0]))
 }

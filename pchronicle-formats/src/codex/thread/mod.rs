@@ -2,15 +2,17 @@
 
 mod events;
 mod items;
+mod repeats;
 mod scripts;
 
 use std::collections::HashSet;
 
 use pchronicle_core::bundle::harness::Harness;
-use pchronicle_core::format::Output;
+use pchronicle_core::format::{Output, Severity};
 use pchronicle_core::json::{Fields, Json, Node};
 use pchronicle_core::model::{Content, CopyScope, Link, Relation, Speaker, Step, StepIdentity, Target, Timestamp};
 
+use self::repeats::Repeats;
 use self::scripts::Scripts;
 use super::is_bare_header;
 use super::usage::{Meter, Tokens};
@@ -49,6 +51,8 @@ pub(super) struct Thread {
     effort: Option<Json>,
     /// The turn's id, and how many replies it has had.
     turn: Option<(String, u64)>,
+    /// The file may begin within this turn, so the places of its replies are not known.
+    is_cut: bool,
     has_identities: bool,
     /// The reply that further items join.
     open: Option<i64>,
@@ -62,6 +66,7 @@ pub(super) struct Thread {
     replied_at: Option<Timestamp>,
     responses: HashSet<StepIdentity>,
     scripts: Scripts,
+    repeats: Repeats,
 }
 
 impl Thread {
@@ -80,6 +85,7 @@ impl Thread {
             model: None,
             effort: None,
             turn: None,
+            is_cut: false,
             has_identities: false,
             open: None,
             closed: None,
@@ -89,6 +95,7 @@ impl Thread {
             replied_at: None,
             responses: HashSet::new(),
             scripts: Scripts::default(),
+            repeats: Repeats::default(),
         }
     }
 
@@ -113,10 +120,14 @@ impl Thread {
             Some(kind) => (kind == "session_meta").then_some(payload),
             None => is_bare_header(record).then_some(record),
         };
-        if header.is_some_and(|header| self.is_followed_by(header, time, out)) {
+        let is_repeat = self.repeats.goes_on_with(time.as_str(), record.size());
+        if !is_repeat && header.is_some_and(|header| self.is_followed_by(header, time, out)) {
             let next = Self::new(out);
             std::mem::replace(self, next).finish(out);
             out.end_group();
+        }
+        if payload.exists() && self.repeats.has(time.as_str(), record.size()) {
+            return;
         }
         let ordinal = ordinal.as_i64().map_or(self.lines, |ordinal| ordinal as u64);
         self.lines += 1;
@@ -207,6 +218,7 @@ impl Thread {
     /// `late` says that the prompt of this turn may have come before its id.
     fn enter_turn(&mut self, id: Node<'_>, late: bool) {
         let Some(id) = id.scalar().filter(|id| self.turn.as_ref().is_none_or(|(turn, _)| turn != id)) else { return };
+        self.is_cut = late && self.turn.is_none() && self.log.run.trajectory_id.is_none();
         (self.turn, self.open, self.closed) = (Some((id.to_owned(), 0)), None, None);
         if late {
             self.log.since_reply().for_each(|step| step.identity = None);
@@ -215,7 +227,7 @@ impl Thread {
 
     /// What a step has in common with its copy in a fork: its turn, and its place or text in it.
     fn identity(&mut self, role: Speaker, within: &str) -> Option<StepIdentity> {
-        let (turn, _) = self.turn.as_ref()?;
+        let (turn, _) = self.turn.as_ref().filter(|_| !self.is_cut)?;
         let unique = turn.len() >= UNIQUE_ID_LENGTH;
         if !std::mem::replace(&mut self.has_identities, true) && !unique {
             self.log.run.links.copy_scope = CopyScope::Family;
@@ -272,6 +284,11 @@ impl Thread {
         if !tokens.is_a_call() || (by == Billed::Count && self.uncounted.take() == Some(tokens.total())) {
             return;
         }
+        // A turn opens by repeating the last count, which a piece of a rollout has not seen.
+        let is_piece = self.log.run.trajectory_id.is_none();
+        if by == Billed::Count && is_piece && !self.is_cut && matches!(self.turn, Some((_, 0))) {
+            return;
+        }
         if by == Billed::Record && !matches!((self.open, self.closed), (None, Some((_, Some(Billed::Count))))) {
             self.uncounted = Some(tokens.total());
         }
@@ -306,6 +323,10 @@ impl Thread {
     pub(super) fn finish(mut self, out: &mut Output<'_>) {
         if self.log.last_id() == 0 && self.log.run.trajectory_id.is_none() {
             return;
+        }
+        if self.repeats.lines > 0 {
+            let message = format_args!("{} lines repeat earlier ones; each counts once", self.repeats.lines);
+            out.report_line(Severity::Info, None, message);
         }
         self.scripts.end_turn(&mut self.log);
         self.log.run.extra.keep_some("instructions", self.instructions.map(|text| text.text));

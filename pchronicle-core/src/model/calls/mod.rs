@@ -1,11 +1,18 @@
-//! Finds the model calls that both the Gateway and an agent's own log have recorded, so that they count once.
+//! Finds the model calls that an agent's own log shares with the Gateway or with another file, so that they count once.
 //!
 //! A reply in a log is a captured one if it was logged while that Attempt ran, and has the same id from the provider,
 //! or belongs to the same session and has the same first tool call or the same token counts.
 
+#[cfg(feature = "dataset")]
+mod pieces;
+
 use serde::{Deserialize, Serialize};
 
 use super::{Speaker, Step, StepIdentity};
+
+/// How long after its first line a reply's last may be written, in microseconds.
+#[cfg(feature = "dataset")]
+const LONGEST_REPLY: i64 = 3_600_000_000;
 
 /// The replies of a run that another Source may hold too.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
@@ -16,6 +23,9 @@ pub(crate) struct ModelCalls {
     /// For a captured run, when its Attempt began and ended, in microseconds.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub(crate) span: Option<(i64, i64)>,
+    /// The log lacks its beginning: it names no session, or has no prompt before its first reply.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    is_piece: bool,
     replies: Vec<Reply>,
 }
 
@@ -35,10 +45,12 @@ fn digest(texts: &[&str]) -> u64 {
 pub(crate) struct Gatherer {
     replies: Vec<Reply>,
     prompts: Vec<i64>,
+    was_asked: bool,
 }
 
 impl Gatherer {
     pub(crate) fn add(&mut self, step: &Step) {
+        self.was_asked |= step.source == Speaker::User && self.replies.is_empty();
         if step.source != Speaker::Agent {
             return self.prompts.extend((!step.is_copied).then_some(step.step_id));
         }
@@ -57,9 +69,10 @@ impl Gatherer {
 
     pub(crate) fn finish<'a>(self, scopes: impl IntoIterator<Item = &'a str>, span: Option<(i64, i64)>) -> ModelCalls {
         let scopes: Vec<_> = scopes.into_iter().map(|scope| digest(&[scope])).collect();
+        let is_piece = span.is_none() && (scopes.len() < 2 || !self.was_asked);
         match scopes.is_empty() || self.replies.is_empty() {
             true => ModelCalls::default(),
-            false => ModelCalls { scopes, span, replies: self.replies },
+            false => ModelCalls { scopes, span, is_piece, replies: self.replies },
         }
     }
 }
@@ -71,13 +84,39 @@ impl ModelCalls {
 }
 
 #[cfg(feature = "dataset")]
-pub(crate) use matching::mark_captured;
+pub(crate) use matching::{mark_captured, mark_logged};
 
 #[cfg(feature = "dataset")]
 mod matching {
     use std::collections::{BTreeSet, HashMap, HashSet};
 
-    use super::{ModelCalls, Reply};
+    use super::{LONGEST_REPLY, ModelCalls, Reply};
+
+    /// Adds to each log's copied steps those that another file holds under no common identity. `is_export` says which
+    /// logs another tool has rewritten without the agent's ids. Those keep the tokens, since they add prices and rewards.
+    pub(crate) fn mark_logged(logs: &mut [(&ModelCalls, &mut Vec<i64>)], is_export: &[bool]) {
+        super::pieces::mark_pieces(logs);
+        let (mut exports, mut own) = (Vec::new(), Vec::new());
+        for ((calls, copied), is_export) in logs.iter_mut().zip(is_export) {
+            match is_export {
+                true => exports.extend(as_captured(calls, copied)),
+                false => own.push((*calls, &mut **copied)),
+            }
+        }
+        if !exports.is_empty() {
+            mark_captured(&exports.iter().collect::<Vec<_>>(), &mut own);
+        }
+    }
+
+    /// The replies that count in an export, to be looked for only in its session.
+    fn as_captured(calls: &ModelCalls, copied: &[i64]) -> Option<ModelCalls> {
+        let copied: HashSet<_> = copied.iter().collect();
+        let own = calls.replies.iter().filter(|reply| !copied.contains(&reply.0));
+        let replies: Vec<_> = own.map(|it| Reply(it.0, it.1, [None, it.2[1], it.2[2]], Vec::new())).collect();
+        let times = || replies.iter().map(|reply| reply.1);
+        let span = (times().min()?.saturating_sub(LONGEST_REPLY), times().max()?.saturating_add(LONGEST_REPLY));
+        Some(ModelCalls { scopes: vec![*calls.scopes.get(1)?], span: Some(span), is_piece: false, replies })
+    }
 
     /// Adds to each log's copied steps those that a captured run holds. One captured reply stands for one logged reply.
     pub(crate) fn mark_captured(captured: &[&ModelCalls], logs: &mut [(&ModelCalls, &mut Vec<i64>)]) {
