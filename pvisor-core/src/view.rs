@@ -292,7 +292,7 @@ impl View {
                 .any(|root| path.starts_with(if is_git_folder(root) { root.clone() } else { root.join(".git") }))
         };
         let masked = self.masked.iter().filter(|(path, mask)| match mask {
-            Mask::Empty | Mask::Settings => true,
+            Mask::Empty | Mask::Settings | Mask::Json => true,
             Mask::GitSettings => !stays(path),
             Mask::Logins => false,
         });

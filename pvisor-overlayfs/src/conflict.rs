@@ -27,6 +27,10 @@ pub enum ConflictKind {
     Unreadable,
     /// A merge was tried, and both sides changed the same lines.
     Overlapping,
+    /// The Attempt moved what it saw of a masked file here, and the real file would stay behind.
+    MaskMoved,
+    /// The Attempt put a masked file into git's index or a commit, from where git would overwrite the real one.
+    MaskInGit,
 }
 
 impl fmt::Display for ConflictKind {
@@ -40,6 +44,10 @@ impl fmt::Display for ConflictKind {
             Self::ParentGone => "its folder on the host is gone, or is no folder any more",
             Self::Unreadable => "cannot be read on the host",
             Self::Overlapping => "both sides changed the same lines",
+            Self::MaskMoved => "the Run moved a masked file here without its secrets; move the real one here first",
+            Self::MaskInGit => {
+                "the Run added a masked file to git, which would overwrite the real one; leave the git folder out"
+            }
         })
     }
 }

@@ -184,6 +184,10 @@ impl FsDriver for OverlayFs {
         exposure::shown(roots, paths)
     }
 
+    fn contents_in_git(&self, roots: &[PathBuf], files: &[PathBuf]) -> Vec<(PathBuf, PathBuf)> {
+        exposure::stored(roots, files)
+    }
+
     fn parent(&self) -> Option<AttemptId> {
         match &self.origin {
             Origin::Fork(parent, _) if !self.detached => Some(parent.manifest().attempt_id),

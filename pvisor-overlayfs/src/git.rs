@@ -8,6 +8,7 @@ mod objects;
 mod reftable;
 pub(crate) mod sparse;
 mod split;
+pub(crate) mod stand_ins;
 pub(crate) mod summary;
 pub(crate) mod survey;
 pub(crate) mod tracked;

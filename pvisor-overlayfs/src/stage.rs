@@ -24,6 +24,7 @@ use crate::{
     node::{self, Blob},
     path::RelPath,
     record::{Journal, Parent, STAGE, Setup},
+    review::Sources,
     survey::{Hosts, Item, Survey},
     tree::{self, Tree},
 };
@@ -245,8 +246,10 @@ impl Stage {
         let wanted = Item::all_of(&self.state).filter(|item| !applied.contains_key(&item.key));
         let mut survey = Survey::take(self, &self.state.bases, wanted, &mut hosts)?;
         flags::raise(&self.setup, &self.state, &mut hosts, &mut survey.items);
+        let mut sources = Sources { stage: self, hosts };
+        git::stand_ins::guard(&mut survey, &mut sources)?;
         moves::flag(&self.setup, &mut survey.items, &self.contents)?;
-        Ok((survey, hosts))
+        Ok((survey, sources.hosts))
     }
 
     /// What a fork with these roots starts from.

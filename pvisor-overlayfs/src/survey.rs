@@ -32,6 +32,8 @@ pub(crate) struct Item {
     pub(crate) now: Option<Node>,
     pub(crate) meta: Option<Meta>,
     pub(crate) conflict: Option<ConflictKind>,
+    /// The masked files that its conflict is about, if it is about others than its own.
+    pub(crate) endangers: Vec<Key>,
     pub(crate) flag: Option<Flag>,
     /// With [`Flag::Moved`], the position of the flagged item on which it waits.
     pub(crate) moved_to: Option<usize>,
@@ -53,6 +55,7 @@ impl Item {
             turn: None,
             meta: None,
             conflict: None,
+            endangers: Vec::new(),
             flag: None,
             moved_to: None,
             link_of: None,

@@ -43,6 +43,13 @@ pub trait FsDriver: Send + Sync + 'static {
         Vec::new()
     }
 
+    /// Those of the real `files` whose present contents a git folder in the `roots` has, each with that git folder.
+    /// The contents of a tracked file do not count.
+    fn contents_in_git(&self, roots: &[PathBuf], files: &[PathBuf]) -> Vec<(PathBuf, PathBuf)> {
+        let _ = (roots, files);
+        Vec::new()
+    }
+
     /// Those of these real `files` that git tracks. Commands see the agents' tracked instruction files above the workspace.
     fn tracked(&self, files: &[PathBuf]) -> Vec<PathBuf> {
         let _ = files;

@@ -152,6 +152,9 @@ impl Run {
             view.check_history(&self.policy, &**driver)?;
         }
         view.mask_secrets(&self.policy, self.filesystem.as_deref(), &mut self.env);
+        if let Some(driver) = &self.filesystem {
+            view.check_masked_history(&self.policy, &**driver)?;
+        }
         if abilities.has(Ability::OwnSystem) {
             view.leave_out_system();
         }

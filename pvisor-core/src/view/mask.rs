@@ -32,6 +32,8 @@ pub enum Mask {
     Settings,
     /// Its URLs have no logins.
     Logins,
+    /// It is JSON, and none of its strings is a credential.
+    Json,
 }
 
 /// A part of the original, and what is shown in its place.
@@ -62,7 +64,7 @@ impl Mask {
                 rest = &rest[at + substitute.len()..];
             } else if let Some(at) = find(&restored, &substitute) {
                 restored.splice(at..at + substitute.len(), secret.iter().copied());
-            } else if self != Self::Logins && find(changed, secret).is_none() {
+            } else if !matches!(self, Self::Logins | Self::Json) && find(changed, secret).is_none() {
                 homeless.push(secret);
             }
         }
@@ -85,6 +87,7 @@ impl Mask {
             // Git gives up on a broken file, but anything else can still read it.
             Self::GitSettings => in_git_settings(original).unwrap_or_else(|| in_lines(original, without_credential)),
             Self::Settings => in_lines(original, without_credential),
+            Self::Json => in_json(original),
             Self::Logins if find(original, b"://").is_none() => Vec::new(),
             Self::Logins => in_lines(original, without_logins),
         }
@@ -140,6 +143,36 @@ fn trailing_comment<'a>(text: &'a [u8], setting: &Setting) -> &'a [u8] {
     let is_sign = |byte: &u8| b"#;".contains(byte);
     let in_value = setting.text().iter().filter(|byte| is_sign(byte)).count();
     text.splitn(in_value + 2, is_sign).nth(in_value + 1).unwrap_or_default()
+}
+
+/// It reads only the strings, so a file with comments or a mistake is masked like any other.
+fn in_json(original: &[u8]) -> Vec<Swap> {
+    let (mut swaps, mut at, mut is_announced) = (Vec::new(), 0, false);
+    while let Some(gap) = original[at..].iter().position(|&byte| byte == b'"') {
+        let start = at + gap + 1;
+        let mut end = start;
+        while let Some(&byte) = original.get(end).filter(|byte| !b"\"\n".contains(byte)) {
+            end = original.len().min(end + 1 + usize::from(byte == b'\\'));
+        }
+        at = original.len().min(end + 1);
+        let text = String::from_utf8_lossy(&original[start..end]);
+        let is_name = original[at..].trim_ascii_start().starts_with(b":");
+        let is_secret_name = |name: &str| {
+            (names_secret(name) || name.ends_with("_KEY") || name.ends_with("_PAT")) && !name.ends_with("Helper")
+        };
+        // A number is a limit, as for `MAX_THINKING_TOKENS`.
+        let is_value = |text: &str| !text.contains("${") && !text.bytes().all(|byte| byte.is_ascii_digit());
+        let is_assigned = text.split_once('=').is_some_and(|(name, value)| is_secret_name(name) && is_value(value));
+        if !is_name {
+            let is_secret = (is_announced && is_value(&text)) || rules::has_token(&text);
+            let clean = if is_secret { None } else { without_logins(&text) };
+            let clean = clean.or_else(|| (is_secret || is_assigned).then(|| MARK.to_owned()));
+            swaps.extend(clean.map(|clean| (start..end, clean.into_bytes())));
+        }
+        // A secret follows its name, or an option such as `--api-key`.
+        is_announced = (is_name || (text.starts_with("--") && !text.contains('='))) && is_secret_name(&text);
+    }
+    swaps
 }
 
 fn in_lines(original: &[u8], clean: fn(&str) -> Option<String>) -> Vec<Swap> {

@@ -73,6 +73,8 @@ fn ignored_kind(name: &OsStr) -> Option<(Secrets, Mask)> {
         ".npmrc" | ".yarnrc.yml" | ".pypirc" | ".condarc" | "pip.conf" => {
             Some((Secrets::ToolchainCredentials, Mask::Settings))
         }
+        ".netrc" | "_netrc" | ".pgpass" => Some((Secrets::ToolchainCredentials, Mask::Empty)),
+        ".mcp.json" | "mcp.json" | "settings.local.json" => Some((Secrets::ToolchainCredentials, Mask::Json)),
         ".git-credentials" => Some((Secrets::GitCredentials, Mask::Empty)),
         _ => {
             let is_env = matches!(name, ".envrc" | ".flaskenv" | ".dev.vars")
@@ -170,6 +172,22 @@ impl View {
         let masked = self.masked.iter().map(|(path, _)| path);
         let in_work_tree = |path: &&PathBuf| !path.iter().any(|name| name == ".git");
         hidden.map(|(path, _)| path).chain(masked).filter(in_work_tree).cloned().collect()
+    }
+
+    /// Refuses a Run whose git would show what a masked file holds now.
+    pub(crate) fn check_masked_history(&mut self, policy: &Policy, driver: &dyn FsDriver) -> Result<()> {
+        let masked = self.masked.iter().map(|(path, _)| path);
+        let files: Vec<PathBuf> = masked.filter(|path| !path.iter().any(|name| name == ".git")).cloned().collect();
+        let mut shown = driver.contents_in_git(&self.roots, &files);
+        shown.retain(|(_, git_folder)| !self.policy_hides(&git_folder.join("objects")));
+        if let Some((path, _)) = shown.first().filter(|_| !policy.accept_git_history) {
+            return Err(Error::refused(
+                format!("{} is masked, but git's history would show what it holds", path.display()),
+                "replace the secrets in it, hide the git folder, or accept that with `Policy::accept_git_history`",
+            ));
+        }
+        self.notes.extend(shown.into_iter().map(|(path, _)| format!("git's history shows {}", path.display())));
+        Ok(())
     }
 
     /// Refuses a Run whose git would show a key store, or a path that the policy hides.

@@ -129,8 +129,11 @@ fn spare_objects(setup: &Setup, items: &mut Vec<Item>, hosts: &mut Hosts, since:
 }
 
 fn batch(stage: &Stage, id: u64, items: Vec<Item>, undoes: Option<u64>, hosts: &mut Hosts) -> Result<Batch> {
-    let conflict = |item: &Item| Some(Conflict { kind: item.conflict?, path: stage.setup.shown(&item.key) });
-    let conflicts: Vec<_> = items.iter().filter_map(conflict).collect();
+    let mut conflicts = Vec::new();
+    for (item, kind) in items.iter().filter_map(|item| Some((item, item.conflict?))) {
+        let keys = if item.endangers.is_empty() { std::slice::from_ref(&item.key) } else { &item.endangers };
+        conflicts.extend(keys.iter().map(|key| Conflict { kind, path: stage.setup.shown(key) }));
+    }
     if !conflicts.is_empty() {
         return Err(Error::Conflicts(conflicts));
     }

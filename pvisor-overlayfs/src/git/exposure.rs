@@ -2,6 +2,8 @@
 
 use std::{
     collections::{HashSet, VecDeque},
+    ffi::OsStr,
+    os::unix::ffi::OsStrExt,
     path::{Path, PathBuf},
 };
 
@@ -65,19 +67,11 @@ pub(crate) fn shown(roots: &[PathBuf], paths: &[PathBuf]) -> Vec<(PathBuf, PathB
     for (checkout, paths) in by_checkout(roots, paths) {
         let (mut objects, mut found) = (HostObjects::open(&checkout.common), tracked(&checkout, &paths));
         for (path, found) in paths.iter().zip(&mut found) {
-            *found = *found || has_contents(&checkout, &objects, path);
+            *found = *found || has_contents(&checkout, &mut objects, path);
         }
         let names: Vec<_> = paths.iter().map(|path| RelPath::below(&checkout.top, path).unwrap_or_default()).collect();
-        let (mut pending, mut seen, mut searched) = (tips(&checkout), HashSet::new(), HashSet::new());
-        while let Some(id) = pending.pop_front().filter(|_| seen.len() < COMMITS && found.contains(&false)) {
-            let Some(commit) = seen.insert(id.clone()).then(|| objects.read(&id, Kind::Commit)).flatten() else {
-                continue;
-            };
-            let header = commit.split(|&byte| byte == b'\n').take_while(|line| !line.is_empty());
-            let named =
-                |field: &'static [u8]| header.clone().filter_map(move |line| parse_id(line.strip_prefix(field)?));
-            pending.extend(named(b"parent "));
-            let Some(top) = named(b"tree ").next() else { continue };
+        let (mut history, mut searched) = (History::of(&checkout), HashSet::new());
+        while let Some(top) = found.contains(&false).then(|| history.next_tree(&mut objects)).flatten() {
             for (at, name) in names.iter().enumerate().filter(|(_, name)| !name.is_root()) {
                 let step = |tree: Id, (depth, name)| {
                     let is_new = searched.insert((at, depth, tree.clone()));
@@ -92,13 +86,71 @@ pub(crate) fn shown(roots: &[PathBuf], paths: &[PathBuf]) -> Vec<(PathBuf, PathB
     shown
 }
 
+/// Those of `files` whose present contents git would show, each with its git folder.
+pub(crate) fn stored(roots: &[PathBuf], files: &[PathBuf]) -> Vec<(PathBuf, PathBuf)> {
+    let mut stored = Vec::new();
+    for (checkout, files) in by_checkout(roots, files) {
+        let mut objects = HostObjects::open(&checkout.common);
+        let found = files.into_iter().filter(|file| has_contents(&checkout, &mut objects, file));
+        stored.extend(found.map(|file| (file, checkout.common.clone())));
+    }
+    stored
+}
+
 /// Whether git has what the file holds now, other than as a tracked file such as `.env.example`.
-fn has_contents(checkout: &Checkout, objects: &HostObjects, file: &Path) -> bool {
+fn has_contents(checkout: &Checkout, objects: &mut HostObjects, file: &Path) -> bool {
     let contents = file.parent().zip(file.file_name()).and_then(|(folder, name)| read(folder, name.to_str()?, PACKED));
     let Some(contents) = contents.filter(|contents| !contents.trim_ascii().is_empty()) else { return false };
     let id =
         sha1_smol::Sha1::from([format!("blob {}\0", contents.len()).as_bytes(), &contents].concat()).digest().bytes();
-    objects.has(&id) && !indexes(checkout).iter().any(|index| index.windows(id.len()).any(|window| window == id))
+    objects.has(&id)
+        && !indexes(checkout).iter().any(|index| index.windows(id.len()).any(|window| window == id))
+        && was_template(checkout, objects, file, &id).is_none()
+}
+
+/// `Some` if a file that is tracked beside `file` once had these contents, as when a template has changed since it was copied.
+fn was_template(checkout: &Checkout, objects: &mut HostObjects, file: &Path, id: &[u8]) -> Option<()> {
+    let folder = RelPath::below(&checkout.top, file)?.parent()?;
+    let (mut history, mut searched) = (History::of(checkout), HashSet::new());
+    loop {
+        let top = history.next_tree(objects)?;
+        let step = |tree: Id, name| entry(&objects.read(&tree, Kind::Tree)?, name, tree.len());
+        let tree = folder.names().try_fold(top, step).filter(|tree| searched.insert(tree.clone()));
+        let tree = tree.and_then(|tree| objects.read(&tree, Kind::Tree)).unwrap_or_default();
+        let twins = entries(&tree, id.len()).filter(|(_, object)| *object == id);
+        let twins: Vec<PathBuf> = twins.map(|(name, _)| file.with_file_name(OsStr::from_bytes(name))).collect();
+        if !twins.is_empty() {
+            return tracked(checkout, &twins).iter().all(|tracked| *tracked).then_some(());
+        }
+    }
+}
+
+/// A walk through the latest commits.
+struct History {
+    pending: VecDeque<Id>,
+    seen: HashSet<Id>,
+}
+
+impl History {
+    fn of(checkout: &Checkout) -> Self {
+        Self { pending: tips(checkout), seen: HashSet::new() }
+    }
+
+    fn next_tree(&mut self, objects: &mut HostObjects) -> Option<Id> {
+        loop {
+            let id = self.pending.pop_front().filter(|_| self.seen.len() < COMMITS)?;
+            let Some(commit) = self.seen.insert(id.clone()).then(|| objects.read(&id, Kind::Commit)).flatten() else {
+                continue;
+            };
+            let header = commit.split(|&byte| byte == b'\n').take_while(|line| !line.is_empty());
+            let named =
+                |field: &'static [u8]| header.clone().filter_map(move |line| parse_id(line.strip_prefix(field)?));
+            self.pending.extend(named(b"parent "));
+            if let Some(tree) = named(b"tree ").next() {
+                return Some(tree);
+            }
+        }
+    }
 }
 
 /// The commits that HEAD, the refs and the stash name.
@@ -126,13 +178,15 @@ fn tips(checkout: &Checkout) -> VecDeque<Id> {
 }
 
 /// The object that a tree has under `name`.
-fn entry(mut tree: &[u8], name: &[u8], width: usize) -> Option<Id> {
-    loop {
+fn entry(tree: &[u8], name: &[u8], width: usize) -> Option<Id> {
+    entries(tree, width).find(|(own, _)| *own == name).map(|(_, id)| id.to_vec())
+}
+
+/// The names in a tree, each with its object.
+fn entries(mut tree: &[u8], width: usize) -> impl Iterator<Item = (&[u8], &[u8])> {
+    std::iter::from_fn(move || {
         tree.split_off(..=tree.iter().position(|&byte| byte == b' ')?)?;
-        let own = tree.split_off(..tree.iter().position(|&byte| byte == 0)?)?;
-        let id = &tree.split_off(..=width)?[1..];
-        if own == name {
-            return Some(id.to_vec());
-        }
-    }
+        let name = tree.split_off(..tree.iter().position(|&byte| byte == 0)?)?;
+        Some((name, &tree.split_off(..=width)?[1..]))
+    })
 }

@@ -23,7 +23,7 @@ use crate::{
 };
 
 /// The time of a stand-in that nothing has written to: early in 2001, which archives can store.
-const UNTOUCHED: Nanos = 1_000_000_000 * SECOND;
+pub(super) const UNTOUCHED: Nanos = 1_000_000_000 * SECOND;
 const LARGEST: u64 = 64 << 20;
 
 /// What the Attempt sees in the place of some of the host's files.
@@ -32,6 +32,9 @@ pub(crate) struct Masks {
     files: Vec<(Key, StandIn)>,
     /// Indexes, each with the tracked paths that git must take for unchanged.
     pub(super) skipped: Vec<(Key, Vec<RelPath>)>,
+    /// The hidden and masked files that git tracked when the Attempt began.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub(super) tracked: Vec<Key>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -89,14 +92,12 @@ impl Masks {
         };
         let masked =
             request.masked.iter().filter_map(|(path, mask)| Some((locate(path.clone())?, StandIn::Masked(*mask))));
-        let mut masks = Self { files: masked.collect(), skipped: Vec::new() };
-        // An emptied file is ignored already.
-        let is_emptied = |path: &PathBuf| request.masked.contains(&(path.clone(), Mask::Empty));
-        let concealed: Vec<PathBuf> = request.concealed.iter().filter(|path| !is_emptied(path)).cloned().collect();
-        for (checkout, paths) in exposure::by_checkout(&request.roots, &concealed) {
+        let mut masks = Self { files: masked.collect(), ..Self::default() };
+        for (checkout, paths) in exposure::by_checkout(&request.roots, &request.concealed) {
             let name = |path: &PathBuf| RelPath::below(&checkout.top, path);
             let tracked = paths.iter().zip(exposure::tracked(&checkout, &paths)).filter(|(_, tracked)| *tracked);
             let tracked: Vec<RelPath> = tracked.filter_map(|(path, _)| name(path)).collect();
+            masks.tracked.extend(tracked.iter().filter_map(|name| locate(checkout.top.join(name.as_path()))));
             if let Some(first) = tracked.first() {
                 let bytes = read(&checkout.private, "index", index::LIMIT).unwrap_or_default();
                 if Layout::of(&bytes, |_| {}).is_some_and(|layout| layout.is_split()) {
@@ -113,6 +114,14 @@ impl Masks {
 
     pub(crate) fn is_empty(&self) -> bool {
         self.files.is_empty() && self.skipped.is_empty()
+    }
+
+    /// The files that would be lost if their stand-ins took their places. A reflog does without its logins.
+    pub(super) fn secrets(&self) -> impl Iterator<Item = (&Key, Mask)> {
+        self.files.iter().filter_map(|(key, stand_in)| match stand_in {
+            StandIn::Masked(mask) if *mask != Mask::Logins => Some((key, *mask)),
+            _ => None,
+        })
     }
 
     fn at(&self, key: &Key) -> Option<&StandIn> {

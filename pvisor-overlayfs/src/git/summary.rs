@@ -249,7 +249,7 @@ impl Repository {
 }
 
 /// The top of a git folder's work tree, as it was while the Attempt ran.
-fn work_tree(git_folder: &Key, sources: &mut Sources<'_>) -> Result<PathBuf> {
+pub(super) fn work_tree(git_folder: &Key, sources: &mut Sources<'_>) -> Result<PathBuf> {
     let setup = &sources.stage.setup;
     if let Some(known) =
         setup.work_tree.as_ref().filter(|it| it.index.root == git_folder.root && git_folder.path.is_root())
@@ -281,7 +281,12 @@ fn config(git_folder: &Key, sources: &mut Sources<'_>) -> Result<Option<Vec<u8>>
 }
 
 /// What the tables say that one side of a changed list names: the old at 0, and the new at 1.
-fn stack(list: &Item, texts: &[Option<String>; 2], side: usize, sources: &mut Sources<'_>) -> Result<Option<Stack>> {
+pub(super) fn stack(
+    list: &Item,
+    texts: &[Option<String>; 2],
+    side: usize,
+    sources: &mut Sources<'_>,
+) -> Result<Option<Stack>> {
     let (state, mut stack) = (&sources.stage.state, Stack::new());
     for name in texts[side].iter().flat_map(|text| text.lines()) {
         let name = crate::path::RelPath::parse(name.as_bytes());

@@ -4,9 +4,9 @@ use pvisor_core::{
     executor::Landlocked,
     policy::{Policy, Secrets},
 };
-use pvisor_overlayfs::{Backend, Selection, Stage};
+use pvisor_overlayfs::{Backend, ConflictKind, Selection, Stage};
 
-use crate::site::{Site, changes};
+use crate::site::{Site, changes, conflicts};
 
 const BACKENDS: [Backend; 2] = [Backend::Overlay, Backend::Copy];
 const SEARCH: &str = "grep -rsl SECRET . | sort";
@@ -104,8 +104,111 @@ fn moving_a_folder_loses_none_of_the_credentials_in_it() {
         "git init -q; echo .npmrc > .gitignore; git init -q a/inner; echo _auth=SECRET > a/.npmrc
         git -C a/inner remote add origin https://me:SECRET@h.example/app",
     );
-    apply_all(&site.stage("mv a b"));
+    let stage = site.stage("mv a b");
+    let expected = ["b/.npmrc", "b/inner/.git/config"].map(|path| (path.to_owned(), ConflictKind::MaskMoved));
+    assert_eq!(conflicts(stage.apply(Selection::all())), expected);
     assert_eq!(site.host(SEARCH), "./a/.npmrc\n./a/inner/.git/config\n");
+}
+
+fn with_env_file(backend: Backend) -> Site {
+    let site = Site::new(backend);
+    site.host(
+        "git init -q; echo .env > .gitignore; mkdir api; echo 1 > api/m; git add -A; git commit -qm one
+        echo SECRET > api/.env",
+    );
+    site
+}
+
+#[test]
+fn git_leaves_a_masked_file_alone_when_the_ignore_file_changes() {
+    for backend in BACKENDS {
+        let site = with_env_file(backend);
+        let exclude = site.read(".git/info/exclude");
+        apply_all(&site.stage("echo target > .gitignore; git add -A; git commit -qm two"));
+        assert_eq!(site.host("git restore .; git ls-files; cat api/.env"), ".gitignore\napi/m\nSECRET\n");
+        assert_eq!(site.read(".git/info/exclude"), exclude);
+    }
+}
+
+#[test]
+fn a_masked_file_that_is_forced_into_git_is_a_conflict() {
+    let scripts = [
+        "git add -f api/.env",
+        "echo '!.env' > .gitignore; git add -A; git commit -qm two",
+        "git add -f api/.env; git commit -qm two; git rm -q --cached api/.env; git commit -qm three; git gc -q",
+        "echo mine > api/.env; git add -f api/.env; git stash -q",
+        "rm -rf .git; git init -q; git add -f .",
+    ];
+    for script in scripts {
+        let site = with_env_file(Backend::Overlay);
+        let stage = site.stage(format!("{script}; echo 1 > new"));
+        assert!(stage.review().unwrap().has_conflicts(), "{script}");
+        let expected = [("api/.env".to_owned(), ConflictKind::MaskInGit)];
+        assert_eq!(conflicts(stage.apply(Selection::all())), expected, "{script}");
+        stage.apply(Selection::all().except([".git"])).unwrap();
+        assert_eq!(site.host("git restore .; cat new api/.env"), "1\nSECRET\n");
+    }
+    let site = with_env_file(Backend::Overlay);
+    apply_all(&site.stage(
+        "echo 2 > api/m; git add -f api; git commit -qm two; git rm -q --cached api/.env; git commit -q --amend -m two",
+    ));
+    assert_eq!(site.host("git restore .; cat api/m api/.env"), "2\nSECRET\n");
+}
+
+#[test]
+fn a_moved_mask_is_a_conflict_until_the_real_file_has_moved() {
+    let scripts = ["git mv api server", "cp -r api server; rm -r api", "mv api server; echo A=1 >> server/.env"];
+    for (backend, script) in scripts.map(|it| (Backend::Overlay, it)).into_iter().chain([(Backend::Copy, scripts[0])]) {
+        let site = with_env_file(backend);
+        let stage = site.stage(script);
+        let expected = [("server/.env".to_owned(), ConflictKind::MaskMoved)];
+        assert_eq!(conflicts(stage.apply(Selection::all())), expected, "{script}");
+        site.host("mkdir server; mv api/.env server");
+        stage.apply(Selection::all()).unwrap();
+        assert_eq!(site.host("ls -A api; cat server/m server/.env"), "1\nSECRET\n", "{script}");
+    }
+}
+
+#[test]
+fn a_copy_of_a_mask_is_never_applied() {
+    let site = with_env_file(Backend::Overlay);
+    apply_all(&site.stage("cp -r api copy; cp -p api/.env saved; mkdir own; echo A=1 > own/.env"));
+    assert_eq!(site.host("ls -A copy; test ! -e saved; cat own/.env api/.env"), "m\nA=1\nSECRET\n");
+}
+
+#[test]
+fn a_masked_file_whose_contents_git_has_refuses_the_run() {
+    let site = with_env_file(Backend::Overlay);
+    site.host("git add -f api; git commit -qm two; git rm -q --cached api/.env; git commit -qm three; git gc -q");
+    let error = site.runtime.block_on(run(&site, Policy::new()).start()).expect_err("the history has it");
+    assert!(error.to_string().contains("api/.env is masked, but git's history"), "{error}");
+    site.start_run(run(&site, Policy::new().hide(".git")));
+    site.start_run(run(&site, Policy::new().accept_git_history()));
+    site.host("echo NEW > api/.env; echo PORT=1 | tee .env > .env.example; git add -A");
+    assert_eq!(site.start().sh("cat .env api/.env"), "");
+    site.host("git commit -qm four; echo PORT=2 > .env.example; git commit -qam five");
+    assert_eq!(site.start().sh("cat .env"), "");
+}
+
+#[test]
+fn other_ignored_credentials_stay_outside() {
+    let site = Site::new(Backend::Overlay);
+    site.host(
+        r#"git init -q; echo '.*' > .gitignore; mkdir .claude; echo //h.example/:_authToken=SECRET > .npmrc
+        echo machine h login me password SECRET > .netrc; echo password=SECRET > .pypirc
+        echo https://me:SECRET@h.example > .git-credentials
+        echo '{"env":{"GITHUB_TOKEN":"SECRET","MAX_TOKENS":"9"}}' > .claude/settings.local.json
+        echo '{"args":["--api-key","SECRET","a\"b","--token=SECRET"],"url":"https://me:SECRET@h.example"}' > .mcp.json"#,
+    );
+    let live = site.start();
+    assert_eq!(live.sh(SEARCH), "");
+    let shown = live.sh("cat .claude/settings.local.json .mcp.json").replace("kept outside the Run", "-");
+    let expected = [
+        r#"{"env":{"GITHUB_TOKEN":"-","MAX_TOKENS":"9"}}"#,
+        r#"{"args":["--api-key","-","a\"b","-"],"url":"https://h.example"}"#,
+    ];
+    assert_eq!(Vec::from_iter(shown.lines()), expected);
+    assert!(changes(&live.stage()).is_empty());
 }
 
 #[test]
