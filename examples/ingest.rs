@@ -68,6 +68,14 @@ async fn ingest(arguments: Arguments) -> Result<u8> {
 
     history::warn(&report);
     print(format_args!("{report}\n"))?;
+    if report.added + report.updated > 0 {
+        let sql = "SELECT count(*) FROM diagnostics WHERE severity = 'warning'";
+        if let [(warnings @ 1..,)] = report.snapshot.sql(sql).rows::<(u64,)>().await?[..] {
+            examples::message(format_args!(
+                "note: the table `diagnostics` has warnings on what was not read: {warnings}"
+            ));
+        }
+    }
     if report.added + report.updated + report.unchanged == 0 && report.set_aside.is_empty() && report.erased.is_empty()
     {
         return Err("found nothing to read: no trajectory, log or Run Bundle; name a file outright to read it whatever its name".into());

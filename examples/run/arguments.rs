@@ -172,6 +172,10 @@ impl Arguments {
         Ok(replay.into_iter().fold(gateway, GatewayBuilder::replay).build()?)
     }
 
+    pub(crate) fn starts_an_agent(&self) -> bool {
+        self.agent.is_some() || self.agent_file.is_some() || Profile::for_command(&self.command).is_some()
+    }
+
     /// The agent's profile, or else a hint if the command seems to want one.
     fn profile(&self) -> Result<Option<Profile>> {
         let read = |path: &PathBuf| -> Result<Profile> { Ok(serde_json::from_slice(&std::fs::read(path)?)?) };

@@ -56,8 +56,8 @@ async fn run(arguments: Arguments) -> Result<u8> {
     };
     let bundle = attempt.finish(if exit.success() { Outcome::Succeeded } else { Outcome::Failed }).await?;
     let status = exit.code().or(exit.signal().map(|signal| 128 + signal)).unwrap_or(1) as u8;
-    // Some agents exit with 0 when they are stopped.
-    let status = status.max(bundle.manifest().stop.is_some().into());
+    // Some agents exit with 0 when they are stopped. Any other program's status is its own word.
+    let status = status.max((bundle.manifest().stop.is_some() && arguments.starts_an_agent()).into());
     conclude(&bundle, dataset, arguments.replay.conclude(replay.as_ref(), &bundle, status)?).await
 }
 

@@ -86,7 +86,8 @@ pub(crate) fn read(run: &mut Run, data: Node<'_>) {
     let [outcome, correct, success, resolved, passed, status, exit_status] =
         data.pick(["outcome", "correct", "success", "resolved", "passed", "status", "exit_status"]);
     run.outcome = run.outcome.take().or_else(|| outcome.as_str().and(word(outcome))).or_else(|| {
-        let stated = [outcome, correct, success, resolved, passed].into_iter().find_map(Node::as_bool);
+        let asked = data.pick(["is_correct", "is_success", "is_resolved", "is_passed"]);
+        let stated = [outcome, correct, success, resolved, passed].into_iter().chain(asked).find_map(Node::as_bool);
         stated.map(verdict).or_else(|| [status, exit_status].into_iter().find_map(|node| node.as_str().and(word(node))))
     });
     let [given, score, rewards, verifier] = data.pick(["reward", "score", "rewards", "verifier_result"]);

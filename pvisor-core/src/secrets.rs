@@ -8,7 +8,7 @@ use crate::view::Env;
 
 /// A word of a name says "secret" if it ends in one of the first list, or is one of the second.
 const ENDINGS: &str = "TOKEN SECRET SECRETS PASSWORD PASSWD PASSPHRASE APIKEY ACCESSKEY CREDENTIAL CREDENTIALS";
-const WORDS: &str = "KEY PASS PWD PW PAT AUTH AUTHORIZATION BEARER COOKIE JWT CREDS WEBHOOK SIG SIGNATURE";
+const WORDS: &str = "KEY SK PASS PWD PW PAT AUTH AUTHORIZATION BEARER COOKIE JWT CREDS WEBHOOK SIG SIGNATURE";
 /// A name that ends in one of these says where a secret is, or what kind it is.
 const ABOUT: &str = "FILE PATH DIR SOCK NAME TYPE MODE METHOD USER USERNAME HOST URL URI ENDPOINT COMMAND HELPER ID \
     LIMIT PROVIDER DOMAIN";
@@ -51,7 +51,9 @@ fn parts_of(value: &str) -> Vec<&str> {
     let mut found = Vec::new();
     for rest in value.split("://").skip(1) {
         let authority = rest.split(['/', ' ']).next().unwrap_or_default();
-        found.extend(authority.rsplit_once('@').and_then(|(user, _)| Some(user.split_once(':')?.1)));
+        // A long login with no password is itself the key, as in a DSN.
+        let login = authority.rsplit_once('@').map(|(login, _)| login);
+        found.extend(login.and_then(|it| it.split_once(':').map(|(_, word)| word).or((it.len() >= 20).then_some(it))));
     }
     let settings = value.split(['?', '&', ';', ' ', '\n']).filter_map(|setting| setting.split_once('='));
     found.extend(settings.filter(|(name, _)| names_secret(name)).map(|(_, value)| value));
@@ -142,11 +144,16 @@ mod tests {
             ("PGPASSWORD", "correct horse"),
             ("npm_config__authToken", "0123456789abcdef"),
             ("AWS_SECRET_ACCESS_KEY", "/madeUp0123/madeUp0123"),
+            ("STRIPE_SK", "madeup773a9f0c1d2e3b"),
             ("FORGE", "ghp_madeup0123456789madeup"),
             ("DEPLOY", "q7Lm2Xw9Rt4Zb8Kc1Vn6Hs3"),
         ] {
             assert_eq!(printed(name, value), "*".repeat(value.len()), "{name}");
         }
+        assert_eq!(
+            printed("SENTRY_DSN", "https://0123456789abcdef0123@a.test/1"),
+            "https://********************@a.test/1"
+        );
         assert_eq!(printed("DATABASE_URL", "postgres://app:made-up-1@db/app"), "postgres://app:*********@db/app");
         assert_eq!(
             printed("FEED", "https://a.test/?page=12345678&api_key=made-up-1"),

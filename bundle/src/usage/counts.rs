@@ -10,6 +10,8 @@ enum Count {
     Prompt,
     /// The input, which leaves out [`ReadBeside`](Self::ReadBeside) and [`WrittenBeside`](Self::WrittenBeside).
     Input,
+    /// The part of the prompt that no cache had.
+    Uncached,
     /// Results of the provider's tools, which it reads on top of the prompt.
     ToolInput,
     ReadBeside,
@@ -46,7 +48,8 @@ fn member(key: &str) -> Option<Member> {
     Some(Member::Number(match &plain[..length] {
         b"prompttokens" | b"prompttokencount" => Prompt,
         b"inputtokens" | b"input" => Input,
-        b"tooluseprompttokencount" | b"tool" => ToolInput,
+        b"promptcachemisstokens" => Uncached,
+        b"tooluseprompttokencount" | b"tool" | b"citationtokens" => ToolInput,
         b"cachereadinputtokens" | b"cacheread" => ReadBeside,
         b"cachecreationinputtokens" | b"cachewrite" => WrittenBeside,
         // Bedrock's, and Codex's for the same tokens as a part of the input.
@@ -144,7 +147,7 @@ impl Counts {
             output = sum(output, reasoning);
         }
 
-        let input = self.get(Prompt).max(self.get(Input));
+        let input = self.get(Prompt).max(self.get(Input)).max(self.get(Uncached).and(sum(self.get(Uncached), read)));
         let with_caches = input.and(sum(input, sum(read, written)));
         let adds_up = |prompt| total.is_some() && output.is_some() && total == sum(prompt, output);
         let is_said_beside =

@@ -21,6 +21,8 @@ fn every_spelling_of_one_call_gives_the_same_counts() {
         json!({"input_tokens": 60, "output_tokens": 20, "cache_read_input_tokens": 40}),
         json!({"promptTokenCount": 90, "toolUsePromptTokenCount": 10, "cachedContentTokenCount": 40, "candidatesTokenCount": 15, "thoughtsTokenCount": 5}),
         json!({"prompt_token_count": 100, "cached_content_token_count": 40, "thoughts_token_count": 20}),
+        json!({"prompt_cache_hit_tokens": 40, "prompt_cache_miss_tokens": 60, "completion_tokens": 20}),
+        json!({"prompt_tokens": 50, "citation_tokens": 50, "completion_tokens": 20, "total_tokens": 70, "cached_tokens": 40}),
         json!({"inputTokens": 60, "cacheReadInputTokens": 40, "outputTokens": 20, "totalTokens": 120}),
         json!({"prompt_tokens": 100, "completion_tokens": 20, "prompt_cache_hit_tokens": 40, "prompt_cache_miss_tokens": 60}),
         json!({"prompt_tokens": 100, "completion_tokens": 20, "cached_tokens": 40}),

@@ -161,6 +161,28 @@ async fn a_subagent_of_unknown_cost_makes_the_whole_cost_unknown() {
 }
 
 #[tokio::test]
+async fn the_higher_score_wins_where_both_sides_pass_or_both_fail() {
+    for (weak, strong) in [(0.1, 0.9), (2.0, 9.0)] {
+        let it = Fixture::memory().await;
+        let runs = (0..12).flat_map(|task| {
+            [("weak", "succeeded", weak), ("strong", "failed", strong + f64::from(task) / 1000.0)].map(
+                |(model, outcome, reward)| {
+                    let mut run: Value = serde_json::from_str(&tries(model, &task.to_string(), "p", None)).unwrap();
+                    run["extra"] = json!({"task_id": task, "outcome": outcome, "reward": reward});
+                    format!("{run}\n")
+                },
+            )
+        });
+        it.write("a.jsonl", runs.collect::<String>());
+        let snapshot = it.ingest().await.snapshot;
+        let side = |model: &str| Side::new(model, &snapshot).model(model);
+        let comparison = side("weak").compare(side("strong")).await.unwrap();
+        assert!((comparison.reward.unwrap().difference.value - (strong - weak + 0.0055)).abs() < 1e-9);
+        assert!(comparison.markdown().contains("strong scores higher"), "{}", comparison.markdown());
+    }
+}
+
+#[tokio::test]
 async fn a_stated_reward_decides_and_one_model_is_one_row() {
     let it = Fixture::memory().await;
     let scored = |model: &str, task: &str, outcome: &str, reward: f64| {

@@ -76,10 +76,14 @@ pub(super) fn event(draft: &mut Draft, name: &[u8], event: Json<'_>) -> serde_js
             }
         }
         "content_block_start" => draft.choice(0).replace(index, block(opened)),
-        "message_start" => reply(draft, message)?,
+        "message_start" => {
+            draft.bill.has_opening_count = true;
+            reply(draft, message)?;
+        }
         "message_delta" => {
             let choice = draft.choice(0);
             choice.stop_reason = delta.get("stop_reason").name().or(choice.stop_reason.take());
+            draft.bill.has_opening_count &= !counts.get("output_tokens").exists();
             usage(draft, counts);
         }
         "message_stop" => draft.ended = true,

@@ -20,6 +20,8 @@ pub(crate) struct Bill {
     pub(crate) tier_is_stated: bool,
     /// The usage came with the reply's end, and is not a running total.
     pub(crate) is_final: bool,
+    /// The only count of the output so far is the one with which the stream opened.
+    pub(crate) has_opening_count: bool,
     /// Uses of tools that the provider runs.
     pub(crate) uses: BTreeMap<String, u64>,
 }

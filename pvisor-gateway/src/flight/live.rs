@@ -326,7 +326,7 @@ impl Live {
         let price = self.gateway.0.routing.price(called, named, exchange.reply_model.as_ref());
         let usage = exchange.usage.unwrap_or_default();
         // A count from before the end of the reply is not what the provider will charge.
-        let is_final = exchange.ending == Ending::Complete || reply.bill.is_final;
+        let is_final = (exchange.ending == Ending::Complete || reply.bill.is_final) && !reply.bill.has_opening_count;
         if let Some(usage) = exchange.usage.as_mut().filter(|_| !is_final) {
             (usage.completion_tokens, usage.reasoning_tokens) = (None, None);
         }
@@ -357,8 +357,8 @@ impl Live {
             _ => 0,
         });
         let seen: u64 = parts.sum();
-        // No output that can be seen has no tokens.
-        let reported = usage.completion_tokens.filter(|tokens| is_final && (*tokens > 0 || seen == 0));
+        // A count that is nothing beside the output that was seen is a filler.
+        let reported = usage.completion_tokens.filter(|tokens| is_final && (*tokens > seen / 1000 || seen == 0));
         let output = reported.unwrap_or_else(|| {
             let guess = match exchange.ending {
                 Ending::Complete if exchange.operation == Operation::Embed => 0,

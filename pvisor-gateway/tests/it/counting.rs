@@ -124,6 +124,20 @@ async fn usage_that_cannot_be_read_is_charged_as_an_estimate() {
 }
 
 #[tokio::test]
+async fn the_count_with_which_a_stream_opens_is_not_taken_for_its_output() {
+    let stream = events(&[
+        json!({"type": "message_start", "message": {"usage": {"input_tokens": 70, "output_tokens": 1}}}),
+        json!({"type": "content_block_delta", "index": 0, "delta": {"text": "word ".repeat(60)}}),
+        json!({"type": "message_delta", "delta": {"stop_reason": "end_turn"}}),
+        json!({"type": "message_stop"}),
+    ]);
+    let rig = Rig::new(Gateway::builder().upstream(serving(move |_| (200, "text/event-stream", stream.clone())))).await;
+    let (path, body) = call_of(Api::Anthropic, true);
+    rig.post(path, body).await;
+    assert_eq!((rig.gateway.spent().tokens, rig.exchanges()[0].usage.unwrap().completion_tokens), (170, None));
+}
+
+#[tokio::test]
 async fn a_request_in_any_form_that_is_not_known_to_show_its_prompt_runs_alone() {
     let user = json!({"role": "user", "content": "hi"});
     let added = json!({"role": "system", "content": [{"type": "tool_addition", "tool": {"type": "tool_definition"}}]});
@@ -211,7 +225,7 @@ async fn a_budget_binds_retries_and_forks_whatever_gateway_they_get() {
         }
         (served, attempt.finish(outcome).await.unwrap())
     };
-    let policy = Policy::new().budget(ModelBudget::new().tokens(550));
+    let policy = Policy::new().budget(ModelBudget::new().tokens(570));
     for (name, policy, own) in [("policy", policy, Budget::new()), ("gateway", Policy::new(), Budget::new().calls(5))] {
         let at = |step: &str| at(&format!("{name}-{step}"));
         let (run, unlimited) = (Run::builder(at("first")).policy(policy), || gateway(Budget::new()));

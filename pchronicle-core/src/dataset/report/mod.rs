@@ -34,11 +34,10 @@
 //!
 //! Unless a report is given a `success` condition, the first of these that applies says how a run went:
 //!
-//! 1. A reward of 1 or less decides: 1 succeeded, and less failed, whatever the outcome says.
+//! 1. A reward decides, whatever the outcome says: 1 or more succeeded, and less failed. For another scale, give a condition.
 //! 2. The outcome `succeeded`, `success`, `passed` or `resolved`; or `failed`, `failure` or `unresolved`.
-//! 3. A reward above 1, whose scale is not known: succeeded.
-//! 4. The outcome `error`, or a limit exceeded: failed.
-//! 5. Otherwise it has no verdict. `completed` says only that the agent stopped.
+//! 3. The outcome `error`, or a limit exceeded: failed.
+//! 4. Otherwise it has no verdict. `completed` says only that the agent stopped.
 //!
 //! `docs/reports.md` says how each figure is counted, and lists the columns of CSV and JSONL.
 

@@ -122,6 +122,8 @@ pub struct Tries {
     pub cost_usd: Option<f64>,
     /// Their mean tokens, likewise.
     pub tokens: Option<f64>,
+    /// Their mean reward, likewise.
+    pub reward: Option<f64>,
 }
 
 impl Tries {
@@ -170,6 +172,8 @@ pub struct Comparison {
     pub cost_usd: Option<Measure>,
     /// The tokens of a try, likewise.
     pub tokens: Option<Measure>,
+    /// The reward of a try, likewise. It ranks sides that a pass or a failure does not.
+    pub reward: Option<Measure>,
     /// For people: what was left out or is in doubt, and why.
     #[serde(skip)]
     notes: Vec<String>,

@@ -22,6 +22,7 @@ struct Try {
     /// The run that speaks for it.
     run: RunInfo,
     passed: Option<bool>,
+    reward: Option<f64>,
     usage: Usage,
 }
 
@@ -52,7 +53,7 @@ fn tries(side: &Side, meter: &Meter) -> Result<BTreeMap<Option<String>, Vec<Try>
         {
             let usage = runs::usage(group.iter().copied());
             let task = run.task_id.clone().or_else(|| run.task.clone());
-            tasks.entry(task).or_default().push(Try { run: run.clone(), passed, usage });
+            tasks.entry(task).or_default().push(Try { run: run.clone(), passed, reward: deciding.reward, usage });
         }
     }
     if tasks.is_empty() {
@@ -66,16 +67,17 @@ fn tries(side: &Side, meter: &Meter) -> Result<BTreeMap<Option<String>, Vec<Try>
 
 fn summary(tries: &[Try]) -> Tries {
     let keys = |passed| tries.iter().filter(|it| it.passed == passed).map(|it| it.run.run_key.clone()).collect();
-    let mean = |figure: fn(&Usage) -> Option<f64>| {
-        let stated: Vec<_> = tries.iter().filter(|it| it.passed.is_some()).filter_map(|it| figure(&it.usage)).collect();
+    let mean = |figure: fn(&Try) -> Option<f64>| {
+        let stated: Vec<_> = tries.iter().filter(|it| it.passed.is_some()).filter_map(figure).collect();
         (!stated.is_empty()).then(|| stated.iter().sum::<f64>() / stated.len() as f64)
     };
     Tries {
         passed: keys(Some(true)),
         failed: keys(Some(false)),
         unjudged: keys(None),
-        cost_usd: mean(|usage| usage.cost_usd),
-        tokens: mean(|usage| Some(usage.prompt_tokens? as f64 + usage.completion_tokens? as f64)),
+        cost_usd: mean(|it| it.usage.cost_usd),
+        tokens: mean(|it| Some(it.usage.prompt_tokens? as f64 + it.usage.completion_tokens? as f64)),
+        reward: mean(|it| it.reward),
     }
 }
 
@@ -155,6 +157,7 @@ pub(super) fn compare(sides: [Side; 2], meter: &Meter) -> Result<Comparison> {
         pass_at: pass_at.collect(),
         cost_usd: measure(|it| it.cost_usd),
         tokens: measure(|it| it.tokens),
+        reward: measure(|it| it.reward),
         notes: notes.collect(),
         sides,
         tasks,

@@ -53,7 +53,9 @@ pub(super) fn shares(pairs: &[[f64; 2]]) -> Option<Measure> {
 pub(super) fn amounts(pairs: &[[f64; 2]]) -> Option<Measure> {
     let side = |values: &[f64]| {
         let estimate = student(values);
-        Estimate { low: estimate.low.map(|low| low.max(0.0)), ..estimate }
+        // Only a reward can be below zero.
+        let floor = if values.iter().all(|value| *value >= 0.0) { 0.0 } else { f64::NEG_INFINITY };
+        Estimate { low: estimate.low.map(|low| low.max(floor)), ..estimate }
     };
     measure(pairs, side, student)
 }

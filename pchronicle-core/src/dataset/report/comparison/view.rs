@@ -17,8 +17,10 @@ use crate::dataset::report::sheet::{self, Draft, Sheet};
 const TASKS: usize = 100;
 const LINKS: usize = 4;
 
+const REWARD: &str = "reward per try";
+
 const METHOD: &str = "Intervals are 95%, over tasks: Wilson's for pass@k, Bonett and Price's for its paired difference, \
-                      and Student's for cost and tokens. A dash means that the runs do not state the figure.";
+                      and Student's for reward, cost and tokens. A dash means that the runs do not state the figure.";
 
 /// The tables of tasks: each one's heading, its changes, and whether it starts open and has links.
 const GROUPS: [(&str, &[TaskChange], bool); 4] = [
@@ -63,6 +65,10 @@ impl Row {
         matches!((self.unit)(0.0), Cell::Share(_))
     }
 
+    fn is_reward(&self) -> bool {
+        self.name == REWARD
+    }
+
     fn words(estimate: Estimate, spell: impl Fn(f64) -> String) -> String {
         let interval = estimate.interval().map(|(low, high)| format!(" ({} to {})", spell(low), spell(high)));
         spell(estimate.value) + &interval.unwrap_or_default()
@@ -83,7 +89,7 @@ impl Row {
     /// Whether the candidate is better, if the interval leaves no doubt.
     fn is_better(&self) -> Option<bool> {
         let (low, high) = self.measure?.difference.interval()?;
-        (low > 0.0 || high < 0.0).then_some((low > 0.0) == self.is_share())
+        (low > 0.0 || high < 0.0).then_some((low > 0.0) == (self.is_share() || self.is_reward()))
     }
 
     fn plot(&self) -> Plot {
@@ -126,7 +132,19 @@ impl Comparison {
         let passes =
             self.pass_at.iter().map(|(k, it)| Row { name: format!("pass@{k}"), measure: Some(*it), unit: Cell::Share });
         let cost = Row { name: "cost per try".into(), measure: self.cost_usd, unit: Cell::Dollars };
-        passes.chain([cost, Row { name: "tokens per try".into(), measure: self.tokens, unit: Cell::Number }]).collect()
+        // Rewards that are all 0 or 1 say no more than pass@1 does.
+        let rate = |it: &Tries| it.passed.len() as f64 / it.judged() as f64;
+        let mut tries = self.tasks.iter().flat_map(|task| [&task.baseline, &task.candidate]);
+        let is_graded = tries.any(|it| it.reward.is_some_and(|reward| (reward - rate(it)).abs() > 1e-9));
+        let reward = self.reward.filter(|_| is_graded).map(|it| Row {
+            name: REWARD.into(),
+            measure: Some(it),
+            unit: Cell::Number,
+        });
+        passes
+            .chain(reward)
+            .chain([cost, Row { name: "tokens per try".into(), measure: self.tokens, unit: Cell::Number }])
+            .collect()
     }
 
     fn of_kind<'a>(&'a self, changes: &'a [TaskChange]) -> impl Iterator<Item = &'a Task> {
@@ -134,10 +152,17 @@ impl Comparison {
     }
 
     fn headline(&self) -> String {
-        let Some((row, measure)) = self.rows().into_iter().find_map(|row| row.measure.map(|it| (row, it))) else {
+        let rows = self.rows();
+        let clear =
+            rows.iter().take(1).chain(rows.iter().filter(|row| row.is_reward())).find(|row| row.is_better().is_some());
+        let Some((row, measure)) = clear.into_iter().chain(&rows).find_map(|row| row.measure.map(|it| (row, it)))
+        else {
             return String::new();
         };
         let verdict = match row.is_better() {
+            Some(is_higher) if row.is_reward() => {
+                format!("{} scores {}", self.sides[1].name, if is_higher { "higher" } else { "lower" })
+            }
             Some(true) => format!("{} passes more often", self.sides[1].name),
             Some(false) => format!("{} passes less often", self.sides[1].name),
             None => "The difference could be chance".to_owned(),

@@ -61,7 +61,7 @@ const TOKENS: &[&str] = &[
 static RULES: LazyLock<Vec<(Regex, Judge)>> = LazyLock::new(|| {
     let line = r"[A-Za-z0-9+/]{24,}=*";
     let value = r#""((?:[^"\\\n]|\\[^"\n])+)\\*"|'([^'\n]+)'|([^\s"'`,;\\]+)"#;
-    let rules: [(String, Judge); 15] = [
+    let rules: [(String, Judge); 18] = [
         (format!("({BEGIN}(?:[^-]|-{{1,4}}[^-])*-?{END})"), private_key),
         // Output that was cut short shows one end of a key only.
         (format!("({BEGIN}(?:{GAP}{line})+)"), private_key),
@@ -88,6 +88,16 @@ static RULES: LazyLock<Vec<(Regex, Judge)>> = LazyLock::new(|| {
         (format!(r"<[A-Za-z_-]*{NAME}>([^<\s]+)</"), |before, value, _| {
             named(before.rsplit('<').next()?.trim_end_matches('>'), value)
         }),
+        // The name is text too: PHP's `define`, a setter's arguments, an entry of Kubernetes' `env`.
+        (
+            format!(r#"{NAME}(?:\\*["'][ \t]*,[ \t]*\\*["']|\\*["']?,?(?:\s|\\+n)+\\*["']?value\\*["']?:[ \t]*\\*["']?)([^\s"'\\]+)"#),
+            paired,
+        ),
+        (r"(?-u:\b)(?i-u:pwd)=([^\s;/$][^\s;]*);".into(), |_, word, _| named("password", word)),
+        (
+            r#"(?i-u:auth)(?: ?= ?)?\(\\*["'][^"'\n]*["'], ?\\*["']([^"'\\\n]+)"#.into(),
+            |_, word, _| named("password", word),
+        ),
         (r#"mysql(?:dump|admin)? [^\n|]*? -p["']?([^\s"']+)"#.into(), |_, word, _| named("password", word)),
         (format!(r"--[a-z-]*{NAME} +(?:{value})"), assigned),
         (format!(r#"(?:{NAME}|(?-u:\b)key) is:? +["'`]?([^\s"'`\\]*[^\s"'`\\.,;:)])"#), told),
@@ -253,6 +263,14 @@ fn assigned(before: &str, value: &str, after: &str) -> Option<&'static str> {
     named(name, value).filter(|_| is_quoted || (!is_flag && (is_setting || is_entry || !is_code)))
 }
 
+/// A name and a value side by side, where the two may as well be names in a list.
+fn paired(before: &str, value: &str, _: &str) -> Option<&'static str> {
+    let is_name = |c: char| c.is_ascii_alphanumeric() || "_-.".contains(c);
+    let name = before.rsplit(|c| !is_name(c)).find(|word| word.len() > 1 && *word != "value")?;
+    let is_a_name = value.chars().all(|c| c.is_ascii_alphabetic() || c == '_') || member(value, "made-up-01").is_some();
+    named(name, value).filter(|_| before.contains("value") || !is_a_name)
+}
+
 /// `the password is value`, where the value may as well be the next word of a sentence.
 fn told(before: &str, value: &str, _: &str) -> Option<&'static str> {
     let name = before.rsplit_once(" is")?.0.rsplit(' ').next()?;
@@ -304,6 +322,10 @@ mod tests {
             ("\x1b[1m", "key", &key, "\x1b[0m"),
             ("Authorization: Bearer ", "token", random, "'"),
             ("postgres://app:", "password", "p@ss9word", "@db.example.com/app"),
+            ("define('DB_PASSWORD', '", "password", "hunter22", "');"),
+            ("- name: DB_PASSWORD\n  value: ", "password", "hunter22", "\n"),
+            ("Pwd=", "password", "hunter22", ";"),
+            ("get(url, auth=(\"bob\", \"", "password", "hunter22", "\"))"),
             ("curl -s -u admin:", "password", "hunter22", " https://example.com"),
             ("https://example.com/?access_token=", "token", random, "&page=2"),
             ("https://example.com?email=", "email", "sam@corp.test", ""),
