@@ -212,8 +212,9 @@ fn the_samples_have_a_dashboard_and_trajectory_pages() {
     browser.click("[data-section=failure] a");
     browser.wait_for_text(".step:target .tag.bad", "failed");
 
-    // Each Source's longest run, and every run with subagents.
-    let sql = "SELECT run_key, path, step_count, tool_call_count, \
+    // Each Source's longest run, and every run with subagents. A page shows copied calls, which `tool_call_count` leaves out.
+    let sql = "SELECT run_key, path, step_count, \
+               (SELECT count(*) FROM tool_calls t WHERE t.run_key = r.run_key) AS calls, \
                (SELECT count(*) FROM runs c WHERE c.parent_run_key = r.run_key AND c.parent_relation = 'subagent') AS subagents \
                FROM runs r JOIN sources USING (source_id) ORDER BY path, step_count DESC";
     let runs = query(&dataset, sql);
@@ -229,7 +230,7 @@ fn the_samples_have_a_dashboard_and_trajectory_pages() {
         );
         let counts = ["main > .step", "main > .step > .call", ".subagent:not(.subagent *)"]
             .map(|it| all(&mut browser, it, "0").len());
-        assert_eq!(json!(counts), json!([run["step_count"], run["tool_call_count"], run["subagents"]]), "{run}");
+        assert_eq!(json!(counts), json!([run["step_count"], run["calls"], run["subagents"]]), "{run}");
     }
     assert!(seen.len() > 40 && runs.iter().any(|run| run["subagents"] != 0));
 }

@@ -16,10 +16,19 @@ pub(crate) fn samples() -> PathBuf {
 #[tokio::test]
 #[ignore = "needs the samples"]
 async fn the_samples_have_their_expected_totals() {
-    let (it, samples) = (Fixture::folder().await, samples());
     let expected: serde_json::Map<_, _> =
-        serde_json::from_slice(&std::fs::read(samples.join("expected.json")).unwrap()).unwrap();
-    let report = it.dataset.ingest().paths(expected.keys().map(|name| samples.join(name))).await.unwrap();
+        serde_json::from_slice(&std::fs::read(samples().join("expected.json")).unwrap()).unwrap();
+    // The Storyline files are conversions of the others, and beside them would count as copies.
+    let (converted, others): (Vec<_>, _) = expected.iter().partition(|(name, _)| name.starts_with("storyline/"));
+    for expected in [converted, others] {
+        assert!(!expected.is_empty());
+        assert_totals(expected).await;
+    }
+}
+
+async fn assert_totals(expected: Vec<(&String, &Value)>) {
+    let (it, samples) = (Fixture::folder().await, samples());
+    let report = it.dataset.ingest().paths(expected.iter().map(|(name, _)| samples.join(name))).await.unwrap();
     assert_eq!((report.added as usize, &report.set_aside[..]), (expected.len(), &[][..]));
     // A Revision stores runs in a way of its own, which must lose nothing either.
     let copy = report.snapshot.revise(Recipe::new()).await.unwrap().revise(Recipe::new()).await.unwrap();
@@ -29,7 +38,7 @@ async fn the_samples_have_their_expected_totals() {
         LEFT JOIN (SELECT source_id, count(*) AS calls FROM tool_calls JOIN runs USING (run_key) GROUP BY 1) c ON c.source_id = r.source_id ORDER BY path";
     let found = rows(&report.snapshot, sql).await;
     assert_eq!(rows(&copy, sql).await, found);
-    for (name, totals) in &expected {
+    for (name, totals) in expected {
         let row = found.as_array().unwrap().iter().find(|row| row[0] == json!(samples.join(name))).unwrap();
         let wanted = ["format", "runs", "steps", "tool_calls", "prompt_tokens", "completion_tokens"]
             .map(|key| totals[key].clone());

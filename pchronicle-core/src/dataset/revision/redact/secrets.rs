@@ -267,7 +267,9 @@ fn assigned(before: &str, value: &str, after: &str) -> Option<&'static str> {
 fn paired(before: &str, value: &str, _: &str) -> Option<&'static str> {
     let is_name = |c: char| c.is_ascii_alphanumeric() || "_-.".contains(c);
     let name = before.rsplit(|c| !is_name(c)).find(|word| word.len() > 1 && *word != "value")?;
-    let is_a_name = value.chars().all(|c| c.is_ascii_alphabetic() || c == '_') || member(value, "made-up-01").is_some();
+    // A form numbers its fields, as in `new_password1`.
+    let field = value.strip_suffix(|c: char| c.is_ascii_digit()).unwrap_or(value);
+    let is_a_name = value.chars().all(|c| c.is_ascii_alphabetic() || c == '_') || member(field, "made-up-01").is_some();
     named(name, value).filter(|_| before.contains("value") || !is_a_name)
 }
 
@@ -354,6 +356,7 @@ mod tests {
             "password = self.fields.get('password')",
             "password = ReadOnlyPasswordHashField(label=x)",
             "login(password=password, token=access_token)",
+            "field_order = ['old_password', 'new_password1', 'new_password2']",
             "token: Option<String>, secret: SecretString",
             "The password is required, and the token is base64-encoded.",
             "if token == expected_token2:",
