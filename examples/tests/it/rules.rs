@@ -20,11 +20,12 @@ fn each_crate_uses_only_the_crates_that_it_may() {
     let (bundle, core) = (&["pvisor-bundle"][..], &["pvisor-bundle", "pvisor-core"][..]);
     let light = &["datafusion", "arrow", "rustls"][..];
     let graph = [
-        ("pvisor-bundle", &[][..], &["tokio", "datafusion", "rustls"][..]),
-        ("pvisor-core", bundle, light),
+        ("pvisor-bundle", &[][..], &["tokio", "datafusion", "rustls", "toml"][..]),
+        ("pvisor-core", bundle, &["datafusion", "arrow", "rustls", "toml"]),
+        // It reads Codex's TOML settings, to flag the scripts that they start.
         ("pvisor-overlayfs", core, light),
-        ("pvisor-overlaynet", core, light),
-        ("pvisor-gateway", core, &["datafusion", "arrow"]),
+        ("pvisor-overlaynet", core, &["datafusion", "arrow", "rustls", "toml"]),
+        ("pvisor-gateway", core, &["datafusion", "arrow", "toml"]),
         ("pchronicle-core", bundle, &[]),
         ("pchronicle-formats", &["pchronicle-core", "pvisor-bundle"], light),
     ];
@@ -34,7 +35,7 @@ fn each_crate_uses_only_the_crates_that_it_may() {
             used.iter().filter(|name| name.starts_with("pvisor-") || name.starts_with("pchronicle-")).collect();
         assert_eq!(found, ours, "{package}");
         let governance =
-            ["rusqlite", "tokio-postgres", "axum", "toml"].iter().filter(|_| package.starts_with("pvisor-"));
+            ["rusqlite", "tokio-postgres", "axum", "schemars"].iter().filter(|_| package.starts_with("pvisor-"));
         for heavy in too_heavy.iter().chain(governance) {
             assert!(!used.contains(*heavy), "{package} compiles {heavy}");
         }
