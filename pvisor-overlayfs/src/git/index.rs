@@ -6,6 +6,7 @@ use std::{
 };
 
 use bundle::Digest;
+use sha2::Digest as _;
 
 use crate::{
     Result,
@@ -196,10 +197,10 @@ pub(crate) fn with_skips(bytes: &[u8], skips: impl Fn(&[u8], bool) -> bool) -> O
     {
         index.extend([name, &u32::try_from(body.len()).ok()?.to_be_bytes()[..], body].concat());
     }
-    // Zeros say that there is no checksum, as with `index.skipHash`. Older readers of SHA-1 repositories insist on one.
+    // Git before 2.40 does not take zeros for a checksum that was skipped.
     match layout.hash {
         20 => index.extend(sha1_smol::Sha1::from(&index).digest().bytes()),
-        hash => index.resize(index.len() + hash, 0),
+        _ => index.extend(sha2::Sha256::digest(&index)),
     }
     Some(index)
 }

@@ -178,7 +178,8 @@ fn a_commit_that_cannot_be_read_is_said_to_be() {
 #[test]
 fn a_merge_in_a_subfolder_may_touch_the_rest_wherever_the_repository_lies() {
     // Below /tmp or the home, the rest would be writable anyway.
-    let (site, top) = (Site::new(Backend::Copy), tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap());
+    let elsewhere = std::env::var_os("CARGO_TARGET_TMPDIR").unwrap_or_else(|| env!("CARGO_TARGET_TMPDIR").into());
+    let (site, top) = (Site::new(Backend::Copy), tempfile::tempdir_in(elsewhere).unwrap());
     let side = "git switch -qc side; echo 2 > apps/api/g; git commit -qam side; git switch -q main";
     shell(top.path(), format!("git init -qb main; {MONOREPO}; {side}"));
     let run = Run::builder(site.next_bundle()).env("HOME", &site.workspace);
