@@ -3,16 +3,14 @@
 use std::{
     io::{BufRead, BufReader},
     os::unix::process::ExitStatusExt,
-    path::Path,
     process::Stdio,
     sync::atomic::{AtomicUsize, Ordering},
 };
 
 use bundle::{Bundle, EffectState, Outcome, archive::ArchiveError};
-use pvisor_core::Run;
-use pvisor_overlayfs::{Backend, Error, OverlayFs, Selection, Stage};
+use pvisor_overlayfs::{Backend, Error, Selection, Stage};
 
-use crate::site::{Site, Tree, changes, helper, shell, tree};
+use crate::site::{Site, Tree, changes, helper, host_until_killed, shell, tree};
 
 const STEP: &str = "pvisor-overlayfs::step";
 
@@ -203,19 +201,11 @@ fn recovery_needs_no_scratch_file() {
 
 #[test]
 fn the_stage_of_a_killed_host_is_reviewed_and_applied() {
-    if let Ok(role) = std::env::var("TEST_ROLE") {
-        let (backend, top) = role.split_once(' ').unwrap();
-        let driver = OverlayFs::new(Path::new(top).join("workspace"));
-        let driver = driver.backend(if backend == "copy" { Backend::Copy } else { Backend::Overlay });
-        tokio::runtime::Runtime::new().unwrap().block_on(async {
-            let attempt = Run::builder(Path::new(top).join("killed")).filesystem(driver).start().await.unwrap();
-            attempt.command("sh").args(["-c", "echo early > early"]).tool_call("call_1").output().await.unwrap();
-            attempt.checkpoint().await.unwrap();
-            attempt.command("sh").args(["-c", "echo b > f; rm -r d; seq 300000 > large"]).output().await.unwrap();
-            println!("\nready");
-            std::future::pending::<()>().await;
-        });
-    }
+    host_until_killed(async |attempt| {
+        attempt.command("sh").args(["-c", "echo early > early"]).tool_call("call_1").output().await.unwrap();
+        attempt.checkpoint().await.unwrap();
+        attempt.command("sh").args(["-c", "echo b > f; rm -r d; seq 300000 > large"]).output().await.unwrap();
+    });
     for backend in [Backend::Overlay, Backend::Copy] {
         let site = Site::new(backend);
         site.host("echo a > f; mkdir d; echo g > d/g");

@@ -2,14 +2,13 @@
 
 use std::{
     io::{BufRead, BufReader},
-    path::Path,
     process::Stdio,
 };
 
 use pvisor_core::Run;
-use pvisor_overlayfs::{Backend, ConflictKind, OverlayFs, Selection, Stage};
+use pvisor_overlayfs::{Backend, ConflictKind, Selection, Stage};
 
-use crate::site::{Site, conflicts, helper, shell};
+use crate::site::{Site, conflicts, helper, host_until_killed, shell};
 
 const AGENT: &str = "rm -r build; echo agent > new; mv new notes; echo agent > fresh";
 
@@ -30,17 +29,9 @@ fn killed(site: &Site, user: &str, keeps_listing: bool) -> Stage {
 
 #[test]
 fn the_users_changes_are_conflicts() {
-    if let Ok(role) = std::env::var("TEST_ROLE") {
-        let (backend, top) = role.split_once(' ').unwrap();
-        let driver = OverlayFs::new(Path::new(top).join("workspace"));
-        let driver = driver.backend(if backend == "copy" { Backend::Copy } else { Backend::Overlay });
-        tokio::runtime::Runtime::new().unwrap().block_on(async {
-            let attempt = Run::builder(Path::new(top).join("killed")).filesystem(driver).start().await.unwrap();
-            attempt.command("sh").args(["-ec", AGENT]).output().await.unwrap();
-            println!("\nready");
-            std::future::pending::<()>().await;
-        });
-    }
+    host_until_killed(async |attempt| {
+        attempt.command("sh").args(["-ec", AGENT]).output().await.unwrap();
+    });
     for (backend, keeps_listing) in [(Backend::Overlay, true), (Backend::Overlay, false), (Backend::Copy, true)] {
         let site = Site::new(backend);
         let stage = killed(&site, "mv thesis build/thesis; rm notes", keeps_listing);

@@ -212,6 +212,20 @@ pub(crate) fn conflicts(result: Result<Applied>) -> Vec<(String, ConflictKind)> 
     conflicts.into_iter().map(|conflict| (conflict.path.display().to_string(), conflict.kind)).collect()
 }
 
+/// In a [`helper`] whose role is a backend and a site's folder: does `work` in a Run, prints `ready`, and waits to be killed.
+pub(crate) fn host_until_killed(work: impl AsyncFnOnce(&Attempt)) {
+    let Ok(role) = std::env::var("TEST_ROLE") else { return };
+    let (backend, top) = role.split_once(' ').unwrap();
+    let driver = OverlayFs::new(Path::new(top).join("workspace"));
+    let driver = driver.backend(if backend == "copy" { Backend::Copy } else { Backend::Overlay });
+    Runtime::new().unwrap().block_on(async {
+        let attempt = Run::builder(Path::new(top).join("killed")).filesystem(driver).start().await.unwrap();
+        work(&attempt).await;
+        println!("\nready");
+        std::future::pending::<()>().await;
+    });
+}
+
 /// Runs one test of this binary in a process of its own, with `TEST_ROLE` set.
 pub(crate) fn helper(test: &str, role: &str) -> Command {
     let mut command = Command::new(std::env::current_exe().unwrap());
